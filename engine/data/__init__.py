@@ -1,0 +1,1 @@
+"""Rows from files, the hub and bundled tasks, and the order in which they are drawn."""

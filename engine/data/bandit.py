@@ -1,0 +1,62 @@
+"""The bucket bandit, after Absolute Zero (Zhao et al. 2025): train where success is rare but not absent."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.settings import CurriculumSettings
+
+
+@dataclass
+class BucketRecord:
+    score: float
+    groups: int = 0
+    success: float | None = None
+
+
+def check_target(settings: CurriculumSettings | None, buckets: list[str]) -> None:
+    if settings and not buckets:
+        raise InputError('curriculum: the data has no buckets. Name their column under [data.columns]: bucket = "…".')
+    if settings and settings.target not in (None, *buckets):
+        raise InputError(f"curriculum.target: '{settings.target}' is not a bucket. Use one of {', '.join(buckets)}.")
+
+
+class Bandit:
+    def __init__(self, buckets: list[str], settings: CurriculumSettings) -> None:
+        self.settings = settings
+        self._records = {name: BucketRecord(settings.initial_score) for name in buckets}
+
+    def probabilities(self) -> dict[str, float]:
+        names, settings = list(self._records), self.settings
+        if settings.mode == "target-only":
+            return {name: float(name == (settings.target or names[-1])) for name in names}
+        if settings.mode == "uniform":
+            return dict.fromkeys(names, 1 / len(names))
+        scores = np.array([record.score for record in self._records.values()])
+        weights = np.exp((scores - scores.max()) / settings.temperature)
+        mixed = (1 - settings.exploration) * weights / weights.sum() + settings.exploration / len(names)
+        return dict(zip(names, mixed.tolist(), strict=True))
+
+    def draw(self, random: np.random.Generator) -> str:
+        chances = self.probabilities()
+        return list(chances)[random.choice(len(chances), p=list(chances.values()))]
+
+    def observe(self, bucket: str, success: float | None) -> None:
+        """Count a group. `success` is its mean in 0..1, or None if the success reward did not apply."""
+        record, decay = self._records[bucket], self.settings.decay
+        record.groups += 1
+        if success is not None:
+            learnability = 0.0 if success == 0 else 1 - success
+            record.score = decay * record.score + (1 - decay) * learnability
+            recent = success if record.success is None else record.success
+            record.success = decay * recent + (1 - decay) * success
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        return {name: asdict(record) for name, record in self._records.items()}
+
+    def restore(self, state: dict[str, dict[str, Any]]) -> None:
+        # A fork may bring other data, and with it buckets that the state does not know.
+        fresh = {"score": self.settings.initial_score}
+        self._records = {name: BucketRecord(**state.get(name, fresh)) for name in self._records}

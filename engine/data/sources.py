@@ -1,0 +1,87 @@
+"""Opens a split of a data source: a bundled task, a file, a folder or a hub data set."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from engine.data import addition
+from engine.data.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, read_csv_rows, read_json_rows
+from engine.errors import InputError
+from engine.events import Progress
+from engine.hub import in_background, unreachable
+from engine.settings import DataSettings
+from engine.trainer import Control
+
+Rows = Sequence[Row]
+
+
+def open_split(data: DataSettings, split: str, control: Control) -> Rows:
+    if data.source == addition.NAME:
+        return _sliced(addition.splits(), split, data.source)
+    path = Path(data.source)
+    if path.is_absolute() and not path.exists():
+        raise InputError(f"data.source: {path} does not exist. Check the path.")
+    if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
+        return _sliced({"train": _read_text_file(path)}, split, data.source)
+    progress = Progress(f"loading {path.name if path.is_absolute() else data.source}")
+    return in_background(lambda: _open_with_datasets(data, split), lambda: progress, control)
+
+
+def _read_text_file(path: Path) -> list[Row]:
+    if path.suffix.lower() in JSON_SUFFIXES:
+        return read_json_rows(path, str(path))
+    if path.suffix.lower() in CSV_SUFFIXES:
+        return read_csv_rows(path, str(path))
+    raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
+
+
+def _open_with_datasets(data: DataSettings, split: str) -> Rows:
+    import datasets  # Takes seconds, and text files do without it.
+
+    datasets.disable_progress_bars()
+    path = Path(data.source)
+    try:
+        if path.is_absolute() and path.is_file():
+            builder = datasets.load_dataset_builder("parquet", data_files=str(path))
+        else:
+            builder = datasets.load_dataset_builder(data.source, data.subset)
+        if builder.name in ("csv", "json"):
+            return _sliced(_text_splits(builder, split, data.source), split, data.source)
+        builder.download_and_prepare()
+        rows: Rows = builder.as_dataset(split=split)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        if isinstance(error, OSError) and not path.is_absolute():
+            raise unreachable("data.source", data.source, error) from error
+        raise InputError(
+            f"{data.source}: {error.__cause__ or error}\nCheck data.source, data.subset and data.split."
+        ) from error
+    return rows
+
+
+def _text_splits(builder: Any, split: str, source: str) -> dict[str, list[Row]]:
+    """`datasets` finds and fetches the files of the splits asked for; their values are then read as written."""
+    import datasets
+
+    read = read_csv_rows if builder.name == "csv" else read_json_rows
+    wanted = {part.split("[")[0].strip() for part in split.split("+")}
+    splits: dict[str, list[Row]] = {str(name): [] for name in builder.config.data_files}
+    for name in wanted & splits.keys():
+        urls = [str(url) for url in builder.config.data_files[name]]
+        for url, fetched in zip(urls, datasets.DownloadManager().download_and_extract(urls), strict=True):
+            files = sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]
+            splits[name] += [row for file in files for row in read(file, f"{source} ({Path(url).name})")]
+    return splits
+
+
+def _sliced(splits: Mapping[str, list[Row]], split: str, source: str) -> list[Row]:
+    if split in splits:
+        return splits[split]
+    from datasets import ReadInstruction
+
+    try:
+        parts = ReadInstruction.from_spec(split).to_absolute({name: len(rows) for name, rows in splits.items()})
+    except ValueError as error:
+        raise InputError(
+            f"{source}: there is no split '{split}'. Use {' or '.join(splits)}, or a slice such as train[:100]."
+        ) from error
+    return [row for part in parts for row in splits[part.splitname][part.from_ : part.to]]

@@ -1,0 +1,45 @@
+"""The one place that knows which device MLX runs on, and what follows from it."""
+
+import sys
+
+import mlx.core as mx
+from mlx_lm.utils import maybe_set_recommended_wired_limit
+
+from engine.blas import load_openblas
+
+# Completion lengths differ from step to step, so freed buffers rarely fit again and would pile up.
+BUFFER_CACHE_BYTES = 1 << 30
+
+
+def on_cpu() -> bool:
+    return mx.default_device().type == mx.DeviceType.cpu
+
+
+def lacks_fast_blas() -> bool:
+    return on_cpu() and sys.platform == "linux" and not load_openblas()
+
+
+def peak_memory_bytes() -> int:
+    return int(mx.get_peak_memory())
+
+
+def prepare_device() -> None:
+    mx.set_cache_limit(BUFFER_CACHE_BYTES)
+    if on_cpu():
+        # Compiling there calls a C++ compiler, which takes seconds and may be absent.
+        mx.disable_compile()
+    else:
+        maybe_set_recommended_wired_limit()
+
+
+def release_thread() -> None:
+    """A thread's last MLX call. Left to the thread's own teardown, this can abort a process that is exiting."""
+    mx.synchronize()
+    mx.clear_streams()
+
+
+def compute_dtype(setting: str) -> mx.Dtype | None:
+    """The type to cast a model to, or None to keep its checkpoint's. Only float32 reaches the CPU's BLAS."""
+    if setting == "auto":
+        return mx.float32 if on_cpu() else None
+    return {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}[setting]

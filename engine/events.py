@@ -1,0 +1,38 @@
+"""What a trainer reports while it works. Events hold no MLX arrays."""
+
+from dataclasses import dataclass
+
+from engine.records import Group
+
+
+class Event:
+    pass
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """What is going on now. `total` is 0 when it is not known."""
+
+    activity: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    text: str
+
+
+@dataclass(frozen=True)
+class Printed(Event):
+    """Output of a reward function."""
+
+    reward: str
+    text: str
+
+
+@dataclass(frozen=True)
+class GroupsUpdated(Event):
+    """The unfinished step's groups as they stand: being written, written, or scored."""
+
+    groups: list[Group]

@@ -1,0 +1,1 @@
+"""Language models from mlx-lm: loading, prompting, sampling, scoring tokens and exporting."""

@@ -1,0 +1,90 @@
+"""Loads a model and makes the right part of it trainable."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
+from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, dequantize_model, load_model
+
+from engine.device import compute_dtype
+from engine.errors import InputError
+from engine.hub import download_model
+from engine.randomness import derive_seed
+from engine.settings import LoraSettings, ModelSettings, Settings
+from engine.settings.loading import adapter_shape, read_adapter_config
+from engine.trainer import Control
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    network: nn.Module
+    config: dict[str, Any]
+    adapter_config: dict[str, Any]
+
+
+def model_folder(name: str, control: Control) -> Path:
+    folder = Path(name) if Path(name).is_absolute() else download_model(name, DEFAULT_ALLOW_PATTERNS, control)
+    if not (folder / "config.json").is_file():
+        problem = "has no config.json" if folder.exists() else "does not exist"
+        raise InputError(f"model.name: {name} {problem}. Give a hub id, or a folder that mlx-lm loads.")
+    return folder
+
+
+def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict[str, Any]]:
+    """The model as mlx-lm loads it, in the precision this device computes in."""
+    try:
+        network, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        hint = " (the setting is model.trust_remote_code)" if "trust_remote_code" in str(error) else ""
+        raise InputError(f"model.name: mlx-lm cannot load {settings.name}: {error!s:.400}{hint}") from error
+    if dtype := compute_dtype(settings.dtype):
+        network.set_dtype(dtype)
+    return network, config
+
+
+def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
+    lora, adapter = settings.lora, settings.model.adapter
+    if lora.vision:
+        raise InputError(f"lora.vision: {settings.model.name} loads as a text model. Set it to false.")
+    network, config = load_network(folder, settings.model)
+    if lora.rank:
+        network.freeze()
+    if adapter:
+        adapter_config = _start_from_adapter(network, Path(adapter), lora)
+    elif lora.rank:
+        parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
+        layers = len(network.layers)
+        adapter_config = {"fine_tune_type": "lora", "num_layers": layers, "lora_parameters": parameters}
+        mx.random.seed(derive_seed(settings.seed, "lora"))
+        linear_to_lora_layers(network, layers, parameters)
+    else:
+        adapter_config = {"fine_tune_type": "full"}
+    if not lora.rank:
+        network = dequantize_model(network)  # Packed integers have no gradient.
+    # Training must score the very policy that sampled.
+    network.apply_to_modules(_disable_dropout)
+    network.eval()
+    mx.eval(network.parameters())
+    return LoadedModel(network, config, adapter_config)
+
+
+def _start_from_adapter(network: nn.Module, folder: Path, lora: LoraSettings) -> dict[str, Any]:
+    config = read_adapter_config(folder)
+    for key, value in adapter_shape(config).items():
+        if not math.isclose(getattr(lora, key), value):
+            raise InputError(f"lora.{key}: the adapter in {folder} has {value:g}. Set it to that, or unset it.")
+    try:
+        load_adapters(network, str(folder))
+    except (OSError, ValueError, RuntimeError, AttributeError, KeyError) as error:
+        raise InputError(f"model.adapter: {folder} does not fit this model: {error!s:.400}") from error
+    return {key: config[key] for key in ("fine_tune_type", "num_layers", "lora_parameters") if key in config}
+
+
+def _disable_dropout(_: str, module: nn.Module) -> None:
+    dropouts = {name: nn.Identity() for name, child in module.items() if isinstance(child, nn.Dropout)}
+    for name, identity in dropouts.items():
+        module[name] = identity

@@ -1,0 +1,47 @@
+"""Runs each prompt once and hands its cache to all of its completions, with or without gradient."""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_map
+from mlx_lm.models.cache import make_prompt_cache
+
+Cache = list[Any]
+
+
+def padded(rows: list[list[int]], least_width: int = 0) -> mx.array:
+    """Padded on the right, where a causal model cannot see it."""
+    width = max(least_width, *map(len, rows))
+    return mx.array([row + [0] * (width - len(row)) for row in rows], dtype=mx.int32)
+
+
+def shared_prompt_cache(network: nn.Module, prompts: list[list[int]], copies: int, room: int) -> Cache:
+    """A batch cache of `copies` rows per prompt, holding all but each prompt's last token.
+
+    That token is the first input of every completion, so the prompt's own logits are never asked for, and
+    lazy evaluation never computes them. `room` is how many more tokens to reserve space for.
+    """
+    prefixes = [prompt[:-1] for prompt in prompts]
+    lengths = [len(prefix) for prefix in prefixes]
+    layers = zip(*(make_prompt_cache(network) for _ in prompts), strict=True)
+    cache = [layer[0].merge(layer) for layer in layers]
+    for layer in cache:
+        # mlx-lm would reserve 256 tokens at a time, and the backward pass would carry all of it.
+        layer.step = max(lengths) + room
+    if max(lengths):
+        # mlx-lm's caches take a single token for decoding, where padding is not allowed.
+        inputs = padded(prefixes, least_width=2)
+        for layer in cache:
+            layer.prepare(lengths=lengths, right_padding=[inputs.shape[1] - length for length in lengths])
+        network(inputs, cache=cache)
+        for layer in cache:
+            layer.finalize()
+
+    def repeat(part: Any) -> Any:
+        # Unlike indexing, whose gradient a GPU adds up in no fixed order, this is reproducible.
+        return mx.repeat(part, copies, axis=0) if isinstance(part, mx.array) else part
+
+    for layer in cache:
+        layer.state = tree_map(repeat, layer.state)
+    return cache

@@ -1,0 +1,34 @@
+"""Tries the shared prompt on a model before trusting it. mlx-lm has many architectures, and adds more."""
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+
+from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs
+
+# In mean log-probability. Half precision alone moves it by hundredths; a wrong mask or position by more.
+_TOLERANCE = 1e-3
+_HALF_PRECISION_TOLERANCE = 0.25
+
+
+def why_prompts_cannot_be_shared(network: nn.Module, tokens: list[int]) -> str | None:
+    tokens = tokens * 12
+    prompts = [tokens[:2], tokens[:9]]
+    completions = [tokens[2:5], tokens[3:6], tokens[9:12], tokens[8:11]]
+
+    def shared() -> mx.array:
+        return shared_prompt_logprobs(network, prompts, completions, 1.0)
+
+    try:
+        difference = mx.abs(shared() - plain_logprobs(network, prompts, completions, 1.0)).mean().item()
+        network.train()
+        # Building the gradient's graph finds an operation that has none. It need not be evaluated.
+        nn.value_and_grad(network, lambda: shared().sum())()
+    except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, NotImplementedError) as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        network.eval()
+    dtypes = {weight.dtype for weight in dict(tree_flatten(network.parameters())).values()}
+    tolerance = _HALF_PRECISION_TOLERANCE if dtypes & {mx.float16, mx.bfloat16} else _TOLERANCE
+    assert isinstance(difference, float)
+    return None if difference <= tolerance else f"its log-probabilities moved by {difference:.2g}."

@@ -1,0 +1,1 @@
+"""Objectives, as pure functions of arrays. Axis letters: B completions, T tokens."""

@@ -1,0 +1,49 @@
+"""What a step produces, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+Figures = dict[str, Any]
+Finish = Literal["stop", "length"]
+
+
+@dataclass
+class Rollout:
+    """One completion. `finish` is None while it is being written, and `reward` until it is scored."""
+
+    completion: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish: Finish | None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    reward: float | None = None
+    advantage: float | None = None
+
+
+@dataclass
+class Group:
+    """The completions of one prompt. `columns` is the rest of its row, which rewards may read."""
+
+    step: int
+    group: int
+    prompt: Prompt
+    answer: Any
+    bucket: str | None
+    columns: dict[str, Any]
+    rollouts: list[Rollout]
+    reward_version: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "rollouts": [vars(rollout) for rollout in self.rollouts]}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Group":
+        return cls(**{**stored, "rollouts": [Rollout(**rollout) for rollout in stored["rollouts"]]})
+
+
+@dataclass
+class StepResult:
+    metrics: Figures
+    groups: list[Group]

@@ -1,0 +1,1 @@
+"""Reward functions: the built-ins, and the user's own in child processes."""

@@ -1,0 +1,119 @@
+"""Starts, times and stops the child process that runs a reward file."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from engine.errors import RewardError
+from engine.events import Printed
+from engine.settings import RewardSettings
+from engine.trainer import Control
+
+# Importing a large package takes longer than any sensible limit on one call.
+_LEAST_SECONDS_TO_LOAD = 60.0
+_MOST_PRINTED_BYTES = 1 << 16
+_POLL_SECONDS = 0.05
+
+
+class RewardProcess:
+    """Any failure ends the process, since its state is then unknown. Check `alive` before reusing one."""
+
+    def __init__(self, file: Path) -> None:
+        self._resources = contextlib.ExitStack()
+        self._output = self._resources.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        child_requests, requests = os.pipe()
+        self._replies, child_replies = os.pipe()
+        self._requests = self._resources.enter_context(os.fdopen(requests, "wb", buffering=0))
+        self._resources.callback(os.close, self._replies)
+        self._unread = b""
+        program = Path(__file__).with_name("child.py")
+        try:
+            # A fresh interpreter, as forking after Metal has started is unsafe; and a session of its own,
+            # so that Ctrl-C does not reach it and whatever it starts can be stopped with it.
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-B", "-u", program, file, str(child_requests), str(child_replies)],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=(child_requests, child_replies),
+                cwd=file.parent,
+                env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"},
+                start_new_session=True,
+            )
+        finally:
+            os.close(child_requests)
+            os.close(child_replies)
+        self.alive = True
+
+    def load(self, reward: RewardSettings, control: Control) -> None:
+        """Import the file, and check that the function is there with a known signature."""
+        self._call(reward, {"seed": 0}, max(reward.timeout, _LEAST_SECONDS_TO_LOAD), control)
+
+    def score(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
+        return self._call(reward, request, reward.timeout, control)
+
+    def close(self) -> None:
+        if self.alive:
+            self.alive = False
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+            self._resources.close()
+
+    def _call(
+        self, reward: RewardSettings, request: dict[str, Any], seconds: float, control: Control
+    ) -> list[float | None]:
+        try:
+            unsent = memoryview(json.dumps(request | {"function": reward.callee}).encode() + b"\n")
+            with contextlib.suppress(BrokenPipeError):  # Waiting for the reply then says how it died.
+                while unsent:
+                    unsent = unsent[self._requests.write(unsent) :]
+            scores = self._reply(seconds, control)
+            while len(scores) < len(request.get("completions", ())):
+                scores += self._reply(seconds, control)
+        except BaseException:
+            self._report_output(reward, control)
+            self.close()
+            raise
+        self._report_output(reward, control)
+        return scores
+
+    def _reply(self, seconds: float, control: Control) -> list[float | None]:
+        remaining = seconds
+        while b"\n" not in self._unread:
+            started = time.monotonic()
+            if select.select([self._replies], [], [], _POLL_SECONDS)[0]:
+                if not (chunk := os.read(self._replies, 1 << 20)):
+                    raise RewardError(f"its process ended with status {self._exit_status()}")
+                self._unread += chunk
+                continue
+            remaining -= time.monotonic() - started
+            if remaining <= 0:
+                raise RewardError(f"it ran past its time limit of {seconds:g} s. Mend it, or raise its `timeout`")
+            control.poll()
+        line, _, self._unread = self._unread.partition(b"\n")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise RewardError(reply["error"])
+        return list(reply["scores"])
+
+    def _exit_status(self) -> int | str:
+        try:
+            return self._child.wait(timeout=1)
+        except subprocess.TimeoutExpired:
+            return "unknown"
+
+    def _report_output(self, reward: RewardSettings, control: Control) -> None:
+        self._output.seek(0)
+        if printed := self._output.read(_MOST_PRINTED_BYTES):
+            more = "\n[more was printed]" if self._output.read(1) else ""
+            self._output.truncate(0)
+            control.emit(Printed(reward.name, printed.decode(errors="replace") + more))

@@ -1,0 +1,115 @@
+"""Scores groups with a run's weighted rewards."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from engine.errors import RewardError
+from engine.objectives.advantages import group_advantages
+from engine.randomness import derive_seed
+from engine.records import Group, Rollout
+from engine.rewards.built_in import built_in
+from engine.rewards.process import RewardProcess
+from engine.settings import CurriculumSettings, RewardSettings, Settings
+from engine.trainer import Control
+
+
+class Scorer:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._processes: dict[str, RewardProcess] = {}
+
+    def configure(self, settings: Settings) -> None:
+        if settings.rewards != self._settings.rewards:
+            self.close()
+        self._settings = settings
+
+    def load(self, control: Control) -> None:
+        """Import the reward files now, so that a broken one shows before anything slow begins."""
+        for reward in self._settings.rewards:
+            if reward.file:
+                with _blaming(reward):
+                    self._process(reward, reward.file, control).load(reward, control)
+
+    def score(self, groups: list[Group], control: Control) -> list[Group]:
+        """Copies of the groups, with each reward's score, the weighted total and the advantage."""
+        rewards = self._settings.rewards
+        by_reward = []
+        for reward in rewards:
+            with _blaming(reward):
+                by_reward.append(self._scores(reward, groups, control))
+        by_rollout = zip(*by_reward, strict=True)
+        scored = []
+        for group in groups:
+            scores = [
+                {each.name: score for each, score in zip(rewards, next(by_rollout), strict=True)}
+                for _ in group.rollouts
+            ]
+            totals = [self._total(each) for each in scores]
+            advantages = group_advantages(totals, self._settings.method.scale_rewards)
+            rollouts = [
+                replace(rollout, rewards=each, reward=total, advantage=advantage)
+                for rollout, each, total, advantage in zip(group.rollouts, scores, totals, advantages, strict=True)
+            ]
+            scored.append(replace(group, rollouts=rollouts))
+        return scored
+
+    def success(self, rollout: Rollout) -> float | None:
+        """The success reward's score, scaled to 0..1."""
+        curriculum = self._settings.curriculum or CurriculumSettings()
+        score = rollout.rewards[curriculum.success or self._settings.rewards[0].name]
+        low, high = curriculum.success_range
+        return None if score is None else min(1.0, max(0.0, (score - low) / (high - low)))
+
+    def mean_success(self, group: Group) -> float | None:
+        known = [success for success in map(self.success, group.rollouts) if success is not None]
+        return fmean(known) if known else None
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.close()
+        self._processes.clear()
+
+    def _total(self, scores: dict[str, float | None]) -> float:
+        total = sum(
+            (reward.weight * score for reward in self._settings.rewards if (score := scores[reward.name])),
+            0.0,
+        )
+        if not math.isfinite(total):
+            raise RewardError(f"The weighted sum of the scores {scores} is not finite. Scale them down.")
+        return total
+
+    def _process(self, reward: RewardSettings, file: str, control: Control) -> RewardProcess:
+        if file not in self._processes or not self._processes[file].alive:
+            self._processes[file] = RewardProcess(Path(file))
+            self._processes[file].load(reward, control)
+        return self._processes[file]
+
+    def _scores(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
+        pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
+        if not reward.file:
+            function = built_in(reward)
+            return [function(rollout.completion, group.answer) for group, rollout in pairs]
+        request = {
+            "seed": derive_seed(self._settings.seed, "reward", groups[0].step, groups[0].group),
+            "step": groups[0].step,
+            "steps": self._settings.train.steps,
+            "prompts": [group.prompt for group, _ in pairs],
+            "answers": [group.answer for group, _ in pairs],
+            "columns": [group.columns for group, _ in pairs],
+            "completions": [rollout.completion for _, rollout in pairs],
+            "token_ids": [rollout.token_ids for _, rollout in pairs],
+        }
+        return self._process(reward, reward.file, control).score(reward, request, control)
+
+
+@contextmanager
+def _blaming(reward: RewardSettings) -> Iterator[None]:
+    try:
+        yield
+    except (RewardError, ValueError, TypeError, TimeoutError) as error:
+        where = f" in {Path(reward.file).name}" if reward.file else ""
+        raise RewardError(f"Reward '{reward.name}'{where} failed: {str(error).rstrip('.')}.") from error

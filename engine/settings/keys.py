@@ -1,0 +1,149 @@
+"""Settings addressed by dotted key, as `--set` and the app's form address them."""
+
+import copy
+import tomllib
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from engine.errors import InputError, nearest
+from engine.settings.declaration import Change, Table
+from engine.settings.methods import METHODS, GroupMethod
+from engine.settings.rewards import RewardSettings
+from engine.settings.tables import (
+    Columns,
+    CurriculumSettings,
+    DataSettings,
+    LoraSettings,
+    ModelSettings,
+    Settings,
+    TrainSettings,
+)
+
+Document = dict[str, Any]
+# Dotted key to new value. None returns a setting to its default, or removes a reward or a table.
+Changes = dict[str, Any]
+
+TABLES: dict[str, type[Table]] = {
+    "": Settings,
+    "model": ModelSettings,
+    "lora": LoraSettings,
+    "data": DataSettings,
+    "data.columns": Columns,
+    "method": GroupMethod,
+    "train": TrainSettings,
+    "curriculum": CurriculumSettings,
+    "rewards.NAME": RewardSettings,
+}
+
+FIELDS: dict[str, FieldInfo] = {
+    f"{table}.{name}".lstrip("."): field
+    for table, declared in TABLES.items()
+    for name, field in declared.model_fields.items()
+    if field.title
+}
+
+
+def change_needed(key: str) -> Change:
+    if key == "method.name":
+        return Change.FORK
+    table = key.split(".")[0]
+    return TABLES.get("rewards.NAME" if table == "rewards" else table, Settings).change
+
+
+def nearest_key(key: str) -> str:
+    """A key of the same name in another table is a likelier meaning than a similar spelling."""
+    table, *_ = parts = key.split(".")
+    if table == "rewards" and len(parts) == 3:
+        return f"rewards.{parts[1]}.{nearest(parts[2], RewardSettings.model_fields)}"
+    misplaced = [known for known in FIELDS if known.split(".")[-1] == parts[-1]]
+    return nearest(key, misplaced or [*FIELDS, *filter(None, TABLES), "rewards"])
+
+
+def parse_value(text: str) -> Any:
+    """TOML where it is TOML, otherwise the text itself. Nothing at all unsets."""
+    if not text.strip():
+        return None
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+
+
+def parse_assignments(assignments: list[str]) -> Changes:
+    changes = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {assignment}: write it as KEY=VALUE, for example train.steps=50.")
+        changes[key.strip()] = parse_value(text)
+    return changes
+
+
+def flatten(document: Document, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in document.items():
+        key = prefix + name
+        if key == "rewards":
+            for reward in value:
+                flat |= flatten(reward, f"rewards.{reward['name']}.")
+        elif key in TABLES:
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def differences(old: Settings, new: Settings) -> Changes:
+    before, after = flatten(old.to_document()), flatten(new.to_document())
+    return {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
+
+
+def with_changes(document: Document, changes: Changes) -> Document:
+    changed = copy.deepcopy(document)
+    if "method.name" in changes:
+        _drop_method_defaults(changed.get("method"))
+    for key, value in changes.items():
+        *path, name = key.split(".")
+        if path == ["rewards"] and value is None:
+            changed["rewards"].remove(_reward(changed, name, changes))
+            continue
+        table: Any = changed
+        if path[:1] == ["rewards"]:
+            if len(path) != 2:
+                raise InputError(f"{key}: address a reward's setting as rewards.NAME.weight.")
+            table, path = _reward(changed, path[1], changes), []
+        for part in path:
+            table = table.setdefault(part, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: `{part}` is not a table. The nearest setting is {nearest_key(key)}.")
+        if value is not None:
+            table[name] = value
+        elif table.pop(name, None) is None and key not in FIELDS and key not in TABLES and key != nearest_key(key):
+            raise InputError(f"{key}: unknown setting. The nearest is {nearest_key(key)}.")
+    return changed
+
+
+def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
+    """The reward of that name. It is added if the changes say what it calls, so a typo adds nothing."""
+    rewards = document.setdefault("rewards", [])
+    if not isinstance(rewards, list) or not all(isinstance(reward, dict) for reward in rewards):
+        raise InputError("rewards: write each reward as a [[rewards]] table.")
+    if not any(reward.get("name") == name for reward in rewards):
+        if not any(changes.get(f"rewards.{name}.{key}") for key in ("file", "function")):
+            known = ", ".join(str(reward.get("name")) for reward in rewards) or "none"
+            raise InputError(
+                f"rewards.{name}: no reward has that name (there are: {known}). "
+                f"To add it, set rewards.{name}.file, or rewards.{name}.function for a built-in."
+            )
+        rewards.append({"name": name})
+    found: dict[str, Any] = next(reward for reward in rewards if reward.get("name") == name)
+    return found
+
+
+def _drop_method_defaults(method: Any) -> None:
+    """A resolved session spells out its method's defaults; another method should get its own."""
+    if isinstance(method, dict) and (declared := METHODS.get(str(method.get("name")))):
+        for name, field in declared.model_fields.items():
+            if name in method and method[name] == field.default:
+                del method[name]

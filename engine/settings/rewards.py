@@ -1,0 +1,81 @@
+"""One `[[rewards]]` entry."""
+
+from typing import Self
+
+import regex
+from pydantic import model_validator
+
+from engine.errors import nearest
+from engine.settings.declaration import Table, setting
+
+# Each built-in reward and the options it reads.
+BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
+    "exact_match": ("case_sensitive",),
+    "cer": (),
+    "final_number": (),
+    "regex": ("pattern",),
+    "length": ("min_length", "max_length"),
+}
+
+
+class RewardSettings(Table):
+    name: str = setting(
+        ...,
+        "Name",
+        "名称",
+        "Its name in scores and in `--set`: letters, digits, `_` and `-`.",
+        pattern=r"^[\w-]+$",
+    )
+    weight: float = setting(1.0, "Weight", "权重", "Multiplies the score. At 0 it is shown but not trained on.")
+    file: str | None = setting(None, "File", "文件", "The Python file that defines it. Unset, it is a built-in.")
+    function: str | None = setting(None, "Function", "函数", "The function or built-in to call, if not `name`.")
+    include: list[str] | None = setting(
+        None, "Extra files", "附带文件", "Patterns for data files beside `file` that the function reads."
+    )
+    timeout: float = setting(30.0, "Time limit", "时间限制", "Seconds that one call may take.", gt=0)
+    case_sensitive: bool | None = setting(None, "Keep case", "区分大小写", "`exact_match`: tell `a` from `A`.")
+    pattern: str | None = setting(None, "Pattern", "正则表达式", "`regex`: what the completion must contain.")
+    min_length: int | None = setting(
+        None, "Shortest", "最短长度", "`length`: the fewest characters that score 1. Unset, 1.", ge=0
+    )
+    max_length: int | None = setting(
+        None, "Longest", "最长长度", "`length`: the most characters that score 1. Unset, 100.", ge=1
+    )
+
+    @property
+    def callee(self) -> str:
+        return self.function or self.name
+
+    @property
+    def needs_answer(self) -> bool:
+        return self.file is None and self.callee in ("exact_match", "cer", "final_number")
+
+    @property
+    def length_range(self) -> tuple[int, int]:
+        return 1 if self.min_length is None else self.min_length, self.max_length or 100
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.file is None and self.callee not in BUILT_IN_OPTIONS:
+            raise ValueError(
+                f"there is no built-in '{self.callee}' (nearest: '{nearest(self.callee, BUILT_IN_OPTIONS)}'). "
+                f"Use one of {', '.join(BUILT_IN_OPTIONS)}, or set `file` to the Python file that defines it"
+            )
+        built_in = None if self.file else self.callee
+        for owner, options in BUILT_IN_OPTIONS.items():
+            for option in options:
+                if owner != built_in and getattr(self, option) is not None:
+                    raise ValueError(f"`{option}` applies to the built-in '{owner}' only. Remove it")
+        if built_in == "regex":
+            self._check_pattern()
+        if self.length_range[0] > self.length_range[1]:
+            raise ValueError(f"`min_length` is above `max_length` ({self.length_range[1]}). Raise `max_length`")
+        return self
+
+    def _check_pattern(self) -> None:
+        if self.pattern is None:
+            raise ValueError("the built-in 'regex' needs a `pattern`")
+        try:
+            regex.compile(self.pattern)
+        except regex.error as error:
+            raise ValueError(f"`pattern` is not a regular expression: {error}") from error

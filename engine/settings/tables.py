@@ -1,0 +1,183 @@
+"""The tables of a session's TOML."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from engine.settings.declaration import Change, Table, setting
+from engine.settings.methods import Method
+from engine.settings.rewards import RewardSettings
+
+FORMAT = 1
+
+# Buckets and columns may be named by a number, which TOML and `--set` read as one.
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+
+
+class ModelSettings(Table):
+    change: ClassVar[Change] = Change.NEW_RUN
+
+    name: str = setting(..., "Model", "模型", "A hub id, or a folder that mlx-lm loads.", min_length=1)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "Precision", "精度", "`auto` is the checkpoint's own on a GPU and float32 on a CPU."
+    )
+    adapter: str | None = setting(
+        None, "Adapter", "适配器", "An mlx-lm adapter folder to start from. It is the KL reference too."
+    )
+    trust_remote_code: bool = setting(
+        False, "Trust model code", "信任模型代码", "Allow Python that comes with the model to run."
+    )
+
+
+class LoraSettings(Table):
+    change: ClassVar[Change] = Change.NEW_RUN
+
+    rank: int = setting(16, "Rank", "秩", "On every linear layer of the blocks. 0 trains all weights.", ge=0)
+    alpha: float = setting(16.0, "Alpha", "缩放系数", "The adapter's scale is `alpha / rank`.", gt=0)
+    vision: bool = setting(False, "Vision layers", "视觉层", "Adapt vision layers too. Text models have none.")
+
+
+class Columns(Table):
+    change: ClassVar[Change] = Change.FORK
+
+    prompt: Name | None = setting(None, "Prompt column", "提示列", "Holds the prompt, as text or messages.")
+    answer: Name | None = setting(None, "Answer column", "答案列", "Holds what rewards compare with.")
+    bucket: Name | None = setting(None, "Bucket column", "分桶列", "Its values are the curriculum's buckets.")
+
+
+class DataSettings(Table):
+    change: ClassVar[Change] = Change.FORK
+
+    source: str = setting(
+        ...,
+        "Source",
+        "数据来源",
+        "A file, a data set folder, a hub id, or the task `addition`.",
+        min_length=1,
+    )
+    subset: str | None = setting(None, "Subset", "子集", "The configuration of a hub data set that has several.")
+    split: str = setting("train", "Split", "训练划分", "The rows to use. It may be a slice: `train[:200]`.")
+    limit: int | None = setting(None, "Row limit", "行数上限", "Use only the split's first rows.", ge=1)
+    holdout: int | None = setting(
+        None, "Held-out rows", "留出行数", "Rows kept for evaluation. Unset, a tenth, up to 64.", ge=0
+    )
+    eval_split: str | None = setting(
+        None, "Evaluation split", "评估划分", "A split or slice to evaluate on, in place of `holdout`."
+    )
+    system: str | None = setting(None, "System prompt", "系统提示", "Used for rows that have none.")
+    instruction: str | None = setting(
+        None, "Instruction", "指令", "The prompt of rows that have none. It goes before the others' prompt."
+    )
+    chat_template: bool = setting(
+        True, "Chat template", "对话模板", "Send text prompts as a user turn, if the model has a template."
+    )
+    template_options: dict[str, Any] | None = setting(
+        None, "Template options", "模板参数", "Passed to the chat template: `{ enable_thinking = false }`."
+    )
+    max_prompt_length: int = setting(
+        2048, "Prompt limit", "最大提示长度", "Rows with more prompt tokens are skipped and counted.", ge=1
+    )
+    columns: Columns = Columns()
+
+    @model_validator(mode="after")
+    def _check_one_evaluation_source(self) -> Self:
+        if self.holdout and self.eval_split:
+            raise ValueError("set `holdout` or `eval_split`, not both")
+        return self
+
+
+class TrainSettings(Table):
+    learning_rate: float = setting(1e-5, "Learning rate", "学习率", "AdamW's peak rate.", ge=0)
+    steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", ge=1)
+    batch_size: int = setting(4, "Batch size", "批大小", "Prompts per step.", ge=1)
+    lr_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant",
+        "Schedule",
+        "学习率调度",
+        "After the warm-up, `linear` and `cosine` fall toward 0 at `steps`.",
+    )
+    warmup_steps: int = setting(0, "Warm-up", "预热步数", "Steps over which the rate rises from 0.", ge=0)
+    max_grad_norm: float = setting(1.0, "Gradient clip", "梯度裁剪", "The largest gradient norm. 0 is no limit.", ge=0)
+    weight_decay: float = setting(0.0, "Weight decay", "权重衰减", "AdamW's decoupled decay.", ge=0)
+    micro_batch_tokens: int = setting(
+        2560,
+        "Micro-batch tokens",
+        "微批词元数",
+        "Tokens in one backward pass. Lower it to save memory.",
+        ge=1,
+    )
+    checkpoint_every: int = setting(
+        20,
+        "Checkpoint every",
+        "保存间隔",
+        "Steps between checkpoints. At 0, pauses, edits and stops still save.",
+        ge=0,
+    )
+    eval_every: int = setting(50, "Evaluate every", "评估间隔", "Steps between evaluations. 0 turns them off.", ge=0)
+    eval_samples: int = setting(1, "Evaluation samples", "评估采样数", "Completions per held-out row.", ge=1)
+    eval_temperature: float | None = setting(
+        None,
+        "Evaluation temperature",
+        "评估温度",
+        "0 is greedy. Unset, it follows `method.temperature`.",
+        ge=0,
+    )
+
+
+class CurriculumSettings(Table):
+    mode: Literal["learnability", "uniform", "target-only"] = setting(
+        "learnability", "Bandit mode", "课程模式", "How each group's bucket is drawn."
+    )
+    target: Name | None = setting(None, "Target bucket", "目标分桶", "The bucket of `target-only`. Unset, the last.")
+    success: str | None = setting(
+        None, "Success reward", "成功指标", "The reward that measures success. Unset, the first."
+    )
+    success_range: list[float] = setting(
+        [0.0, 1.0],
+        "Success range",
+        "成功区间",
+        "The scores that count as 0 and as 1.",
+        min_length=2,
+        max_length=2,
+    )
+    initial_score: float = setting(0.5, "Initial score", "初始分数", "A bucket's score before its first group.")
+    decay: float = setting(
+        0.8, "Score decay", "分数衰减", "The share of its score a bucket keeps per group.", ge=0, le=1
+    )
+    temperature: float = setting(0.1, "Bandit temperature", "课程温度", "Of the softmax over scores.", gt=0)
+    exploration: float = setting(0.1, "Exploration", "探索比例", "The share of draws spread evenly.", ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.success_range[0] == self.success_range[1]:
+            raise ValueError("the two ends of `success_range` must differ")
+        return self
+
+
+class Settings(Table):
+    change: ClassVar[Change] = Change.FORK
+
+    format: Literal[1] = setting(FORMAT, "Format", "格式版本", "The version of the session format.")
+    seed: int = setting(0, "Seed", "随机种子", "Every random draw derives from it.", ge=0)
+    model: ModelSettings
+    lora: LoraSettings = LoraSettings()
+    data: DataSettings
+    method: Method
+    train: TrainSettings = TrainSettings()
+    curriculum: CurriculumSettings | None = None
+    rewards: list[RewardSettings] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        names = [reward.name for reward in self.rewards]
+        if not names:
+            raise ValueError(f'rewards: {self.method.name} needs one. Add [[rewards]] with name = "exact_match"')
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"rewards: two are named '{repeated}'. Rename one, and name what it calls in `function`")
+        if self.curriculum and self.curriculum.success not in (None, *names):
+            raise ValueError(f"curriculum.success: must be one of the rewards ({', '.join(names)})")
+        return self
+
+    def to_document(self) -> dict[str, Any]:
+        """As TOML holds it: an unset setting is left out."""
+        return self.model_dump(exclude_none=True)

@@ -1,0 +1,84 @@
+"""The contract between a trainer and whatever drives it. MLX is imported only once it is needed."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from engine.events import Event
+from engine.records import Figures, StepResult
+from engine.settings import Settings
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+
+class Interrupted(BaseException):
+    """Raised by `Control.poll` to abandon the work in hand. No `except Exception` can swallow it."""
+
+
+class Control:
+    """How work in progress is watched and steered. This base watches nothing and never interferes."""
+
+    def emit(self, event: Event) -> None:
+        """Report progress. It never blocks."""
+
+    def poll(self) -> None:
+        """Mark a point where the work may wait or be abandoned."""
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything that changes as a run trains. It shares the trainer's arrays, so it is cheap to take."""
+
+    arrays: dict[str, "mx.array"]
+    values: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        import mlx.core as mx
+
+        mx.save_safetensors(str(folder / "arrays.safetensors"), self.arrays)
+        (folder / "values.json").write_text(json.dumps(self.values))
+
+    @classmethod
+    def load(cls, folder: Path) -> "State":
+        import mlx.core as mx
+
+        arrays = mx.load(str(folder / "arrays.safetensors"))
+        assert isinstance(arrays, dict)
+        mx.eval(arrays)  # Reading is lazy, and the checkpoint may be pruned.
+        return cls(arrays, json.loads((folder / "values.json").read_text()))
+
+
+class Trainer(Protocol):
+    def step(self, control: Control) -> StepResult:
+        """Train one step. If this raises, `restore` the earlier state before going on."""
+
+    def evaluate(self, control: Control) -> Figures | None:
+        """Held-out figures, or None when nothing is held out. The state does not change."""
+
+    def state(self) -> State: ...
+
+    def restore(self, state: State) -> None: ...
+
+    def configure(self, settings: Settings) -> None:
+        """Use these settings from the next step on. They differ in live settings only."""
+
+    def close(self) -> None: ...
+
+
+def build_trainer(settings: Settings, control: Control) -> Trainer:
+    from engine.training.group_trainer import GroupTrainer
+
+    return GroupTrainer(settings, control)
+
+
+def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    """Write what was learned to `folder`, check it by loading it back, and describe it. Needs no data."""
+    from engine.models.export import export_policy
+    from engine.models.policy import Policy
+    from engine.training.optimizer import Optimizer
+
+    policy = Policy(settings, control)
+    Optimizer(policy).restore(state.arrays)
+    return export_policy(policy, folder)

@@ -1,0 +1,35 @@
+"""Summaries of scored groups, for a step's metrics and for evaluation."""
+
+from collections.abc import Callable, Iterable
+from statistics import fmean
+
+from engine.records import Figures, Group, Rollout
+
+
+def rollout_figures(groups: list[Group]) -> Figures:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    return {
+        "reward": _mean(rollout.reward for rollout in rollouts),
+        "rewards": {name: _mean(each.rewards[name] for each in rollouts) for name in rollouts[0].rewards},
+        "length": fmean(len(rollout.token_ids) for rollout in rollouts),
+        "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),
+        "unscored_fraction": fmean(set(rollout.rewards.values()) == {None} for rollout in rollouts),
+    }
+
+
+def tied_fraction(groups: list[Group]) -> float:
+    return fmean(not any(rollout.advantage for rollout in group.rollouts) for group in groups)
+
+
+def pass_at_1(groups: list[Group], bucket_order: list[str], success: Callable[[Rollout], float | None]) -> Figures:
+    """The share of samples that fully succeed, by bucket. Data with no buckets has one, `all`."""
+    passed: dict[str, list[bool]] = {name: [] for name in bucket_order or ["all"]}
+    for group in groups:
+        scores = map(success, group.rollouts)
+        passed.setdefault(group.bucket or "all", []).extend(score >= 1 for score in scores if score is not None)
+    return {name: fmean(outcomes) for name, outcomes in passed.items() if outcomes}
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

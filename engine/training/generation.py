@@ -1,0 +1,80 @@
+"""The sampling half of a step: from examples to groups of written completions."""
+
+import time
+from dataclasses import dataclass
+
+from engine.data.examples import Examples
+from engine.data.shapes import Example
+from engine.events import GroupsUpdated, Progress
+from engine.models.chat import EncodedPrompt
+from engine.models.policy import Policy
+from engine.models.sampling import Sample, decode
+from engine.randomness import Key
+from engine.records import Group, Rollout
+from engine.trainer import Control
+
+# Turning tokens into text for the screen after every token would slow a fast device.
+_SECONDS_BETWEEN_UPDATES = 0.1
+
+
+@dataclass(frozen=True)
+class Task:
+    """An example ready to be sampled. Sample `i` draws its randomness from `(*key, i)`."""
+
+    example: Example
+    prompt: EncodedPrompt
+    key: Key
+
+
+@dataclass(frozen=True)
+class Generation:
+    groups: list[Group]
+    entropy: float
+
+
+def prepare_task(policy: Policy, examples: Examples, index: int, key: Key) -> Task | None:
+    """None if the prompt is too long, or has no tokens. Cutting it would change the question."""
+    example = examples[index]
+    prompt = policy.chat.encode(examples.model_input(example))
+    fits = 0 < len(prompt.token_ids) <= policy.settings.data.max_prompt_length
+    return Task(example, prompt, key) if fits else None
+
+
+def generate(
+    policy: Policy,
+    tasks: list[Task],
+    control: Control,
+    *,
+    step: int,
+    copies: int,
+    temperature: float,
+    limit: int,
+    streamed: bool,
+) -> Generation:
+    by_task = [[Sample((*task.key, index)) for index in range(copies)] for task in tasks]
+    samples = [sample for group in by_task for sample in group]
+    next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+
+    def groups() -> list[Group]:
+        return [_group(policy, step, number, *pair) for number, pair in enumerate(zip(tasks, by_task, strict=True))]
+
+    def between_tokens() -> None:
+        nonlocal next_update
+        if streamed and time.monotonic() >= next_update:
+            control.emit(Progress("sampling", max(len(sample.token_ids) for sample in samples), limit))
+            control.emit(GroupsUpdated(groups()))
+            next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+        control.poll()
+
+    decode(policy, [task.prompt.token_ids for task in tasks], samples, temperature, limit, between_tokens)
+    tokens = sum(len(sample.token_ids) for sample in samples)
+    return Generation(groups(), sum(sample.summed_entropy for sample in samples) / tokens)
+
+
+def _group(policy: Policy, step: int, number: int, task: Task, samples: list[Sample]) -> Group:
+    rollouts = [
+        Rollout(policy.chat.decode(task.prompt, each.token_ids), [*each.token_ids], [*each.logprobs], each.finish)
+        for each in samples
+    ]
+    example = task.example
+    return Group(step, number, example.prompt, example.answer, example.bucket, example.columns, rollouts)

@@ -1,0 +1,60 @@
+"""AdamW with gradient clipping and a learning-rate schedule."""
+
+import math
+
+import mlx.core as mx
+from mlx.optimizers import AdamW
+
+from engine.models.policy import Policy, Weights
+from engine.settings import TrainSettings
+
+
+def learning_rate(train: TrainSettings, step: int) -> float:
+    """The rate of a step, counted from 1. No step gets a rate of 0."""
+    if step <= train.warmup_steps:
+        return train.learning_rate * step / train.warmup_steps
+    elapsed = (step - train.warmup_steps - 1) / max(train.steps - train.warmup_steps, 1)
+    factors = {"constant": 1.0, "linear": 1 - elapsed, "cosine": (1 + math.cos(math.pi * elapsed)) / 2}
+    return train.learning_rate * factors[train.lr_schedule]
+
+
+class Optimizer:
+    """Updates a float32 master of the weights: in half precision, a small step would round to nothing."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._dtypes = {name: weight.dtype for name, weight in policy.weights().items()}
+        self._master = {name: weight.astype(mx.float32) for name, weight in policy.weights().items()}
+        self._adam = AdamW(learning_rate=0.0, bias_correction=True)
+        self._adam.init(self._master)
+
+    def update(self, gradients: Weights, train: TrainSettings, step: int) -> float | None:
+        """The gradient's norm before clipping, or None if it is not finite and nothing was changed."""
+        norm = float(mx.sqrt(mx.stack([gradient.square().sum() for gradient in gradients.values()]).sum()))
+        if not math.isfinite(norm):
+            return None
+        if 0 < train.max_grad_norm < norm:
+            gradients = {name: gradient * (train.max_grad_norm / norm) for name, gradient in gradients.items()}
+        self._adam.learning_rate = learning_rate(train, step)
+        self._adam.weight_decay = train.weight_decay
+        self._adopt(self._adam.apply_gradients(gradients, self._master))
+        return norm
+
+    def state(self) -> Weights:
+        arrays = {"updates": self._adam.state["step"]}
+        for name, weight in self._master.items():
+            moments = self._adam.state[name]
+            arrays |= {f"weights/{name}": weight, f"m/{name}": moments["m"], f"v/{name}": moments["v"]}
+        return arrays
+
+    def restore(self, arrays: Weights) -> None:
+        self._adam.state["step"] = arrays["updates"]
+        for name in self._master:
+            self._adam.state[name] = {"m": arrays[f"m/{name}"], "v": arrays[f"v/{name}"]}
+        self._adopt({name: arrays[f"weights/{name}"] for name in self._master})
+
+    def _adopt(self, master: Weights) -> None:
+        self._master = master
+        weights = {name: weight.astype(self._dtypes[name]) for name, weight in master.items()}
+        self._policy.set_weights(weights)
+        mx.eval(weights, master, self._adam.state)

@@ -1,0 +1,123 @@
+"""The learning half of a step: from scored groups to new weights."""
+
+import math
+from dataclasses import dataclass
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten
+
+from engine.events import Notice, Progress
+from engine.models.policy import Policy, Weights
+from engine.objectives.group import StepSize, group_loss, kl_estimate
+from engine.records import Figures, Group
+from engine.settings import GroupMethod, Settings
+from engine.trainer import Control
+from engine.training.micro_batches import MicroBatch, plan_micro_batches
+from engine.training.optimizer import Optimizer
+
+
+@dataclass
+class Pass:
+    """A micro-batch, with the log-probabilities that stay fixed over a step's iterations."""
+
+    batch: MicroBatch
+    reference_BT: mx.array | None = None
+    old_BT: mx.array | None = None
+
+
+@dataclass
+class Gradient:
+    loss: float
+    clipped_tokens: int
+    by_weight: Weights
+
+
+def learn(
+    policy: Policy,
+    optimizer: Optimizer,
+    settings: Settings,
+    prompts: list[list[int]],
+    groups: list[Group],
+    control: Control,
+) -> Figures:
+    method, step = settings.method, groups[0].step
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    size = StepSize(len(rollouts), sum(len(rollout.token_ids) for rollout in rollouts))
+
+    def plan(teaching: bool) -> list[Pass]:
+        chosen = [
+            (prompt, group.rollouts)
+            for prompt, group in zip(prompts, groups, strict=True)
+            if _teaches(group, method) == teaching
+        ]
+        return [Pass(batch) for batch in plan_micro_batches(chosen, settings.train.micro_batch_tokens)]
+
+    passes = plan(teaching=True)
+    measured = passes + plan(teaching=False) if method.beta or method.track_kl else []
+    for index, each in enumerate(measured):
+        control.emit(Progress("reference", index, len(measured)))
+        control.poll()
+        with policy.as_reference():
+            each.reference_BT = policy.logprobs(each.batch.prompts, each.batch.completions, method.temperature)
+            mx.eval(each.reference_BT)
+
+    figures: Figures = {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
+    clipped_tokens = 0
+    for iteration in range(method.num_iterations if passes else 0):
+        gradient = accumulate_gradient(policy, method, passes, size, control)
+        is_finite = math.isfinite(gradient.loss)
+        norm = optimizer.update(gradient.by_weight, settings.train, step) if is_finite else None
+        if iteration == 0:
+            figures |= {"loss": gradient.loss if is_finite else None, "grad_norm": norm}
+        if norm is None:
+            control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
+            break
+        figures["updates"] += 1
+        clipped_tokens += gradient.clipped_tokens
+    kl = sum(map(_summed_kl, measured)) / size.tokens
+    return figures | {
+        "kl": kl if measured and math.isfinite(kl) else None,
+        "clipped_fraction": clipped_tokens / (size.tokens * method.num_iterations),
+    }
+
+
+def accumulate_gradient(
+    policy: Policy, method: GroupMethod, passes: list[Pass], size: StepSize, control: Control
+) -> Gradient:
+    def loss_of(each: Pass) -> tuple[mx.array, mx.array, mx.array]:
+        batch = each.batch
+        logprobs_BT = policy.logprobs(batch.prompts, batch.completions, method.temperature)
+        # The first iteration's policy is the one that sampled. Its own figures, unlike the sampler's, hold
+        # no rounding that a narrow clip range would take for movement.
+        old_BT = mx.stop_gradient(logprobs_BT) if each.old_BT is None else each.old_BT
+        advantages_B = mx.array([rollout.advantage or 0.0 for rollout in batch.rollouts])
+        result = group_loss(method, logprobs_BT, old_BT, each.reference_BT, advantages_B, batch.mask(), size)
+        return result.loss, result.clipped_BT.sum(), old_BT
+
+    total = Gradient(0.0, 0, {})
+    for index, each in enumerate(passes):
+        control.emit(Progress("gradient", index, len(passes)))
+        control.poll()
+        with policy.differentiable():
+            (loss, clipped, old_BT), tree = nn.value_and_grad(policy.network, loss_of)(each)
+        for name, part in dict(tree_flatten(tree)).items():
+            total.by_weight[name] = part.astype(mx.float32) + total.by_weight.get(name, 0)
+        mx.eval(loss, clipped, old_BT, total.by_weight)
+        each.old_BT = old_BT
+        total.loss += float(loss)
+        total.clipped_tokens += int(clipped)
+    return total
+
+
+def _teaches(group: Group, method: GroupMethod) -> bool:
+    """A tied group has no advantage, so only a KL penalty gives it a gradient."""
+    return bool(method.beta) or any(rollout.advantage for rollout in group.rollouts)
+
+
+def _summed_kl(each: Pass) -> float:
+    assert each.reference_BT is not None
+    batch = each.batch
+    sampled_BT = batch.per_token([rollout.logprobs for rollout in batch.rollouts])
+    kl_BT = kl_estimate(sampled_BT if each.old_BT is None else each.old_BT, each.reference_BT)
+    return float(mx.where(batch.mask(), kl_BT, 0).sum())
