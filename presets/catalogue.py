@@ -1,0 +1,65 @@
+"""Finds presets, and turns `bundled:NAME` into the path of a bundled file."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+from engine.errors import InputError, nearest
+from engine.settings import Settings
+from engine.settings.loading import BUNDLED_PREFIX, changed
+
+_FOLDER = Path(__file__).resolve().parent
+# Stored sessions name these files, so a released one must never change. Add another under a new name.
+_BUNDLED = _FOLDER / "bundled"
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    path: Path
+    description: str
+
+    @property
+    def summary(self) -> str:
+        return self.description.split("\n")[0]
+
+
+def all_presets() -> list[Preset]:
+    return [Preset(path.stem, path, _opening_comment(path)) for path in sorted(_FOLDER.glob("*.toml"))]
+
+
+def find_toml(preset_or_path: str) -> Path:
+    presets = {preset.name: preset.path for preset in all_presets()}
+    path = Path(preset_or_path).expanduser()
+    if path.is_file():
+        return path
+    if preset_or_path in presets:
+        return presets[preset_or_path]
+    if (path / "session.toml").is_file():
+        raise InputError(f"{path} is a session. Continue it with `tiller resume {path}`.")
+    raise InputError(
+        f"'{preset_or_path}' is neither a TOML file nor a preset. "
+        f"The nearest preset is {nearest(path.stem, presets)}; `tiller presets` lists them."
+    )
+
+
+def is_bundled(path: Path) -> bool:
+    return path.is_relative_to(_FOLDER)
+
+
+def with_bundled_paths(settings: Settings) -> Settings:
+    """Sessions keep the `bundled:` names, which outlast a reinstall. The engine gets paths."""
+    named = {"model.name": settings.model.name, "data.source": settings.data.source}
+    paths = {
+        key: str(_BUNDLED / name.removeprefix(BUNDLED_PREFIX))
+        for key, name in named.items()
+        if name.startswith(BUNDLED_PREFIX)
+    }
+    return changed(settings, paths)
+
+
+def _opening_comment(path: Path) -> str:
+    """With each paragraph on one line."""
+    lines = takewhile(lambda line: line.startswith("#"), path.read_text(encoding="utf-8").splitlines())
+    text = "\n".join(line.removeprefix("#").strip() for line in lines)
+    return "\n\n".join(paragraph.replace("\n", " ") for paragraph in text.split("\n\n"))
