@@ -1,0 +1,107 @@
+"""Checks an edit, and tries it on stored rollouts, before it may change a run."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from engine.data.bandit import check_target
+from engine.errors import InputError, RewardError
+from engine.events import Notice
+from engine.records import Group
+from engine.rewards.scorer import Scorer
+from engine.settings import Settings
+from engine.settings.declaration import Change
+from engine.settings.keys import change_needed
+from engine.trainer import Control
+from sessions.outside_edits import hand_edits
+from sessions.revisions import Edit, Proposal, propose, with_reward_folder
+from sessions.reward_code import as_folder
+from sessions.session import Session
+from sessions.writer import Writer
+
+_TRIAL_STEPS = 2
+
+
+@dataclass(frozen=True)
+class CheckedEdit:
+    proposal: Proposal
+    summary: str
+
+
+def check_edit(
+    session: Session,
+    edit: Edit,
+    control: Control,
+    unfinished: list[Group] | None = None,
+    allowed: Change = Change.LIVE,
+) -> CheckedEdit | None:
+    """None if the edit changes nothing. `unfinished` are groups of the step in hand, to try it on as well."""
+    done, old = session.steps_done, session.revision
+    # After a crash the journal may hold edits for steps that are yet to be redone. This one follows them.
+    proposal = propose(old, session.reward_code(), edit, max(done + 1, old.first_step))
+    if proposal is None:
+        return None
+    revision = proposal.revision
+    _check_allowed(session, proposal, allowed)
+    same_data = revision.settings.data == old.settings.data
+    if same_data and (last := session.metrics.last()):
+        check_target(revision.settings.curriculum, list(last["buckets"]))
+    summary = f"From step {revision.first_step}: {proposal.describe() or 'no change to the rewards'}."
+    if revision.reward_version != old.reward_version:
+        batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
+        batches = [batch for batch in [unfinished, *batches] if batch and same_data]
+        with as_folder(proposal.code) as folder:
+            outcome = _try_rewards(with_reward_folder(revision.settings, folder), batches, control)
+        summary = f"Rewards v{revision.reward_version}. {summary} {outcome}"
+    return CheckedEdit(proposal, summary)
+
+
+def reopen(writer: Writer, edit: Edit, control: Control) -> CheckedEdit | None:
+    """Ready a stored session to go on: recover it, then apply its hand edits together with `edit`."""
+    edit = hand_edits(writer.session) | edit
+    for note in writer.recover():
+        control.emit(Notice(note))
+    checked = check_edit(writer.session, edit, control) if edit else None
+    if checked:
+        writer.commit(checked.proposal)
+    return checked
+
+
+def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> None:
+    for key, value in proposal.changes.items():
+        if change_needed(key) is Change.NEW_RUN:
+            raise InputError(
+                f"{key} cannot change, even in a fork: the checkpoints would not fit. "
+                "Put it back as it was, or start a new run with `tiller run`."
+            )
+        if change_needed(key) > allowed:
+            raise InputError(
+                f"{key} cannot change in a run that has begun. Put it back as it was, and fork: "
+                f"tiller fork {session.folder} --set {key}={'' if value is None else value}"
+            )
+    if proposal.revision.settings.train.steps < session.steps_done:
+        raise InputError(f"train.steps: {session.steps_done} are already done. To go back, use `tiller fork`.")
+
+
+def _try_rewards(settings: Settings, batches: list[list[Group]], control: Control) -> str:
+    groups = [group for batch in batches for group in batch]
+    for reward in settings.rewards:
+        if reward.needs_answer and any(group.answer is None for group in groups):
+            raise InputError(f"Reward '{reward.name}' compares with an answer, and this data has rows with none.")
+    scorer = Scorer(settings)
+    try:
+        scorer.load(control)
+        rescored = [group for batch in batches for group in scorer.score(batch, control)]
+    except RewardError as error:
+        raise InputError(f"{error} The edit was not applied.") from error
+    finally:
+        scorer.close()
+    pairs = [
+        (before.reward, after.reward or 0.0)
+        for old, new in zip(groups, rescored, strict=True)
+        for before, after in zip(old.rollouts, new.rollouts, strict=True)
+        if before.reward is not None
+    ]
+    if not pairs:
+        return "There were no scored rollouts to compare on."
+    old_mean, new_mean = (fmean(column) for column in zip(*pairs, strict=True))
+    return f"On the last {len(pairs)} rollouts, mean reward {old_mean:.2f} → {new_mean:.2f}."

@@ -1,0 +1,51 @@
+"""A new session that begins at another's checkpoint, and needs nothing of it afterwards."""
+
+import shutil
+from pathlib import Path
+
+from engine.settings.declaration import Change
+from engine.settings.keys import Changes
+from engine.trainer import Control
+from sessions.atomic import new_folder
+from sessions.editing import check_edit
+from sessions.home import remember
+from sessions.revisions import Edit
+from sessions.reward_code import write_folder
+from sessions.session import Session
+from sessions.writer import Writer
+
+
+def fork_session(parent: Session, step: int | None, folder: Path, changes: Changes, control: Control) -> Session:
+    step = parent.checkpoints.require(step)
+    revision = parent.revision_at(step)
+    if revision.settings.train.steps <= step:
+        # The parent was extended right here. Without the same extension the fork would have nothing to do.
+        changes = {"train.steps": parent.settings.train.steps} | changes
+    with new_folder(folder) as partial, Writer(Session(partial)) as writer:
+        child = writer.session
+        child.journal.append(entry for entry in parent.entries if "settings" in entry and entry["step"] <= step)
+        for version in range(1, revision.reward_version + 1):
+            if parent.reward_folder(version).exists():
+                shutil.copytree(parent.reward_folder(version), child.reward_folder(version))
+        write_folder(child.working_copy, child.reward_code())
+        for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
+            log.copy_through(step, copy.path)
+        parent.checkpoints.copy_through(step, child.checkpoints)
+        writer.write_toml(revision.settings)
+        writer.record("forked", step=step, parent=str(parent.folder))
+        if checked := check_edit(child, Edit(changes), control, allowed=Change.FORK):
+            writer.commit(checked.proposal)
+        if child.settings.data != revision.settings.data:
+            _check_data(child, control)
+    session = Session(folder)
+    remember(session)
+    return session
+
+
+def _check_data(session: Session, control: Control) -> None:
+    """Data cannot change on resume, so a mistake in it has to show now."""
+    from engine.data.examples import load_dataset
+    from engine.data.feed import Feed
+
+    settings = session.engine_settings(session.revision)
+    Feed(load_dataset(settings.data, control), settings.seed, settings.curriculum)

@@ -1,0 +1,108 @@
+"""Append-only JSON lines. A last line with no line end is one that a writer has not finished, and is ignored."""
+
+import bisect
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from engine.errors import InputError
+
+Row = dict[str, Any]
+
+_BLOCK = 1 << 16
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def append(self, rows: Iterable[Row]) -> None:
+        with self.path.open("ab") as file:
+            file.write("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows).encode())
+
+    def rows(self, offset: int = 0) -> Iterator[Row]:
+        return (row for row, _ in self.rows_with_ends(offset))
+
+    def rows_with_ends(self, offset: int) -> Iterator[tuple[Row, int]]:
+        """Each row from a byte offset on, with the offset of the next."""
+        with self._open() as file:
+            file.seek(offset)
+            for line in file:
+                if line.endswith(b"\n"):
+                    offset += len(line)
+                    yield self._parse(line), offset
+
+    def last(self) -> Row | None:
+        with self._open() as file:
+            end = _line_start(file, file.seek(0, os.SEEK_END))
+            file.seek(_line_start(file, end - 1) if end else 0)
+            return self._parse(file.readline()) if end else None
+
+    def drop_torn_line(self) -> bool:
+        with self._open() as file:
+            end = _line_start(file, file.seek(0, os.SEEK_END))
+        return self._truncate(end)
+
+    def _truncate(self, size: int) -> bool:
+        if longer := self.size() > size:
+            os.truncate(self.path, size)
+        return longer
+
+    def _open(self) -> BinaryIO:
+        return self.path.open("rb") if self.path.exists() else io.BytesIO()
+
+    def _parse(self, line: bytes) -> Row:
+        try:
+            row: Row = json.loads(line)
+        except ValueError as error:
+            raise InputError(f"{self.path}: the line that begins {line[:60]!r} is damaged. Remove it.") from error
+        return row
+
+
+class StepLog(Log):
+    """Rows in order of their `step`. A step is found by bisecting the file, so there is no index to go stale."""
+
+    def last_step(self) -> int | None:
+        return row["step"] if (row := self.last()) else None
+
+    def at(self, step: int) -> Iterator[Row]:
+        for row in self.rows(self._offset_of(step)):
+            if row["step"] != step:
+                return
+            yield row
+
+    def drop_after(self, step: int) -> bool:
+        return self._truncate(self._offset_of(step + 1))
+
+    def copy_through(self, step: int, target: Path) -> None:
+        remaining = self._offset_of(step + 1)
+        with self._open() as source, target.open("wb") as copy:
+            while chunk := source.read(min(remaining, _BLOCK)):
+                remaining -= copy.write(chunk)
+
+    def _offset_of(self, step: int) -> int:
+        """Where the first row of `step` or later begins, or else where the whole lines end."""
+        with self._open() as file:
+
+            def step_at(offset: int) -> int:
+                file.seek(_line_start(file, offset))
+                return int(self._parse(file.readline())["step"])
+
+            return bisect.bisect_left(range(_line_start(file, file.seek(0, os.SEEK_END))), step, key=step_at)
+
+
+def _line_start(file: BinaryIO, offset: int) -> int:
+    """The offset just after the last line end before `offset`."""
+    while offset > 0:
+        start = max(0, offset - _BLOCK)
+        file.seek(start)
+        if (found := file.read(offset - start).rfind(b"\n")) >= 0:
+            return start + found + 1
+        offset = start
+    return 0

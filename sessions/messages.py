@@ -1,0 +1,85 @@
+"""What passes between a runner and whoever watches it. All of it is plain data."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from engine.events import Event, GroupsUpdated, Progress
+from engine.records import Figures
+from sessions.revisions import Edit
+from sessions.session import Status
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Hold at the next token or micro-batch, and save the last whole step."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    pass
+
+
+@dataclass(frozen=True)
+class Step:
+    """Run to the end of one step, then pause."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    pass
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str = "quit"
+
+
+Command = Pause | Resume | Step | Checkpoint | Stop | Edit
+
+
+@dataclass(frozen=True)
+class StatusChanged(Event):
+    status: Status
+
+
+@dataclass(frozen=True)
+class StepFinished(Event):
+    metrics: Figures
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Evaluated(Event):
+    figures: Figures
+
+
+@dataclass(frozen=True)
+class EditAnswered(Event):
+    accepted: bool
+    text: str
+
+
+class Mailbox:
+    """Holds events until they are collected. It never makes the sender wait, and never grows without bound."""
+
+    _MOST_EVENTS = 10_000
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._events: deque[Event] = deque(maxlen=self._MOST_EVENTS)
+        self._latest: dict[type[Event], Event] = {}
+
+    def put(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Progress | GroupsUpdated):
+                self._latest[type(event)] = event  # Each makes the one before it worthless.
+            else:
+                self._events.append(event)
+
+    def collect(self) -> list[Event]:
+        with self._lock:
+            events = [*self._events, *self._latest.values()]
+            self._events.clear()
+            self._latest.clear()
+        return events

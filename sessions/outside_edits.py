@@ -1,0 +1,62 @@
+"""Notices changes made with other tools: to `session.toml`, the working copy, or a reward's original file."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from engine.errors import InputError
+from engine.settings.keys import differences
+from engine.settings.loading import anchor, changed, read_document, validate
+from sessions.revisions import WORKING_COPY, Edit, collect_stored, stored_files
+from sessions.reward_code import collect, digest, under
+from sessions.session import Session
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Changed reward files, and the edit that would take them up."""
+
+    paths: list[Path]
+    edit: Edit
+
+
+def changed_originals(session: Session) -> Offer:
+    paths, edit = [], Edit()
+    includes = stored_files(session.settings)
+    for name, origin in session.revision.origins.items():
+        try:
+            code = collect(Path(origin.path), includes[name])
+        except InputError:
+            continue  # The original may go: the session has its own copy.
+        if digest(code) != origin.digest:
+            paths.append(Path(origin.path))
+            edit |= Edit(code=under(PurePosixPath(name).parent, code), taken={name: digest(code)})
+    return Offer(paths, edit)
+
+
+def changed_working_copy(session: Session) -> Offer:
+    try:
+        code, stored = collect_stored(session.working_copy, session.settings), session.reward_code()
+    except InputError:
+        return Offer([], Edit())
+    edited = {name: text for name, text in code.items() if text != stored.get(name)}
+    return Offer([session.working_copy / name for name in edited], Edit(code=edited))
+
+
+def hand_edits(session: Session) -> Edit:
+    """How the session's own files differ from what the journal says is in force."""
+    written = validate(read_document(session.toml_path), str(session.toml_path))
+    stored = [WORKING_COPY + name for name in stored_files(session.settings)]
+    kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
+    wanted = changed(anchor(written, session.folder), kept)
+    changes = differences(session.settings, wanted)
+    # Only a key that was retyped counts: a hub id must not turn into a path because a folder now has its name.
+    retyped = differences(session.settings, written)
+    changes = {key: value for key, value in changes.items() if key in retyped}
+    for reward in wanted.rewards:
+        if f"rewards.{reward.name}.name" in changes and not reward.file:
+            changes[f"rewards.{reward.name}.function"] = reward.callee
+    gone = [f"rewards.{reward.name}" for reward in session.settings.rewards]
+    gone = [key for key in gone if changes.get(f"{key}.name", "") is None]
+    gone += ["curriculum"] if session.settings.curriculum and not wanted.curriculum else []
+    changes = {key: value for key, value in changes.items() if key.rpartition(".")[0] not in gone}
+    return Edit(changes | dict.fromkeys(gone)) | changed_working_copy(session).edit

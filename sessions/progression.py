@@ -1,0 +1,111 @@
+"""Moves a session forward one piece of work at a time, keeping the trainer and the disk in agreement."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from engine.events import Notice, Progress
+from engine.trainer import Control, State, Trainer, build_trainer
+from sessions.messages import Evaluated, StepFinished
+from sessions.revisions import Revision
+from sessions.writer import Writer
+
+
+class Progression:
+    """`clock` gives seconds, and stands still while the run is paused."""
+
+    def __init__(self, writer: Writer, control: Control, clock: Callable[[], float]) -> None:
+        self._writer, self._session, self._control, self._clock = writer, writer.session, control, clock
+        self.steps_done = self._session.steps_done
+        self._evaluated_step = self._session.evaluations.last_step()
+        self._has_held_out = True
+        self._trainer: Trainer | None = None
+        self._configured: Revision | None = None
+        self._last_whole_state: State | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._last_whole_state is not None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.steps_done >= self._session.settings.train.steps and not self._evaluation_due()
+
+    def advance(self) -> bool:
+        """Load, evaluate or train, whichever is due. True if that completed a step."""
+        # Looking it up for each step is also what replays, after a crash, the edits made since the checkpoint.
+        revision = self._session.revision_at(self.steps_done + 1)
+        if self._trainer is None:
+            self._load(revision)
+            return False
+        if revision != self._configured:
+            self._trainer.configure(self._session.engine_settings(revision))
+            self._configured = revision
+        if self._evaluation_due():
+            self._evaluate(self._trainer, revision)
+            return False
+        self._step(self._trainer, revision)
+        return True
+
+    def abandon_step(self) -> None:
+        """Go back to the end of the last whole step."""
+        if self._trainer and self._last_whole_state:
+            self._trainer.restore(self._last_whole_state)
+        self._writer.drop_after(self.steps_done)
+
+    def checkpoint(self) -> None:
+        """Save the last whole step. A step in hand is not disturbed."""
+        if self._last_whole_state:
+            self._writer.checkpoint(self.steps_done, self._last_whole_state)
+
+    def close(self) -> None:
+        if self._trainer:
+            self._trainer.close()
+        self._trainer = self._last_whole_state = None
+
+    def _load(self, revision: Revision) -> None:
+        self._control.emit(Progress("starting MLX"))
+        trainer = build_trainer(self._session.engine_settings(revision), self._control)
+        try:
+            if self._session.checkpoints.steps():
+                trainer.restore(self._session.checkpoints.load(self.steps_done))
+        except BaseException:
+            trainer.close()
+            raise
+        self._trainer, self._configured, self._last_whole_state = trainer, revision, trainer.state()
+        self.checkpoint()
+
+    def _evaluation_due(self) -> bool:
+        train, step = self._session.revision_at(self.steps_done + 1).settings.train, self.steps_done
+        is_scheduled = train.eval_every > 0 and (step % train.eval_every == 0 or step == train.steps)
+        return is_scheduled and self._has_held_out and self._evaluated_step != step
+
+    def _evaluate(self, trainer: Trainer, revision: Revision) -> None:
+        figures = trainer.evaluate(self._control)
+        if figures is None:
+            self._has_held_out = False
+            self._control.emit(Notice("There are no held-out rows, so there is no evaluation. See data.holdout."))
+            return
+        row = {"step": self.steps_done, **figures, "reward_version": revision.reward_version}
+        self._session.evaluations.append([row])
+        self._evaluated_step = self.steps_done
+        self._control.emit(Evaluated(row))
+        if self._session.best_step() == self.steps_done:
+            self.checkpoint()
+
+    def _step(self, trainer: Trainer, revision: Revision) -> None:
+        from engine.device import peak_memory_bytes  # Loads MLX.
+
+        step, started, version = self.steps_done + 1, self._clock(), revision.reward_version
+        result = trainer.step(self._control)
+        metrics = {
+            "step": step,
+            "seconds": self._clock() - started,
+            **result.metrics,
+            "reward_version": version,
+        }
+        self._writer.append_step(metrics, [replace(group, reward_version=version) for group in result.groups])
+        self.steps_done, self._last_whole_state = step, trainer.state()
+        self._control.emit(StepFinished(metrics, peak_memory_bytes()))
+        every = revision.settings.train.checkpoint_every
+        if every and step % every == 0:
+            self.checkpoint()

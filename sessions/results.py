@@ -1,0 +1,31 @@
+"""Evaluates or exports a stored checkpoint. The session is only read, so it may be training meanwhile."""
+
+from contextlib import closing
+from pathlib import Path
+
+from engine.errors import InputError
+from engine.records import Figures
+from engine.trainer import Control, build_trainer, export_state
+from sessions.atomic import new_folder
+from sessions.session import Session
+
+
+def evaluate_checkpoint(session: Session, step: int | None, control: Control) -> Figures:
+    """Under the session's latest rewards and settings, so that any two steps can be compared."""
+    step, revision = session.checkpoints.require(step), session.revision
+    with closing(build_trainer(session.engine_settings(revision), control)) as trainer:
+        trainer.restore(session.checkpoints.load(step))
+        figures = trainer.evaluate(control)
+    if figures is None:
+        raise InputError(
+            f"{session.name} has no held-out rows to evaluate on. Set data.holdout or data.eval_split in a new run."
+        )
+    return {"step": step, **figures, "reward_version": revision.reward_version}
+
+
+def export_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Figures:
+    step = session.checkpoints.require(step)
+    with new_folder(target) as folder:
+        state = session.checkpoints.load(step)
+        figures = export_state(session.engine_settings(session.revision), state, folder, control)
+    return {"step": step, "folder": str(target), **figures}

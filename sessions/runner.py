@@ -1,0 +1,226 @@
+"""Drives a session on one worker thread, where every MLX call happens. Commands go in and events come out."""
+
+import contextlib
+import queue
+import sys
+import threading
+import time
+import traceback
+
+from engine.errors import InputError, TillerError, explain
+from engine.events import Event, GroupsUpdated, Notice, Printed, Progress
+from engine.records import Group
+from engine.trainer import Control, Interrupted
+from sessions.editing import CheckedEdit, check_edit, reopen
+from sessions.messages import (
+    Checkpoint,
+    Command,
+    EditAnswered,
+    Mailbox,
+    Pause,
+    Resume,
+    StatusChanged,
+    Step,
+    Stop,
+)
+from sessions.progression import Progression
+from sessions.revisions import Edit
+from sessions.session import RunState, Session, Status
+from sessions.writer import Writer
+
+# MLX walks a step's graph recursively, and macOS gives a thread only a small stack by default.
+_STACK_BYTES = 64 << 20
+
+
+class Runner(Control):
+    """An `attended` runner waits for commands when it fails or finishes; another ends.
+
+    `first` is what it does first: train on, take one step, or only apply an edit and wait.
+    """
+
+    def __init__(self, session: Session, attended: bool, first: Resume | Step | Edit | None = None) -> None:
+        self.events = Mailbox()
+        self.error: TillerError | None = None
+        self._session, self._attended = session, attended
+        self._first = Resume() if first is None else first
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tiller-runner")
+        self._writer = Writer(session)
+        self._progression: Progression
+        self._status = Status(RunState.READY)
+        self._stop: Stop | None = None
+        self._accepted: CheckedEdit | None = None
+        self._unfinished: list[Group] = []
+        self._single_step = False
+        self._seconds_held = 0.0
+
+    def start(self) -> None:
+        usual = threading.stack_size(_STACK_BYTES)
+        self._thread.start()
+        threading.stack_size(usual)
+
+    def send(self, command: Command) -> None:
+        """Safe from any thread, and from a signal handler."""
+        if isinstance(command, Stop):
+            self._stop = command
+        self._commands.put(command)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether the runner has ended."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Printed):
+            self._writer.append_printed(self._session.steps_done + 1, event)
+        elif isinstance(event, GroupsUpdated) and all(each.finish for group in event.groups for each in group.rollouts):
+            self._unfinished = event.groups
+        self.events.put(event)
+
+    def poll(self) -> None:
+        while self._status.state is not RunState.TRAINING or not self._commands.empty():
+            held_since = time.perf_counter()
+            try:
+                self._obey(self._commands.get())
+            finally:
+                self._seconds_held += time.perf_counter() - held_since
+
+    def _run(self) -> None:
+        try:
+            with self._writer:
+                self._open()
+                self._progression = Progression(self._writer, self, lambda: time.perf_counter() - self._seconds_held)
+                with contextlib.closing(self._progression):
+                    self._drive()
+        except Interrupted:
+            pass
+        except Exception as error:
+            self._keep_error(error)
+            self.events.put(StatusChanged(Status(RunState.FAILED, str(self.error))))
+        if device := sys.modules.get("engine.device"):  # Absent if no model was ever loaded.
+            device.release_thread()
+
+    def _open(self) -> None:
+        edit = self._first if isinstance(self._first, Edit) else Edit()
+        checked = reopen(self._writer, edit, _TrialControl(self))
+        if checked or edit is self._first:
+            self.emit(EditAnswered(True, checked.summary if checked else "Nothing changed."))
+        if edit is self._first:
+            self._status = self._session.status()
+            if self._status.state is RunState.TRAINING:  # A crashed run's last word.
+                self._status = Status(RunState.PAUSED)
+            self.emit(StatusChanged(self._status))
+        else:
+            self._single_step = isinstance(self._first, Step)
+            self._enter("started", RunState.TRAINING)
+
+    def _drive(self) -> None:
+        while True:
+            try:
+                self.poll()
+                self._work()
+            except Interrupted:
+                self._progression.abandon_step()
+                self._progression.checkpoint()
+                self._apply_accepted_edit()
+                if self._stop:
+                    # A run that was not training keeps its reason: a failure, or that it is finished.
+                    if self._status.state is RunState.TRAINING or self._status == Status(RunState.PAUSED):
+                        self._enter("stopped", RunState.STOPPED, self._stop.reason)
+                    return
+            except Exception as error:
+                self._fail(error)
+            if self._status.state is RunState.FAILED:
+                return
+            if self._status.state is not RunState.TRAINING and not self._attended:
+                return
+
+    def _work(self) -> None:
+        progression = self._progression
+        if progression.is_finished:
+            progression.checkpoint()
+            self._enter("stopped", RunState.FINISHED, "reached train.steps")
+        elif progression.advance():
+            self._unfinished = []
+            if self._single_step and progression.steps_done < self._session.settings.train.steps:
+                self._obey(Pause())
+
+    def _obey(self, command: Command) -> None:
+        is_training = self._status.state is RunState.TRAINING
+        match command:
+            case Stop():
+                raise Interrupted
+            case Pause() if is_training:
+                self._enter("paused", RunState.PAUSED)
+                self._progression.checkpoint()
+            case Resume() | Step():
+                self._single_step = isinstance(command, Step)
+                if not is_training and self._status.state is not RunState.FINISHED:
+                    self.error = None
+                    self._enter("continued", RunState.TRAINING)
+            case Checkpoint():
+                self._progression.checkpoint()
+                self.emit(Notice(f"Saved step {self._progression.steps_done}."))
+            case Edit():
+                self._consider(command)
+
+    def _consider(self, edit: Edit) -> None:
+        """A refused edit leaves the step in hand as it is. An accepted one abandons it."""
+        try:
+            self._accepted = check_edit(self._session, edit, _TrialControl(self), self._unfinished)
+        except InputError as error:
+            self.emit(EditAnswered(False, str(error)))
+            return
+        if self._accepted:
+            raise Interrupted
+        self.emit(EditAnswered(True, "Nothing changed."))
+
+    def _apply_accepted_edit(self) -> None:
+        if self._accepted:
+            checked, self._accepted = self._accepted, None
+            self._writer.commit(checked.proposal)
+            self.emit(GroupsUpdated([]))
+            self.emit(Progress(""))
+            self.emit(EditAnswered(True, checked.summary))
+            if self._status.state is not RunState.TRAINING and not self._progression.is_finished:
+                self._enter("paused", RunState.PAUSED)
+
+    def _fail(self, error: Exception) -> None:
+        """With a model loaded, the cause can be mended and the run carried on."""
+        self._keep_error(error)
+        self._progression.abandon_step()
+        with contextlib.suppress(OSError, RuntimeError, InputError):  # The disk may be the cause.
+            self._progression.checkpoint()
+        if self._progression.is_loaded:
+            self._enter("paused", RunState.PAUSED, str(self.error))
+        else:
+            self._enter("stopped", RunState.FAILED, str(self.error))
+
+    def _keep_error(self, error: Exception) -> None:
+        """As text: a traceback's frames would carry this thread's arrays to another."""
+        self.error = (InputError if isinstance(error, InputError) else TillerError)(explain(error))
+        self.error.add_note("".join(traceback.format_exception(error)))
+
+    def _enter(self, event: str, state: RunState, reason: str = "") -> None:
+        self._status = Status(state, reason)
+        with contextlib.suppress(OSError):  # A full disk must not stop a pause.
+            self._writer.record_status(event, self._session.steps_done, self._status)
+        self.emit(StatusChanged(self._status))
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop is not None
+
+
+class _TrialControl(Control):
+    """While an edit is tried, other commands wait their turn. Only a stop cuts in."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def emit(self, event: Event) -> None:
+        self._runner.emit(event)
+
+    def poll(self) -> None:
+        if self._runner.is_stopping:
+            raise Interrupted

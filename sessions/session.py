@@ -1,0 +1,134 @@
+"""A session folder, for reading. Nothing here writes, runs the session's code or loads MLX."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from engine.errors import InputError
+from engine.records import Group
+from engine.settings import FORMAT, Settings
+from presets import with_bundled_paths
+from sessions.checkpoints import Checkpoints
+from sessions.logs import Log, Row, StepLog
+from sessions.revisions import WORKING_COPY, Revision, with_reward_folder
+from sessions.reward_code import Code, read_folder
+
+
+class RunState(StrEnum):
+    READY = "ready"
+    TRAINING = "training"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    FINISHED = "finished"
+    FAILED = "failed"
+    CRASHED = "crashed"
+
+
+@dataclass(frozen=True)
+class Status:
+    state: RunState
+    reason: str = ""
+
+
+class Session:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.name = self.folder.name
+        self.toml_path = self.folder / "session.toml"
+        self.lock_path = self.folder / ".lock"
+        self.reward_log_path = self.folder / "rewards.log"
+        self.working_copy = self.folder / WORKING_COPY
+        self.journal = Log(self.folder / "journal.jsonl")
+        self.metrics = StepLog(self.folder / "metrics.jsonl")
+        self.evaluations = StepLog(self.folder / "evaluations.jsonl")
+        self.rollouts = StepLog(self.folder / "rollouts.jsonl")
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+        self._parsed: tuple[int, list[Row], list[Revision]] = (-1, [], [])
+
+    @property
+    def step_logs(self) -> tuple[StepLog, ...]:
+        return self.metrics, self.evaluations, self.rollouts
+
+    @property
+    def entries(self) -> list[Row]:
+        return self._parse_journal()[1]
+
+    @property
+    def revisions(self) -> list[Revision]:
+        return self._parse_journal()[2]
+
+    @property
+    def revision(self) -> Revision:
+        return self.revisions[-1]
+
+    @property
+    def settings(self) -> Settings:
+        """As last journalled. `session.toml` may hold edits that no run has taken up yet."""
+        return self.revision.settings
+
+    @property
+    def steps_done(self) -> int:
+        return self.metrics.last_step() or 0
+
+    def revision_at(self, step: int) -> Revision:
+        return next(revision for revision in reversed(self.revisions) if revision.first_step <= step)
+
+    def reward_folder(self, version: int) -> Path:
+        return self.folder / "rewards" / f"v{version}"
+
+    def reward_code(self) -> Code:
+        return read_folder(self.reward_folder(self.revision.reward_version))
+
+    def engine_settings(self, revision: Revision) -> Settings:
+        """With the path of every file filled in."""
+        return with_bundled_paths(with_reward_folder(revision.settings, self.reward_folder(revision.reward_version)))
+
+    def groups(self, step: int) -> list[Group]:
+        return [Group.from_json(row) for row in self.rollouts.at(step)]
+
+    def metrics_with_evaluations(self) -> Iterator[Row]:
+        evaluations = {row.pop("step"): row for row in self.evaluations.rows()}
+        for row in self.metrics.rows():
+            yield row | ({"eval": evaluations[row["step"]]} if row["step"] in evaluations else {})
+
+    def best_step(self) -> int | None:
+        """The highest held-out reward. Rewards of different versions do not compare, so the last decides."""
+        rows = list(self.evaluations.rows())
+        comparable = [row for row in rows if row["reward_version"] == rows[-1]["reward_version"]]
+        return max(comparable, key=lambda row: row["reward"])["step"] if rows else None
+
+    def status(self) -> Status:
+        last = next((entry for entry in reversed(self.entries) if "state" in entry), None)
+        if last is None:
+            return Status(RunState.READY)
+        state = RunState(last["state"])
+        if state is RunState.TRAINING and not self.is_locked():
+            return Status(RunState.CRASHED, "its process ended without saving")
+        if state is RunState.FINISHED and self.steps_done < self.settings.train.steps:
+            return Status(RunState.READY, "train.steps was raised")
+        return Status(state, last.get("reason", ""))
+
+    def is_locked(self) -> bool:
+        """The system drops a dead process's lock."""
+        try:
+            with FileLock(self.lock_path, blocking=False):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # Someone else's session, or a read-only disk.
+            return False
+
+    def _parse_journal(self) -> tuple[int, list[Row], list[Revision]]:
+        size, source = self.journal.size(), str(self.journal.path)
+        if size != self._parsed[0]:
+            entries = list(self.journal.rows())
+            stored = [entry for entry in entries if "settings" in entry]
+            if not stored:
+                raise InputError(f"{self.folder} is not a session: its journal.jsonl is missing or empty.")
+            if any(entry["settings"]["format"] > FORMAT for entry in stored):
+                raise InputError(f"{self.folder} has a newer format than this Tiller reads. Upgrade Tiller.")
+            self._parsed = size, entries, [Revision.from_entry(entry, source) for entry in stored]
+        return self._parsed

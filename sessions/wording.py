@@ -1,0 +1,59 @@
+"""Words and figures that the app and the command line both show."""
+
+import re
+from typing import Any
+
+from engine.records import Figures, Prompt
+
+# Control codes, marks that reorder or break lines, and lone surrogates. Line feeds pass.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Text from a model, data or user code, with whatever a terminal would obey spelled out instead."""
+    return _UNPRINTABLE.sub(lambda found: "  " if found[0] == "\t" else ascii(found[0])[1:-1], str(text))
+
+
+def one_line(text: object) -> str:
+    return printable(text).replace("\n", "↵")
+
+
+def number(value: float | None, spec: str = ".2f") -> str:
+    if value is None:
+        return "n/a"
+    return format(value, spec if abs(value) < 1e5 else ".2g")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def question(prompt: Prompt) -> str:
+    """The turn that a completion replies to."""
+    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+
+
+def named_figures(figures: dict[str, Any]) -> str:
+    return "  ".join(f"{one_line(name)} {number(value)}" for name, value in figures.items())
+
+
+def describe_evaluation(figures: Figures) -> str:
+    return (
+        f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
+        f"  pass@1: {named_figures(figures['pass_at_1']) or 'n/a'}"
+    )
+
+
+def remark_on_step(metrics: Figures) -> str:
+    """Why a step's loss reads 0 or its weights stood still, and whether that matters."""
+    if metrics["grad_norm"] is None:
+        return "The gradient was not finite, so the update was skipped."
+    if metrics["unscored_fraction"]:
+        return "Some completions got None from every reward, and total 0."
+    if metrics["tied_fraction"] == 1:
+        return "Every group tied, so the rewards taught nothing. If that lasts, change them."
+    if abs(metrics["loss"]) < 1e-4 < metrics["grad_norm"]:
+        return "Loss ≈ 0 is normal: advantages cancel in it, but not in the gradient."
+    return ""

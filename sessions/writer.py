@@ -1,0 +1,138 @@
+"""Everything that changes a session folder. One writer holds a session at a time."""
+
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from engine.errors import InputError
+from engine.events import Printed
+from engine.records import Figures, Group
+from engine.settings import Settings
+from engine.trainer import State
+from sessions.atomic import new_folder, sync, write_file
+from sessions.home import remember
+from sessions.revisions import Proposal, first_revision
+from sessions.reward_code import write_folder
+from sessions.session import Session, Status
+
+# Long enough to outlast a reader that is only looking whether the lock is held.
+_LOCK_SECONDS = 0.5
+_TOML_HEADER = "# Edit this, or the files in rewards/current, between runs. `tiller resume` takes up the change.\n\n"
+
+
+def create_session(settings: Settings, folder: Path) -> Session:
+    if (folder / "session.toml").exists():
+        raise InputError(f"{folder} is already a session. Use `tiller resume {folder}`, or another folder.")
+    proposal = first_revision(settings)
+    with new_folder(folder) as partial, Writer(Session(partial)) as writer:
+        writer.commit(proposal, "created")
+    session = Session(folder)
+    remember(session)
+    return session
+
+
+def discard_if_unstarted(session: Session) -> bool:
+    """Remove a new session that failed to load, so that its folder can be used again."""
+    if unstarted := not session.checkpoints.steps() and len(session.revisions) == 1 and not session.steps_done:
+        shutil.rmtree(session.folder)
+    return unstarted
+
+
+class Writer:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._lock = FileLock(session.lock_path, timeout=_LOCK_SECONDS)
+
+    def __enter__(self) -> Self:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"{self.session.name} is in use by another process. Watch it with `tiller open {self.session.folder}`."
+            ) from None
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._lock.release()
+
+    def recover(self) -> list[str]:
+        """Go back to the last whole checkpoint, and say what that took."""
+        session, checkpoints = self.session, self.session.checkpoints
+        steps, logged = checkpoints.steps(), session.steps_done
+        # A checkpoint is of use only with the log that leads up to it.
+        usable = next((step for step in reversed(steps) if step <= logged and checkpoints.is_whole(step)), None)
+        if usable is None and logged:
+            raise InputError(f"{checkpoints.folder} holds no whole checkpoint to resume from. Restore it from a copy.")
+        notes = []
+        for step in steps:
+            if usable is None or step > usable:
+                checkpoints.set_aside(step)
+                notes.append(f"The checkpoint or log of step {step} is damaged, so that checkpoint was set aside.")
+        if session.journal.drop_torn_line():
+            notes.append("The journal's last line was torn, and was dropped.")
+        self.drop_after(usable or 0)
+        if logged > (usable or 0):
+            notes.append(
+                f"Going back from step {logged} to the checkpoint at step {usable}, to redo the steps between."
+            )
+        return notes
+
+    def drop_after(self, step: int) -> None:
+        for log in self.session.step_logs:
+            log.drop_after(step)
+
+    def record(self, event: str, **details: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self.session.journal.drop_torn_line()
+        self.session.journal.append([{"event": event, "time": now, **details}])
+        sync(self.session.journal.path)
+
+    def record_status(self, event: str, step: int, status: Status) -> None:
+        self.record(event, step=step, state=status.state.value, reason=status.reason)
+
+    def commit(self, proposal: Proposal, event: str = "edit") -> None:
+        """The journal comes last. Until then the edit looks like one made by hand, and is taken up as one."""
+        session, revision = self.session, proposal.revision
+        if event == "created" or revision.reward_version != session.revision.reward_version:
+            version = session.reward_folder(revision.reward_version)
+            shutil.rmtree(version, ignore_errors=True)
+            write_folder(version, proposal.code)
+        write_folder(session.working_copy, {name: proposal.code[name] for name in proposal.changed_files})
+        self.write_toml(revision.settings)
+        self.record(event, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
+
+    def write_toml(self, settings: Settings) -> None:
+        document = settings.to_document()
+        rewards = document.pop("rewards")
+        if not document["data"]["columns"]:
+            del document["data"]["columns"]
+        # Left to itself, tomli-w may put short rewards inline, and a [[rewards]] could not be added below.
+        tables = [tomli_w.dumps(document), *(f"[[rewards]]\n{tomli_w.dumps(reward)}" for reward in rewards)]
+        write_file(self.session.toml_path, (_TOML_HEADER + "\n".join(tables)).encode())
+
+    def append_step(self, metrics: Figures, groups: list[Group]) -> None:
+        # Readers go by the metrics, so a step's rollouts must be there first.
+        self.session.rollouts.append(group.to_json() for group in groups)
+        self.session.metrics.append([metrics])
+
+    def append_printed(self, step: int, printed: Printed) -> None:
+        with self.session.reward_log_path.open("a", encoding="utf-8") as log:
+            log.writelines(f"[step {step}, {printed.reward}] {line}\n" for line in printed.text.splitlines())
+
+    def checkpoint(self, step: int, state: State) -> None:
+        session = self.session
+        if step in session.checkpoints.steps():
+            return
+        for log in session.step_logs:
+            if log.size():
+                sync(log.path)
+        session.checkpoints.save(step, state)
+        before_edits = [revision.first_step - 1 for revision in session.revisions]
+        session.checkpoints.prune([*before_edits, session.best_step() or 0])
