@@ -1,0 +1,17 @@
+"""Arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A session's folder, or its name in `tiller list`.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.steps=50. Repeatable."),
+]
+Headless = Annotated[bool, typer.Option("--headless", help="Print progress. Implied without a terminal.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+CheckpointStep = Annotated[
+    int | None,
+    typer.Option("--step", help="The checkpoint to use; 0 is the starting model. Default: the last."),
+]

@@ -1,0 +1,116 @@
+"""Commands that print what is stored. None loads MLX or runs a session's code."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+from rich.cells import cell_len, set_cell_size
+
+from engine.errors import InputError
+from engine.records import Group
+from presets import all_presets
+from sessions.home import all_sessions, find_session
+from sessions.session import Session
+from sessions.wording import describe_evaluation, named_figures, number, one_line, question
+from tiller.commands.options import AsJson, Run
+from tiller.headless import describe_step
+
+
+def list_sessions(as_json: AsJson = False) -> None:
+    """List sessions, latest first, with their state and why they stopped."""
+    rows = [_session_row(session) for session in all_sessions()]
+    if as_json:
+        for row in rows:
+            print(json.dumps(row))
+    elif rows:
+        table = [
+            [row["name"], row["state"], f"{row['step']}/{row['steps']}", row["method"], row["reason"]] for row in rows
+        ]
+        _print_table([["NAME", "STATE", "STEP", "METHOD", "WHY"], *table])
+    else:
+        print("There are no sessions yet. Start one with `tiller run addition`.")
+
+
+def list_presets(as_json: AsJson = False) -> None:
+    """List the presets."""
+    if as_json:
+        for preset in all_presets():
+            print(json.dumps({"name": preset.name, "description": preset.description, "path": str(preset.path)}))
+    else:
+        _print_table([[preset.name, preset.summary] for preset in all_presets()])
+
+
+def metrics(name: Run, as_json: AsJson = False) -> None:
+    """Print each training step's figures."""
+    session = find_session(name)
+    steps = session.settings.train.steps
+    for row in session.metrics_with_evaluations():
+        print(json.dumps(row) if as_json else describe_step(row, steps))
+        if "eval" in row and not as_json:
+            print(f"  {describe_evaluation(row['eval'])}")
+
+
+def rollouts(
+    name: Run,
+    step: Annotated[int | None, typer.Option("--step", help="Only this step.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the completions that were trained on, with their rewards."""
+    session = find_session(name)
+    session.status()  # Refuses a format that this version cannot read.
+    if step is not None and not 1 <= step <= session.steps_done:
+        stored = f"steps 1 to {session.steps_done}" if session.steps_done else "no steps yet"
+        raise InputError(f"--step {step}: {session.name} has {stored}.")
+    for row in session.rollouts.rows() if step is None else session.rollouts.at(step):
+        (_print_group_as_json if as_json else _print_group)(Group.from_json(row))
+
+
+def _print_group_as_json(group: Group) -> None:
+    for index, rollout in enumerate(group.rollouts):
+        record = {
+            "id": f"{group.step}-{group.group}-{index}",
+            **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
+            **vars(rollout),
+            "tokens": len(rollout.token_ids),
+        }
+        print(json.dumps(record))
+
+
+def _print_group(group: Group) -> None:
+    bucket = f" [{group.bucket}]" if group.bucket else ""
+    answer = "" if group.answer is None else f"  answer: {group.answer}"
+    print(one_line(f"step {group.step} group {group.group}{bucket}  {question(group.prompt)}{answer}"))
+    for rollout in group.rollouts:
+        cut = " (cut)" if rollout.finish == "length" else ""
+        scores = f"{number(rollout.reward)}  adv {number(rollout.advantage, '+.2f')}  {named_figures(rollout.rewards)}"
+        print(f"  {scores}  | {one_line(rollout.completion)}{cut}")
+
+
+def _session_row(session: Session) -> dict[str, Any]:
+    row = {"name": session.name, "folder": str(session.folder)}
+    try:
+        status, settings = session.status(), session.settings
+        return row | {
+            "state": status.state.value,
+            "reason": status.reason,
+            "step": session.steps_done,
+            "steps": settings.train.steps,
+            "method": settings.method.name,
+            "model": settings.model.name,
+        }
+    except (InputError, OSError) as error:
+        return row | {
+            "state": "unreadable",
+            "reason": str(error),
+            "step": 0,
+            "steps": 0,
+            "method": "",
+            "model": "",
+        }
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    rows = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())

@@ -1,0 +1,1 @@
+"""The Textual app. It sends commands to a runner, and draws its events and the session's logs."""

@@ -1,0 +1,63 @@
+"""Each bucket's usage, score, probability and success rate."""
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from engine.records import Figures
+from sessions.wording import number, one_line
+from tui.followed_run import FollowedRun
+
+_HEADINGS = " used score  prob  succ"
+_WIDE_HEADING = " pass@1"
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+class BucketsPane(VerticalScroll):
+    BORDER_TITLE = "Buckets"
+    ALLOW_MAXIMIZE = True
+
+    def __init__(self) -> None:
+        super().__init__(classes="pane")
+        self._table = Static()
+
+    def compose(self) -> ComposeResult:
+        yield self._table
+
+    def show(self, run: FollowedRun | None) -> None:
+        metrics = run.last_metrics if run else None
+        # Data with no buckets leaves the room to the curves.
+        self.display = metrics is None or bool(metrics["buckets"])
+        curriculum = run.session.settings.curriculum if run else None
+        if self.border_title != (title := f"Buckets · {curriculum.mode}" if curriculum else "Buckets"):
+            self.border_title = title
+        if run and metrics and metrics["buckets"]:
+            passed = run.last_evaluation["pass_at_1"] if run.last_evaluation else {}
+            text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)
+        else:
+            text = Text("Where the bandit spends the groups.", "dim")
+        if text != self._table.content:
+            self._table.update(text)
+
+
+def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:
+    names = {name: one_line(name) for name in buckets}
+    name_width = max(1, min(max(map(cell_len, names.values())), width - len(_HEADINGS)))
+    is_wide = bool(passed) and width - name_width - len(_HEADINGS + _WIDE_HEADING) > 8
+    headings = _HEADINGS + _WIDE_HEADING * is_wide
+    bar_width = max(0, width - name_width - len(headings))
+    counts = [bucket["groups"] for bucket in buckets.values()]
+    lines = [Text(" " * (name_width + bar_width) + headings, "dim")]
+    for name, bucket in buckets.items():
+        figures = f"{bucket['groups'] / max(1, sum(counts)):5.0%}{bucket['score']:6.2f}{bucket['probability']:6.0%}"
+        figures += f"{number(bucket['success']):>6}" + (f"{number(passed.get(name)):>7}" if is_wide else "")
+        bar = _bar(bucket["groups"] / max(1, *counts), bar_width)
+        lines.append(Text.assemble(set_cell_size(names[name], name_width), (bar, "cyan"), figures))
+    return Text("\n", no_wrap=True).join(lines)
+
+
+def _bar(share: float, width: int) -> str:
+    full, eighths = divmod(round(share * max(0, width - 1) * 8), 8)
+    return set_cell_size(f" {'█' * full}{_EIGHTHS[eighths]}", width)

@@ -1,0 +1,65 @@
+"""As many curves as there is room for, and paging through the rest."""
+
+import time
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Grid
+
+from tui.curves.plot import CurvePlot
+from tui.curves.series import CURVES, History
+from tui.followed_run import FollowedRun
+
+_PLOT_WIDTH, _PLOT_HEIGHT = 36, 8
+# Plotting is the costliest thing the app does, and it shares the interpreter with training.
+_SECONDS_BETWEEN_DRAWS = 1.0
+
+
+class CurvesPane(Grid, can_focus=True):
+    BORDER_TITLE = "Curves"
+    ALLOW_MAXIMIZE = True
+    BINDINGS = [Binding("left", "page(-1)", show=False), Binding("right", "page(1)", show=False)]
+
+    def __init__(self) -> None:
+        super().__init__(classes="pane")
+        self._plots = [CurvePlot() for _ in CURVES]
+        self._run: FollowedRun | None = None
+        self._no_history = History()
+        self._first, self._visible = 0, 1
+        self._next_draw = 0.0
+
+    def compose(self) -> ComposeResult:
+        yield from self._plots
+
+    def show(self, run: FollowedRun | None) -> None:
+        if run is not self._run or not (run and run.is_training) or time.monotonic() >= self._next_draw:
+            self._run = run
+            self._draw()
+
+    def on_resize(self) -> None:
+        columns = max(1, min(3, self.size.width // _PLOT_WIDTH))
+        rows = max(1, min(3, self.size.height // _PLOT_HEIGHT))
+        self.styles.grid_size_columns, self.styles.grid_size_rows = columns, rows
+        self._visible = columns * rows
+        for index, plot in enumerate(self._plots):
+            plot.display = index < self._visible
+        self._draw()
+
+    def action_page(self, change: int) -> None:
+        self._first = (self._first + change * self._visible) % len(CURVES)
+        self._draw()
+
+    def _draw(self) -> None:
+        self._next_draw = time.monotonic() + _SECONDS_BETWEEN_DRAWS
+        run, keys = self._run, list(CURVES)
+        history = run.history if run else self._no_history
+        edits = sorted({revision.first_step for revision in run.session.revisions[1:]}) if run else []
+        for index, plot in enumerate(self._plots[: self._visible]):
+            key = keys[(self._first + index) % len(keys)]
+            plot.show(key, history.series[key], run.steps_done if run else 0, edits)
+        hints = [
+            "│ edit" if edits else "",
+            f"c next ({self._first + 1}/{len(keys)})" if self._visible < len(keys) else "",
+        ]
+        if self.border_subtitle != (subtitle := " · ".join(filter(None, hints))):
+            self.border_subtitle = subtitle

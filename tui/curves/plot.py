@@ -1,0 +1,65 @@
+"""One curve, with a vertical line at each edit."""
+
+from rich.text import Text
+from textual.app import RenderResult
+from textual_plotext import PlotextPlot
+
+from tui.curves.series import CURVES, EVALUATION, Series
+
+_WHY_EMPTY = {
+    "kl": "KL is measured when method.beta is above 0, or method.track_kl is on.",
+    EVALUATION: "Evaluation needs held-out rows, and train.eval_every above 0.",
+}
+# A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
+_FLAT_RANGE = 1e-6
+
+
+class CurvePlot(PlotextPlot):
+    def __init__(self) -> None:
+        super().__init__()
+        self._key, self._series, self._last_step = "reward", Series(), 0
+        self._edits: list[int] = []
+        self._drawn: object = None
+
+    def show(self, key: str, series: Series, last_step: int, edits: list[int]) -> None:
+        drawn = (key, id(series), len(series.steps), last_step, edits)
+        if drawn != self._drawn:
+            self._drawn, self._key, self._series, self._last_step, self._edits = (
+                drawn,
+                key,
+                series,
+                last_step,
+                edits,
+            )
+            self.border_title = CURVES[key] + (f" {_rounded(series.values[-1]):.3g}" if series.values else "")
+            self.refresh()
+
+    def render(self) -> RenderResult:
+        if not self._series.steps:
+            waiting = "Drawn as steps finish."
+            return Text(_WHY_EMPTY.get(self._key, waiting) if self._last_step else waiting, "dim")
+        steps, values = self._series.thinned(max(2, self.size.width))
+        values = [_rounded(value) for value in values]
+        low, high = min(values), max(values)
+        if high - low < _FLAT_RANGE:
+            low, high = low - 0.5 * (low != 0), high + (0.5 if high else 1.0)
+        end = max(self._last_step, *self._edits, 1)
+        plot = self.plt
+        plot.clear_figure()
+        plot.frame(False)
+        plot.xlim(0, end)
+        plot.ylim(low, high)
+        x_ticks = sorted({0, end // 2, end})
+        plot.xticks([*x_ticks], [str(tick) for tick in x_ticks])
+        y_ticks = [low, high] if self.size.height < 7 else [low, (low + high) / 2, high]
+        plot.yticks(y_ticks, [f"{tick:.3g} " for tick in y_ticks])
+        for step in self._edits:
+            plot.vline(step, color="orange")
+        plot.plot(steps, values, marker="braille", color="cyan")
+        if self._key == EVALUATION:
+            plot.scatter(steps, values, marker="dot", color="cyan")
+        return super().render()
+
+
+def _rounded(value: float) -> float:
+    return 0.0 if abs(value) < _FLAT_RANGE else value

@@ -1,0 +1,1 @@
+"""The dialogs that edit rewards (`e`) and live settings (`s`)."""

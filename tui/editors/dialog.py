@@ -1,0 +1,90 @@
+"""What both editors do alike: send an edit, wait for the verdict, and never drop typing unasked."""
+
+from typing import Any
+
+from rich.text import Text
+from textual.binding import Binding
+from textual.screen import ModalScreen
+from textual.widgets import Input, Static
+
+from engine.errors import InputError
+from engine.settings.keys import parse_value
+from sessions.messages import EditAnswered
+from sessions.revisions import Edit
+from sessions.wording import printable
+from tui.followed_run import FollowedRun
+
+
+class SettingInput(Input):
+    """One setting, typed as it would be after `--set KEY=`."""
+
+    def __init__(self, key: str, value: Any, is_text: bool = False) -> None:
+        self.key, self._is_text = key, is_text
+        self._original = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        super().__init__(self._original, placeholder="unset", compact=True)
+
+    @property
+    def is_changed(self) -> bool:
+        return self.value != self._original
+
+    @property
+    def setting(self) -> Any:
+        if self._is_text:
+            return self.value or None
+        parsed = parse_value(self.value)
+        try:  # TOML has no `.5`, but people type it.
+            return float(parsed) if isinstance(parsed, str) else parsed
+        except ValueError:
+            return parsed
+
+
+class EditDialog(ModalScreen[None]):
+    BINDINGS = [
+        Binding("ctrl+s", "apply", "apply", priority=True),
+        Binding("escape", "cancel", "cancel", priority=True),
+    ]
+
+    def __init__(self, run: FollowedRun) -> None:
+        super().__init__()
+        self.followed = run
+        self.verdict = Static(classes="verdict")
+        self._is_waiting = False
+        self._warned_of: Edit | None = None
+
+    def typed_edit(self) -> Edit:
+        raise NotImplementedError
+
+    def tell(self, text: str, style: str = "") -> None:
+        self.verdict.update(Text(printable(text), style))
+
+    def action_apply(self) -> None:
+        if self._is_waiting:
+            return
+        try:
+            edit = self.typed_edit()
+        except InputError as error:
+            self.tell(str(error), "bold red")
+            return
+        if not edit:
+            self.dismiss()
+            return
+        self._is_waiting = True
+        self.tell("Trying it…")
+        self.followed.send(edit)
+
+    def action_cancel(self) -> None:
+        edit = self.typed_edit()
+        if edit and edit != self._warned_of and not self._is_waiting:
+            self._warned_of = edit
+            self.tell("These changes are not applied. Ctrl+s applies them; escape again drops them.", "bold yellow")
+        else:
+            self.dismiss()
+
+    def take_answer(self, answer: EditAnswered) -> None:
+        if not self._is_waiting:
+            return
+        self._is_waiting = False
+        if answer.accepted:
+            self.dismiss()
+        else:
+            self.tell(answer.text, "bold red")

@@ -1,0 +1,147 @@
+"""The editor of reward code and weights."""
+
+import keyword
+import re
+
+from rich.text import Text
+from textual.app import ComposeResult, SuspendNotSupported
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.widgets import Footer, Input, Label, TextArea
+
+from engine.errors import InputError
+from engine.settings import RewardSettings
+from engine.settings.rewards import BUILT_IN_OPTIONS
+from sessions.outside_edits import changed_originals, changed_working_copy
+from sessions.revisions import WORKING_COPY, Edit, stored_files
+from sessions.wording import one_line
+from tui.editors.dialog import EditDialog, SettingInput
+from tui.editors.external import edit_externally
+from tui.editors.reward_row import REMOVE, RewardRow
+from tui.followed_run import FollowedRun
+
+_FIRST_FILE = "rewards.py"
+_NEW_FUNCTION = '''def {name}(response: str, ground_truth: str) -> float | None:
+    """Higher is better. None means that it does not apply."""
+    return None
+'''
+_ADVICE = f"Shift+tab goes to the weights. A weight of '{REMOVE}' drops that reward."
+
+
+class RewardEditor(EditDialog):
+    BINDINGS = [
+        Binding("ctrl+o", "external", "open in $EDITOR", priority=True),
+        Binding("ctrl+n", "next_file", "next file", priority=True),
+    ]
+
+    def __init__(self, run: FollowedRun) -> None:
+        super().__init__(run)
+        offers = changed_working_copy(run.session), changed_originals(run.session)
+        self._offered = offers[0].edit | offers[1].edit
+        self._offered_paths = [path for offer in offers for path in offer.paths]
+        self._stored = run.session.reward_code()
+        self._code = self._stored | self._offered.code
+        self._reward_files = list(stored_files(run.session.settings)) or [_FIRST_FILE]
+        modified = [name for name in self._code if self._code[name] != self._stored.get(name)]
+        self._file = (modified or self._reward_files)[0]
+        self._area = TextArea.code_editor(language="python", theme="css", soft_wrap=True)
+        self._loaded = ""
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog") as dialog:
+            dialog.border_title = f"Rewards · v{self.followed.session.revision.reward_version}"
+            with VerticalScroll(id="reward-rows", can_focus=False):
+                with Horizontal(classes="field"):
+                    yield Label("add a reward", classes="label note")
+                    yield Input(placeholder="name a built-in or a new function, then enter", compact=True, id="add")
+                yield from map(RewardRow, self.followed.session.settings.rewards)
+            yield self._area
+            yield self.verdict
+        yield Footer(show_command_palette=False, compact=True)
+
+    def on_mount(self) -> None:
+        self._open(self._file)
+        (self._area if self._code else self.query(SettingInput).first()).focus()
+        if self._offered_paths:
+            paths = ", ".join(map(str, self._offered_paths))
+            self.tell(f"This is the new content of {paths}. Ctrl+s applies it.", "bold yellow")
+        else:
+            self.tell(_ADVICE)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "next_file" or len(self._code) > 1
+
+    def typed_edit(self) -> Edit:
+        self._keep_typing()
+        changes = {key: value for row in self.query(RewardRow) for key, value in row.changes().items()}
+        code = {name: text for name, text in self._code.items() if text != self._stored.get(name)}
+        return Edit(changes, code, self._offered.taken)
+
+    def action_apply(self) -> None:
+        self._keep_typing()
+        if self._code and not any(row.reward.file for row in self.query(RewardRow)):
+            self.tell("No reward calls this code. Give its function's name under 'add a reward'.", "bold red")
+        else:
+            super().action_apply()
+
+    def action_next_file(self) -> None:
+        self._keep_typing()
+        names = sorted(self._code)
+        self._open(names[(names.index(self._file) + 1) % len(names)])
+
+    def action_external(self) -> None:
+        self._keep_typing()
+        before = after = self._code.get(self._file, "")
+        try:
+            with self.app.suspend():
+                try:
+                    after = edit_externally(self._file, before)
+                except InputError as error:  # Raised through `suspend`, it would leave the screen off.
+                    self.tell(str(error), "bold red")
+        except SuspendNotSupported:
+            self.tell("This terminal cannot be handed to another program.", "bold red")
+        if after != before:
+            self._code[self._file] = after
+            self._open(self._file)
+            self.action_apply()
+
+    async def on_input_submitted(self, event: Input.Submitted) -> None:
+        if event.input.id != "add":
+            self.action_apply()
+            return
+        name = event.value.strip()
+        if not name.isidentifier() or keyword.iskeyword(name):
+            self.tell(f"Give a function's name, or one of {', '.join(BUILT_IN_OPTIONS)}.", "bold red")
+        elif any(row.reward.name == name for row in self.query(RewardRow)):
+            self.tell(f"There is already a reward named {name}.", "bold red")
+        else:
+            event.input.clear()
+            await self._add(name)
+
+    async def _add(self, name: str) -> None:
+        self._keep_typing()
+        file = self._file if self._file in self._reward_files else self._reward_files[0]
+        text = self._code.get(file, "")
+        is_defined = re.search(rf"^(async )?def {name}\(", text, re.MULTILINE)
+        is_built_in = name in BUILT_IN_OPTIONS and not is_defined
+        if not is_built_in and not is_defined:
+            self._code[file] = f"{text.rstrip()}\n\n\n{_NEW_FUNCTION.format(name=name)}".lstrip()
+            self._open(file)
+        # Unchecked until it is applied, since a built-in's options are yet to be typed.
+        reward = RewardSettings.model_construct(name=name, file=None if is_built_in else WORKING_COPY + file)
+        row = RewardRow(reward, is_new=True)
+        await self.query_one("#reward-rows").mount(row)
+        self._area.move_cursor(self._area.document.end)
+        (row.query(SettingInput).first() if is_built_in else self._area).focus()
+        self.tell(f"{name} will be added when you apply.")
+
+    def _open(self, name: str) -> None:
+        self._file = name
+        self._area.load_text(self._code.get(name, "").encode("utf-8", "replace").decode())
+        self._loaded = self._area.text
+        self._area.border_title = Text(one_line(name))
+
+    def _keep_typing(self) -> None:
+        # The text area evens out line ends, which must not pass for an edit.
+        if self._area.text != self._loaded:
+            self._code[self._file] = self._loaded = self._area.text

@@ -1,0 +1,144 @@
+"""What the app knows of the session on screen.
+
+Finished steps are read from the session's logs, so a run looks the same whether it trains in this process,
+in another, or not at all. A runner's events add what is not on disk yet.
+"""
+
+import time
+from collections import deque
+from statistics import median
+
+from engine.errors import TillerError
+from engine.events import Event, GroupsUpdated, Progress
+from engine.records import Figures, Group
+from sessions.logs import Log, Row
+from sessions.messages import Command, EditAnswered, Pause, Resume, StatusChanged, Step, StepFinished, Stop
+from sessions.revisions import Edit
+from sessions.runner import Runner
+from sessions.session import RunState, Session, Status
+from tui.curves.series import History
+
+_SECONDS_BETWEEN_STATUS_CHECKS = 1.0
+
+
+class _Tail:
+    def __init__(self, log: Log) -> None:
+        self._log, self._offset = log, 0
+
+    def was_cut(self) -> bool:
+        return self._log.size() < self._offset
+
+    def new_rows(self) -> list[Row]:
+        found = list(self._log.rows_with_ends(self._offset))
+        self._offset = found[-1][1] if found else self._offset
+        return [row for row, _ in found]
+
+
+class FollowedRun:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.status = session.status()
+        self.progress = Progress("")
+        self.unfinished: list[Group] = []
+        self.peak_memory_bytes = 0
+        self.has_run = False
+        self.wants_pause = False
+        self.load_error: TillerError | None = None
+        self._runner: Runner | None = None
+        self._awaits_answer = False
+        self._next_status_check = 0.0
+        self._forget_logs()
+        self._read_logs()
+
+    @property
+    def steps_done(self) -> int:
+        return int(self.last_metrics["step"]) if self.last_metrics else 0
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        return median(self._recent_seconds) if self._recent_seconds else None
+
+    @property
+    def is_training(self) -> bool:
+        return self.status.state is RunState.TRAINING
+
+    @property
+    def has_runner(self) -> bool:
+        return self._runner is not None
+
+    def send(self, command: Command) -> None:
+        """A stored session gets a runner with the first command that needs one."""
+        self._awaits_answer |= isinstance(command, Edit)
+        if isinstance(command, Pause | Resume | Step):
+            self.wants_pause = isinstance(command, Pause)
+        if self._runner:
+            self._runner.send(command)
+        elif isinstance(command, Resume | Step | Edit):
+            self._runner, self.has_run, self.load_error = (
+                Runner(self.session, attended=True, first=command),
+                True,
+                None,
+            )
+            self._runner.start()
+
+    def refresh(self) -> list[Event]:
+        """Catch up, and give the events that came meanwhile."""
+        events = self._collect_events()
+        for event in events:
+            match event:
+                case StatusChanged(status):
+                    self.status = status
+                case Progress():
+                    self.progress = event
+                case GroupsUpdated(groups):
+                    self.unfinished = groups
+                case StepFinished(_, memory):
+                    self.peak_memory_bytes = memory
+        self._read_logs()
+        if self.unfinished and self.unfinished[0].step <= self.steps_done:
+            self.unfinished = []
+        if not self._runner and not self.load_error and time.monotonic() >= self._next_status_check:
+            self._next_status_check = time.monotonic() + _SECONDS_BETWEEN_STATUS_CHECKS
+            self.status = self.session.status()
+        return events
+
+    def close(self) -> None:
+        """Stop and save. This waits for the token or micro-batch in hand."""
+        if self._runner:
+            self._runner.send(Stop())
+            self._runner.wait()
+
+    def _collect_events(self) -> list[Event]:
+        if self._runner is None:
+            return []
+        ended = self._runner.wait(0)
+        events = self._runner.events.collect()
+        self._awaits_answer &= not any(isinstance(event, EditAnswered) for event in events)
+        if ended:
+            error, self._runner = self._runner.error, None
+            failed = (
+                StatusChanged(Status(RunState.FAILED, str(error))) in events or self.status.state is RunState.FAILED
+            )
+            if self._awaits_answer:
+                self._awaits_answer = False
+                return [EditAnswered(False, str(error or "The run has stopped."))]
+            self.load_error = error if failed else None
+        return events
+
+    def _forget_logs(self) -> None:
+        self._metrics, self._evaluations = _Tail(self.session.metrics), _Tail(self.session.evaluations)
+        self.history = History()
+        self.last_metrics: Figures | None = None
+        self.last_evaluation: Figures | None = None
+        self._recent_seconds: deque[float] = deque(maxlen=9)
+
+    def _read_logs(self) -> None:
+        if self._metrics.was_cut() or self._evaluations.was_cut():  # Recovery from a crash went back.
+            self._forget_logs()
+        for row in self._metrics.new_rows():
+            self.history.add_step(row)
+            self._recent_seconds.append(row["seconds"])
+            self.last_metrics = row
+        for row in self._evaluations.new_rows():
+            self.history.add_evaluation(row)
+            self.last_evaluation = row

@@ -1,0 +1,28 @@
+"""Runs the app, and sees that the run is saved however the app ends."""
+
+from engine.errors import TillerError
+from sessions.session import RunState, Session
+from sessions.signals import on_termination
+from tui.app import TillerApp
+
+
+def launch(session: Session | None, train: bool) -> str:
+    """What to tell the user once the screen is gone."""
+    app = TillerApp(session, train)
+    with on_termination(lambda signal_name: app.leave(f"stopped by {signal_name}")):
+        try:
+            app.run()
+        finally:
+            if app.followed:
+                app.followed.close()
+    if app.return_code:
+        raise TillerError("The app failed. The run was saved, and `tiller resume` continues it.")
+    run = app.followed
+    if run is None or not run.has_run:
+        return ""
+    if run.load_error:
+        raise run.load_error
+    name, step = run.session.name, run.session.steps_done
+    if run.session.status().state is RunState.FINISHED:
+        return f"{name} is finished at step {step}. Take it away with: tiller export {name} --to DIR"
+    return f"{name} is saved at step {step}. Go on with: tiller resume {name}"

@@ -1,0 +1,1 @@
+"""The pane of presets and saved sessions, and their preview."""

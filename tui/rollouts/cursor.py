@@ -1,0 +1,81 @@
+"""Which group is on screen: the newest, or one that the user has stepped back to."""
+
+import time
+
+from engine.records import Group
+from tui.followed_run import FollowedRun
+
+# Scores stay up at least this long before the next step takes their place.
+_READING_SECONDS = 2.0
+
+
+class Cursor:
+    def __init__(self, run: FollowedRun) -> None:
+        self._run = run
+        self._index = 0
+        self._hold_until = 0.0
+        self.groups: list[Group] = []
+        self.following = True
+
+    @property
+    def group(self) -> Group | None:
+        return self.groups[min(self._index, len(self.groups) - 1)] if self.groups else None
+
+    def refresh(self) -> None:
+        run = self._run
+        if not self.following:
+            self._show(self._step)
+        elif self._is_unscored and self._step <= run.steps_done:
+            self._show(self._step)  # What was watched being written is seen with its scores.
+        elif self._is_unscored or not run.is_training or time.monotonic() >= self._hold_until:
+            # Steps that are over in a blink are shown only once they are scored.
+            is_quick = run.is_training and (run.seconds_per_step or _READING_SECONDS) < _READING_SECONDS
+            self._show(run.steps_done if is_quick else self._newest_step)
+
+    def follow(self) -> None:
+        self.following, self._hold_until = True, 0.0
+
+    def move_by_groups(self, change: int) -> None:
+        if self.group is None:
+            return
+        index = self.group.group + change
+        self.following = False
+        if 0 <= index < len(self.groups):
+            self._index = index
+        elif 1 <= self._step + change <= self._newest_step:
+            self._show(self._step + change)
+            self._index = 0 if change > 0 else len(self.groups) - 1
+        elif change > 0:
+            self.follow()
+
+    def move_by_steps(self, change: int) -> None:
+        if self._step + change > self._newest_step:
+            self.follow()
+        elif self.groups:
+            self.following = False
+            self._show(max(1, self._step + change))
+
+    def go_to_first_step(self) -> None:
+        self.move_by_steps(-self._step)
+
+    @property
+    def _step(self) -> int:
+        return self.groups[0].step if self.groups else 0
+
+    @property
+    def _newest_step(self) -> int:
+        return self._run.unfinished[0].step if self._run.unfinished else self._run.steps_done
+
+    @property
+    def _is_unscored(self) -> bool:
+        return bool(self.groups) and self.groups[0].rollouts[0].reward is None
+
+    def _show(self, step: int) -> None:
+        run, before = self._run, self.groups
+        if step > run.steps_done and run.unfinished:
+            self.groups = run.unfinished
+        elif step != self._step or step > run.steps_done or not self.groups or not self.groups[0].reward_version:
+            # Only a stored group has its reward version, and only a stored group can no longer change.
+            self.groups = run.session.groups(min(step, run.steps_done))
+        if self.groups is not before:
+            self._hold_until = time.monotonic() + _READING_SECONDS

@@ -1,0 +1,100 @@
+"""The rollouts pane: one group at a time, and the keys that move through groups."""
+
+from rich.text import Text
+from textual.binding import Binding
+from textual.widget import Widget
+
+from engine.records import Group
+from sessions.wording import one_line
+from tui.followed_run import FollowedRun
+from tui.rollouts.cards import draw_group
+from tui.rollouts.cursor import Cursor
+from tui.rollouts.inspector import Inspector
+
+
+class RolloutsPane(Widget, can_focus=True):
+    BORDER_TITLE = "Rollouts"
+    BINDINGS = [
+        Binding("enter", "inspect", "inspect"),
+        Binding("left", "select(-1)", show=False),
+        Binding("right", "select(1)", show=False),
+        Binding("up,k", "groups(-1)", show=False),
+        Binding("down,j", "groups(1)", show=False),
+        Binding("left_square_bracket,pageup", "steps(-1)", show=False),
+        Binding("right_square_bracket,pagedown", "steps(1)", show=False),
+        Binding("g,home", "first_step", show=False),
+        Binding("l,end", "follow", show=False),
+    ]
+
+    def __init__(self) -> None:
+        super().__init__(classes="pane")
+        self._run: FollowedRun | None = None
+        self.cursor: Cursor | None = None
+        self._drawn: tuple[Group | None, int, bool] = (None, 0, True)
+        self._selected = 0
+
+    def show(self, run: FollowedRun | None) -> None:
+        if run is not self._run:
+            self._run, self.cursor, self._selected = run, Cursor(run) if run else None, 0
+        self._redraw()
+
+    def render(self) -> Text:
+        group, selected, _ = self._drawn
+        if group is None:
+            return Text("Each prompt's completions will appear here, side by side.", "dim")
+        return draw_group(self.app.console, group, selected, self.size.width, self.size.height)
+
+    def action_inspect(self) -> None:
+        group, selected, _ = self._drawn
+        if group:
+            self.app.push_screen(Inspector(group, selected))
+
+    def action_select(self, change: int) -> None:
+        if group := self._drawn[0]:
+            self._selected = (self._drawn[1] + change) % len(group.rollouts)
+        self._redraw()
+
+    def action_groups(self, change: int) -> None:
+        if self.cursor:
+            self.cursor.move_by_groups(change)
+        self._redraw()
+
+    def action_steps(self, change: int) -> None:
+        if self.cursor:
+            self.cursor.move_by_steps(change)
+        self._redraw()
+
+    def action_first_step(self) -> None:
+        if self.cursor:
+            self.cursor.go_to_first_step()
+        self._redraw()
+
+    def action_follow(self) -> None:
+        if self.cursor:
+            self.cursor.follow()
+        self._redraw()
+
+    def _redraw(self) -> None:
+        cursor = self.cursor
+        if cursor:
+            cursor.refresh()
+        group = cursor.group if cursor else None
+        selected = min(self._selected, len(group.rollouts) - 1) if group else 0
+        drawn = (group, selected, cursor.following if cursor else True)
+        if drawn == self._drawn:
+            return
+        self._drawn = drawn
+        parts, hints = ["Rollouts"], ""
+        if cursor and group:
+            is_tied = all(rollout.advantage == 0 for rollout in group.rollouts)
+            parts += [f"step {group.step}", f"group {group.group + 1}/{len(cursor.groups)}"]
+            parts += [
+                one_line(group.bucket or ""),
+                "tied" if is_tied else "",
+                "following" if cursor.following else "held",
+            ]
+            hints = f"←→ {selected + 1}/{len(group.rollouts)} · ↑↓ group · [ ] step"
+            hints += "" if cursor.following else " · l follow"
+        self.border_title = Text(" · ".join(filter(None, parts)))
+        self.border_subtitle = Text(hints)
+        self.refresh()

@@ -1,0 +1,128 @@
+"""The line above the panes, which says where the run is, and the one below, which says what matters now."""
+
+import time
+
+from rich.text import Text
+from textual.widgets import Static
+
+from sessions.outside_edits import changed_originals, changed_working_copy
+from sessions.session import RunState
+from sessions.wording import duration, one_line, printable, remark_on_step
+from tui.followed_run import FollowedRun
+
+STATE_MARKS = {
+    RunState.READY: ("○", ""),
+    RunState.TRAINING: ("●", "green"),
+    RunState.PAUSED: ("‖", "yellow"),
+    RunState.STOPPED: ("■", ""),
+    RunState.FINISHED: ("✓", "green"),
+    RunState.FAILED: ("✗", "red"),
+    RunState.CRASHED: ("✗", "red"),
+}
+_HINTS = {
+    RunState.READY: "Press space to train.",
+    RunState.PAUSED: "Paused. Space carries on, . takes one step, e edits the rewards.",
+    RunState.STOPPED: "Saved. Press space to carry on from here.",
+    RunState.FINISHED: "Finished. To train further, press s and raise train.steps.",
+    RunState.CRASHED: "Its process died. Press space to carry on from the last checkpoint.",
+}
+_ANNOUNCEMENT_SECONDS = 8.0
+_SECONDS_BETWEEN_FILE_CHECKS = 1.0
+# Below this, the phases of a step would only flicker.
+_SLOW_STEP_SECONDS = 1.0
+_STEP_PHASES = ("sampling", "scoring", "reference", "gradient")
+_BAR_WIDTH = 12
+
+
+class _Line(Static):
+    def set_text(self, text: Text) -> None:
+        """Only a change is drawn, which matters over a slow link."""
+        if text != self.content:
+            self.update(text)
+
+
+class StatusLine(_Line):
+    def show(self, run: FollowedRun | None) -> None:
+        if run is None:
+            self.set_text(Text.assemble((" tiller", "bold"), "  a workbench for training on MLX"))
+            return
+        steps, seconds = run.session.settings.train.steps, run.seconds_per_step
+        mark, colour = STATE_MARKS[run.status.state]
+        name = Text(one_line(run.session.name), "bold")
+        name.truncate(max(12, self.size.width - 58), overflow="ellipsis")
+        parts = [
+            name,
+            Text(f"{mark} {run.status.state}", f"bold {colour}"),
+            Text(f"step {run.steps_done}/{steps}"),
+        ]
+        # In order of importance, for as long as there is room.
+        extras = [f"rewards v{run.session.revision.reward_version}"]
+        if seconds:
+            extras.append(f"{seconds:.{2 if seconds < 1 else 1}f} s/step")
+        if seconds and run.is_training:
+            extras.append(f"{duration((steps - run.steps_done) * seconds)} left")
+        if run.peak_memory_bytes >= 1e8:
+            extras.append(f"{run.peak_memory_bytes / 1e9:.1f} GB")
+        line = Text("  ").join(
+            [Text(" tiller", "bold"), *parts] if self.size.width >= 100 else [Text(" ") + name, *parts[1:]]
+        )
+        for extra in extras:
+            if line.cell_len + len(extra) + 2 <= self.size.width:
+                line.append(f"  {extra}")
+        self.set_text(line)
+
+
+class MessageLine(_Line):
+    def __init__(self) -> None:
+        super().__init__()
+        self._announcement, self._announced_until = "", 0.0
+        self._changed_files: list[str] = []
+        self._next_file_check = 0.0
+
+    def announce(self, text: str) -> None:
+        self._announcement, self._announced_until = text, time.monotonic() + _ANNOUNCEMENT_SECONDS
+        self._next_file_check = 0.0
+
+    def show(self, run: FollowedRun | None) -> None:
+        if run and time.monotonic() >= self._next_file_check:
+            self._next_file_check = time.monotonic() + _SECONDS_BETWEEN_FILE_CHECKS
+            offers = changed_originals(run.session), changed_working_copy(run.session)
+            self._changed_files = [path.name for offer in offers for path in offer.paths]
+        lines = []
+        if run and run.status.reason and run.status.state in (RunState.PAUSED, RunState.FAILED):
+            advice = "Mend it with e or s, then press space."
+            lines.append(Text.assemble((printable(run.status.reason), "bold red"), f" {advice}"))
+        elif time.monotonic() < self._announced_until:
+            lines.append(Text(printable(self._announcement), "bold"))
+        if run and self._changed_files:
+            files = one_line(", ".join(self._changed_files))
+            lines.append(Text(f"{files} changed on disk. Press e to review and apply it.", "bold yellow"))
+        if not lines or (run and run.is_training and _is_loading(run)):
+            lines.append(_situation(run))
+        self.set_text(Text("\n").join(lines))
+
+
+def _is_loading(run: FollowedRun) -> bool:
+    return run.progress.activity not in ("", "evaluating", *_STEP_PHASES)
+
+
+def _situation(run: FollowedRun | None) -> Text:
+    if run is None:
+        return Text("Choose with ↑ and ↓, and press enter. addition needs no download.")
+    if not run.is_training:
+        return Text(_HINTS.get(run.status.state, ""))
+    if not run.has_runner:
+        return Text("Watching a run in another process.")
+    if run.wants_pause:
+        return Text("Pausing at the next token or micro-batch…", "bold")
+    progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")
+    is_quick = (run.seconds_per_step or _SLOW_STEP_SECONDS) < _SLOW_STEP_SECONDS
+    if progress.activity and not (is_quick and progress.activity in _STEP_PHASES):
+        line.append(one_line(progress.activity))
+        if progress.total:
+            filled = _BAR_WIDTH * progress.done // progress.total
+            line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")
+        line.append("  " if progress.total else "…  ")
+    if run.last_metrics and not _is_loading(run):
+        line.append(remark_on_step(run.last_metrics), "italic")
+    return line
