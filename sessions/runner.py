@@ -62,7 +62,7 @@ class Runner(Control):
     def send(self, command: Command) -> None:
         """Safe from any thread, and from a signal handler."""
         if isinstance(command, Stop):
-            self._stop = command
+            self._stop = self._stop or command
         self._commands.put(command)
 
     def wait(self, seconds: float | None = None) -> bool:
@@ -78,12 +78,10 @@ class Runner(Control):
         self.events.put(event)
 
     def poll(self) -> None:
+        held_since = time.perf_counter()
         while self._status.state is not RunState.TRAINING or not self._commands.empty():
-            held_since = time.perf_counter()
-            try:
-                self._obey(self._commands.get())
-            finally:
-                self._seconds_held += time.perf_counter() - held_since
+            self._obey(self._commands.get())
+        self._seconds_held += time.perf_counter() - held_since
 
     def _run(self) -> None:
         try:

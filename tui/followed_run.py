@@ -80,6 +80,8 @@ class FollowedRun:
                 None,
             )
             self._runner.start()
+            if not isinstance(command, Edit):
+                self.status, self.progress = Status(RunState.TRAINING), Progress("opening the session")
 
     def refresh(self) -> list[Event]:
         """Catch up, and give the events that came meanwhile."""
@@ -104,9 +106,9 @@ class FollowedRun:
 
     def close(self) -> None:
         """Stop and save. This waits for the token or micro-batch in hand."""
-        if self._runner:
-            self._runner.send(Stop())
-            self._runner.wait()
+        if runner := self._runner:
+            runner.send(Stop())
+            runner.wait()
 
     def _collect_events(self) -> list[Event]:
         if self._runner is None:
@@ -116,13 +118,11 @@ class FollowedRun:
         self._awaits_answer &= not any(isinstance(event, EditAnswered) for event in events)
         if ended:
             error, self._runner = self._runner.error, None
-            failed = (
-                StatusChanged(Status(RunState.FAILED, str(error))) in events or self.status.state is RunState.FAILED
-            )
             if self._awaits_answer:
                 self._awaits_answer = False
                 return [EditAnswered(False, str(error or "The run has stopped."))]
-            self.load_error = error if failed else None
+            statuses = [self.status, *(event.status for event in events if isinstance(event, StatusChanged))]
+            self.load_error = error if statuses[-1].state is RunState.FAILED else None
         return events
 
     def _forget_logs(self) -> None:

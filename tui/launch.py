@@ -1,20 +1,39 @@
 """Runs the app, and sees that the run is saved however the app ends."""
 
+import os
+import threading
+
 from engine.errors import TillerError
 from sessions.session import RunState, Session
 from sessions.signals import on_termination
 from tui.app import TillerApp
 
+# Textual never finishes closing a terminal that has gone away.
+_SECONDS_TO_CLOSE_THE_SCREEN = 2.0
+
 
 def launch(session: Session | None, train: bool) -> str:
     """What to tell the user once the screen is gone."""
     app = TillerApp(session, train)
-    with on_termination(lambda signal_name: app.leave(f"stopped by {signal_name}")):
+    ended = threading.Event()
+
+    def exit_if_the_screen_hangs() -> None:
+        if app.followed:
+            app.followed.close()
+        if not ended.wait(_SECONDS_TO_CLOSE_THE_SCREEN):
+            os._exit(1)
+
+    def leave(signal_name: str) -> None:
+        app.leave(f"stopped by {signal_name}")
+        threading.Thread(target=exit_if_the_screen_hangs, daemon=True).start()
+
+    with on_termination(leave):
         try:
             app.run()
         finally:
             if app.followed:
                 app.followed.close()
+            ended.set()
     if app.return_code:
         raise TillerError("The app failed. The run was saved, and `tiller resume` continues it.")
     run = app.followed

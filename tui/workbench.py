@@ -18,6 +18,7 @@ _SECONDS_BETWEEN_LISTINGS = 3.0
 
 class Workbench(Screen[None]):
     HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (110, "wide")]
+    VERTICAL_BREAKPOINTS = [(0, "short"), (34, "tall")]
     AUTO_FOCUS = ""
     ALLOW_IN_MAXIMIZED_VIEW = "Footer, StatusLine, #bottom"
 

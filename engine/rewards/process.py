@@ -28,7 +28,7 @@ class RewardProcess:
 
     def __init__(self, file: Path) -> None:
         self._resources = contextlib.ExitStack()
-        self._output = self._resources.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        self._output = self._resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         child_requests, requests = os.pipe()
         self._replies, child_replies = os.pipe()
         self._requests = self._resources.enter_context(os.fdopen(requests, "wb", buffering=0))
@@ -115,5 +115,6 @@ class RewardProcess:
         self._output.seek(0)
         if printed := self._output.read(_MOST_PRINTED_BYTES):
             more = "\n[more was printed]" if self._output.read(1) else ""
-            self._output.truncate(0)
+            self._output.seek(0)  # The child shares this position.
+            self._output.truncate()
             control.emit(Printed(reward.name, printed.decode(errors="replace") + more))

@@ -1,6 +1,7 @@
 """Settings addressed by dotted key, as `--set` and the app's form address them."""
 
 import copy
+import re
 import tomllib
 from typing import Any
 
@@ -16,6 +17,7 @@ from engine.settings.tables import (
     DataSettings,
     LoraSettings,
     ModelSettings,
+    Name,
     Settings,
     TrainSettings,
 )
@@ -60,14 +62,18 @@ def nearest_key(key: str) -> str:
     return nearest(key, misplaced or [*FIELDS, *filter(None, TABLES), "rewards"])
 
 
-def parse_value(text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     """TOML where it is TOML, otherwise the text itself. Nothing at all unsets."""
     if not text.strip():
         return None
+    declared = FIELDS.get(re.sub(r"^rewards\.[^.]+", "rewards.NAME", key))
+    takes_text = declared is not None and declared.annotation in (str, str | None, Name | None)
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return text
+        # TOML has no `.5`, but people type it.
+        value = float(text) if re.fullmatch(r"\s*[+-]?\.\d+\s*", text) else text
+    return text if takes_text and not isinstance(value, str) else value
 
 
 def parse_assignments(assignments: list[str]) -> Changes:
@@ -76,7 +82,7 @@ def parse_assignments(assignments: list[str]) -> Changes:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {assignment}: write it as KEY=VALUE, for example train.steps=50.")
-        changes[key.strip()] = parse_value(text)
+        changes[key.strip()] = parse_value(key.strip(), text)
     return changes
 
 

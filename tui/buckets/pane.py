@@ -45,7 +45,7 @@ class BucketsPane(VerticalScroll):
 def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:
     names = {name: one_line(name) for name in buckets}
     name_width = max(1, min(max(map(cell_len, names.values())), width - len(_HEADINGS)))
-    is_wide = bool(passed) and width - name_width - len(_HEADINGS + _WIDE_HEADING) > 8
+    is_wide = bool(passed) and width - name_width - len(_HEADINGS + _WIDE_HEADING) > 5
     headings = _HEADINGS + _WIDE_HEADING * is_wide
     bar_width = max(0, width - name_width - len(headings))
     counts = [bucket["groups"] for bucket in buckets.values()]

@@ -10,7 +10,7 @@ from tui.curves.plot import CurvePlot
 from tui.curves.series import CURVES, History
 from tui.followed_run import FollowedRun
 
-_PLOT_WIDTH, _PLOT_HEIGHT = 36, 8
+_PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
 # Plotting is the costliest thing the app does, and it shares the interpreter with training.
 _SECONDS_BETWEEN_DRAWS = 1.0
 

@@ -18,8 +18,8 @@ from tui.followed_run import FollowedRun
 class SettingInput(Input):
     """One setting, typed as it would be after `--set KEY=`."""
 
-    def __init__(self, key: str, value: Any, is_text: bool = False) -> None:
-        self.key, self._is_text = key, is_text
+    def __init__(self, key: str, value: Any) -> None:
+        self.key = key
         self._original = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
         super().__init__(self._original, placeholder="unset", compact=True)
 
@@ -29,13 +29,7 @@ class SettingInput(Input):
 
     @property
     def setting(self) -> Any:
-        if self._is_text:
-            return self.value or None
-        parsed = parse_value(self.value)
-        try:  # TOML has no `.5`, but people type it.
-            return float(parsed) if isinstance(parsed, str) else parsed
-        except ValueError:
-            return parsed
+        return parse_value(self.key, self.value)
 
 
 class EditDialog(ModalScreen[None]):

@@ -31,7 +31,7 @@ class RewardRow(Horizontal):
         yield Label(Text(one_line(source)), classes="note")
         for option in () if reward.file else BUILT_IN_OPTIONS[reward.callee]:
             yield Label(option, classes="note")
-            field = SettingInput(f"{self._key}.{option}", getattr(reward, option), is_text=option == "pattern")
+            field = SettingInput(f"{self._key}.{option}", getattr(reward, option))
             yield field.add_class("option")
 
     def changes(self) -> Changes:

@@ -1,6 +1,7 @@
 """Lays a group out as a grid of cards, one per completion."""
 
 import math
+import re
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -11,36 +12,36 @@ from sessions.wording import number, one_line, printable, question
 
 _NARROWEST_CARD = 19
 _COMFORTABLE_CARD = 30
-_LEAST_TEXT_LINES = 1
+_USUAL_TEXT_LINES = 4
 _SHORTEST_NAME = 4
 
 
 def draw_group(console: Console, group: Group, selected: int, width: int, height: int) -> Text:
-    count = len(group.rollouts)
+    rollouts, count = group.rollouts, len(group.rollouts)
     lines = _prompt_lines(console, group, width, most=max(1, height // 5))
     height -= len(lines)
     columns = max(1, min(count, max(width // _COMFORTABLE_CARD, min(4, width // _NARROWEST_CARD))))
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
-    card_width = width // columns
-    scores = [_score_lines(rollout, card_width - 1) for rollout in group.rollouts]
+    room = max(1, width // columns - 1)
+    texts = [_wrapped(console, rollout, room, keep_lines=height // rows > 6) for rollout in rollouts]
+    wanted = max(map(len, texts))
+    scores = _score_lines(rollouts, room, shorten=False)
+    if 1 + wanted + max(map(len, scores)) > height // rows:
+        scores = _score_lines(rollouts, room, shorten=True)
     score_height = max(map(len, scores))
     # Rows that do not fit are reached by moving the selection.
-    visible = max(1, min(rows, height // (1 + _LEAST_TEXT_LINES + score_height)))
+    visible = max(1, min(rows, height // (2 + score_height)))
     first_row = min(selected // columns // visible * visible, rows - visible)
-    text_height = max(_LEAST_TEXT_LINES, height // visible - 1 - score_height)
+    text_height = max(1, min(height // visible - 1 - score_height, max(wanted + 1, _USUAL_TEXT_LINES)))
+
+    def card(index: int) -> list[Text]:
+        text = _shortened(texts[index], room, text_height, is_growing=rollouts[index].finish is None)
+        body = _filled(text, text_height) + _filled(scores[index], score_height)
+        return _card(rollouts[index], body, room + 1, is_selected=index == selected)
+
     for row in range(first_row, first_row + visible):
-        indices = range(row * columns, min(count, (row + 1) * columns))
-        texts = [_text_lines(console, group.rollouts[index], card_width - 1, text_height) for index in indices]
-        cards = [
-            _card(
-                group.rollouts[index],
-                _filled(text, text_height) + _filled(scores[index], score_height),
-                card_width,
-                index == selected,
-            )
-            for index, text in zip(indices, texts, strict=True)
-        ]
+        cards = map(card, range(row * columns, min(count, (row + 1) * columns)))
         lines += [Text().join(parts) for parts in zip(*cards, strict=True)]
     return Text("\n", no_wrap=True).join(lines)
 
@@ -74,42 +75,59 @@ def _prompt_lines(console: Console, group: Group, width: int, most: int) -> list
     return [*lines[: min(most, len(lines)) - 1], Text.assemble(last, answer)]
 
 
-def _text_lines(console: Console, rollout: Rollout, width: int, height: int) -> list[Text]:
-    content = printable(rollout.completion) if height > 4 else one_line(rollout.completion)
+def _wrapped(console: Console, rollout: Rollout, width: int, keep_lines: bool) -> list[Text]:
+    content = printable(rollout.completion) if keep_lines else one_line(rollout.completion)
     text = Text(content) if content.strip() or rollout.finish is None else Text("(empty)", "dim italic")
-    if rollout.finish != "stop":
-        text.append(*(("▌", "") if rollout.finish is None else (" [cut]", "yellow")))
-    lines = list(text.wrap(console, width, overflow="fold"))
+    if rollout.finish is None:
+        text.append("▌")
+    elif rollout.finish == "length":
+        text.append(" [cut]", "yellow")
+    return list(text.wrap(console, width, overflow="fold"))
+
+
+def _shortened(lines: list[Text], width: int, height: int, is_growing: bool) -> list[Text]:
+    """The end is kept: it is where the writing goes on, and where the answer is."""
     if len(lines) <= height:
         return lines
-    # The end is where the writing goes on, and where the answer is.
-    head = lines[: 0 if rollout.finish is None else height // 2]
-    tail = lines[len(head) - height :]
-    tail[0].rstrip()
-    tail[0] = Text.assemble(("…", "dim"), tail[0][1:] if tail[0].cell_len >= width else tail[0])
-    return head + tail
+    head = lines[: 0 if is_growing else height // 2]
+    resumed, *rest = lines[len(head) - height :]
+    resumed.rstrip()
+    return [*head, Text.assemble(("…", "dim"), resumed[1:] if resumed.cell_len >= width else resumed), *rest]
 
 
-def _score_lines(rollout: Rollout, width: int) -> list[Text]:
-    """Names are shortened to fit one line, for as long as they stay distinct."""
-    values = [number(score).removesuffix(".00") for score in rollout.rewards.values()]
-    names = list(rollout.rewards)
-    # Sized for the longest values, so that every card shortens alike.
-    while sum(cell_len(name) + len(" 0.00 ") for name in names) - 1 > width:
-        length = max(map(len, names)) - 1
+def _score_lines(rollouts: list[Rollout], width: int, shorten: bool) -> list[list[Text]]:
+    """Each rollout's scores, broken into lines at the same places."""
+    names = list(rollouts[0].rewards)
+    values = [[_brief(rollout.rewards[name]) for name in names] for rollout in rollouts]
+    value_widths = [max(map(len, column)) + 1 for column in zip(*values, strict=True)]
+    if shorten:
+        names = _fitting_names(names, width - sum(value_widths) - len(names) + 1)
+    layout: list[list[int]] = []
+    used = width
+    for index, name in enumerate(names):
+        used += 1 + cell_len(name) + value_widths[index]
+        if used > width:
+            layout.append([])
+            used = cell_len(name) + value_widths[index]
+        layout[-1].append(index)
+
+    def pair(index: int, value: str) -> Text:
+        return Text.assemble((names[index][: max(1, width - value_widths[index])], "dim"), f" {value}")
+
+    return [[Text(" ").join(pair(index, row[index]) for index in line) for line in layout] for row in values]
+
+
+def _fitting_names(names: list[str], room: int) -> list[str]:
+    """Cut to fit in `room` together, if they stay distinct."""
+    for length in range(max(map(len, names), default=0), _SHORTEST_NAME - 1, -1):
         shorter = [name[:length].rstrip("_-") for name in names]
-        if length < _SHORTEST_NAME or len(set(shorter)) < len(names):
-            names = list(rollout.rewards)
-            break
-        names = shorter
-    lines: list[Text] = []
-    for name, value in zip(names, values, strict=True):
-        pair = Text.assemble((name[: max(1, width - len(value) - 1)], "dim"), f" {value}")
-        if lines and lines[-1].cell_len + 1 + pair.cell_len <= width:
-            lines[-1].append(" ").append(pair)
-        else:
-            lines.append(pair)
-    return lines
+        if sum(map(cell_len, shorter)) <= room and len(set(shorter)) == len(names):
+            return shorter
+    return names
+
+
+def _brief(score: float | None) -> str:
+    return re.sub(r"\.00$|(?<=\.\d)0$", "", number(score))
 
 
 def _filled(lines: list[Text], height: int) -> list[Text]:

@@ -1,0 +1,56 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import engine  # noqa: F401 (loads OpenBLAS before any test module imports MLX)
+from tests.builders import write_model
+from tiller.cli import app
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILLER_HOME", str(tmp_path / "home"))
+    for name in ("NO_COLOR", "TILLER_TRACEBACK", "VISUAL"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A random two-layer Llama with a character tokenizer and a chat template."""
+    return write_model(tmp_path_factory.mktemp("chat-model"))
+
+
+@pytest.fixture
+def shared_inputs():
+    folder = Path(__file__).parents[2] / "shared" / "inputs"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the real inputs in ../shared are absent")
+    return folder
+
+
+class CommandLine:
+    def __call__(self, *arguments, status=0, set=()):
+        assignments = [part for assignment in set for part in ("--set", assignment)]
+        result = CliRunner().invoke(app, [*map(str, arguments), *assignments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert "Traceback" not in result.output
+        return result
+
+    def json(self, *arguments):
+        return [json.loads(line) for line in self(*arguments, "--json").stdout.splitlines()]
+
+    def history(self, run):
+        """What must be the same in two runs that are the same."""
+        metrics = [
+            {key: value for key, value in row.items() if key not in ("seconds", "eval")}
+            for row in self.json("metrics", run)
+        ]
+        return metrics, self.json("rollouts", run)
+
+
+@pytest.fixture
+def tiller():
+    return CommandLine()
