@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
-from engine.settings.keys import differences
 from engine.settings.loading import anchor, changed, read_document, validate
 from sessions.revisions import WORKING_COPY, Edit, collect_stored, stored_files
 from sessions.reward_code import collect, digest, under
@@ -47,16 +46,6 @@ def hand_edits(session: Session) -> Edit:
     written = validate(read_document(session.toml_path), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
-    wanted = changed(anchor(written, session.folder), kept)
-    changes = differences(session.settings, wanted)
-    # Only a key that was retyped counts: a hub id must not turn into a path because a folder now has its name.
-    retyped = differences(session.settings, written)
-    changes = {key: value for key, value in changes.items() if key in retyped}
-    for reward in wanted.rewards:
-        if f"rewards.{reward.name}.name" in changes and not reward.file:
-            changes[f"rewards.{reward.name}.function"] = reward.callee
-    gone = [f"rewards.{reward.name}" for reward in session.settings.rewards]
-    gone = [key for key in gone if changes.get(f"{key}.name", "") is None]
-    gone += ["curriculum"] if session.settings.curriculum and not wanted.curriculum else []
-    changes = {key: value for key, value in changes.items() if key.rpartition(".")[0] not in gone}
-    return Edit(changes | dict.fromkeys(gone)) | changed_working_copy(session).edit
+    wanted, in_force = changed(anchor(written, session.folder), kept).to_document(), session.settings.to_document()
+    tables = {name: wanted.get(name) for name in wanted | in_force if wanted.get(name) != in_force.get(name)}
+    return Edit(tables) | changed_working_copy(session).edit

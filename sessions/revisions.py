@@ -116,7 +116,7 @@ def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Propo
     settings, code, origins = _adopt(settings, code, origins)
     changes = differences(old.settings, settings)
     files = sorted(name for name in code if code[name] != old_code.get(name))
-    if not changes and not files and origins == old.origins:
+    if settings == old.settings and not files and origins == old.origins:
         return None
     rewards_differ = bool(files) or settings.rewards != old.settings.rewards
     return Proposal(Revision(first_step, settings, old.reward_version + rewards_differ, origins), code, changes, files)

@@ -44,11 +44,14 @@ class TillerApp(App[None]):
         Binding("ctrl+c", "quit", show=False),
     ]
 
-    def __init__(self, session: Session | None = None, train: bool = False) -> None:
+    def __init__(self, session: Session | None = None, train: bool = False, is_new: bool = False) -> None:
+        """`is_new` says that the command line has just made the session, and is where a failure to load it belongs."""
         super().__init__()
         self.animation_level = "none"  # Every frame of one would cross the SSH link.
         self.followed: FollowedRun | None = None
         self._first = session, train
+        self._made_by_command = session if is_new else None
+        self._made_here: Session | None = None
         self._is_leaving = False
         self._next: tuple[Entry, bool] | None = None
         self._said: set[str] = set()
@@ -157,7 +160,7 @@ class TillerApp(App[None]):
     def _open(self, entry: Entry, train: bool) -> None:
         try:
             if isinstance(entry, Preset):
-                entry = create_session(load_settings(entry.path), unused_folder(entry.name))
+                entry = self._made_here = create_session(load_settings(entry.path), unused_folder(entry.name))
             self.followed = FollowedRun(entry)
         except (InputError, OSError) as error:
             self._announce(str(error))
@@ -187,11 +190,10 @@ class TillerApp(App[None]):
         run = self.followed
         for event in run.refresh() if run else []:
             self._react(event)
-        if run and isinstance(run.load_error, InputError) and discard_if_unstarted(run.session):
-            if self._first[0] is run.session:
-                self._is_leaving = True  # Started from the command line, so the error belongs there.
-                return
-            self._go_back_to_library(str(run.load_error))
+        if run and isinstance(run.load_error, InputError):
+            self._is_leaving |= run.session is self._made_by_command
+            if run.session is self._made_here and discard_if_unstarted(run.session):
+                self._go_back_to_library(str(run.load_error))
         run = self.followed
         self.workbench.show(run)
         if self._bindings_for != (bindings_for := run and (run.status.state, run.has_runner)):

@@ -82,6 +82,7 @@ def _sliced(splits: Mapping[str, list[Row]], split: str, source: str) -> list[Ro
         parts = ReadInstruction.from_spec(split).to_absolute({name: len(rows) for name, rows in splits.items()})
     except ValueError as error:
         raise InputError(
-            f"{source}: there is no split '{split}'. Use {' or '.join(splits)}, or a slice such as train[:100]."
+            f"{source}: there is no split '{split}'. In data.split and data.eval_split, "
+            f"use {' or '.join(splits)}, or a slice such as train[:100]."
         ) from error
     return [row for part in parts for row in splits[part.splitname][part.from_ : part.to]]

@@ -84,7 +84,7 @@ def _exists(path: Path) -> bool:
 
 
 def _anchored(key: str, value: str, folder: Path) -> str:
-    if value.startswith(BUNDLED_PREFIX) or (key, value) == ("data.source", addition.NAME):
+    if value.startswith((BUNDLED_PREFIX, "/")) or (key, value) == ("data.source", addition.NAME):
         return value
     is_path = _PATH_KEY.fullmatch(key) or (
         key in _PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))

@@ -35,7 +35,7 @@ def run(
     settings = load_settings(toml, parse_assignments(assignments or []))
     session = create_session(settings, folder or unused_folder(toml.stem))
     try:
-        _train(session, headless)
+        _train(session, headless, is_new=True)
     except InputError:
         discard_if_unstarted(session)
         raise
@@ -79,7 +79,7 @@ def fork(name: Run, step: CheckpointStep = None, folder: Folder = None, assignme
     print(printable(f"Forked {parent.name} at step {child.steps_done}. Go on with: tiller resume {child.folder}{more}"))
 
 
-def show_app(session: Session | None, train: bool) -> None:
+def show_app(session: Session | None, train: bool, is_new: bool = False) -> None:
     if session:
         session.status()  # A session that cannot be read is an error here, not inside the app.
     if not _has_terminal():
@@ -89,15 +89,15 @@ def show_app(session: Session | None, train: bool) -> None:
         )
     from tui.launch import launch  # Textual is slow to import, and most commands do without it.
 
-    if farewell := launch(session, train):
+    if farewell := launch(session, train, is_new):
         print(printable(farewell))
 
 
-def _train(session: Session, headless: bool) -> None:
+def _train(session: Session, headless: bool, is_new: bool = False) -> None:
     if headless or not _has_terminal():
         train_headless(session)
     else:
-        show_app(session, train=True)
+        show_app(session, train=True, is_new=is_new)
 
 
 def _has_terminal() -> bool:

@@ -37,9 +37,11 @@ class BucketsPane(VerticalScroll):
             passed = run.last_evaluation["pass_at_1"] if run.last_evaluation else {}
             text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)
         else:
-            text = Text("Where the bandit spends the groups.", "dim")
+            text = Text("The bandit's choices.", "dim")
         if text != self._table.content:
             self._table.update(text)
+            # An automatic height goes stale when the text changes while the pane is hidden.
+            self._table.styles.height = text.plain.count("\n") + 1
 
 
 def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:

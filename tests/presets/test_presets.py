@@ -1,0 +1,75 @@
+import hashlib
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+import presets
+from engine.data.addition import BUCKETS
+from engine.rewards.scorer import Scorer
+from engine.settings.loading import load_settings
+from engine.trainer import Control
+from tests.builders import group_of
+
+BUNDLED = Path(presets.__file__).parent / "bundled"
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "good", "bad"),
+    [
+        ("addition", "12", "12", "13"),
+        ("short-answers", "Paris", "Paris.", "The capital of France is Paris."),
+        ("gsm8k", "6 × 12 = 72\n#### 72", "It is 72.\n#### 72", "It is 72."),
+    ],
+)
+def test_each_presets_rewards_prefer_what_it_describes(name, answer, good, bad):
+    scorer = Scorer(load_settings(presets.find_toml(name)))
+    [group] = scorer.score([group_of([good, bad], answer)], Control())
+    scorer.close()
+    assert group.rollouts[0].advantage > 0
+
+
+def test_presets_are_listed_with_a_summary(tiller):
+    assert [row["name"] for row in tiller.json("presets")] == ["addition", "gsm8k", "short-answers"]
+    assert "No download" in tiller("presets").stdout
+
+
+def test_the_files_that_stored_sessions_name_never_change():
+    files = [path for path in BUNDLED.rglob("[!.]*") if path.is_file()]
+    digests = {str(path.relative_to(BUNDLED)): hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in files}
+    assert digests == {
+        "addition-student/config.json": "586c9feb7d8d0e14",
+        "addition-student/model.safetensors": "6082801bed618434",
+        "addition-student/tokenizer.json": "1bbfccd5f3ae06db",
+        "addition-student/tokenizer_config.json": "004adf6c24302068",
+        "short-answers.jsonl": "d5c9b980a7945c08",
+    }
+    assert sum(path.stat().st_size for path in (BUNDLED / "addition-student").iterdir()) < 1_000_000
+
+
+def test_addition_starts_learning_at_once(tiller):
+    tiller("run", "addition", set=["train.steps=20"])
+    before, after = (tiller.json("eval", "addition-1", "--step", step)[0]["reward"] for step in (0, 20))
+    assert after > before + 0.03
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_addition_learns_and_leaves_the_hopeless_bucket(tiller, seed):
+    tiller("run", "addition", "--headless", set=["train.steps=200", f"seed={seed}", "train.eval_every=0"])
+    before, after = (tiller.json("eval", "addition-1", "--step", step)[0]["pass_at_1"] for step in (0, 200))
+    assert list(before) == list(after) == ["1+1", "2+1", "1+2", "2+2", "3+1"]
+    assert all(0.3 <= before[name] <= 0.5 for name in BUCKETS[1:4])
+    assert before["3+1"] < 0.01
+    assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
+    assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1")) < 0.1
+
+
+@pytest.mark.slow
+def test_the_students_command_trains_one_that_runs(tiller, tmp_path):
+    from engine.student import train_student
+
+    passed = train_student(tmp_path / "student", seed=1)
+    assert passed["3+1"] < 0.01
+    tiller("run", "addition", set=["train.steps=1", f"model.name={tmp_path / 'student'}"])
+    assert tiller.json("metrics", "addition-1")[0]["eval"]["pass_at_1"]["2+2"] > 0.2

@@ -1,0 +1,24 @@
+import pytest
+
+from engine.errors import InputError
+from sessions.reward_code import collect, read_folder, write_folder
+
+
+def test_a_reward_file_brings_its_local_imports_and_no_others(tmp_path):
+    needed = {
+        "main.py": "import os, near\ndef f():\n    from package.inner import name\n",
+        "near.py": "import main\n",
+        "package/__init__.py": "",
+        "package/inner.py": "from . import sibling\n",
+        "package/sibling.py": "# caf\udce9\r\n",
+        "words.txt": "a\n",
+    }
+    write_folder(tmp_path, needed | {"unused.py": "", "package/unused.py": "", ".env": "TOKEN=1"})
+    assert collect(tmp_path / "main.py", ["*.txt"]) == needed
+    assert (tmp_path / "package" / "sibling.py").read_bytes() == b"# caf\xe9\r\n"
+
+
+def test_nothing_is_written_outside_the_folder(tmp_path):
+    with pytest.raises(InputError, match="not inside"):
+        write_folder(tmp_path / "inner", {"../out.py": ""})
+    assert read_folder(tmp_path) == {}

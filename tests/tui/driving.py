@@ -1,0 +1,47 @@
+"""Drives the app by keyboard and reads its screen."""
+
+import time
+from contextlib import asynccontextmanager
+
+from tui.app import TillerApp
+
+
+def screen_text(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+class User:
+    def __init__(self, pilot):
+        self.pilot, self.app, self.press = pilot, pilot.app, pilot.press
+
+    async def until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, screen_text(self.app)
+            await self.pilot.pause(0.03)
+
+    async def sees(self, *texts):
+        await self.until(lambda: all(text in screen_text(self.app) for text in texts))
+
+    async def trains_to(self, step):
+        await self.until(lambda: self.app.followed.steps_done >= step)
+
+    async def pauses(self):
+        await self.press("space")
+        await self.sees("‖ paused")
+        return self.app.followed.session.steps_done
+
+    async def quits(self):
+        await self.press("q")
+        await self.until(lambda: self.app.return_code is not None)
+
+
+@asynccontextmanager
+async def using(session=None, train=False, size=(80, 24)):
+    app = TillerApp(session, train)
+    try:
+        async with app.run_test(size=size) as pilot:
+            yield User(pilot)
+    finally:
+        if app.followed:
+            app.followed.close()

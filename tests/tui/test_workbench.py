@@ -1,0 +1,219 @@
+import contextlib
+import shutil
+import sys
+
+import pytest
+from textual.widgets import TextArea
+
+from sessions.home import find_session
+from sessions.messages import Stop
+from sessions.runner import Runner
+from sessions.session import RunState
+from tests.builders import VOWELS, new_session, write_rows
+from tests.tui.driving import screen_text, using
+
+SEVEN = "def vowels(response, truth):\n    return 7\n"
+
+
+async def test_start_pause_edit_continue_quit_and_resume():
+    async with using() as user:
+        await user.sees("Presets", "Preview · addition", "Buckets", "Curves")
+        await user.press("enter")
+        await user.sees("● training", "adv", "exact", "3+1")
+        paused_at = await user.pauses()
+        await user.press("e")
+        await user.sees("def near_miss")
+        await user.press("down", "down", "end", *"oops", "ctrl+s")
+        await user.sees("SyntaxError", "not applied")
+        await user.press(*["backspace"] * 4, *"#ok", "shift+tab", *"0.5", "ctrl+s")
+        await user.sees("rewards v2", f"From step {paused_at + 1}", "│ edit")
+        await user.press("full_stop")
+        await user.sees(f"‖ paused  step {paused_at + 1}/")
+        await user.press("space")
+        await user.trains_to(paused_at + 2)
+        await user.quits()
+    session = find_session("addition-1")
+    saved = session.steps_done
+    assert (session.status().state, session.checkpoints.steps()[-1]) == (RunState.STOPPED, saved)
+    assert [row["reward_version"] for row in session.metrics.rows()] == [1] * paused_at + [2] * (saved - paused_at)
+    assert session.settings.rewards[1].weight == 0.5
+    assert ":#ok" in session.reward_code()["addition.py"]
+
+    async with using() as user:
+        await user.press("down", "down", "down")
+        await user.sees(f"stopped at step {saved}")
+        await user.press("enter")
+        await user.trains_to(saved + 1)
+    steps = [row["step"] for row in session.metrics.rows()]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+async def test_stepping_back_holds_a_group_while_training_goes_on(session):
+    async with using(session, train=True) as user:
+        await user.trains_to(3)
+        await user.sees("following")
+        await user.press("g", "down", "down")
+        await user.sees("step 2 · group 1/2", "held")
+        await user.trains_to(user.app.followed.steps_done + 3)
+        await user.press("up")
+        await user.sees("step 1 · group 2/2")
+        await user.press("right_square_bracket", "enter")
+        await user.sees("Step 2 · group 2", session.groups(2)[1].prompt, f"answer: {session.groups(2)[1].answer}")
+        await user.press("escape", "l")
+        await user.sees("following")
+        assert user.app.workbench.rollouts.cursor.group.step > 3
+
+
+async def test_live_settings_are_checked_as_typed_and_applied(session):
+    async with using(session, train=True) as user:
+        await user.trains_to(1)
+        paused_at = await user.pauses()
+        await user.press("s", *"-1")
+        await user.sees("train.learning_rate: should be greater than or equal to 0")
+        await user.press("backspace", "backspace", *"5e-4", "down", *".5", "enter")
+        await user.sees("method.temperature = 0.5")
+        await user.press("full_stop")
+        await user.trains_to(paused_at + 1)
+    assert [row["learning_rate"] for row in session.metrics.rows()][-2:] == [1e-3, 5e-4]
+
+
+async def test_a_change_to_the_original_is_offered(session):
+    async with using(session) as user:
+        (session.folder.parent / "rewards.py").write_text(SEVEN)
+        await user.sees("rewards.py changed on disk")
+        assert session.reward_code() == {"rewards.py": VOWELS}
+        await user.press("e")
+        await user.sees("return 7", "new content")
+        await user.press("ctrl+s")
+        await user.sees("rewards v2")
+        await user.until(lambda: "changed on disk" not in screen_text(user.app))
+        await user.press("full_stop")
+        await user.trains_to(1)
+    assert session.metrics.last()["reward"] == 7
+
+
+async def test_editing_in_the_users_editor(session, monkeypatch, tmp_path):
+    (tmp_path / "editor.py").write_text(f"import sys; open(sys.argv[1], 'w').write({SEVEN!r})")
+    async with using(session) as user:
+        monkeypatch.setattr(user.app, "suspend", contextlib.nullcontext)
+        monkeypatch.setenv("EDITOR", "no-such-editor")
+        await user.press("e", "ctrl+o")
+        await user.sees("Check $EDITOR")
+        monkeypatch.setenv("EDITOR", f"{sys.executable} {tmp_path / 'editor.py'}")
+        await user.press("ctrl+o")
+        await user.sees("rewards v2")
+    assert session.reward_code() == {"rewards.py": SEVEN}
+    assert (session.folder.parent / "rewards.py").read_text() == VOWELS
+
+
+async def test_rewards_can_be_added_and_removed(tmp_path, chat_model):
+    session = new_session(tmp_path / "project", chat_model, {"rewards": [{"name": "cer"}]})
+    async with using(session) as user:
+        await user.press("e", *"remove", "shift+tab", *"regex", "enter", "tab", *"[a-c]", *["shift+tab"] * 3)
+        await user.press(*"mine", "enter")
+        await user.sees("def mine(")
+        user.app.screen.query_one(TextArea).text = "def mine(a, b): return 3"
+        await user.press("ctrl+s")
+        await user.sees("rewards v2")
+        await user.press("full_stop")
+        await user.trains_to(1)
+    assert session.settings.rewards[0].pattern == "[a-c]"
+    assert list(session.metrics.last()["rewards"]) == ["regex", "mine"]
+    assert session.metrics.last()["rewards"]["mine"] == 3
+
+
+async def test_typing_is_not_lost_to_one_escape_or_to_a_refusal(session):
+    async with using(session) as user:
+        await user.press("e", *"oops", "escape")
+        await user.sees("not applied", "oops")
+        await user.press("ctrl+s")
+        await user.sees("NameError", "oops")
+        await user.press("escape")
+        await user.sees("Rollouts", "○ ready", "rewards v1")
+
+
+async def test_a_failing_reward_shows_its_cause_and_is_mended_in_place(tmp_path, chat_model):
+    session = new_session(tmp_path / "project", chat_model, reward_code="def vowels(a, b): return {}['[/x]']")
+    async with using(session, train=True) as user:
+        await user.sees("‖ paused", "KeyError: '[/x]'")
+        await user.press("e")
+        user.app.screen.query_one(TextArea).text = VOWELS
+        await user.press("ctrl+s")
+        await user.sees("rewards v2")
+        await user.press("space")
+        await user.sees("✓ finished", "step 4/4")
+
+
+async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypatch, tiller, tmp_path):
+    monkeypatch.setattr("presets.catalogue._BUNDLED", tmp_path / "nowhere")
+    async with using() as user:
+        await user.press("enter")
+        await user.sees("model.name:", "No sessions yet")
+    assert tiller.json("list") == []
+
+
+async def test_a_stored_session_that_cannot_load_is_kept(session):
+    (session.folder.parent / "rows.jsonl").unlink()
+    async with using(session, train=True) as user:
+        await user.sees("✗ failed", "exist")
+    assert session.toml_path.exists()
+
+
+async def test_open_follows_a_run_that_another_writer_holds(session):
+    runner = Runner(session, attended=False)
+    runner.start()
+    try:
+        async with using(session) as user:
+            await user.sees("Watching a run in another process", "adv")
+            await user.trains_to(user.app.followed.steps_done + 2)
+            await user.press("space", "e")
+            runner.send(Stop())
+            await user.sees("■ stopped")
+            assert not user.app.followed.has_run
+    finally:
+        runner.send(Stop())
+        runner.wait()
+
+
+@pytest.mark.parametrize("size", [(80, 24), (160, 48), (50, 18)])
+async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller, size):
+    session, text = new_session(tmp_path / "[b]", chat_model, {"train.steps": 1}), "[/b]\x1b[2J你好"
+    write_rows(session.folder.parent / "rows.jsonl", [{"prompt": text, "answer": text * 40, "bucket": text}] * 6)
+    tiller("resume", session.folder)
+    async with using(session, size=size) as user:
+        for keys in ([], ["enter"], ["escape", "z"]):
+            await user.press(*keys)
+            await user.sees(r"[/b]\x1b[2J")
+            assert "\x1b" not in screen_text(user.app)
+        await user.pilot.resize_terminal(20, 6)
+        await user.sees("finished")
+
+
+async def test_help_the_palette_and_every_curve(session, tiller):
+    tiller("resume", session.folder, set=["train.steps=2", "train.eval_every=1"])
+    async with using(session) as user:
+        for title in (
+            "held-out reward",
+            "loss",
+            "KL",
+            "entropy",
+            "length",
+            "gradient norm",
+            "clipped",
+            "tied fraction",
+        ):
+            await user.press("c")
+            await user.sees(title)
+        await user.press("question_mark")
+        await user.sees("Train one step")
+        await user.press("escape", "ctrl+p", *"edit set")
+        await user.sees("Change the learning rate")
+        await user.press("enter")
+        await user.sees("Live settings")
+
+
+async def test_a_session_removed_under_the_app(session):
+    async with using(session) as user:
+        await user.sees("○ ready")
+        shutil.rmtree(session.folder)
+        await user.sees("is not a session", "No sessions yet")
