@@ -30,7 +30,9 @@ class Unusable(Exception):
 
 def load(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))
-    loader = SourceFileLoader("tiller_user_rewards", str(path))
+    # Its own name lets worker processes import it, unless that would displace a module such as `math`.
+    name = "tiller_user_rewards" if path.stem in sys.stdlib_module_names else path.stem
+    loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     sys.modules[loader.name] = module = module_from_spec(spec)
@@ -125,7 +127,7 @@ def describe(error: BaseException, folder: Path) -> str:
     if isinstance(error, ModuleNotFoundError):
         text += f". Add its package to Tiller's environment: uv pip install --python {sys.executable} PACKAGE"
     if isinstance(error, FileNotFoundError):
-        text += ". List data files that lie beside the reward file in the reward's `include`"
+        text += ". A data file beside the reward file goes in the reward's `include`, and is found from __file__"
     return text
 
 

@@ -44,7 +44,6 @@ class RewardProcess:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=(child_requests, child_replies),
-                cwd=file.parent,
                 env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"},
                 start_new_session=True,
             )

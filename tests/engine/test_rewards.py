@@ -116,6 +116,8 @@ def test_trl_functions_get_strings_or_messages_as_the_prompt_is(scorer):
         "async def mine(completions, **_): return [len(each) for each in completions]",
         "import numpy\ndef mine(completions, **_): return numpy.array([1, 2], 'float32')",
         "def mine(response, ground_truth, scale=1, **_): return scale * len(response)",
+        "import multiprocessing\ndef size(text): return len(text)\ndef mine(completions):\n"
+        " with multiprocessing.get_context('spawn').Pool(1) as pool: return pool.map(size, completions)",
         "from tiller import cer_reward\ndef mine(response, truth): return 2 - cer_reward(response, truth)",
         "import signal\ndef mine(response, truth):\n signal.signal(signal.SIGALRM, print)\n signal.alarm(9)\n"
         " return len(response)",
@@ -172,7 +174,7 @@ def test_a_hanging_reward_can_be_interrupted_and_leaves_nothing_behind(scorer, t
         def mine(response, truth):
             if response == "hang":
                 sleeper = subprocess.Popen(["sleep", "600"])
-                pathlib.Path("pid").write_text(str(sleeper.pid))
+                pathlib.Path(__file__).with_name("pid").write_text(str(sleeper.pid))
                 sleeper.wait()
             return 1
     """)

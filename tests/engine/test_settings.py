@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from engine.errors import InputError
 from engine.settings.keys import FIELDS, parse_assignments
 from engine.settings.loading import changed, load_settings
+from engine.settings.reference import reference_page
 from tests.builders import bare_settings
 
 TOML = """
@@ -124,3 +127,7 @@ def test_a_file_that_cannot_be_read(tmp_path, text, message):
 
 def test_every_setting_has_help_and_both_labels():
     assert all(field.title and field.description and field.json_schema_extra["label_zh"] for field in FIELDS.values())
+
+
+def test_the_reference_page_is_current():
+    assert (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8") == reference_page()

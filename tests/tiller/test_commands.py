@@ -230,3 +230,14 @@ def test_doctor_names_the_device_and_a_missing_blas(tiller, monkeypatch):
     report = json.loads(tiller("doctor", "--json").stdout)
     assert report["device"][:3] in ("CPU", "GPU")
     assert any("libopenblas" in problem for problem in report["problems"])
+
+
+def test_an_included_data_file_is_stored_with_the_reward(tiller, tmp_path, chat_model):
+    code = "import pathlib\ndef vowels(a, b): return int(pathlib.Path(__file__).with_name('n.txt').read_text())"
+    toml = write_project(tmp_path / "project", chat_model, {"train.steps": 1}, code)
+    toml.with_name("n.txt").write_text("5")
+    assert "`include`" in tiller("run", toml, status=1).stderr
+    tiller("run", toml, set=["rewards.vowels.include=['*.txt']"])
+    toml.with_name("n.txt").unlink()
+    tiller("resume", set=["train.steps=2"])
+    assert [row["reward"] for row in tiller.json("metrics", "run-2")] == [5, 5]
