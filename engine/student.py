@@ -33,11 +33,11 @@ CONFIG = {
     "bos_token_id": VOCABULARY["<s>"],
     "eos_token_id": VOCABULARY["</s>"],
 }
-BUCKET_SHARES = {"1+1": 0.001, "2+1": 0.25, "1+2": 0.25, "2+2": 0.499}
+BUCKET_SHARES = {"1+1": 0.01, "2+1": 0.25, "1+2": 0.25, "2+2": 0.49}
 MIDDLE_BUCKETS = addition.BUCKETS[1:4]
 STOPPING_BAND = (0.3, 0.5)
 BATCH_SIZE = 64
-MOST_STEPS = 6000
+MOST_STEPS = 3000
 
 Row = dict[str, str]
 
@@ -99,6 +99,6 @@ def _save(network: nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     print(json.dumps(train_student(arguments.folder, arguments.seed)))

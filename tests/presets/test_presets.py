@@ -39,7 +39,7 @@ def test_the_files_that_stored_sessions_name_never_change():
     digests = {str(path.relative_to(BUNDLED)): hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in files}
     assert digests == {
         "addition-student/config.json": "586c9feb7d8d0e14",
-        "addition-student/model.safetensors": "6082801bed618434",
+        "addition-student/model.safetensors": "78df0c9facfc8154",
         "addition-student/tokenizer.json": "1bbfccd5f3ae06db",
         "addition-student/tokenizer_config.json": "004adf6c24302068",
         "short-answers.jsonl": "d5c9b980a7945c08",
@@ -61,6 +61,7 @@ def test_addition_learns_and_leaves_the_hopeless_bucket(tiller, seed):
     assert list(before) == list(after) == ["1+1", "2+1", "1+2", "2+2", "3+1"]
     assert all(0.3 <= before[name] <= 0.5 for name in BUCKETS[1:4])
     assert before["3+1"] < 0.01
+    assert 0.03 < before["1+1"] < 0.25
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
     assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1")) < 0.1
 
