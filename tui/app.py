@@ -168,6 +168,7 @@ class TillerApp(App[None]):
         self._said.clear()
         self.workbench.show(self.followed)
         self.workbench.browse(False)
+        self.workbench.library.highlight(entry)
         if train and self.check_action("resume", ()):
             self._send(Resume())
 

@@ -90,7 +90,8 @@ class MessageLine(_Line):
             self._changed_files = [path.name for offer in offers for path in offer.paths]
         lines = []
         if run and run.status.reason and run.status.state in (RunState.PAUSED, RunState.FAILED):
-            advice = "Mend it with e or s, then press space."
+            is_paused = run.status.state is RunState.PAUSED
+            advice = "Mend it with e or s, then press space." if is_paused else "Space tries again."
             lines.append(Text.assemble((printable(run.status.reason), "bold red"), f" {advice}"))
         elif time.monotonic() < self._announced_until:
             lines.append(Text(printable(self._announcement), "bold"))

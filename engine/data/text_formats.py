@@ -83,7 +83,10 @@ def read_csv_rows(path: Path, label: str) -> list[Row]:
     else:
         delimiter = _delimiter(text)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    # A space after the delimiter is layout if the header has it too, and otherwise part of the value.
+    first = next((line for line in text[:65536].splitlines() if delimiter in line), "")
+    is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         records = [(reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells)]
     except csv.Error as error:

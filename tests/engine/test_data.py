@@ -46,6 +46,7 @@ def saved(path, content):
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
         ("a.json", JSONL.encode("utf-16")),
         ("a.csv", CSV),
+        ("a.csv", CSV.replace(",", ", ").replace("é,  ", "é, ")),
         ("a.CSV", CSV.encode("utf-8-sig")),
         ("a.csv", CSV.encode("cp1252")),
         ("a.csv", CSV.replace("question,answer", "My sums\n\n Question , ANSWER")),
@@ -64,6 +65,10 @@ def test_answers_arrive_as_written(tmp_path, name, content):
 def test_a_column_of_plain_numbers_stays_numbers_for_trl_rewards(tmp_path):
     [example] = read(write_rows(tmp_path / "a.jsonl", [{"prompt": "q", "answer": 42, "level": 0.5}]))
     assert (example.answer, example.columns) == ("42", {"prompt": "q", "answer": 42, "level": 0.5})
+
+
+def test_a_leading_space_that_the_header_lacks_is_part_of_the_answer(tmp_path):
+    assert read(saved(tmp_path / "a.csv", "prompt,answer\nq, a\n"))[0].answer == " a"
 
 
 def test_parquet(tmp_path):

@@ -2,12 +2,15 @@ import hashlib
 from pathlib import Path
 from statistics import fmean
 
+import mlx.core as mx
 import pytest
+from mlx_lm.utils import load_model
 
 import presets
-from engine.data.addition import BUCKETS
+from engine.data.addition import BUCKETS, splits
 from engine.rewards.scorer import Scorer
 from engine.settings.loading import load_settings
+from engine.student import answer_logprobs, build_tokenizer, train_student
 from engine.trainer import Control
 from tests.builders import group_of
 
@@ -47,6 +50,16 @@ def test_the_files_that_stored_sessions_name_never_change():
     assert sum(path.stat().st_size for path in (BUNDLED / "addition-student").iterdir()) < 1_000_000
 
 
+def test_the_student_starts_where_the_task_says():
+    """By the exact chance of each held-out answer, since a sampled figure is off by a few hundredths."""
+    network, tokenizer = load_model(BUNDLED / "addition-student")[0], build_tokenizer()
+    chances = mx.exp(answer_logprobs(network, tokenizer, splits()["test"])).reshape(len(BUCKETS), -1)
+    rare, *middle, unseen = chances.mean(axis=1).tolist()
+    assert 0.03 < rare < 0.25
+    assert all(0.3 <= chance <= 0.5 for chance in middle)
+    assert unseen < 0.01
+
+
 def test_addition_starts_learning_at_once(tiller):
     tiller("run", "addition", set=["train.steps=20"])
     before, after = (tiller.json("eval", "addition-1", "--step", step)[0]["reward"] for step in (0, 20))
@@ -59,17 +72,12 @@ def test_addition_learns_and_leaves_the_hopeless_bucket(tiller, seed):
     tiller("run", "addition", "--headless", set=["train.steps=200", f"seed={seed}", "train.eval_every=0"])
     before, after = (tiller.json("eval", "addition-1", "--step", step)[0]["pass_at_1"] for step in (0, 200))
     assert list(before) == list(after) == ["1+1", "2+1", "1+2", "2+2", "3+1"]
-    assert all(0.3 <= before[name] <= 0.5 for name in BUCKETS[1:4])
-    assert before["3+1"] < 0.01
-    assert 0.03 < before["1+1"] < 0.25
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
     assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1")) < 0.1
 
 
 @pytest.mark.slow
 def test_the_students_command_trains_one_that_runs(tiller, tmp_path):
-    from engine.student import train_student
-
     passed = train_student(tmp_path / "student", seed=1)
     assert passed["3+1"] < 0.01
     tiller("run", "addition", set=["train.steps=1", f"model.name={tmp_path / 'student'}"])

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -95,3 +96,19 @@ def test_a_signalled_process_resumes_to_the_same_end(tiller, tmp_path, sent, sta
     tiller("resume", set=[steps])
     tiller("run", "addition", "--dir", tmp_path / "straight", set=[*SMALL, steps])
     assert tiller.history(run) == tiller.history(tmp_path / "straight")
+
+
+def test_a_format_1_session_opens_whole_and_resumes(tiller, tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", tmp_path / "run")
+    metrics, rollouts = tiller.history(run)
+    assert [(row["step"], row["reward_version"]) for row in metrics] == [(1, 1), (2, 2)]
+    assert len(rollouts) == 2 * 2 * 8
+    tiller("fork", run, "--step", 1, "--dir", tmp_path / "fork", set=["rewards.near_miss.weight=0.5"])
+    tiller("resume", tmp_path / "fork")
+    redone = tiller.json("metrics", tmp_path / "fork")[1]
+    assert (redone["reward"], redone["grad_norm"]) == pytest.approx(
+        (metrics[1]["reward"], metrics[1]["grad_norm"]), 1e-3
+    )
+    tiller("resume", run, set=["train.steps=3"])
+    resumed = tiller.history(run)[0]
+    assert (resumed[:2], resumed[2]["step"], resumed[2]["reward_version"]) == (metrics, 3, 2)

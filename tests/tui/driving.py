@@ -17,6 +17,7 @@ class User:
     async def until(self, condition):
         deadline = time.monotonic() + 60
         while not condition():
+            assert not self.app.return_code, "the app crashed"
             assert time.monotonic() < deadline, screen_text(self.app)
             await self.pilot.pause(0.03)
 

@@ -53,7 +53,8 @@ def stored(tmp_path):
             figures |= {"grad_norm": 0.3, "tied_fraction": 0.25, "unscored_fraction": 0, "buckets": BUCKETS}
             writer.append_step({"step": step, "seconds": 3.1, **figures}, [group_at(step, rollouts)])
         session.evaluations.append(
-            {"step": step, "reward": 0.8 + step / 80, "pass_at_1": {"capitals": 0.5}} for step in (0, 10, 20, 30)
+            {"step": step, "reward": 0.8 + step / 80, "pass_at_1": {"capitals": 0.5}, "reward_version": 2}
+            for step in (0, 10, 20, 30)
         )
         writer.record_status("paused", 30, Status(RunState.PAUSED))
     return session

@@ -56,6 +56,10 @@ class LibraryPane(OptionList):
         self.set_options(options)
         self.highlighted = self.get_option_index(highlighted) if highlighted in labels else 0
 
+    def highlight(self, session: Session) -> None:
+        if str(session.folder) in self._entries:
+            self.highlighted = self.get_option_index(str(session.folder))
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "open" or isinstance(self.entry, Session)
 
