@@ -92,6 +92,15 @@ async def test_a_change_to_the_original_is_offered(session):
     assert session.metrics.last()["reward"] == 7
 
 
+async def test_an_offer_can_be_declined(session):
+    (session.folder.parent / "rewards.py").write_text("half written (")
+    async with using(session) as user:
+        await user.press("e", "ctrl+r", "shift+tab", "2", "ctrl+s")
+        await user.sees("rewards v2")
+        await user.until(lambda: "changed on disk" not in screen_text(user.app))
+    assert (session.reward_code(), session.settings.rewards[0].weight) == ({"rewards.py": VOWELS}, 2)
+
+
 async def test_editing_in_the_users_editor(session, monkeypatch, tmp_path):
     (tmp_path / "editor.py").write_text(f"import sys; open(sys.argv[1], 'w').write({SEVEN!r})")
     async with using(session) as user:

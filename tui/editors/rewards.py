@@ -32,6 +32,7 @@ class RewardEditor(EditDialog):
     BINDINGS = [
         Binding("ctrl+o", "external", "open in $EDITOR", priority=True),
         Binding("ctrl+n", "next_file", "next file", priority=True),
+        Binding("ctrl+r", "decline", "keep old code", priority=True),
     ]
 
     def __init__(self, run: FollowedRun) -> None:
@@ -69,7 +70,7 @@ class RewardEditor(EditDialog):
             self.tell(_ADVICE)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "next_file" or len(self._code) > 1
+        return {"next_file": len(self._code) > 1, "decline": bool(self._offered_paths)}.get(action, True)
 
     def typed_edit(self) -> Edit:
         self._keep_typing()
@@ -83,6 +84,11 @@ class RewardEditor(EditDialog):
             self.tell("No reward calls this code. Give its function's name under 'add a reward'.", "bold red")
         else:
             super().action_apply()
+
+    def action_decline(self) -> None:
+        self._code = dict(self._stored)
+        self._open(self._reward_files[0])
+        self.tell("This is the run's own code again. Ctrl+s keeps it.")
 
     def action_next_file(self) -> None:
         self._keep_typing()
