@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from engine.records import Group
 
+STEP_PHASES = ("sampling", "scoring", "reference", "gradient")
+
 
 class Event:
     pass
@@ -16,6 +18,11 @@ class Progress(Event):
     activity: str
     done: int = 0
     total: int = 0
+
+    @property
+    def is_loading(self) -> bool:
+        """As opposed to the work that comes round again and again."""
+        return self.activity not in ("", "evaluating", *STEP_PHASES)
 
 
 @dataclass(frozen=True)

@@ -68,12 +68,8 @@ class Proposal:
     changed_files: list[str]
 
     def describe(self) -> str:
-        return describe_edit(self.changes, self.changed_files)
-
-
-def describe_edit(changes: Changes, files: list[str]) -> str:
-    parts = [f"{key} unset" if value is None else f"{key} = {value}" for key, value in changes.items()]
-    return ", ".join([*files, *parts])
+        parts = [f"{key} unset" if value is None else f"{key} = {value}" for key, value in self.changes.items()]
+        return ", ".join([*self.changed_files, *parts])
 
 
 def stored_files(settings: Settings) -> dict[str, list[str]]:

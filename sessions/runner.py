@@ -196,7 +196,7 @@ class Runner(Control):
 
     def _keep_error(self, error: Exception) -> None:
         """As text: a traceback's frames would carry this thread's arrays to another."""
-        self.error = (InputError if isinstance(error, InputError) else TillerError)(explain(error))
+        self.error = (type(error) if isinstance(error, TillerError) else TillerError)(explain(error))
         self.error.add_note("".join(traceback.format_exception(error)))
 
     def _enter(self, event: str, state: RunState, reason: str = "") -> None:

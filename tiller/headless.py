@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from engine.errors import InputError, TillerError
+from engine.errors import InputError, RewardError, TillerError
 from engine.events import Event, Notice, Printed, Progress
 from engine.records import Figures
 from engine.trainer import Control
@@ -16,7 +16,6 @@ from sessions.session import RunState, Session
 from sessions.signals import on_termination
 from sessions.wording import describe_evaluation, number, printable, remark_on_step
 
-_ROUTINE_ACTIVITIES = ("", "sampling", "scoring", "reference", "gradient", "evaluating")
 _SECONDS_BETWEEN_LOOKS = 2.0
 
 
@@ -47,7 +46,7 @@ class Printer(Control):
         match event:
             case Notice(text) | EditAnswered(_, text):
                 self.say_once(text)
-            case Progress(activity, done, total) if activity not in _ROUTINE_ACTIVITIES:
+            case Progress(activity, done, total) if event.is_loading:
                 self.say_once(f"{activity}: {10 * done // total * 10}% of {total}" if total else activity)
             case Evaluated(figures):
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
@@ -71,7 +70,7 @@ def train_headless(session: Session) -> None:
     saved = max(session.checkpoints.steps(), default=0)
     going_on = f"Saved at step {saved}. Go on with: tiller resume {session.folder}"
     if runner.error:
-        mend = " --reload-rewards" if session.revision.origins and "Reward" in str(runner.error) else ""
+        mend = " --reload-rewards" if session.revision.origins and isinstance(runner.error, RewardError) else ""
         raise TillerError(f"{runner.error}\n{going_on}{mend}") from runner.error
     if status.state is not RunState.FINISHED:
         raise TillerError(f"The run was {status.reason or 'stopped'}. {going_on}")

@@ -220,7 +220,7 @@ class TillerApp(App[None]):
             case Printed(reward):
                 self._announce_once(f"{reward} printed something. It is in the session's rewards.log.")
             case StatusChanged():
-                self.workbench.library.reload()
+                self.workbench.relist()
 
     def _send(self, command: Command) -> None:
         if self.followed:

@@ -74,11 +74,8 @@ class FollowedRun:
         if self._runner:
             self._runner.send(command)
         elif isinstance(command, Resume | Step | Edit):
-            self._runner, self.has_run, self.load_error = (
-                Runner(self.session, attended=True, first=command),
-                True,
-                None,
-            )
+            self.has_run, self.load_error = True, None
+            self._runner = Runner(self.session, attended=True, first=command)
             self._runner.start()
             if not isinstance(command, Edit):
                 self.status, self.progress = Status(RunState.TRAINING), Progress("opening the session")

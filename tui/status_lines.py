@@ -5,6 +5,7 @@ import time
 from rich.text import Text
 from textual.widgets import Static
 
+from engine.events import STEP_PHASES
 from sessions.outside_edits import changed_originals, changed_working_copy
 from sessions.session import RunState
 from sessions.wording import duration, one_line, printable, remark_on_step
@@ -30,7 +31,6 @@ _ANNOUNCEMENT_SECONDS = 8.0
 _SECONDS_BETWEEN_FILE_CHECKS = 1.0
 # Below this, the phases of a step would only flicker.
 _SLOW_STEP_SECONDS = 1.0
-_STEP_PHASES = ("sampling", "scoring", "reference", "gradient")
 _BAR_WIDTH = 12
 
 
@@ -98,13 +98,9 @@ class MessageLine(_Line):
         if run and self._changed_files:
             files = one_line(", ".join(self._changed_files))
             lines.append(Text(f"{files} changed on disk. Press e to review and apply it.", "bold yellow"))
-        if not lines or (run and run.is_training and _is_loading(run)):
+        if not lines or (run and run.is_training and run.progress.is_loading):
             lines.append(_situation(run))
         self.set_text(Text("\n").join(lines))
-
-
-def _is_loading(run: FollowedRun) -> bool:
-    return run.progress.activity not in ("", "evaluating", *_STEP_PHASES)
 
 
 def _situation(run: FollowedRun | None) -> Text:
@@ -118,12 +114,12 @@ def _situation(run: FollowedRun | None) -> Text:
         return Text("Pausing at the next token or micro-batch…", "bold")
     progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")
     is_quick = (run.seconds_per_step or _SLOW_STEP_SECONDS) < _SLOW_STEP_SECONDS
-    if progress.activity and not (is_quick and progress.activity in _STEP_PHASES):
+    if progress.activity and not (is_quick and progress.activity in STEP_PHASES):
         line.append(one_line(progress.activity))
         if progress.total:
             filled = _BAR_WIDTH * progress.done // progress.total
             line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")
         line.append("  " if progress.total else "…  ")
-    if run.last_metrics and not _is_loading(run):
+    if run.last_metrics and not run.progress.is_loading:
         line.append(remark_on_step(run.last_metrics), "italic")
     return line

@@ -44,9 +44,9 @@ class Workbench(Screen[None]):
 
     def on_mount(self) -> None:
         self.library.reload()
-        self.set_interval(_SECONDS_BETWEEN_LISTINGS, self._relist)
+        self.set_interval(_SECONDS_BETWEEN_LISTINGS, self.relist)
 
-    def _relist(self) -> None:
+    def relist(self) -> None:
         if self.library.display:
             self.library.reload()
 

@@ -169,7 +169,9 @@ def test_a_failing_reward_ends_a_headless_run_with_the_cause_and_can_be_mended(t
         "    return [1 / (2 - trainer_state.global_step)] * len(completions)\n"
     )
     toml, run = write_project(tmp_path / "project", chat_model, reward_code=code), tmp_path / "run"
-    assert "ZeroDivisionError" in tiller("run", toml, "--dir", run, status=1).stderr
+    errors = tiller("run", toml, "--dir", run, status=1).stderr
+    assert "ZeroDivisionError" in errors
+    assert "--reload-rewards" in errors
     [listed] = tiller.json("list")
     assert (listed["state"], listed["step"], "ZeroDivisionError" in listed["reason"]) == ("paused", 2, True)
     assert "[step 2, vowels] seen" in (run / "rewards.log").read_text()

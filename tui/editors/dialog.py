@@ -7,7 +7,6 @@ from textual.binding import Binding
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
-from engine.errors import InputError
 from engine.settings.keys import parse_value
 from sessions.messages import EditAnswered
 from sessions.revisions import Edit
@@ -54,11 +53,7 @@ class EditDialog(ModalScreen[None]):
     def action_apply(self) -> None:
         if self._is_waiting:
             return
-        try:
-            edit = self.typed_edit()
-        except InputError as error:
-            self.tell(str(error), "bold red")
-            return
+        edit = self.typed_edit()
         if not edit:
             self.dismiss()
             return
