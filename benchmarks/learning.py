@@ -29,7 +29,7 @@ def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
     groups = {name: bucket["groups"] for name, bucket in metrics[-1]["buckets"].items()}
     return {
         "seed": str(seed),
-        **{name: f"{before[name]:.2f} → {after[name]:.2f}" for name in before},
+        **{name: f"{before[name]:.3f} → {after[name]:.3f}" for name in before},
         "groups by bucket": ", ".join(f"{count / sum(groups.values()):.0%}" for count in groups.values()),
         "s/step": f"{median(row['seconds'] for row in metrics):.2f}",
         "whole run, s": f"{seconds:.0f}",
@@ -38,7 +38,8 @@ def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
 
 def _held_out(figures: Figures) -> dict[str, float]:
     passed = {f"pass@1 {name}": value for name, value in figures["pass_at_1"].items()}
-    return {"reward": figures["reward"], **figures["rewards"], "tokens": figures["length"], **passed}
+    errors = {f"held-out {name}": figures[name] for name in ("cer", "wer", "exact_match") if name in figures}
+    return {"reward": figures["reward"], **figures["rewards"], **errors, "tokens": figures["length"], **passed}
 
 
 def main() -> None:

@@ -39,6 +39,14 @@ class Printed(Event):
 
 
 @dataclass(frozen=True)
+class ImageShown(Event):
+    """A copy of an image, which the groups that follow refer to by `name`."""
+
+    name: str
+    content: bytes
+
+
+@dataclass(frozen=True)
 class GroupsUpdated(Event):
     """The unfinished step's groups as they stand: being written, written, or scored."""
 

@@ -24,7 +24,10 @@ class Rollout:
 
 @dataclass
 class Group:
-    """The completions of one prompt. `columns` is the rest of its row, which rewards may read."""
+    """The completions of one prompt. `columns` is the rest of its row, which rewards may read.
+
+    `images` names the copies that the session keeps of the prompt's images.
+    """
 
     step: int
     group: int
@@ -34,6 +37,7 @@ class Group:
     columns: dict[str, Any]
     rollouts: list[Rollout]
     reward_version: int = 0
+    images: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "rollouts": [vars(rollout) for rollout in self.rollouts]}

@@ -64,6 +64,9 @@ class Trainer(Protocol):
     def configure(self, settings: Settings) -> None:
         """Use these settings from the next step on. They differ in live settings only."""
 
+    def export(self, folder: Path) -> Figures:
+        """Write what has been learned to `folder`, check it by loading it back, and describe it."""
+
     def close(self) -> None: ...
 
 
@@ -74,11 +77,11 @@ def build_trainer(settings: Settings, control: Control) -> Trainer:
 
 
 def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
-    """Write what was learned to `folder`, check it by loading it back, and describe it. Needs no data."""
+    """As `Trainer.export`, from a stored state. Needs no data."""
+    from engine.models.choice import load_policy
     from engine.models.export import export_policy
-    from engine.models.policy import Policy
     from engine.training.optimizer import Optimizer
 
-    policy = Policy(settings, control)
+    policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
     Optimizer(policy).restore(state.arrays)
     return export_policy(policy, folder)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from engine.records import Group
 from engine.settings.declaration import Change
 from engine.settings.keys import Changes
 from engine.trainer import Control
@@ -30,6 +31,7 @@ def fork_session(parent: Session, step: int | None, folder: Path, changes: Chang
         write_folder(child.working_copy, child.reward_code())
         for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
             log.copy_through(step, copy.path)
+        _copy_images(parent, child)
         parent.checkpoints.copy_through(step, child.checkpoints)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
@@ -40,6 +42,14 @@ def fork_session(parent: Session, step: int | None, folder: Path, changes: Chang
     session = Session(folder)
     remember(session)
     return session
+
+
+def _copy_images(parent: Session, child: Session) -> None:
+    if parent.images_folder.is_dir():
+        child.images_folder.mkdir()
+        for path in {path for row in child.rollouts.rows() for path in parent.image_paths(Group.from_json(row))}:
+            if path.is_file():
+                shutil.copyfile(path, child.images_folder / path.name)
 
 
 def _check_data(session: Session, control: Control) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
 from engine.settings.loading import anchor, changed, read_document, validate
-from sessions.revisions import WORKING_COPY, Edit, collect_stored, stored_files
+from sessions.revisions import WORKING_COPY, Edit, assuming_images, collect_stored, stored_files
 from sessions.reward_code import collect, digest, under
 from sessions.session import Session
 
@@ -43,7 +43,8 @@ def changed_working_copy(session: Session) -> Offer:
 
 def hand_edits(session: Session) -> Edit:
     """How the session's own files differ from what the journal says is in force."""
-    written = validate(read_document(session.toml_path), str(session.toml_path))
+    document = assuming_images(read_document(session.toml_path), session.settings.data.images)
+    written = validate(document, str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
     wanted, in_force = changed(anchor(written, session.folder), kept).to_document(), session.settings.to_document()

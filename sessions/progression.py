@@ -28,10 +28,14 @@ class Progression:
 
     @property
     def is_finished(self) -> bool:
-        return self.steps_done >= self._session.settings.train.steps and not self._evaluation_due()
+        return self._has_trained and not self._evaluation_due() and not self._export_due()
+
+    @property
+    def _has_trained(self) -> bool:
+        return self.steps_done >= self._session.settings.train.steps
 
     def advance(self) -> bool:
-        """Load, evaluate or train, whichever is due. True if that completed a step."""
+        """Load, evaluate, export or train, whichever is due. True if that completed a step."""
         # Looking it up for each step is also what replays, after a crash, the edits made since the checkpoint.
         revision = self._session.revision_at(self.steps_done + 1)
         if self._trainer is None:
@@ -42,6 +46,9 @@ class Progression:
             self._configured = revision
         if self._evaluation_due():
             self._evaluate(self._trainer, revision)
+            return False
+        if self._export_due():
+            self._export(self._trainer)
             return False
         self._step(self._trainer, revision)
         return True
@@ -78,6 +85,15 @@ class Progression:
         train, step = self._session.revision_at(self.steps_done + 1).settings.train, self.steps_done
         is_scheduled = train.eval_every > 0 and (step % train.eval_every == 0 or step == train.steps)
         return is_scheduled and self._has_held_out and self._evaluated_step != step
+
+    def _export_due(self) -> bool:
+        return self._has_trained and self._session.settings.train.save_adapter and not self._session.has_saved_adapter()
+
+    def _export(self, trainer: Trainer) -> None:
+        self.checkpoint()
+        self._control.emit(Progress("saving the adapter"))
+        self._writer.save_adapter(trainer)
+        self._control.emit(Notice(f"Saved the adapter in {self._session.adapter_folder}."))
 
     def _evaluate(self, trainer: Trainer, revision: Revision) -> None:
         figures = trainer.evaluate(self._control)

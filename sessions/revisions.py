@@ -6,8 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
 from engine.settings import Settings
-from engine.settings.keys import Changes, differences
+from engine.settings.keys import Changes, Document, differences
 from engine.settings.loading import changed, validate
+from engine.settings.rewards import EDITABLE_FILES
 from presets import is_bundled
 from sessions.logs import Row
 from sessions.reward_code import Code, as_folder, collect, digest, under
@@ -42,7 +43,15 @@ class Revision:
     @classmethod
     def from_entry(cls, entry: Row, source: str) -> "Revision":
         origins = {name: Origin(**origin) for name, origin in entry["origins"].items()}
-        return cls(entry["step"], validate(entry["settings"], source), entry["reward_version"], origins)
+        # A session stored without this setting was trained on its rows' text alone, and must go on so.
+        settings = validate(assuming_images(entry["settings"], False), source)
+        return cls(entry["step"], settings, entry["reward_version"], origins)
+
+
+def assuming_images(document: Document, images: bool) -> Document:
+    """With that `data.images`, unless the document has its own."""
+    data = document.get("data")
+    return document | {"data": {"images": images} | data} if isinstance(data, dict) else document
 
 
 @dataclass(frozen=True)
@@ -146,7 +155,7 @@ def _adopt(settings: Settings, code: Code, origins: dict[str, Origin]) -> tuple[
         prefix = _prefix_for(path.parent, found, code, origins)
         name = str(prefix / path.name)
         code = code | under(prefix, found)
-        if not is_bundled(path):
+        if not is_bundled(path) and path not in EDITABLE_FILES.values():
             origins = origins | {name: Origin(file, digest(found))}
         moves[file] = WORKING_COPY + name
     return _with_files_moved(settings, moves), code, origins

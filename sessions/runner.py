@@ -8,7 +8,7 @@ import time
 import traceback
 
 from engine.errors import InputError, TillerError, explain
-from engine.events import Event, GroupsUpdated, Notice, Printed, Progress
+from engine.events import Event, GroupsUpdated, ImageShown, Notice, Printed, Progress
 from engine.records import Group
 from engine.trainer import Control, Interrupted
 from sessions.editing import CheckedEdit, check_edit, reopen
@@ -71,6 +71,9 @@ class Runner(Control):
         return not self._thread.is_alive()
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, ImageShown):
+            self._writer.keep_image(event)
+            return
         if isinstance(event, Printed):
             self._writer.append_printed(self._session.steps_done + 1, event)
         elif isinstance(event, GroupsUpdated) and all(each.finish for group in event.groups for each in group.rollouts):

@@ -40,6 +40,8 @@ class Session:
         self.toml_path = self.folder / "session.toml"
         self.lock_path = self.folder / ".lock"
         self.reward_log_path = self.folder / "rewards.log"
+        self.images_folder = self.folder / "images"
+        self.adapter_folder = self.folder / "adapter"
         self.working_copy = self.folder / WORKING_COPY
         self.journal = Log(self.folder / "journal.jsonl")
         self.metrics = StepLog(self.folder / "metrics.jsonl")
@@ -88,6 +90,15 @@ class Session:
 
     def groups(self, step: int) -> list[Group]:
         return [Group.from_json(row) for row in self.rollouts.at(step)]
+
+    def image_paths(self, group: Group) -> list[Path]:
+        """Always inside the session, whatever the log of someone else's says."""
+        return [self.images_folder / Path(name).name for name in group.images]
+
+    def has_saved_adapter(self) -> bool:
+        """Of the last step."""
+        steps = [entry["step"] for entry in self.entries if entry["event"] == "exported"]
+        return steps[-1:] == [self.steps_done]
 
     def metrics_with_evaluations(self) -> Iterator[Row]:
         evaluations = {row.pop("step"): row for row in self.evaluations.rows()}

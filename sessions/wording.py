@@ -7,6 +7,7 @@ from engine.records import Figures, Prompt
 
 # Control codes, marks that reorder or break lines, and lone surrogates. Line feeds pass.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ERROR_RATES = {"cer": "CER", "wer": "WER", "exact_match": "exact"}
 
 
 def printable(text: object) -> str:
@@ -32,7 +33,12 @@ def duration(seconds: float) -> str:
 
 def question(prompt: Prompt) -> str:
     """The turn that a completion replies to."""
-    return prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+    return prompt if isinstance(prompt, str) else content_text(prompt[-1]["content"])
+
+
+def content_text(content: Any) -> str:
+    """A message's text, with a mark in each image's place."""
+    return "".join(part.get("text", "[image] ") for part in content) if isinstance(content, list) else str(content)
 
 
 def named_figures(figures: dict[str, Any]) -> str:
@@ -40,8 +46,9 @@ def named_figures(figures: dict[str, Any]) -> str:
 
 
 def describe_evaluation(figures: Figures) -> str:
+    errors = "".join(f"  {name} {number(figures[key], '.3f')}" for key, name in _ERROR_RATES.items() if key in figures)
     return (
-        f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
+        f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])}){errors}"
         f"  pass@1: {named_figures(figures['pass_at_1']) or 'n/a'}"
     )
 

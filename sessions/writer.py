@@ -10,10 +10,10 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
-from engine.events import Printed
+from engine.events import ImageShown, Printed
 from engine.records import Figures, Group
 from engine.settings import Settings
-from engine.trainer import State
+from engine.trainer import State, Trainer
 from sessions.atomic import new_folder, sync, write_file
 from sessions.home import remember
 from sessions.revisions import Proposal, first_revision
@@ -125,6 +125,21 @@ class Writer:
     def append_printed(self, step: int, printed: Printed) -> None:
         with self.session.reward_log_path.open("a", encoding="utf-8") as log:
             log.writelines(f"[step {step}, {printed.reward}] {line}\n" for line in printed.text.splitlines())
+
+    def keep_image(self, image: ImageShown) -> None:
+        if not (path := self.session.images_folder / image.name).exists():
+            write_file(path, image.content)
+
+    def save_adapter(self, trainer: Trainer) -> None:
+        """An earlier one goes only once the new one is whole."""
+        folder = self.session.adapter_folder
+        fresh = folder.with_name(f"{folder.name}.new")
+        shutil.rmtree(fresh, ignore_errors=True)
+        with new_folder(fresh) as partial:
+            trainer.export(partial)
+        shutil.rmtree(folder, ignore_errors=True)
+        fresh.rename(folder)
+        self.record("exported", step=self.session.steps_done)
 
     def checkpoint(self, step: int, state: State) -> None:
         session = self.session

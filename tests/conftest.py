@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import engine  # noqa: F401 (loads OpenBLAS before any test module imports MLX)
 from tests.builders import write_model
+from tests.vision_builders import write_vision_model
 from tiller.cli import app
 
 
@@ -21,6 +22,12 @@ def private_home(tmp_path, monkeypatch):
 def chat_model(tmp_path_factory):
     """A random two-layer Llama with a character tokenizer and a chat template."""
     return write_model(tmp_path_factory.mktemp("chat-model"))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """A random model of SmolVLM's architecture."""
+    return write_vision_model(tmp_path_factory.mktemp("vision-model"))
 
 
 @pytest.fixture

@@ -1,14 +1,20 @@
 """A run's training and held-out examples."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 
-from engine.data import addition
+from PIL import Image
+
+from engine.data.images import without_pixels
+from engine.data.messages import with_image_places
+from engine.data.pixels import bounded
 from engine.data.shapes import Example, recognise
-from engine.data.sources import Rows, open_split
-from engine.data.text_formats import WrittenNumber
+from engine.data.sources import TASKS, Rows, open_split
+from engine.data.text_formats import Row, WrittenNumber
 from engine.errors import InputError
 from engine.randomness import stream
 from engine.records import Message, Prompt
@@ -17,27 +23,42 @@ from engine.trainer import Control
 
 MOST_BUCKETS = 100
 _MOST_HELD_OUT_BY_DEFAULT = 64
+_ROWS_THAT_SHOW_THE_SHAPE = 100
+# Decoding every image of a large data set would take minutes. Of the later ones only the header is checked.
+_ROWS_WITH_IMAGES_DECODED = 500
 
 
 class Examples:
     """The rows of one split. All are checked at once, and each is read when it is drawn."""
 
-    def __init__(self, rows: Rows, data: DataSettings, limit: int | None = None) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        data: DataSettings,
+        limit: int | None = None,
+        split: str = "train",
+        control: Control | None = None,
+    ) -> None:
         self._rows, self._data = rows, data
+        self._label = data.source if split == "train" else f"{data.source} ({split})"
         self.size = min(len(rows), limit or len(rows))
         if not self.size:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
         stated = getattr(rows, "column_names", None)
         self.column_names = stated or list(dict.fromkeys(name for row in rows for name in row))
-        self._shape = recognise(self.column_names, data)
+        self._shape = recognise(self.column_names, data, list(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE)))
+        self.has_images = False
         self.buckets: list[str | None] = []
         self.first_without_answer: int | None = None
         answer_types = set()
         for index, row in enumerate(islice(rows, self.size)):
-            try:
+            with self.naming_row(index):
                 example = self._shape.read(row)
-            except ValueError as error:
-                raise InputError(f"{data.source}, row {index + 1}: {error}. Mend or remove the row.") from error
+                for image in example.images:
+                    image.check(decode=index < _ROWS_WITH_IMAGES_DECODED)
+            self.has_images |= bool(example.images)
+            if control and example.images:
+                control.poll()
             self.buckets.append(example.bucket)
             answer_types.add(type(row.get(self._shape.answer or "")))
             if example.answer is None and self.first_without_answer is None:
@@ -51,18 +72,39 @@ class Examples:
         columns = {name: row.get(name) for name in self.column_names}
         if self._shape.answer and self._answers_as_text:
             columns[self._shape.answer] = example.answer
+        if self.has_images:
+            columns = without_pixels(columns) | self._image_paths(example, row)
         # These go to reward processes and logs as JSON, so dates and decimals become text.
         answer, columns = json.loads(json.dumps([example.answer, columns], default=str))
         return replace(example, answer=answer, columns=columns)
 
     def model_input(self, example: Example) -> Prompt:
-        """The example's prompt, with the system prompt that applies to it."""
+        """The example's prompt, with the system prompt that applies to it and the places of its images."""
         system = example.columns.get(self._shape.system or "") or self._data.system
-        prompt = example.prompt
+        prompt = with_image_places(example.prompt, len(example.images)) if example.images else example.prompt
         turns: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not system or turns[0]["role"] == "system":
             return prompt
         return [{"role": "system", "content": str(system)}, *turns]
+
+    def load_images(self, example: Example) -> list[Image.Image]:
+        """As the model is shown them. Raises ValueError, for `naming_row`."""
+        return [bounded(source.load(), self._data.max_pixels) for source in example.images]
+
+    @contextmanager
+    def naming_row(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise InputError(f"{self._label}, row {index + 1}: {error}. Mend or remove the row.") from error
+
+    def _image_paths(self, example: Example, row: Row) -> Row:
+        """The image column with whole paths, which a reward can open."""
+        name = self._shape.image
+        paths = [str(source.content) for source in example.images if isinstance(source.content, Path)]
+        if not name or not paths or len(paths) < len(example.images):
+            return {}
+        return {name: paths if isinstance(row.get(name), list) else paths[0]}
 
 
 @dataclass(frozen=True)
@@ -77,14 +119,18 @@ class Dataset:
     held_out: Selection
     bucket_order: list[str]
 
+    @property
+    def has_images(self) -> bool:
+        return self.train.examples.has_images or self.held_out.examples.has_images
+
 
 def load_dataset(data: DataSettings, control: Control) -> Dataset:
-    examples = Examples(open_split(data, data.split, control), data, data.limit)
+    examples = Examples(open_split(data, data.split, control), data, data.limit, data.split, control)
     eval_split = data.eval_split
-    if data.source == addition.NAME and data.holdout is None:
+    if data.source in TASKS and data.holdout is None:
         eval_split = eval_split or "test"
     if eval_split:
-        others = Examples(open_split(data, eval_split, control), data)
+        others = Examples(open_split(data, eval_split, control), data, None, eval_split, control)
         train, held_out = (
             Selection(examples, [*range(examples.size)]),
             Selection(others, [*range(others.size)]),

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.data import addition
+from engine.data import addition, formulas
+from engine.data.image_folders import image_folder_splits
 from engine.data.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, read_csv_rows, read_json_rows
 from engine.errors import InputError
 from engine.events import Progress
@@ -13,16 +14,19 @@ from engine.settings import DataSettings
 from engine.trainer import Control
 
 Rows = Sequence[Row]
+TASKS = {addition.NAME: addition.splits, formulas.NAME: formulas.splits}
 
 
 def open_split(data: DataSettings, split: str, control: Control) -> Rows:
-    if data.source == addition.NAME:
-        return _sliced(addition.splits(), split, data.source)
+    if data.source in TASKS:
+        return _sliced(TASKS[data.source](), split, data.source)
     path = Path(data.source)
     if path.is_absolute() and not path.exists():
         raise InputError(f"data.source: {path} does not exist. Check the path.")
     if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
         return _sliced({"train": _read_text_file(path)}, split, data.source)
+    if path.is_absolute() and path.is_dir() and data.images and (splits := image_folder_splits(path)):
+        return _sliced(splits, split, data.source)
     progress = Progress(f"loading {path.name if path.is_absolute() else data.source}")
     return in_background(lambda: _open_with_datasets(data, split), lambda: progress, control)
 
@@ -48,14 +52,29 @@ def _open_with_datasets(data: DataSettings, split: str) -> Rows:
         if builder.name in ("csv", "json"):
             return _sliced(_text_splits(builder, split, data.source), split, data.source)
         builder.download_and_prepare()
-        rows: Rows = builder.as_dataset(split=split)
+        dataset = builder.as_dataset(split=split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         if isinstance(error, OSError) and not path.is_absolute():
             raise unreachable("data.source", data.source, error) from error
         raise InputError(
             f"{data.source}: {error.__cause__ or error}\nCheck data.source, data.subset and data.split."
         ) from error
+    _leave_images_encoded(dataset.info.features)
+    rows: Rows = dataset
     return rows
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """Decoding here would open every image of every row that is read, and fail without naming the row."""
+    import datasets
+
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for each in feature.values():
+            _leave_images_encoded(each)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
 
 
 def _text_splits(builder: Any, split: str, source: str) -> dict[str, list[Row]]:

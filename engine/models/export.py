@@ -1,4 +1,4 @@
-"""Writes a policy as mlx-lm reads it, and proves it by loading it back."""
+"""Writes a policy as mlx-lm or mlx-vlm reads it, and proves it by loading it back."""
 
 import json
 import os
@@ -8,11 +8,9 @@ from pathlib import Path
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
-from mlx_lm.tuner.utils import load_adapters
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, save_config
 
 from engine.errors import TillerError
-from engine.models.loading import load_network
 from engine.models.policy import Policy
 from engine.records import Figures
 
@@ -26,27 +24,27 @@ def export_policy(policy: Policy, folder: Path) -> Figures:
     is_whole_model = not settings.lora.rank
     # Full weights were unpacked for training, and no longer fit a quantised base.
     is_adapter = not (is_whole_model and "quantization" in policy.config)
-    reloaded = []
     if is_whole_model:
         _write_model(policy, folder)
-        reloaded.append(load_network(folder, settings.model)[0])
     if is_adapter:
         if is_whole_model:
             _link_or_copy(folder / "model.safetensors", adapter_file)
         else:
-            mx.save_safetensors(str(adapter_file), policy.weights())
+            mx.save_safetensors(str(adapter_file), policy.adapter_weights())
         config = {"model": settings.model.name, **policy.adapter_config}
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-        reloaded.append(load_adapters(load_network(policy.folder, settings.model)[0], str(folder)))
 
+    # Only now that the folder is complete, since one file can change how another loads.
+    ways_to_load = [(folder, None)] * is_whole_model + [(policy.folder, folder)] * is_adapter
     trained = _logits(policy.network, policy)
-    difference = max(_largest(_logits(network, policy) - trained) for network in reloaded)
+    difference = max(_largest(_logits(policy.load_plainly(*way), policy) - trained) for way in ways_to_load)
     if not difference <= _RELATIVE_TOLERANCE * _largest(trained):
         raise TillerError(f"Loaded back, the export's logits differ from the policy's by {difference:.3g}.")
     with policy.as_reference():
         change = _largest(_logits(policy.network, policy) - trained)
     return {
         "base_model": settings.model.name,
+        "library": policy.library,
         "adapter": is_adapter,
         "whole_model": is_whole_model,
         "reload_difference": difference,
@@ -60,9 +58,12 @@ def _write_model(policy: Policy, folder: Path) -> None:
             if ".safetensors" not in file.name and file.name != "adapter_config.json":
                 shutil.copyfile(file, folder / file.name)
     config = {key: value for key, value in policy.config.items() if not key.startswith("quantization")}
-    save_config(config, folder / "config.json")
+    save_config(config, folder / "config.json", keep_vision_config=policy.library == "mlx-vlm")
     weights = dict(tree_flatten(policy.network.parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, metadata={"format": "mlx"})
+    # Without an index, mlx-vlm takes every safetensors file in the folder for a part of the model.
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -74,7 +75,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 def _logits(network: nn.Module, policy: Policy) -> mx.array:
     network.eval()
-    logits: mx.array = network(mx.array([policy.sample_tokens])).astype(mx.float32)
+    logits = policy.probe_logits(network).astype(mx.float32)
     mx.eval(logits)
     return logits
 

@@ -30,7 +30,7 @@ def model_folder(name: str, control: Control) -> Path:
     folder = Path(name) if Path(name).is_absolute() else download_model(name, DEFAULT_ALLOW_PATTERNS, control)
     if not (folder / "config.json").is_file():
         problem = "has no config.json" if folder.exists() else "does not exist"
-        raise InputError(f"model.name: {name} {problem}. Give a hub id, or a folder that mlx-lm loads.")
+        raise InputError(f"model.name: {name} {problem}. Give a hub id, or a folder that mlx-lm or mlx-vlm loads.")
     return folder
 
 
@@ -39,11 +39,18 @@ def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict
     try:
         network, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        hint = " (the setting is model.trust_remote_code)" if "trust_remote_code" in str(error) else ""
-        raise InputError(f"model.name: mlx-lm cannot load {settings.name}: {error!s:.400}{hint}") from error
+        raise unloadable("mlx-lm", settings, error) from error
     if dtype := compute_dtype(settings.dtype):
         network.set_dtype(dtype)
     return network, config
+
+
+def unloadable(library: str, settings: ModelSettings, error: Exception) -> InputError:
+    return InputError(f"model.name: {library} cannot load {settings.name}: {error!s:.400}{remote_code_hint(error)}")
+
+
+def remote_code_hint(error: Exception) -> str:
+    return " (the setting is model.trust_remote_code)" if "trust_remote_code" in str(error) else ""
 
 
 def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
@@ -66,17 +73,21 @@ def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
     if not lora.rank:
         network = dequantize_model(network)  # Packed integers have no gradient.
     # Training must score the very policy that sampled.
-    network.apply_to_modules(_disable_dropout)
+    network.apply_to_modules(disable_dropout)
     network.eval()
     mx.eval(network.parameters())
     return LoadedModel(network, config, adapter_config)
 
 
-def _start_from_adapter(network: nn.Module, folder: Path, lora: LoraSettings) -> dict[str, Any]:
-    config = read_adapter_config(folder)
+def check_adapter_shape(config: dict[str, Any], folder: Path, lora: LoraSettings) -> None:
     for key, value in adapter_shape(config).items():
         if not math.isclose(getattr(lora, key), value):
             raise InputError(f"lora.{key}: the adapter in {folder} has {value:g}. Set it to that, or unset it.")
+
+
+def _start_from_adapter(network: nn.Module, folder: Path, lora: LoraSettings) -> dict[str, Any]:
+    config = read_adapter_config(folder)
+    check_adapter_shape(config, folder, lora)
     try:
         load_adapters(network, str(folder))
     except (OSError, ValueError, RuntimeError, AttributeError, KeyError) as error:
@@ -84,7 +95,7 @@ def _start_from_adapter(network: nn.Module, folder: Path, lora: LoraSettings) ->
     return {key: config[key] for key in ("fine_tune_type", "num_layers", "lora_parameters") if key in config}
 
 
-def _disable_dropout(_: str, module: nn.Module) -> None:
+def disable_dropout(_: str, module: nn.Module) -> None:
     dropouts = {name: nn.Identity() for name, child in module.items() if isinstance(child, nn.Dropout)}
     for name, identity in dropouts.items():
         module[name] = identity

@@ -18,7 +18,7 @@ def shared_prompt_logprobs(
     cache = shared_prompt_cache(network, prompts, copies, room=targets_BT.shape[1])
     last_B1 = mx.repeat(mx.array([prompt[-1:] for prompt in prompts]), copies, axis=0)
     logits_BTV = network(mx.concatenate([last_B1, targets_BT[:, :-1]], axis=1), cache=cache)
-    return _token_logprobs(logits_BTV, targets_BT, temperature)
+    return token_logprobs(logits_BTV, targets_BT, temperature)
 
 
 def plain_logprobs(
@@ -32,11 +32,11 @@ def plain_logprobs(
     for index, prompt in enumerate(prompts):
         targets = targets_BT[index * copies : (index + 1) * copies]
         inputs = mx.concatenate([mx.array([prompt] * copies), targets[:, :-1]], axis=1)
-        rows.append(_token_logprobs(network(inputs)[:, -width:], targets, temperature))
+        rows.append(token_logprobs(network(inputs)[:, -width:], targets, temperature))
     return mx.concatenate(rows)
 
 
-def _token_logprobs(logits_BTV: mx.array, targets_BT: mx.array, temperature: float) -> mx.array:
+def token_logprobs(logits_BTV: mx.array, targets_BT: mx.array, temperature: float) -> mx.array:
     logits_BTV = logits_BTV.astype(mx.float32) / temperature
     chosen_BT = mx.take_along_axis(logits_BTV, targets_BT[..., None], axis=-1)[..., 0]
     return chosen_BT - mx.logsumexp(logits_BTV, axis=-1)

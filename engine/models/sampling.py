@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
 
 from engine.errors import TillerError
+from engine.models.decoders import Decoder
 from engine.models.policy import Policy
-from engine.models.shared_prompt import Cache, shared_prompt_cache
 from engine.randomness import Key, stream
 from engine.records import Finish
 
@@ -40,34 +40,27 @@ def decode(
     between_tokens: Callable[[], None],
 ) -> None:
     """Write `samples`, an equal number in a row for each prompt, up to an end token or `limit` tokens."""
-    copies = len(samples) // len(prompts)
-    if policy.shares_prompts:
-        cache = shared_prompt_cache(policy.network, prompts, copies, room=min(limit, _RESERVED_TOKENS))
-        inputs = mx.repeat(mx.array([prompt[-1:] for prompt in prompts]), copies, axis=0)
-        _decode_batch(policy, cache, inputs, samples, temperature, limit, between_tokens)
-        return
-    for index, prompt in enumerate(prompts):
-        group = samples[index * copies : (index + 1) * copies]
-        cache = make_prompt_cache(policy.network)
-        _decode_batch(policy, cache, mx.array([prompt] * copies), group, temperature, limit, between_tokens)
+    waiting = iter(samples)
+    for decoder in policy.decoders(prompts, len(samples) // len(prompts), min(limit, _RESERVED_TOKENS), between_tokens):
+        _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), temperature, limit, between_tokens)
 
 
 def _decode_batch(
     policy: Policy,
-    cache: Cache,
-    inputs: mx.array,
+    decoder: Decoder,
     batch: list[Sample],
     temperature: float,
     limit: int,
     between_tokens: Callable[[], None],
 ) -> None:
     uniforms = mx.array(np.stack([stream(*sample.key).random((limit, 2), np.float32) for sample in batch]))
+    tokens_B = None
     for position in range(limit):
         between_tokens()
-        logits_BV = policy.network(inputs, cache=cache)[:, -1]
-        drawn = draw_tokens(logits_BV, temperature, uniforms[:, position])
+        logits_BV = decoder.first_logits() if tokens_B is None else decoder.next_logits(tokens_B)
+        drawn = draw_tokens(policy.allowed(logits_BV), temperature, uniforms[:, position])
         # Evaluating the cache too keeps its graph, and Metal's count of live buffers, from growing.
-        mx.eval(drawn, [layer.state for layer in cache])
+        mx.eval(drawn, [layer.state for layer in decoder.cache])
         columns: list[Any] = [array.tolist() for array in drawn]
         for sample, token, logprob, entropy in zip(batch, *columns, strict=True):
             if sample.finish is None:
@@ -75,12 +68,11 @@ def _decode_batch(
         unfinished = [row for row, sample in enumerate(batch) if sample.finish is None]
         if not unfinished:
             return
-        inputs = drawn[0][:, None]
-        if policy.shares_prompts and len(unfinished) <= (1 - _FINISHED_SHARE_TO_DROP) * len(batch):
+        tokens_B = drawn[0]
+        if decoder.can_drop_rows and len(unfinished) <= (1 - _FINISHED_SHARE_TO_DROP) * len(batch):
             kept = mx.array(unfinished)
-            for layer in cache:
-                layer.filter(kept)
-            batch, inputs, uniforms = [batch[row] for row in unfinished], inputs[kept], uniforms[kept]
+            decoder.keep(kept)
+            batch, tokens_B, uniforms = [batch[row] for row in unfinished], tokens_B[kept], uniforms[kept]
 
 
 def _append(sample: Sample, token: int, logprob: float, entropy: float, end_tokens: set[int], limit: int) -> None:

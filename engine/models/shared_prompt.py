@@ -37,11 +37,14 @@ def shared_prompt_cache(network: nn.Module, prompts: list[list[int]], copies: in
         network(inputs, cache=cache)
         for layer in cache:
             layer.finalize()
+    repeat_rows(cache, copies)
+    return cache
 
+
+def repeat_rows(cache: Cache, copies: int) -> None:
     def repeat(part: Any) -> Any:
         # Unlike indexing, whose gradient a GPU adds up in no fixed order, this is reproducible.
         return mx.repeat(part, copies, axis=0) if isinstance(part, mx.array) else part
 
     for layer in cache:
         layer.state = tree_map(repeat, layer.state)
-    return cache

@@ -9,6 +9,8 @@ from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs
 # In mean log-probability. Half precision alone moves it by hundredths; a wrong mask or position by more.
 _TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 0.25
+# What a model's code raises when it is called in a way that it does not support.
+MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, AssertionError)
 
 
 def why_prompts_cannot_be_shared(network: nn.Module, tokens: list[int]) -> str | None:
@@ -20,15 +22,18 @@ def why_prompts_cannot_be_shared(network: nn.Module, tokens: list[int]) -> str |
         return shared_prompt_logprobs(network, prompts, completions, 1.0)
 
     try:
-        difference = mx.abs(shared() - plain_logprobs(network, prompts, completions, 1.0)).mean().item()
+        difference = float(mx.abs(shared() - plain_logprobs(network, prompts, completions, 1.0)).mean())
         network.train()
         # Building the gradient's graph finds an operation that has none. It need not be evaluated.
         nn.value_and_grad(network, lambda: shared().sum())()
-    except (AttributeError, TypeError, ValueError, RuntimeError, IndexError, NotImplementedError) as error:
+    except MODEL_ERRORS as error:
         return f"{type(error).__name__}: {error}"
     finally:
         network.eval()
+    return why_too_far(network, difference)
+
+
+def why_too_far(network: nn.Module, difference: float) -> str | None:
     dtypes = {weight.dtype for weight in dict(tree_flatten(network.parameters())).values()}
     tolerance = _HALF_PRECISION_TOLERANCE if dtypes & {mx.float16, mx.bfloat16} else _TOLERANCE
-    assert isinstance(difference, float)
     return None if difference <= tolerance else f"its log-probabilities moved by {difference:.2g}."

@@ -1,6 +1,6 @@
 """The built-in rewards. Each is `f(response, ground_truth) -> float` in 0..1."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -27,9 +27,19 @@ def exact_match_reward(response: str, ground_truth: str, case_sensitive: bool = 
     return float(response.strip() == ground_truth.strip())
 
 
+def error_rate(response: Sequence[str], answer: Sequence[str]) -> float:
+    """The edit distance over the answer's length, in characters or in words. An empty answer counts as 1 long."""
+    return Levenshtein.distance(response, answer) / max(len(answer), 1)
+
+
 def cer_reward(response: str, ground_truth: str) -> float:
     """`max(0, 1 − CER)`, where CER is the edit distance over the answer's length."""
-    return max(0.0, 1 - Levenshtein.distance(response, ground_truth) / max(len(ground_truth), 1))
+    return max(0.0, 1 - error_rate(response, ground_truth))
+
+
+def combined_ocr_reward(response: str, ground_truth: str, case_sensitive: bool = False) -> float:
+    """`0.7·cer + 0.3·exact_match`."""
+    return 0.7 * cer_reward(response, ground_truth) + 0.3 * exact_match_reward(response, ground_truth, case_sensitive)
 
 
 def final_number(text: str) -> Fraction | None:
@@ -79,6 +89,7 @@ def built_in(reward: RewardSettings) -> Callable[[str, Any], float | None]:
     comparisons: dict[str, Callable[[str, str], float]] = {
         "exact_match": partial(exact_match_reward, case_sensitive=bool(reward.case_sensitive)),
         "cer": cer_reward,
+        "ocr_combined": partial(combined_ocr_reward, case_sensitive=bool(reward.case_sensitive)),
         "final_number": final_number_reward,
     }
     return partial(_best_of_answers, comparisons[reward.callee])

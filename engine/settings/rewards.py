@@ -1,6 +1,7 @@
 """One `[[rewards]]` entry."""
 
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import regex
 from pydantic import model_validator
@@ -12,10 +13,16 @@ from engine.settings.declaration import Table, setting
 BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "exact_match": ("case_sensitive",),
     "cer": (),
+    "ocr_combined": ("case_sensitive",),
     "final_number": (),
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
 }
+# Rewards that come as a file, which a session copies so that it can be edited.
+EDITABLE_FILES = {"latex": Path(__file__).resolve().parents[1] / "rewards" / "editable" / "latex.py"}
+READY_MADE = [*BUILT_IN_OPTIONS, *EDITABLE_FILES]
+# Where one of these scores a run, its completions are transcriptions, to be compared character by character.
+TRANSCRIPTION_REWARDS = ("cer", "ocr_combined", "latex")
 
 
 class RewardSettings(Table):
@@ -33,7 +40,9 @@ class RewardSettings(Table):
         None, "Extra files", "附带文件", "Patterns for data files beside `file` that the function reads."
     )
     timeout: float = setting(30.0, "Time limit", "时间限制", "Seconds that one call may take.", gt=0)
-    case_sensitive: bool | None = setting(None, "Keep case", "区分大小写", "`exact_match`: tell `a` from `A`.")
+    case_sensitive: bool | None = setting(
+        None, "Keep case", "区分大小写", "`exact_match`, `ocr_combined`: tell `a` from `A`."
+    )
     pattern: str | None = setting(None, "Pattern", "正则表达式", "`regex`: what the completion must contain.")
     min_length: int | None = setting(
         None, "Shortest", "最短长度", "`length`: the fewest characters that score 1. Unset, 1.", ge=0
@@ -48,23 +57,31 @@ class RewardSettings(Table):
 
     @property
     def needs_answer(self) -> bool:
-        return self.file is None and self.callee in ("exact_match", "cer", "final_number")
+        return self.file is None and self.callee in ("exact_match", "cer", "ocr_combined", "final_number")
 
     @property
     def length_range(self) -> tuple[int, int]:
         return 1 if self.min_length is None else self.min_length, self.max_length or 100
 
+    @model_validator(mode="before")
+    @classmethod
+    def _find_editable_file(cls, written: Any) -> Any:
+        if isinstance(written, dict) and written.get("file") is None:
+            file = EDITABLE_FILES.get(str(written.get("function") or written.get("name")))
+            return written | {"file": str(file)} if file else written
+        return written
+
     @model_validator(mode="after")
     def _check_options(self) -> Self:
         if self.file is None and self.callee not in BUILT_IN_OPTIONS:
             raise ValueError(
-                f"there is no built-in '{self.callee}' (nearest: '{nearest(self.callee, BUILT_IN_OPTIONS)}'). "
-                f"Use one of {', '.join(BUILT_IN_OPTIONS)}, or set `file` to the Python file that defines it"
+                f"there is no built-in '{self.callee}' (nearest: '{nearest(self.callee, READY_MADE)}'). "
+                f"Use one of {', '.join(READY_MADE)}, or set `file` to the Python file that defines it"
             )
         built_in = None if self.file else self.callee
         for owner, options in BUILT_IN_OPTIONS.items():
             for option in options:
-                if owner != built_in and getattr(self, option) is not None:
+                if option not in BUILT_IN_OPTIONS.get(built_in or "", ()) and getattr(self, option) is not None:
                     raise ValueError(f"`{option}` applies to the built-in '{owner}' only. Remove it")
         if built_in == "regex":
             self._check_pattern()

@@ -17,12 +17,12 @@ Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in
 class ModelSettings(Table):
     change: ClassVar[Change] = Change.NEW_RUN
 
-    name: str = setting(..., "Model", "模型", "A hub id, or a folder that mlx-lm loads.", min_length=1)
+    name: str = setting(..., "Model", "模型", "A hub id, or a folder that mlx-lm or mlx-vlm loads.", min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "Precision", "精度", "`auto` is the checkpoint's own on a GPU and float32 on a CPU."
     )
     adapter: str | None = setting(
-        None, "Adapter", "适配器", "An mlx-lm adapter folder to start from. It is the KL reference too."
+        None, "Adapter", "适配器", "An adapter folder to start from. It is the KL reference too."
     )
     trust_remote_code: bool = setting(
         False, "Trust model code", "信任模型代码", "Allow Python that comes with the model to run."
@@ -34,13 +34,23 @@ class LoraSettings(Table):
 
     rank: int = setting(16, "Rank", "秩", "On every linear layer of the blocks. 0 trains all weights.", ge=0)
     alpha: float = setting(16.0, "Alpha", "缩放系数", "The adapter's scale is `alpha / rank`.", gt=0)
-    vision: bool = setting(False, "Vision layers", "视觉层", "Adapt vision layers too. Text models have none.")
+    language: bool = setting(True, "Language layers", "语言层", "Train the language layers.")
+    vision: bool = setting(
+        False, "Vision layers", "视觉层", "Train the vision tower and its projector. Text models have none."
+    )
+
+    @model_validator(mode="after")
+    def _check_something_trains(self) -> Self:
+        if not (self.language or self.vision):
+            raise ValueError("`language` and `vision` are both false, so nothing would train. Set one to true")
+        return self
 
 
 class Columns(Table):
     change: ClassVar[Change] = Change.FORK
 
     prompt: Name | None = setting(None, "Prompt column", "提示列", "Holds the prompt, as text or messages.")
+    image: Name | None = setting(None, "Image column", "图像列", "Holds an image or its path, or a list of them.")
     answer: Name | None = setting(None, "Answer column", "答案列", "Holds what rewards compare with.")
     bucket: Name | None = setting(None, "Bucket column", "分桶列", "Its values are the curriculum's buckets.")
 
@@ -52,7 +62,7 @@ class DataSettings(Table):
         ...,
         "Source",
         "数据来源",
-        "A file, a data set folder, a hub id, or the task `addition`.",
+        "A file, a data set or image folder, a hub id, or the task `addition` or `formulas`.",
         min_length=1,
     )
     subset: str | None = setting(None, "Subset", "子集", "The configuration of a hub data set that has several.")
@@ -76,6 +86,15 @@ class DataSettings(Table):
     )
     max_prompt_length: int = setting(
         2048, "Prompt limit", "最大提示长度", "Rows with more prompt tokens are skipped and counted.", ge=1
+    )
+    images: bool = setting(
+        True, "Images", "使用图像", "Show the rows' images to the model. Off, it gets their text alone."
+    )
+    image_splitting: bool = setting(
+        True, "Split images", "图像切分", "Let a model that cuts images into tiles do so. Off is several times faster."
+    )
+    max_pixels: int | None = setting(
+        None, "Image limit", "最大像素数", "Larger images are shrunk to this width × height.", ge=1024
     )
     columns: Columns = Columns()
 
@@ -105,6 +124,12 @@ class TrainSettings(Table):
         "微批词元数",
         "Tokens in one backward pass. Lower it to save memory.",
         ge=1,
+    )
+    image_cache_mb: int = setting(
+        1024, "Image cache", "图像缓存", "Megabytes of a frozen vision tower's features to keep for later steps.", ge=0
+    )
+    save_adapter: bool = setting(
+        False, "Save adapter", "保存适配器", "When the run finishes, export it to the session's `adapter` folder."
     )
     checkpoint_every: int = setting(
         20,

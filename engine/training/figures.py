@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from statistics import fmean
 
 from engine.records import Figures, Group, Rollout
+from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
+from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
 
 
 def rollout_figures(groups: list[Group]) -> Figures:
@@ -15,6 +17,22 @@ def rollout_figures(groups: list[Group]) -> Figures:
         "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),
         "unscored_fraction": fmean(set(rollout.rewards.values()) == {None} for rollout in rollouts),
     }
+
+
+def transcription_figures(groups: list[Group], rewards: list[RewardSettings], has_images: bool) -> Figures:
+    """`cer`, `wer` and `exact_match`, for a run that reads images or is rewarded for its characters."""
+    if not has_images and not any(reward.callee in TRANSCRIPTION_REWARDS for reward in rewards):
+        return {}
+    pairs = [
+        (rollout.completion, answer)
+        for group in groups
+        for rollout in group.rollouts
+        if (answer := closest_answer(rollout.completion, group.answer)) is not None
+    ]
+    if not pairs:
+        return {}
+    completions, answers = zip(*pairs, strict=True)
+    return compute_ocr_metrics(completions, answers, any(reward.case_sensitive for reward in rewards))
 
 
 def tied_fraction(groups: list[Group]) -> float:

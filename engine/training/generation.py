@@ -3,9 +3,12 @@
 import time
 from dataclasses import dataclass
 
+from PIL import Image
+
 from engine.data.examples import Examples
+from engine.data.previews import preview
 from engine.data.shapes import Example
-from engine.events import GroupsUpdated, Progress
+from engine.events import GroupsUpdated, ImageShown, Progress
 from engine.models.chat import EncodedPrompt
 from engine.models.policy import Policy
 from engine.models.sampling import Sample, decode
@@ -24,6 +27,7 @@ class Task:
     example: Example
     prompt: EncodedPrompt
     key: Key
+    images: tuple[Image.Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,11 @@ class Generation:
 def prepare_task(policy: Policy, examples: Examples, index: int, key: Key) -> Task | None:
     """None if the prompt is too long, or has no tokens. Cutting it would change the question."""
     example = examples[index]
-    prompt = policy.chat.encode(examples.model_input(example))
+    with examples.naming_row(index):
+        images = examples.load_images(example)
+        prompt = policy.chat.encode(examples.model_input(example), images)
     fits = 0 < len(prompt.token_ids) <= policy.settings.data.max_prompt_length
-    return Task(example, prompt, key) if fits else None
+    return Task(example, prompt, key, tuple(images)) if fits else None
 
 
 def generate(
@@ -53,10 +59,13 @@ def generate(
 ) -> Generation:
     by_task = [[Sample((*task.key, index)) for index in range(copies)] for task in tasks]
     samples = [sample for group in by_task for sample in group]
-    next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+    image_names = [_show_images(task, control) if streamed else [] for task in tasks]
+    # An image is slow to read, and can be on screen meanwhile.
+    next_update = time.monotonic() + (0 if any(image_names) else _SECONDS_BETWEEN_UPDATES)
 
     def groups() -> list[Group]:
-        return [_group(policy, step, number, *pair) for number, pair in enumerate(zip(tasks, by_task, strict=True))]
+        parts = zip(tasks, by_task, image_names, strict=True)
+        return [_group(policy, step, number, *each) for number, each in enumerate(parts)]
 
     def between_tokens() -> None:
         nonlocal next_update
@@ -71,10 +80,17 @@ def generate(
     return Generation(groups(), sum(sample.summed_entropy for sample in samples) / tokens)
 
 
-def _group(policy: Policy, step: int, number: int, task: Task, samples: list[Sample]) -> Group:
+def _show_images(task: Task, control: Control) -> list[str]:
+    shown = [ImageShown(*preview(image)) for image in task.images]
+    for event in shown:
+        control.emit(event)
+    return [event.name for event in shown]
+
+
+def _group(policy: Policy, step: int, number: int, task: Task, samples: list[Sample], images: list[str]) -> Group:
     rollouts = [
         Rollout(policy.chat.decode(task.prompt, each.token_ids), [*each.token_ids], [*each.logprobs], each.finish)
         for each in samples
     ]
     example = task.example
-    return Group(step, number, example.prompt, example.answer, example.bucket, example.columns, rollouts)
+    return Group(step, number, example.prompt, example.answer, example.bucket, example.columns, rollouts, images=images)

@@ -1,20 +1,26 @@
 """The trainer of `grpo`, `gspo`, `dapo` and `dr_grpo`."""
 
+from itertools import islice
+from pathlib import Path
+
 import mlx.core as mx
 
 from engine.data.examples import load_dataset
 from engine.data.feed import Feed
 from engine.errors import InputError, RewardError
 from engine.events import GroupsUpdated, Notice, Progress
-from engine.models.policy import Policy
+from engine.models.choice import load_policy
+from engine.models.export import export_policy
 from engine.records import Figures, Group, StepResult
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.trainer import Control, State
-from engine.training.figures import pass_at_1, rollout_figures, tied_fraction
+from engine.training.figures import pass_at_1, rollout_figures, tied_fraction, transcription_figures
 from engine.training.generation import Task, generate, prepare_task
 from engine.training.optimizer import Optimizer, learning_rate
 from engine.training.update import learn
+
+_SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
 
 
 class GroupTrainer:
@@ -28,7 +34,7 @@ class GroupTrainer:
             self._feed = Feed(self._dataset, settings.seed, settings.curriculum)
             self._check_answers(settings)
             self._load_rewards(control)
-            self.policy = Policy(settings, control)
+            self.policy = load_policy(settings, control, self._dataset.has_images)
         except BaseException:
             self.close()
             raise
@@ -70,21 +76,19 @@ class GroupTrainer:
     def evaluate(self, control: Control) -> Figures | None:
         settings, train, held_out = self._settings, self._settings.train, self._dataset.held_out
         # The keys leave out the step, so evaluations differ by the policy and not by luck.
-        prepared = [
+        prepared = (
             prepare_task(self.policy, held_out.examples, index, (settings.seed, "evaluation", index))
             for index in held_out.indices
-        ]
-        tasks = [task for task in prepared if task]
-        if not tasks:
-            return None
+        )
+        tasks = filter(None, prepared)  # A batch at a time, since each holds its pixels.
         temperature = settings.method.temperature if train.eval_temperature is None else train.eval_temperature
         at_once = max(1, train.batch_size * settings.method.num_generations // train.eval_samples)
         groups: list[Group] = []
-        for start in range(0, len(tasks), at_once):
-            control.emit(Progress("evaluating", start, len(tasks)))
+        while batch := list(islice(tasks, at_once)):
+            control.emit(Progress("evaluating", len(groups), len(held_out.indices)))
             written = generate(
                 self.policy,
-                tasks[start : start + at_once],
+                batch,
                 control,
                 step=self._steps_done,
                 copies=train.eval_samples,
@@ -93,14 +97,18 @@ class GroupTrainer:
                 streamed=False,
             )
             groups += self._scorer.score(written.groups, control)
+        if not groups:
+            return None
         return rollout_figures(groups) | {
+            **transcription_figures(groups, settings.rewards, self._dataset.has_images),
             "pass_at_1": pass_at_1(groups, self._dataset.bucket_order, self._scorer.success),
-            "rows": len(tasks),
-            "skipped_rows": len(prepared) - len(tasks),
+            "rows": len(groups),
+            "skipped_rows": len(held_out.indices) - len(groups),
         }
 
     def state(self) -> State:
-        return State(self._optimizer.state(), {"step": self._steps_done, "feed": self._feed.state()})
+        values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
+        return State(self._optimizer.state(), values)
 
     def restore(self, state: State) -> None:
         self._optimizer.restore(state.arrays)
@@ -111,7 +119,11 @@ class GroupTrainer:
         self._check_answers(settings)
         self._feed.configure(settings.curriculum)
         self._scorer.configure(settings)
+        self.policy.configure(settings)
         self._settings = settings
+
+    def export(self, folder: Path) -> Figures:
+        return export_policy(self.policy, folder)
 
     def close(self) -> None:
         self._scorer.close()
@@ -129,9 +141,10 @@ class GroupTrainer:
                     break
                 skipped += 1
             else:
+                otherwise = _SMALLER_IMAGES if examples.has_images else ""
                 raise InputError(
                     f"data.max_prompt_length: no prompt to draw from in {settings.data.source} fits in "
-                    f"{settings.data.max_prompt_length} tokens. Raise it."
+                    f"{settings.data.max_prompt_length} tokens. Raise it{otherwise}."
                 )
         if skipped:
             control.emit(Notice("Rows longer than data.max_prompt_length are skipped, and counted in skipped_rows."))

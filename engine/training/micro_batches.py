@@ -28,7 +28,9 @@ class MicroBatch:
         return self.per_token([[1.0] * len(completion) for completion in self.completions])
 
 
-def plan_micro_batches(groups: list[tuple[list[int], list[Rollout]]], budget: int) -> list[MicroBatch]:
+def plan_micro_batches(
+    groups: list[tuple[list[int], list[Rollout]]], budget: int, most_prompts: int | None = None
+) -> list[MicroBatch]:
     """Pack whole groups of like length up to `budget` tokens, padding included.
 
     A group is divided, and its prompt run again, only if it does not fit on its own.
@@ -44,7 +46,7 @@ def plan_micro_batches(groups: list[tuple[list[int], list[Rollout]]], budget: in
         last = batches[-1] if batches else MicroBatch()
         joined = MicroBatch([*last.prompts, prompt], last.rollouts + rollouts)
         is_even = len(joined.rollouts) == len(joined.prompts) * len(rollouts)
-        if batches and is_even and _padded_tokens(joined) <= budget:
+        if batches and is_even and len(last.prompts) != most_prompts and _padded_tokens(joined) <= budget:
             batches[-1] = joined
         else:
             batches.append(MicroBatch([prompt], rollouts))

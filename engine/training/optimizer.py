@@ -5,6 +5,7 @@ import math
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
+from engine.errors import InputError
 from engine.models.policy import Policy, Weights
 from engine.settings import TrainSettings
 
@@ -48,6 +49,11 @@ class Optimizer:
         return arrays
 
     def restore(self, arrays: Weights) -> None:
+        if {f"weights/{name}" for name in self._master} != {name for name in arrays if name.startswith("weights/")}:
+            raise InputError(
+                "The checkpoint's weights do not fit the model as it loads now. The model may have changed, or the "
+                "data gained or lost its images, so that another library loads it. Start a new run."
+            )
         self._adam.state["step"] = arrays["updates"]
         for name in self._master:
             self._adam.state[name] = {"m": arrays[f"m/{name}"], "v": arrays[f"v/{name}"]}

@@ -51,7 +51,7 @@ def learn(
             for prompt, group in zip(prompts, groups, strict=True)
             if _teaches(group, method) == teaching
         ]
-        return [Pass(batch) for batch in plan_micro_batches(chosen, settings.train.micro_batch_tokens)]
+        return list(map(Pass, plan_micro_batches(chosen, settings.train.micro_batch_tokens, policy.prompts_per_pass)))
 
     passes = plan(teaching=True)
     measured = passes + plan(teaching=False) if method.beta or method.track_kl else []

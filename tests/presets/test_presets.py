@@ -23,6 +23,8 @@ BUNDLED = Path(presets.__file__).parent / "bundled"
         ("addition", "12", "12", "13"),
         ("short-answers", "Paris", "Paris.", "The capital of France is Paris."),
         ("gsm8k", "6 × 12 = 72\n#### 72", "It is 72.\n#### 72", "It is 72."),
+        ("latex-ocr", r"\frac{a}{b}", r"\frac{a}{6}", "a/b"),
+        ("latex-ocr-small", r"y = \sin(2x)", r"y=\sin(2x)", "y=sin(2x)"),
     ],
 )
 def test_each_presets_rewards_prefer_what_it_describes(name, answer, good, bad):
@@ -33,7 +35,8 @@ def test_each_presets_rewards_prefer_what_it_describes(name, answer, good, bad):
 
 
 def test_presets_are_listed_with_a_summary(tiller):
-    assert [row["name"] for row in tiller.json("presets")] == ["addition", "gsm8k", "short-answers"]
+    names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers"]
+    assert [row["name"] for row in tiller.json("presets")] == names
     assert "No download" in tiller("presets").stdout
 
 

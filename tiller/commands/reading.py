@@ -62,24 +62,28 @@ def rollouts(
         stored = f"steps 1 to {session.steps_done}" if session.steps_done else "no steps yet"
         raise InputError(f"--step {step}: {session.name} has {stored}.")
     for row in session.rollouts.rows() if step is None else session.rollouts.at(step):
-        (_print_group_as_json if as_json else _print_group)(Group.from_json(row))
+        group = Group.from_json(row)
+        (_print_group_as_json if as_json else _print_group)(group, list(map(str, session.image_paths(group))))
 
 
-def _print_group_as_json(group: Group) -> None:
+def _print_group_as_json(group: Group, images: list[str]) -> None:
     for index, rollout in enumerate(group.rollouts):
         record = {
             "id": f"{group.step}-{group.group}-{index}",
             **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
             **vars(rollout),
             "tokens": len(rollout.token_ids),
+            "images": images,
         }
         print(json.dumps(record))
 
 
-def _print_group(group: Group) -> None:
+def _print_group(group: Group, images: list[str]) -> None:
     bucket = f" [{group.bucket}]" if group.bucket else ""
     answer = "" if group.answer is None else f"  answer: {group.answer}"
     print(one_line(f"step {group.step} group {group.group}{bucket}  {question(group.prompt)}{answer}"))
+    for image in images:
+        print(one_line(f"  image: {image}"))
     for rollout in group.rollouts:
         cut = " (cut)" if rollout.finish == "length" else ""
         scores = f"{number(rollout.reward)}  adv {number(rollout.advantage, '+.2f')}  {named_figures(rollout.rewards)}"

@@ -26,7 +26,7 @@ def export(
     step: CheckpointStep = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write the adapter for mlx-lm, and check it by loading it back."""
+    """Write the adapter for mlx-lm or mlx-vlm, and check it by loading it back."""
     report = export_checkpoint(find_session(name), step, target, Printer(sys.stderr))
     if as_json:
         print(json.dumps(report))
@@ -35,4 +35,5 @@ def export(
     print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
     if not report["change_from_start"]:
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
-    print(f"Try it: mlx_lm.generate --model {model} --prompt '…'")
+    command, image = ("mlx_vlm", " --image FILE") if report["library"] == "mlx-vlm" else ("mlx_lm", "")
+    print(f"Try it: {command}.generate --model {model}{image} --prompt '…'")

@@ -1,0 +1,114 @@
+"""The ways a row can hold an image. Problems are raised as ValueError, for the caller to name the row."""
+
+import base64
+import binascii
+import io
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from PIL import Image, UnidentifiedImageError
+
+from engine.data.pixels import as_seen
+
+_IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|bmp|tiff?|webp|avif|hei[cf]|p[bgp]m|jp2)\s*$", re.IGNORECASE)
+# A data URI, or bare base64 that begins as a PNG, JPEG, GIF or WebP does.
+_ENCODED = re.compile(r"data:image/[^,]*;base64,|(?=iVBORw0KGgo|/9j/4|R0lGOD|UklGR)")
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """A file, a file's bytes, or a function that draws the image."""
+
+    content: Path | bytes | Callable[[], Image.Image]
+
+    def load(self) -> Image.Image:
+        if callable(self.content):
+            return as_seen(self.content())
+        with _opened(self.content) as image:
+            return as_seen(image)
+
+    def check(self, decode: bool) -> None:
+        """Without `decode`, only the header is read."""
+        if not callable(self.content):
+            with _opened(self.content) as image:
+                if decode:
+                    image.draft(None, (1, 1))  # A JPEG is then read through at an eighth of its size.
+                    image.load()
+
+
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(looks_like_image, value))
+    if isinstance(value, dict):
+        return looks_like_image(_payload(value))
+    if isinstance(value, str):
+        return bool(_ENCODED.match(value) or _IMAGE_NAME.search(value))
+    return isinstance(value, bytes | ImageSource)
+
+
+def image_source(value: Any, folder: Path | None) -> ImageSource:
+    """Relative paths start at `folder`, which data from the hub does not have."""
+    value = _payload(value) if isinstance(value, dict) else value
+    if isinstance(value, ImageSource):
+        return value
+    if isinstance(value, bytes):
+        return ImageSource(value)
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("its image is missing" if value in (None, "") else f"its image is {value!r:.60}, not a path")
+    if encoded := _ENCODED.match(value):
+        try:
+            return ImageSource(base64.b64decode(value[encoded.end() :]))
+        except (binascii.Error, ValueError) as error:
+            raise ValueError(f"its image is not valid base64 ({error})") from error
+    if re.match(r"\s*https?://", value):
+        raise ValueError(f"its image is the web address {value:.200}, which Tiller does not fetch. Give a file's path")
+    return ImageSource(_path(value, folder))
+
+
+def without_pixels(value: Any) -> Any:
+    """For reward processes and logs: an embedded image leaves only its name, if it has one."""
+    if isinstance(value, list):
+        return [without_pixels(each) for each in value]
+    if isinstance(value, dict):
+        return value.get("path") if "bytes" in value else {key: without_pixels(each) for key, each in value.items()}
+    is_embedded = isinstance(value, bytes | ImageSource) or (isinstance(value, str) and _ENCODED.match(value))
+    return None if is_embedded else value
+
+
+def _payload(value: dict[str, Any]) -> Any:
+    """`datasets` stores bytes or a path, and a message part may nest either under one of several keys."""
+    found = next((value[key] for key in ("bytes", "image", "image_url", "path", "url") if value.get(key)), None)
+    return _payload(found) if isinstance(found, dict) else found
+
+
+def _path(written: str, folder: Path | None) -> Path:
+    if written.startswith("file://"):
+        written = unquote(written.removeprefix("file://"))
+    spellings = [Path(each) for each in (written, written.strip().replace("\\", "/"))]
+    spellings = [path.expanduser() if path.parts[:1] == ("~",) else path for path in spellings]
+    if folder is None and not spellings[0].is_absolute():
+        raise ValueError(f"its image {written:.200} is not in the data set. Download both, and give their folder")
+    paths = [(folder or Path()) / path for path in spellings]
+    try:
+        return next((path for path in paths if path.exists()), paths[0])
+    except OSError as error:
+        raise ValueError(f"its image {written:.60} cannot be read ({error.strerror})") from error
+
+
+@contextmanager
+def _opened(content: Path | bytes) -> Iterator[Image.Image]:
+    name = f"its image {content}" if isinstance(content, Path) else "its embedded image"
+    try:
+        with Image.open(content if isinstance(content, Path) else io.BytesIO(content)) as image:
+            yield image
+    except FileNotFoundError as error:
+        raise ValueError(f"{name} does not exist") from error
+    except UnidentifiedImageError as error:
+        raise ValueError(f"{name} is damaged, or in a format that Pillow does not read") from error
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{name} cannot be read ({getattr(error, 'strerror', None) or error})") from error

@@ -1,0 +1,116 @@
+"""A vision-language model as the policy."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import mlx.core as mx
+from mlx import nn
+from mlx_vlm.trainer.peft.utils import apply_lora_layers
+
+from engine.models.decoders import Decoder
+from engine.models.loading import LoadedModel
+from engine.models.logprobs import LEAST_WIDTH, token_logprobs
+from engine.models.policy import Policy, Weights
+from engine.models.shared_prompt import padded
+from engine.settings import Settings
+from engine.vision.chat import VisionChat
+from engine.vision.features import FeatureCache, embed
+from engine.vision.loading import adapter_weights, load_network, load_trainable
+from engine.vision.plain_path import PlainDecoder, plain_logits
+from engine.vision.prompts import Features, PromptWithImages
+from engine.vision.shared_prompt import SharedDecoder, prefill, run_language_model, shared_logits
+from engine.vision.sharing_check import Trial
+
+# Finite, so that no sum over the vocabulary meets a NaN.
+_IMPOSSIBLE = -1e9
+
+
+class VisionPolicy(Policy):
+    library = "mlx-vlm"
+    # Its prompts run one by one anyway, and a tower's backward pass is large enough alone.
+    prompts_per_pass = 1
+    chat: VisionChat
+    _is_reference = False
+
+    def configure(self, settings: Settings) -> None:
+        self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
+
+    def logprobs(self, prompts: list[list[int]], completions: list[list[int]], temperature: float) -> mx.array:
+        compute = shared_logits if self.shares_prompts else plain_logits
+        rows = []
+        for prompt, targets_BT in zip(prompts, mx.split(padded(completions, LEAST_WIDTH), len(prompts)), strict=True):
+            logits_BTV = compute(self.network, prompt, self._features(prompt), targets_BT)
+            rows.append(token_logprobs(self.allowed(logits_BTV), targets_BT, temperature))
+        return mx.concatenate(rows)
+
+    def allowed(self, logits: mx.array) -> mx.array:
+        return logits.astype(mx.float32) + self._penalty_V
+
+    def decoders(
+        self, prompts: list[list[int]], copies: int, room: int, between_prompts: Callable[[], None]
+    ) -> Iterator[Decoder]:
+        runs = []
+        for prompt in prompts:
+            between_prompts()
+            features = self._features(prompt)
+            if self.shares_prompts:
+                runs.append(prefill(self.network, prompt, features))
+                mx.eval(runs[-1].logits_1V, [layer.state for layer in runs[-1].cache])
+            else:
+                yield from (PlainDecoder(self.network, prompt, features, room) for _ in range(copies))
+        if runs:
+            decoder = SharedDecoder(self.network, runs, copies, room)
+            runs.clear()
+            yield decoder
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        self._is_reference = True
+        try:
+            with super().as_reference():
+                yield
+        finally:
+            self._is_reference = False
+
+    def adapter_weights(self) -> Weights:
+        return adapter_weights(self.network)
+
+    def load_plainly(self, folder: Path, adapter: Path | None = None) -> nn.Module:
+        network = load_network(folder, self.settings.model)[0]
+        return apply_lora_layers(network, adapter) if adapter else network
+
+    def probe_logits(self, network: nn.Module) -> mx.array:
+        probe = self.chat.probe
+        features = self._features(probe) if network is self.network else embed(network, probe)
+        logits_1TV: mx.array = run_language_model(network, probe, features).logits
+        return logits_1TV[:, -16:]
+
+    def _load_trainable(self) -> LoadedModel:
+        return load_trainable(self.folder, self.settings)
+
+    def _load_chat(self) -> VisionChat:
+        return VisionChat(self.folder, self.network.config, self.settings)
+
+    def _try_out(self) -> str | None:
+        lora, probe = self.settings.lora, self.chat.probe
+        trial = Trial(self.network, probe, self.sample_tokens)
+        if lora.vision:
+            trial.check_tower_gradient()
+        banned = mx.array([token for token in self.chat.image_tokens if 0 <= token < trial.vocabulary], mx.int32)
+        self._penalty_V = mx.zeros(trial.vocabulary).at[banned].add(_IMPOSSIBLE)
+        mx.eval(self._penalty_V)
+        words_train = not lora.rank and lora.language
+        words_can_be_replaced = (
+            trial.pictured.embeddings_1TD.shape[1] == len(probe) and "per_layer_inputs" not in trial.pictured.arguments
+        )
+        self._features_change = lora.vision or (words_train and not words_can_be_replaced)
+        self.feature_cache = FeatureCache(self.network, words_train and not self._features_change)
+        self.configure(self.settings)
+        return trial.why_prompts_cannot_be_shared()
+
+    def _features(self, prompt: list[int]) -> Features:
+        """The reference's tower never changes, even where the policy's trains."""
+        if isinstance(prompt, PromptWithImages) and (self._is_reference or not self._features_change):
+            return self.feature_cache.features_of(prompt)
+        return embed(self.network, prompt)

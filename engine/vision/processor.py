@@ -1,0 +1,79 @@
+"""Loads a model's processor, and applies the image settings to it."""
+
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import transformers
+from mlx_vlm.utils import load_image_processor, load_processor
+
+from engine.errors import InputError
+from engine.models.loading import remote_code_hint
+from engine.settings import ModelSettings
+
+# Each family has its own name for cutting an image into tiles.
+_UNSPLIT = {
+    **dict.fromkeys(("do_image_splitting", "crop_to_patches", "do_pan_and_scan", "slice_mode", "cropping"), False),
+    **dict.fromkeys(("max_dynamic_patch", "max_num_tiles", "max_tiles", "max_crops"), 1),
+}
+
+
+def load_vision_processor(folder: Path, settings: ModelSettings, most_pixels: int | None) -> Any:
+    transformers.logging.set_verbosity_error()
+    try:
+        with silenced():
+            # Unless told otherwise, mlx-vlm lets a checkpoint's own code run.
+            processor = load_processor(folder, add_detokenizer=False, trust_remote_code=settings.trust_remote_code)
+            if image_processor := load_image_processor(folder, trust_remote_code=settings.trust_remote_code):
+                processor.image_processor = image_processor
+    except Exception as error:  # Processors raise whatever they like.
+        cause = f"{error!s:.400}{remote_code_hint(error)}"
+        raise InputError(f"model.name: no image processor loads from {settings.name}: {cause}") from error
+    if most_pixels:
+        _stop_enlarging(getattr(processor, "image_processor", None), most_pixels)
+    return processor
+
+
+@contextmanager
+def splitting(processor: Any, allowed: bool) -> Iterator[None]:
+    owners = [] if allowed else [processor, getattr(processor, "image_processor", None)]
+    usual = [(owner, name, getattr(owner, name)) for owner in owners for name in _UNSPLIT if hasattr(owner, name)]
+    for owner, name, _ in usual:
+        setattr(owner, name, _UNSPLIT[name])
+    try:
+        yield
+    finally:
+        for owner, name, value in usual:
+            setattr(owner, name, value)
+
+
+def _stop_enlarging(image_processor: Any, most_pixels: int) -> None:
+    """Some processors would scale an image that was just shrunk up again."""
+    if getattr(image_processor, "min_pixels", None):
+        image_processor.min_pixels = min(image_processor.min_pixels, most_pixels)
+    if tile := getattr(image_processor, "max_image_size", None):
+        size, tile_side = image_processor.size, tile["longest_edge"]
+        whole_tiles = max(1, math.isqrt(most_pixels) // tile_side) * tile_side
+        size["longest_edge"] = min(size["longest_edge"], whole_tiles)
+
+
+class _OtherThreadsOnly:
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._muted = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._muted else int(self._stream.write(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Some processors print as they work, which would get into `--json` output."""
+    with redirect_stdout(_OtherThreadsOnly(sys.stdout)):
+        yield

@@ -1,0 +1,100 @@
+"""Runs a prompt and its images once for all of its completions. Axis letters: B completions, T tokens, V vocabulary.
+
+Each prompt runs alone and unpadded, as mlx-vlm runs it, since only the model knows how to pad its own inputs.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_vlm.models.cache import make_prompt_cache
+
+from engine.models.decoders import Decoder
+from engine.models.logprobs import LEAST_WIDTH
+from engine.models.shared_prompt import Cache, repeat_rows
+from engine.vision.features import remembered, remind
+from engine.vision.prompts import Features, PromptWithImages
+
+
+@dataclass(frozen=True)
+class Prefill:
+    cache: Cache
+    logits_1V: mx.array
+    # Where an image takes fewer positions than tokens: the next position, and how many axes one has.
+    next_position: int | None
+    position_axes: int
+    # What a model that attends to the image, and does not embed it, needs at every token.
+    carried: dict[str, Any]
+
+
+def run_language_model(network: nn.Module, prompt: list[int], features: Features, **options: Any) -> Any:
+    inputs = prompt.inputs if isinstance(prompt, PromptWithImages) else {}
+    arguments = {name: value for name, value in inputs.items() if name not in ("pixel_values", "attention_mask")}
+    remind(network, features.remembered)
+    arguments |= features.arguments | options
+    return network.language_model(mx.array([prompt]), inputs_embeds=features.embeddings_1TD, **arguments)
+
+
+def prefill(network: nn.Module, prompt: list[int], features: Features, room: int = 0) -> Prefill:
+    """`room` is how many more tokens to reserve space for."""
+    cache = make_prompt_cache(network.language_model)
+    for layer in cache:
+        # mlx-vlm would reserve 256 tokens at a time, and the backward pass would carry all of it.
+        layer.step = max(1, room)
+    output = run_language_model(network, prompt, features, cache=cache, logits_to_keep=1)
+    positions = features.arguments.get("position_ids", remembered(network)["_position_ids"])
+    attended = getattr(output, "cross_attention_states", None)
+    return Prefill(
+        cache,
+        output.logits[:, -1],
+        None if positions is None else int(positions.max()) + 1,
+        0 if positions is None or positions.ndim < 3 else positions.shape[0],
+        {} if attended is None else {"cross_attention_states": attended},
+    )
+
+
+def shared_logits(network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array) -> mx.array:
+    """(B, T, V): the logits from which each target was drawn."""
+    (copies, width), run = targets_BT.shape, prefill(network, prompt, features)
+    repeat_rows(run.cache, copies)
+    inputs_BT = targets_BT[:, : max(width - 1, LEAST_WIDTH)]
+    starts_B = None if run.next_position is None else mx.full(copies, run.next_position)
+    later_BTV = _continue(network, inputs_BT, run.cache, starts_B, run.position_axes)[:, : width - 1]
+    return mx.concatenate([mx.repeat(run.logits_1V[:, None], copies, axis=0), later_BTV], axis=1)
+
+
+class SharedDecoder(Decoder):
+    """Decodes `copies` completions of each prefilled prompt as one batch."""
+
+    def __init__(self, network: nn.Module, runs: list[Prefill], copies: int, room: int) -> None:
+        cache = [layers[0].merge(layers) for layers in zip(*(run.cache for run in runs), strict=True)]
+        for layer in cache:
+            layer.step = room
+        repeat_rows(cache, copies)
+        super().__init__(network, cache, len(runs) * copies, can_drop_rows=True)
+        self._first_BV = mx.repeat(mx.concatenate([run.logits_1V for run in runs]), copies, axis=0)
+        starts = [run.next_position for run in runs if run.next_position is not None]
+        self._positions_B = mx.repeat(mx.array(starts), copies) if starts else None
+        self._axes = max(run.position_axes for run in runs)
+
+    def first_logits(self) -> mx.array:
+        return self._first_BV
+
+    def next_logits(self, tokens_B: mx.array) -> mx.array:
+        logits_BV = _continue(self.network, tokens_B[:, None], self.cache, self._positions_B, self._axes)[:, -1]
+        self._positions_B = None if self._positions_B is None else self._positions_B + 1
+        return logits_BV
+
+    def keep(self, rows: mx.array) -> None:
+        super().keep(rows)
+        self._positions_B = None if self._positions_B is None else self._positions_B[rows]
+
+
+def _continue(network: nn.Module, inputs_BT: mx.array, cache: Cache, starts_B: mx.array | None, axes: int) -> mx.array:
+    arguments = {}
+    if starts_B is not None:
+        positions_BT = starts_B[:, None] + mx.arange(inputs_BT.shape[1])
+        arguments["position_ids"] = mx.broadcast_to(positions_BT, (axes, *inputs_BT.shape)) if axes else positions_BT
+    logits_BTV: mx.array = network.language_model(inputs_BT, cache=cache, **arguments).logits
+    return logits_BTV
