@@ -25,7 +25,8 @@ class Preset:
 
 
 def all_presets() -> list[Preset]:
-    return [Preset(path.stem, path, _opening_comment(path)) for path in sorted(_FOLDER.glob("*.toml"))]
+    paths = sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)
+    return [Preset(path.stem, path, _opening_comment(path)) for path in paths]
 
 
 def find_toml(preset_or_path: str) -> Path:

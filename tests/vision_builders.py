@@ -16,7 +16,7 @@ SPECIAL = [
     *("<s>", "</s>", "<|end|>", "<unk>", "<pad>"),
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
     *("<|begin_of_image|>", "<|end_of_image|>", "<|image|>", "<|video|>"),
-    *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<start_of_image>"),
 ]
 TOKEN = {token: index for index, token in enumerate([*SPECIAL, *string.ascii_lowercase, *"0123456789 .:+=\n"])}
 TEXT = {
@@ -31,6 +31,15 @@ TEXT = {
     "tie_word_embeddings": False,
 }
 TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+SIGLIP = {
+    "model_type": "siglip_vision_model",
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 64,
+    "patch_size": 16,
+}
 QWEN_TOKENS = {
     "image_token_id": TOKEN["<|image_pad|>"],
     "video_token_id": TOKEN["<|video_pad|>"],
@@ -122,20 +131,35 @@ VISION_ARCHITECTURES = {
             }
         },
     ),
+    "gemma3": (
+        {
+            "image_token_index": TOKEN["<image>"],
+            "pad_token_id": TOKEN["<pad>"],
+            "text_config": {
+                **TEXT,
+                "model_type": "gemma3_text",
+                "head_dim": 32,
+                "sliding_window": 8,
+                "sliding_window_pattern": 2,
+                "mm_tokens_per_image": 4,
+            },
+            "vision_config": SIGLIP,
+        },
+        "<start_of_image>",
+        {
+            "processor_config.json": {"image_seq_length": 4},
+            "preprocessor_config.json": {
+                "image_processor_type": "Gemma3ImageProcessor",
+                "size": {"height": 64, "width": 64},
+            },
+        },
+    ),
     "idefics3": (
         {
             "image_token_id": TOKEN["<image>"],
             "scale_factor": 2,
             "text_config": {**TEXT, "model_type": "llama", "rope_theta": 100.0},
-            "vision_config": {
-                "model_type": "idefics3",
-                "hidden_size": 32,
-                "intermediate_size": 32,
-                "num_hidden_layers": 1,
-                "num_attention_heads": 2,
-                "image_size": 64,
-                "patch_size": 16,
-            },
+            "vision_config": {**SIGLIP, "model_type": "idefics3"},
         },
         "<image>",
         {
@@ -177,8 +201,8 @@ def write_vision_model(folder, architecture="idefics3", quantised=False, descrip
     arguments = classes.ModelConfig.from_dict(filled)
     mx.random.seed(0)
     network = classes.Model(update_module_configs(arguments, classes, filled, ["text", "vision", "projector"]))
-    # Some weights start at zero, such as a router's, which would leave their layer untested.
-    network.apply(lambda weight: weight if weight.any() else 0.1 * mx.random.normal(weight.shape))
+    # Some matrices start as a constant, such as a router's, which would leave their layer untested.
+    network.apply(lambda w: 0.1 * mx.random.normal(w.shape) if w.ndim > 1 and w.min() == w.max() else w)
     if quantised:
         nn.quantize(network, **config["quantization"], class_predicate=_packs_evenly)
     weights = dict(tree_flatten(network.parameters()))
@@ -200,6 +224,8 @@ def _write_tokenizer(folder, image):
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     config |= {"pad_token": "<pad>", "unk_token": "<unk>"}
+    if image == "<start_of_image>":
+        config["extra_special_tokens"] = {"boi_token": image, "eoi_token": "<|vision_end|>", "image_token": "<image>"}
     if image:
         config["chat_template"] = (
             "<s>{% for m in messages %}{{ m.role[0] }}: {% if m.content is string %}{{ m.content }}{% else %}"

@@ -20,6 +20,7 @@ _SECTIONS = {
         "← →  enter": "Select a completion; open its group in full.",
         "↑ ↓  [ ]": "Previous and next group; previous and next step.",
         "g  l": "Go to the first step; follow the newest again.",
+        "d": "Edits against the answer: in colour, with marks, or off.",
     },
     "The screen": {
         "p": "Presets and sessions. Enter starts or resumes one; o only looks.",

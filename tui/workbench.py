@@ -53,6 +53,8 @@ class Workbench(Screen[None]):
     def show(self, run: FollowedRun | None) -> None:
         for part in (self.status_line, self.message_line, self.rollouts, self.buckets, self.curves):
             part.show(run)
+        cursor = self.rollouts.cursor
+        self.set_class(bool(cursor and any(group.images for group in cursor.groups)), "pictured")
         # With no run, the preview has the rollouts' place whatever is in focus.
         self.set_class(run is None, "empty")
 

@@ -9,26 +9,26 @@ from functools import partial
 from itertools import count, cycle
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from engine.data.images import ImageSource
 from engine.data.text_formats import Row
 
 NAME = "formulas"
 ROWS_PER_BUCKET = {"test": 20, "train": 200}
-# `@v` is a letter, `@g` a Greek one, `@n` a digit, `@o` an operator and `@f` a function. Spaced as people type.
+# `@v` is a letter, `@g` a Greek one, `@n` a digit, `@o` an operator and `@f` a function.
 _TEMPLATES = {
     "flat": (
-        *("@v = @n@v @o @n", "@n@v @o @n@v = @v", "@v(@v) = @n@v @o @g"),
-        *("(@v @o @n)(@v @o @n)", "@v = @f(@n@v)", "@f(@v) @o @f(@v) = @n"),
+        *("@v=@n@v@o@n", "@n@v@o@n@v=@v", "@v(@v)=@n@v@o@g"),
+        *("(@v@o@n)(@v@o@n)", "@v=@f(@n@v)", "@f(@v)@o@f(@v)=@n"),
     ),
     "scripts": (
-        *("@v^{@n} @o @v^{@n} = @n", "@v_{@n} = @v^{@n} @o @n", "@g_{@v} @o @v_{@n}"),
-        *("@v^{@n} = @f(@v_{@n})", r"\sqrt{@v} @o @v^{@n}", "@v_{@n}^{@n} @o @g"),
+        *("@v^{@n}@o@v^{@n}=@n", "@v_{@n}=@v^{@n}@o@n", "@g_{@v}@o@v_{@n}"),
+        *("@v^{@n}=@f(@v_{@n})", r"\sqrt{@v}@o@v^{@n}", "@v_{@n}^{@n}@o@g"),
     ),
     "nested": (
-        *(r"\frac{@v @o @n}{@v @o @n}", r"@v = \frac{@v^{@n}}{@n} @o @v", r"@v = \sum_{i=1}^{n}@v_{i}^{@n}"),
-        *(r"@v = \int_{0}^{@n}@v^{@n}dx", r"@v @o \sqrt{\frac{@v}{@n}}", r"\frac{@f(@v)}{@n} @o \frac{@n}{@v}"),
+        *(r"\frac{@v@o@n}{@v@o@n}", r"@v=\frac{@v^{@n}}{@n}@o@v", r"@v=\sum_{i=1}^{n}@v_{i}^{@n}"),
+        *(r"@v=\int_{0}^{@n}@v^{@n}dx", r"@v@o\sqrt{\frac{@v}{@n}}", r"\frac{@f(@v)}{@n}@o\frac{@n}{@v}"),
     ),
 }
 _CHOICES = {
@@ -38,8 +38,8 @@ _CHOICES = {
     "o": "+-",
     "f": (r"\sin", r"\cos", r"\log"),
 }
-_DOTS_PER_INCH = 200
-_MARGIN = 16
+_DOTS_PER_INCH = 170
+_CARD = (512, 256)
 
 
 def splits() -> dict[str, list[Row]]:
@@ -65,7 +65,9 @@ def render(formula: str) -> Image.Image:
     # TeX sets a displayed formula's fractions at full size.
     displayed = formula.replace(r"\frac", r"\dfrac")
     ink = mathtext.MathTextParser("agg").parse(f"${displayed}$", _DOTS_PER_INCH, font, antialiased=True).image
-    return ImageOps.expand(Image.fromarray(255 - np.asarray(ink)), _MARGIN, fill=255)
+    drawn, card = Image.fromarray(255 - np.asarray(ink)), Image.new("L", _CARD, 255)
+    card.paste(drawn, ((card.width - drawn.width) // 2, (card.height - drawn.height) // 2))
+    return card
 
 
 def _formula(bucket: str, attempt: int) -> str:

@@ -33,7 +33,8 @@ def run_language_model(network: nn.Module, prompt: list[int], features: Features
     arguments = {name: value for name, value in inputs.items() if name not in ("pixel_values", "attention_mask")}
     remind(network, features.remembered)
     arguments |= features.arguments | options
-    return network.language_model(mx.array([prompt]), inputs_embeds=features.embeddings_1TD, **arguments)
+    # Gemma scales its embeddings in place, which must not reach the kept ones.
+    return network.language_model(mx.array([prompt]), inputs_embeds=features.embeddings_1TD[:], **arguments)
 
 
 def prefill(network: nn.Module, prompt: list[int], features: Features, room: int = 0) -> Prefill:

@@ -5,6 +5,7 @@ import sys
 import pytest
 from textual.widgets import TextArea
 
+from presets import all_presets
 from sessions.home import find_session
 from sessions.messages import Stop
 from sessions.runner import Runner
@@ -40,7 +41,7 @@ async def test_start_pause_edit_continue_quit_and_resume():
     assert ":#ok" in session.reward_code()["addition.py"]
 
     async with using() as user:
-        await user.press("down", "down", "down")
+        await user.press(*["down"] * len(all_presets()))
         await user.sees(f"stopped at step {saved}")
         await user.press("enter")
         await user.trains_to(saved + 1)

@@ -100,7 +100,7 @@ def sample(policy, prompts, limit=12):
 
 def test_sampling_reports_the_plain_logprobs(policy, monkeypatch):
     # With many end tokens, rows finish at different times and leave the batch.
-    monkeypatch.setattr(policy.chat, "end_tokens", set(range(20, 30)))
+    monkeypatch.setattr(policy.chat, "end_tokens", set(range(20, 38)))
     prompts = prompts_for(policy)
     samples = sample(policy, prompts)
     assert len({len(each.token_ids) for each in samples}) > 2
@@ -110,8 +110,7 @@ def test_sampling_reports_the_plain_logprobs(policy, monkeypatch):
 
 def test_image_tokens_cannot_be_sampled_even_when_the_model_wants_nothing_else(loaded, monkeypatch):
     prompt = prompts_for(loaded)[0]
-    slot = max(prompt, key=prompt.count)
-    assert slot in (TOKEN["<image>"], TOKEN["<|image|>"], TOKEN["<|image_pad|>"])
+    [slot] = {TOKEN["<image>"], TOKEN["<|image|>"], TOKEN["<|image_pad|>"]}.intersection(prompt)
     head = loaded.network.language_model.lm_head
     monkeypatch.setitem(loaded.network.language_model, "lm_head", lambda x: head(x) + 50 * (mx.arange(72) == slot))
     written = {token for each in sample(loaded, [prompt]) for token in each.token_ids}

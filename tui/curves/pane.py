@@ -28,6 +28,10 @@ class CurvesPane(Grid, can_focus=True):
         self._first, self._visible = 0, 1
         self._next_draw = 0.0
 
+    @property
+    def _history(self) -> History:
+        return self._run.history if self._run else self._no_history
+
     def compose(self) -> ComposeResult:
         yield from self._plots
 
@@ -46,20 +50,20 @@ class CurvesPane(Grid, can_focus=True):
         self._draw()
 
     def action_page(self, change: int) -> None:
-        self._first = (self._first + change * self._visible) % len(CURVES)
+        self._first = (self._first + change * self._visible) % len(self._history.keys)
         self._draw()
 
     def _draw(self) -> None:
         self._next_draw = time.monotonic() + _SECONDS_BETWEEN_DRAWS
-        run, keys = self._run, list(CURVES)
-        history = run.history if run else self._no_history
+        run, history = self._run, self._history
+        keys = history.keys
         edits = sorted({revision.first_step for revision in run.session.revisions[1:]}) if run else []
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
             plot.show(key, history.series[key], run.steps_done if run else 0, edits)
         hints = [
             "│ edit" if edits else "",
-            f"c next ({self._first + 1}/{len(keys)})" if self._visible < len(keys) else "",
+            f"c next ({self._first % len(keys) + 1}/{len(keys)})" if self._visible < len(keys) else "",
         ]
         if self.border_subtitle != (subtitle := " · ".join(filter(None, hints))):
             self.border_subtitle = subtitle

@@ -4,7 +4,7 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from tui.curves.series import CURVES, EVALUATION, Series
+from tui.curves.series import EVALUATION, TITLES, TRANSCRIPTION_CURVES, Series
 
 _WHY_EMPTY = {
     "kl": "KL is measured when method.beta is above 0, or method.track_kl is on.",
@@ -31,7 +31,7 @@ class CurvePlot(PlotextPlot):
                 last_step,
                 edits,
             )
-            self.border_title = CURVES[key] + (f" {_rounded(series.values[-1]):.3g}" if series.values else "")
+            self.border_title = TITLES[key] + (f" {_rounded(series.values[-1]):.3g}" if series.values else "")
             self.refresh()
 
     def render(self) -> RenderResult:
@@ -56,7 +56,7 @@ class CurvePlot(PlotextPlot):
         for step in self._edits:
             plot.vline(step, color="orange")
         plot.plot(steps, values, marker="braille", color="cyan")
-        if self._key == EVALUATION:
+        if self._key in (EVALUATION, *TRANSCRIPTION_CURVES):
             plot.scatter(steps, values, marker="dot", color="cyan")
         return super().render()
 

@@ -20,6 +20,9 @@ CURVES = {
     "clipped_fraction": "clipped fraction",
     "tied_fraction": "tied fraction",
 }
+# Of a run that transcribes.
+TRANSCRIPTION_CURVES = {"cer": "held-out CER", "wer": "held-out WER", "exact_match": "held-out exact match"}
+TITLES = CURVES | TRANSCRIPTION_CURVES
 
 
 @dataclass
@@ -43,11 +46,20 @@ class Series:
 
 class History:
     def __init__(self) -> None:
-        self.series = {key: Series() for key in CURVES}
+        self.series = {key: Series() for key in TITLES}
+
+    @property
+    def keys(self) -> list[str]:
+        """The curves that this run has, in order."""
+        usual = list(CURVES)
+        cer, *others = TRANSCRIPTION_CURVES
+        return [usual[0], cer, *usual[1:], *others] if self.series[cer].steps else usual
 
     def add_step(self, metrics: Figures) -> None:
-        for key, series in self.series.items():
-            series.add(metrics["step"], metrics.get(key))
+        for key in CURVES:
+            self.series[key].add(metrics["step"], metrics.get(key))
 
     def add_evaluation(self, figures: Figures) -> None:
         self.series[EVALUATION].add(figures["step"], figures["reward"])
+        for key in TRANSCRIPTION_CURVES:
+            self.series[key].add(figures["step"], figures.get(key))

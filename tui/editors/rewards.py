@@ -11,7 +11,7 @@ from textual.widgets import Footer, Input, Label, TextArea
 
 from engine.errors import InputError
 from engine.settings import RewardSettings
-from engine.settings.rewards import BUILT_IN_OPTIONS
+from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
 from sessions.outside_edits import changed_originals, changed_working_copy
 from sessions.revisions import WORKING_COPY, Edit, stored_files
 from sessions.wording import one_line
@@ -117,7 +117,7 @@ class RewardEditor(EditDialog):
             return
         name = event.value.strip()
         if not name.isidentifier() or keyword.iskeyword(name):
-            self.tell(f"Give a function's name, or one of {', '.join(BUILT_IN_OPTIONS)}.", "bold red")
+            self.tell(f"Give a function's name, or one of {', '.join(READY_MADE)}.", "bold red")
         elif any(row.reward.name == name for row in self.query(RewardRow)):
             self.tell(f"There is already a reward named {name}.", "bold red")
         else:
@@ -131,7 +131,9 @@ class RewardEditor(EditDialog):
         is_defined = re.search(rf"^(async )?def {name}\(", text, re.MULTILINE)
         is_built_in = name in BUILT_IN_OPTIONS and not is_defined
         if not is_built_in and not is_defined:
-            self._code[file] = f"{text.rstrip()}\n\n\n{_NEW_FUNCTION.format(name=name)}".lstrip()
+            ready = EDITABLE_FILES.get(name)
+            function = ready.read_text(encoding="utf-8") if ready else _NEW_FUNCTION.format(name=name)
+            self._code[file] = f"{text.rstrip()}\n\n\n{function}".lstrip()
             self._open(file)
         # Unchecked until it is applied, since a built-in's options are yet to be typed.
         reward = RewardSettings.model_construct(name=name, file=None if is_built_in else WORKING_COPY + file)

@@ -39,6 +39,8 @@ class Preview(Static):
         if evaluations:
             first, last = evaluations[0], evaluations[-1]
             facts["held-out"] = f"reward {number(first['reward'])} → {number(last['reward'])} by step {last['step']}"
+            if "cer" in first and "cer" in last:
+                facts["CER"] = f"{number(first['cer'], '.3f')} → {number(last['cer'], '.3f')}"
             if first["reward_version"] != last["reward_version"]:
                 facts["held-out"] += ", under edited rewards"
         return _table(facts | _summary(settings) | {"folder": str(session.folder)})
@@ -53,11 +55,13 @@ def _preset(preset: Preset) -> RenderableType:
 def _summary(settings: Settings) -> dict[str, str]:
     method, train, rank = settings.method, settings.train, settings.lora.rank
     bandit = f", {settings.curriculum.mode} bandit" if settings.curriculum else ""
+    weights = f"LoRA rank {rank}" if rank else "all weights"
+    sides = (" on vision and language" if settings.lora.language else " on vision") if settings.lora.vision else ""
     return {
         "model": settings.model.name,
         "data": settings.data.source + bandit,
-        "method": f"{method.name}, {f'LoRA rank {rank}' if rank else 'all weights'}, rate {train.learning_rate:g}",
-        "steps": f"{train.steps}, of {train.batch_size} prompts × {method.num_generations} completions",
+        "method": f"{method.name}, {weights}{sides}, rate {train.learning_rate:g}",
+        "steps": f"{train.steps}, of {train.batch_size} prompt{'s' * (train.batch_size > 1)} × {method.num_generations} completions",
         "rewards": ", ".join(f"{reward.name} × {reward.weight:g}" for reward in settings.rewards),
     }
 

@@ -2,13 +2,17 @@
 
 import math
 import re
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from engine.records import Group, Rollout
-from sessions.wording import number, one_line, printable, question
+from sessions.wording import number, one_line, printable
+from tui.rollouts.diff import Diff, with_edits, with_marks_beneath
+from tui.rollouts.heading import pictured_heading, prompt_lines
 
 _NARROWEST_CARD = 19
 _COMFORTABLE_CARD = 30
@@ -16,27 +20,49 @@ _USUAL_TEXT_LINES = 4
 _SHORTEST_NAME = 4
 
 
-def draw_group(console: Console, group: Group, selected: int, width: int, height: int) -> Text:
-    rollouts, count = group.rollouts, len(group.rollouts)
-    lines = _prompt_lines(console, group, width, most=max(1, height // 5))
+@dataclass(frozen=True)
+class View:
+    """How a group is shown, beyond its own text."""
+
+    images: list[Path] = field(default_factory=list)
+    diff: Diff = Diff.OFF
+    in_colour: bool = True
+
+
+def draw_group(
+    console: Console, group: Group, selected: int, width: int, height: int, view: View | None = None
+) -> Text:
+    rollouts, count, view = group.rollouts, len(group.rollouts), view or View()
+    if view.images:
+        lines = pictured_heading(console, group, view.images, width, height, view.in_colour)
+    else:
+        lines = prompt_lines(console, group, width, most=max(1, height // 5))
     height -= len(lines)
-    columns = max(1, min(count, max(width // _COMFORTABLE_CARD, min(4, width // _NARROWEST_CARD))))
+    # Edits are hard to follow in a line that is folded many times.
+    is_long = view.diff is not Diff.OFF and len(str(group.answer)) >= _NARROWEST_CARD
+    narrowest = 2 * _NARROWEST_CARD if is_long else _NARROWEST_CARD
+    columns = max(1, min(count, max(width // max(narrowest, _COMFORTABLE_CARD), min(4, width // narrowest))))
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
     room = max(1, width // columns - 1)
-    texts = [_wrapped(console, rollout, room, keep_lines=height // rows > 6) for rollout in rollouts]
-    wanted = max(map(len, texts))
+    spell = printable if height // rows > 6 else one_line
+    texts = [_wrapped(console, each, with_edits(each, group.answer, view.diff, spell), room) for each in rollouts]
+    rows_per_line = 2 if view.diff is Diff.MARKED else 1
+    wanted = rows_per_line * max(map(len, texts))
     scores = _score_lines(rollouts, room, shorten=False)
     if 1 + wanted + max(map(len, scores)) > height // rows:
         scores = _score_lines(rollouts, room, shorten=True)
     score_height = max(map(len, scores))
     # Rows that do not fit are reached by moving the selection.
-    visible = max(1, min(rows, height // (2 + score_height)))
+    least_text = 1 if view.diff is Diff.OFF else min(wanted, _USUAL_TEXT_LINES)
+    visible = max(1, min(rows, height // (1 + least_text + score_height)))
     first_row = min(selected // columns // visible * visible, rows - visible)
     text_height = max(1, min(height // visible - 1 - score_height, max(wanted + 1, _USUAL_TEXT_LINES)))
 
     def card(index: int) -> list[Text]:
-        text = _shortened(texts[index], room, text_height, is_growing=rollouts[index].finish is None)
+        most = max(1, text_height // rows_per_line)
+        text = _shortened(texts[index], room, most, is_growing=rollouts[index].finish is None)
+        text = with_marks_beneath(text)[:text_height] if view.diff is Diff.MARKED else text
         body = _filled(text, text_height) + _filled(scores[index], score_height)
         return _card(rollouts[index], body, room + 1, is_selected=index == selected)
 
@@ -57,27 +83,8 @@ def headline(rollout: Rollout) -> Text:
     )
 
 
-def _prompt_lines(console: Console, group: Group, width: int, most: int) -> list[Text]:
-    prompt = Text(one_line(question(group.prompt)), "bold")
-    answer = Text()
-    if group.answer is not None:
-        # A worked answer ends with its result, so the end is what to keep.
-        text, room = (
-            one_line(group.answer),
-            max(width // 3, width - prompt.cell_len - 10) if most == 1 else width // 3,
-        )
-        answer = Text.assemble(("  answer ", "dim"), (text if len(text) <= room else f"…{text[1 - room :]}", "cyan"))
-    lines = list(prompt.wrap(console, width))
-    if len(lines) < most and lines[-1].cell_len + answer.cell_len > width:
-        return [*lines, answer[2:]]
-    last = Text(" ").join(lines[min(most, len(lines)) - 1 :])
-    last.truncate(max(1, width - answer.cell_len), overflow="ellipsis")
-    return [*lines[: min(most, len(lines)) - 1], Text.assemble(last, answer)]
-
-
-def _wrapped(console: Console, rollout: Rollout, width: int, keep_lines: bool) -> list[Text]:
-    content = printable(rollout.completion) if keep_lines else one_line(rollout.completion)
-    text = Text(content) if content.strip() or rollout.finish is None else Text("(empty)", "dim italic")
+def _wrapped(console: Console, rollout: Rollout, content: Text, width: int) -> list[Text]:
+    text = content if content.plain.strip() or rollout.finish is None else Text("(empty)", "dim italic")
     if rollout.finish is None:
         text.append("▌")
     elif rollout.finish == "length":

@@ -7,8 +7,9 @@ from textual.widget import Widget
 from engine.records import Group
 from sessions.wording import one_line
 from tui.followed_run import FollowedRun
-from tui.rollouts.cards import draw_group
+from tui.rollouts.cards import View, draw_group
 from tui.rollouts.cursor import Cursor
+from tui.rollouts.diff import Diff, is_transcription, legend
 from tui.rollouts.inspector import Inspector
 
 
@@ -16,6 +17,7 @@ class RolloutsPane(Widget, can_focus=True):
     BORDER_TITLE = "Rollouts"
     BINDINGS = [
         Binding("enter", "inspect", "inspect"),
+        Binding("d", "next_diff", show=False),
         Binding("left", "select(-1)", show=False),
         Binding("right", "select(1)", show=False),
         Binding("up,k", "groups(-1)", show=False),
@@ -30,24 +32,31 @@ class RolloutsPane(Widget, can_focus=True):
         super().__init__(classes="pane")
         self._run: FollowedRun | None = None
         self.cursor: Cursor | None = None
-        self._drawn: tuple[Group | None, int, bool] = (None, 0, True)
+        self._drawn: tuple[Group | None, int, bool, View] = (None, 0, True, View())
         self._selected = 0
+        self._chosen_diff: Diff | None = None
 
     def show(self, run: FollowedRun | None) -> None:
         if run is not self._run:
             self._run, self.cursor, self._selected = run, Cursor(run) if run else None, 0
+            self._chosen_diff = None
         self._redraw()
 
     def render(self) -> Text:
-        group, selected, _ = self._drawn
+        group, selected, _, view = self._drawn
         if group is None:
             return Text("Each prompt's completions will appear here, side by side.", "dim")
-        return draw_group(self.app.console, group, selected, self.size.width, self.size.height)
+        return draw_group(self.app.console, group, selected, self.size.width, self.size.height, view)
 
     def action_inspect(self) -> None:
-        group, selected, _ = self._drawn
+        group, selected, _, view = self._drawn
         if group:
-            self.app.push_screen(Inspector(group, selected))
+            self.app.push_screen(Inspector(group, selected, view))
+
+    def action_next_diff(self) -> None:
+        choices = [diff for diff in Diff if diff is not Diff.COLOURED or not self.app.no_color]
+        self._chosen_diff = choices[(choices.index(self._drawn[3].diff) + 1) % len(choices)]
+        self._redraw()
 
     def action_select(self, change: int) -> None:
         if group := self._drawn[0]:
@@ -80,7 +89,8 @@ class RolloutsPane(Widget, can_focus=True):
             cursor.refresh()
         group = cursor.group if cursor else None
         selected = min(self._selected, len(group.rollouts) - 1) if group else 0
-        drawn = (group, selected, cursor.following if cursor else True)
+        view = self._view(group)
+        drawn = (group, selected, cursor.following if cursor else True, view)
         if drawn == self._drawn:
             return
         self._drawn = drawn
@@ -96,5 +106,19 @@ class RolloutsPane(Widget, can_focus=True):
             hints = f"←→ {selected + 1}/{len(group.rollouts)} · ↑↓ group · [ ] step"
             hints += "" if cursor.following else " · l follow"
         self.border_title = Text(" · ".join(filter(None, parts)))
-        self.border_subtitle = Text(hints)
+        self.border_subtitle = self._subtitle(hints, view.diff)
         self.refresh()
+
+    def _view(self, group: Group | None) -> View:
+        if group is None or self._run is None:
+            return View()
+        usual = Diff.MARKED if self.app.no_color else Diff.COLOURED
+        diff = self._chosen_diff or (usual if is_transcription(group) else Diff.OFF)
+        return View(self._run.session.image_paths(group), diff, not self.app.no_color)
+
+    def _subtitle(self, hints: str, diff: Diff) -> Text:
+        if diff is Diff.OFF:
+            return Text(hints)
+        key = Text.assemble("d ", legend(diff), " · ")
+        # The selection's place is the hint that cannot be guessed.
+        return key + (hints if key.cell_len + len(hints) + 4 <= self.size.width else hints.partition(" · ")[0])
