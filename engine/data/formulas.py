@@ -39,7 +39,7 @@ _CHOICES = {
     "f": (r"\sin", r"\cos", r"\log"),
 }
 _DOTS_PER_INCH = 170
-_CARD = (512, 256)
+_CARD = (512, 512)  # A square, so that no processor stretches it.
 
 
 def splits() -> dict[str, list[Row]]:
