@@ -15,6 +15,8 @@ from statistics import median
 from engine.records import Figures
 from sessions.session import Session
 
+_OWN_FIGURES = ("cer", "wer", "exact_match", "loss", "perplexity", "accuracy", "margin", "divergence")
+
 
 def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
     options = [part for assignment in [f"seed={seed}", *assignments] for part in ("--set", assignment)]
@@ -37,9 +39,11 @@ def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
 
 
 def _held_out(figures: Figures) -> dict[str, float]:
+    own = {f"held-out {name}": figures[name] for name in _OWN_FIGURES if figures.get(name) is not None}
+    if "reward" not in figures:
+        return own
     passed = {f"pass@1 {name}": value for name, value in figures["pass_at_1"].items()}
-    errors = {f"held-out {name}": figures[name] for name in ("cer", "wer", "exact_match") if name in figures}
-    return {"reward": figures["reward"], **figures["rewards"], **errors, "tokens": figures["length"], **passed}
+    return {"reward": figures["reward"], **figures["rewards"], **own, "tokens": figures["length"], **passed}
 
 
 def main() -> None:

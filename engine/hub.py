@@ -21,6 +21,12 @@ Result = TypeVar("Result")
 tqdm.std.tqdm.set_lock(threading.RLock())
 
 
+class SilentBar(Bar):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+
+
 def in_background(work: Callable[[], Result], progress: Callable[[], Progress], control: Control) -> Result:
     """Run a blocking download on another thread, so that this one can report progress and be stopped."""
     results: list[Result] = []
@@ -47,10 +53,9 @@ def download_model(name: str, patterns: list[str], control: Control) -> Path:
     byte_bars: list[Any] = []
     abandoned = threading.Event()
 
-    class SilentBar(Bar):  # type: ignore[type-arg]
+    class WatchedBar(SilentBar):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.pop("name", None)
-            super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+            super().__init__(*args, **kwargs)
             if kwargs.get("unit") == "B":
                 byte_bars.append(self)
 
@@ -67,7 +72,7 @@ def download_model(name: str, patterns: list[str], control: Control) -> Path:
 
     try:
         return in_background(
-            lambda: Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SilentBar)),
+            lambda: Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=WatchedBar)),
             progress,
             control,
         )

@@ -9,9 +9,17 @@ Figures = dict[str, Any]
 Finish = Literal["stop", "length"]
 
 
+def as_turns(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 @dataclass
 class Rollout:
-    """One completion. `finish` is None while it is being written, and `reward` until it is scored."""
+    """One completion, or one response from the data.
+
+    `finish` is None while it is being written, and `reward` until it is scored. `details` holds what only some
+    methods know of it, such as whether it is a pair's chosen one.
+    """
 
     completion: str
     token_ids: list[int]
@@ -20,6 +28,7 @@ class Rollout:
     rewards: dict[str, float | None] = field(default_factory=dict)
     reward: float | None = None
     advantage: float | None = None
+    details: Figures = field(default_factory=dict)
 
 
 @dataclass

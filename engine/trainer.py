@@ -71,9 +71,10 @@ class Trainer(Protocol):
 
 
 def build_trainer(settings: Settings, control: Control) -> Trainer:
-    from engine.training.group_trainer import GroupTrainer
+    from engine.training.trainers import TRAINERS
 
-    return GroupTrainer(settings, control)
+    trainer = next(trainer for method, trainer in TRAINERS.items() if isinstance(settings.method, method))
+    return trainer(settings, control)
 
 
 def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:

@@ -1,5 +1,21 @@
 """Ready-made sessions, as commented TOML, and the files they bring."""
 
-from presets.catalogue import Preset, all_presets, find_toml, is_bundled, with_bundled_paths
+from presets.catalogue import (
+    Preset,
+    all_presets,
+    bundled_path,
+    find_toml,
+    is_bundled,
+    own_presets_folder,
+    with_bundled_paths,
+)
 
-__all__ = ["Preset", "all_presets", "find_toml", "is_bundled", "with_bundled_paths"]
+__all__ = [
+    "Preset",
+    "all_presets",
+    "bundled_path",
+    "find_toml",
+    "is_bundled",
+    "own_presets_folder",
+    "with_bundled_paths",
+]

@@ -1,12 +1,16 @@
 """Finds presets, and turns `bundled:NAME` into the path of a bundled file."""
 
+import os
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from platformdirs import user_data_path
+
 from engine.errors import InputError, nearest
 from engine.settings import Settings
-from engine.settings.loading import BUNDLED_PREFIX, changed
+from engine.settings.loading import BUNDLED_PREFIX, changed, other_models
+from engine.text_files import read_text
 
 _FOLDER = Path(__file__).resolve().parent
 # Stored sessions name these files, so a released one must never change. Add another under a new name.
@@ -25,8 +29,18 @@ class Preset:
 
 
 def all_presets() -> list[Preset]:
-    paths = sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)
-    return [Preset(path.stem, path, _opening_comment(path)) for path in paths]
+    """Tiller's, then the user's own. One of those keeps its name even if a later version brings the same."""
+    own = sorted(own_presets_folder().glob("*.toml"), key=lambda path: path.stem)
+    bundled = sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)
+    return [Preset(path.stem, path, _opening_comment(path)) for path in [*bundled, *own]]
+
+
+def home() -> Path:
+    return Path(os.environ.get("TILLER_HOME") or user_data_path("tiller")).expanduser()
+
+
+def own_presets_folder() -> Path:
+    return home() / "presets"
 
 
 def find_toml(preset_or_path: str) -> Path:
@@ -50,17 +64,21 @@ def is_bundled(path: Path) -> bool:
 
 def with_bundled_paths(settings: Settings) -> Settings:
     """Sessions keep the `bundled:` names, which outlast a reinstall. The engine gets paths."""
-    named = {"model.name": settings.model.name, "data.source": settings.data.source}
-    paths = {
-        key: str(_BUNDLED / name.removeprefix(BUNDLED_PREFIX))
-        for key, name in named.items()
-        if name.startswith(BUNDLED_PREFIX)
-    }
-    return changed(settings, paths)
+    named = {"model.name": settings.model.name, "data.source": settings.data.source, **other_models(settings)}
+    return changed(settings, {key: bundled_path(name) for key, name in named.items()})
+
+
+def bundled_path(name: str) -> str:
+    """Any other name stays as it is."""
+    return str(_BUNDLED / name.removeprefix(BUNDLED_PREFIX)) if name.startswith(BUNDLED_PREFIX) else name
 
 
 def _opening_comment(path: Path) -> str:
     """With each paragraph on one line."""
-    lines = takewhile(lambda line: line.startswith("#"), path.read_text(encoding="utf-8").splitlines())
+    try:
+        written = read_text(path)
+    except InputError as error:  # A user's own, which must not hide the others.
+        return str(error)
+    lines = takewhile(lambda line: line.startswith("#"), written.splitlines())
     text = "\n".join(line.removeprefix("#").strip() for line in lines)
     return "\n\n".join(paragraph.replace("\n", " ") for paragraph in text.split("\n\n"))

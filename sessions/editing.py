@@ -46,9 +46,9 @@ def check_edit(
     if same_data and (last := session.metrics.last()):
         check_target(revision.settings.curriculum, list(last["buckets"]))
     summary = f"From step {revision.first_step}: {proposal.describe() or 'no change to the rewards'}."
-    if revision.reward_version != old.reward_version:
+    if revision.reward_version != old.reward_version and revision.settings.reward_names:
         batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
-        batches = [batch for batch in [unfinished, *batches] if batch and same_data]
+        batches = [batch for batch in [unfinished, *batches] if batch and same_data and old.settings.reward_names]
         with as_folder(proposal.code) as folder:
             outcome = _try_rewards(with_reward_folder(revision.settings, folder), batches, control)
         summary = f"Rewards v{revision.reward_version}. {summary} {outcome}"

@@ -37,7 +37,7 @@ def fork_session(parent: Session, step: int | None, folder: Path, changes: Chang
         writer.record("forked", step=step, parent=str(parent.folder))
         if checked := check_edit(child, Edit(changes), control, allowed=Change.FORK):
             writer.commit(checked.proposal)
-        if child.settings.data != revision.settings.data:
+        if (child.settings.data, child.settings.method.name) != (revision.settings.data, revision.settings.method.name):
             _check_data(child, control)
     session = Session(folder)
     remember(session)
@@ -58,4 +58,4 @@ def _check_data(session: Session, control: Control) -> None:
     from engine.data.feed import Feed
 
     settings = session.engine_settings(session.revision)
-    Feed(load_dataset(settings.data, control), settings.seed, settings.curriculum)
+    Feed(load_dataset(settings.data, control, settings.method), settings.seed, settings.curriculum)

@@ -7,14 +7,9 @@ import re
 from itertools import count
 from pathlib import Path
 
-from platformdirs import user_data_path
-
 from engine.errors import InputError, nearest
+from presets.catalogue import home
 from sessions.session import Session
-
-
-def home() -> Path:
-    return Path(os.environ.get("TILLER_HOME") or user_data_path("tiller")).expanduser()
 
 
 def unused_folder(stem: str) -> Path:

@@ -124,6 +124,10 @@ def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Propo
     if settings == old.settings and not files and origins == old.origins:
         return None
     rewards_differ = bool(files) or settings.rewards != old.settings.rewards
+    rewards_differ |= (settings.reward_weights, settings.reward_model) != (
+        old.settings.reward_weights,
+        old.settings.reward_model,
+    )
     return Proposal(Revision(first_step, settings, old.reward_version + rewards_differ, origins), code, changes, files)
 
 

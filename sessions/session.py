@@ -106,10 +106,20 @@ class Session:
             yield row | ({"eval": evaluations[row["step"]]} if row["step"] in evaluations else {})
 
     def best_step(self) -> int | None:
-        """The highest held-out reward. Rewards of different versions do not compare, so the last decides."""
+        """The highest held-out reward, or where there is none the lowest loss.
+
+        Rewards of different versions do not compare, nor do the losses of different methods, so the last decides.
+        """
         rows = list(self.evaluations.rows())
-        comparable = [row for row in rows if row["reward_version"] == rows[-1]["reward_version"]]
-        return max(comparable, key=lambda row: row["reward"])["step"] if rows else None
+        alike = [
+            row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
+        ]
+        merits = {
+            row["step"]: row["reward"] if "reward" in row else -row["loss"]
+            for row in alike
+            if row.get("loss", 0) is not None
+        }
+        return max(merits, key=merits.__getitem__, default=None)
 
     def status(self) -> Status:
         last = next((entry for entry in reversed(self.entries) if "state" in entry), None)

@@ -3,11 +3,22 @@
 import re
 from typing import Any
 
-from engine.records import Figures, Prompt
+from engine.records import Figures, Prompt, Rollout
 
 # Control codes, marks that reorder or break lines, and lone surrogates. Line feeds pass.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_ERROR_RATES = {"cer": "CER", "wer": "WER", "exact_match": "exact"}
+_OWN_FIGURES = {
+    **{"cer": "CER", "wer": "WER", "exact_match": "exact", "value_loss": "value loss"},
+    **{name: name for name in ("accuracy", "margin", "perplexity", "divergence")},
+}
+_DETAILS = {
+    "margin": "margin",
+    "logprob": "log p",
+    "nll": "NLL",
+    "divergence": "divergence",
+    "kl": "KL",
+    "value": "value",
+}
 
 
 def printable(text: object) -> str:
@@ -45,11 +56,17 @@ def named_figures(figures: dict[str, Any]) -> str:
     return "  ".join(f"{one_line(name)} {number(value)}" for name, value in figures.items())
 
 
+def own_figures(figures: Figures) -> str:
+    """Those that only some methods have."""
+    return "".join(f"  {name} {number(figures[key], '.3f')}" for key, name in _OWN_FIGURES.items() if key in figures)
+
+
 def describe_evaluation(figures: Figures) -> str:
-    errors = "".join(f"  {name} {number(figures[key], '.3f')}" for key, name in _ERROR_RATES.items() if key in figures)
+    if "reward" not in figures:
+        return f"held-out loss {number(figures['loss'], '.4f')}{own_figures(figures)}"
     return (
-        f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])}){errors}"
-        f"  pass@1: {named_figures(figures['pass_at_1']) or 'n/a'}"
+        f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
+        f"{own_figures(figures)}  pass@1: {named_figures(figures['pass_at_1']) or 'n/a'}"
     )
 
 
@@ -57,10 +74,23 @@ def remark_on_step(metrics: Figures) -> str:
     """Why a step's loss reads 0 or its weights stood still, and whether that matters."""
     if metrics["grad_norm"] is None:
         return "The gradient was not finite, so the update was skipped."
-    if metrics["unscored_fraction"]:
+    if metrics.get("unscored_fraction"):
         return "Some completions got None from every reward, and total 0."
-    if metrics["tied_fraction"] == 1:
+    if metrics.get("tied_fraction") == 1:
         return "Every group tied, so the rewards taught nothing. If that lasts, change them."
-    if abs(metrics["loss"]) < 1e-4 < metrics["grad_norm"]:
+    if "tied_fraction" in metrics and abs(metrics["loss"]) < 1e-4 < metrics["grad_norm"]:
         return "Loss ≈ 0 is normal: advantages cancel in it, but not in the gradient."
     return ""
+
+
+def standing(rollout: Rollout) -> str:
+    """What a response is to its method, if it is not simply one of a group."""
+    details = rollout.details
+    if "label" in details:
+        return "desirable" if details["label"] else "undesirable"
+    return str(details.get("role") or details.get("source") or "")
+
+
+def rollout_scores(rollout: Rollout) -> dict[str, float | None]:
+    """Each reward's, and then its method's own."""
+    return rollout.rewards | {name: rollout.details[key] for key, name in _DETAILS.items() if key in rollout.details}

@@ -6,7 +6,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import tomli_w
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
@@ -19,6 +18,7 @@ from sessions.home import remember
 from sessions.revisions import Proposal, first_revision
 from sessions.reward_code import write_folder
 from sessions.session import Session, Status
+from sessions.toml_files import as_toml
 
 # Long enough to outlast a reader that is only looking whether the lock is held.
 _LOCK_SECONDS = 0.5
@@ -109,13 +109,7 @@ class Writer:
         self.record(event, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
 
     def write_toml(self, settings: Settings) -> None:
-        document = settings.to_document()
-        rewards = document.pop("rewards")
-        if not document["data"]["columns"]:
-            del document["data"]["columns"]
-        # Left to itself, tomli-w may put short rewards inline, and a [[rewards]] could not be added below.
-        tables = [tomli_w.dumps(document), *(f"[[rewards]]\n{tomli_w.dumps(reward)}" for reward in rewards)]
-        write_file(self.session.toml_path, (_TOML_HEADER + "\n".join(tables)).encode())
+        write_file(self.session.toml_path, (_TOML_HEADER + as_toml(settings)).encode())
 
     def append_step(self, metrics: Figures, groups: list[Group]) -> None:
         # Readers go by the metrics, so a step's rollouts must be there first.

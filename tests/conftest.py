@@ -14,7 +14,7 @@ from tiller.cli import app
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TILLER_HOME", str(tmp_path / "home"))
-    for name in ("NO_COLOR", "TILLER_TRACEBACK", "VISUAL"):
+    for name in ("NO_COLOR", "TILLER_TRACEBACK", "VISUAL", "LANG", "LC_ALL", "LC_MESSAGES"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -12,6 +12,7 @@ import typer
 from engine.errors import InputError, TillerError, explain
 from sessions.wording import printable
 from tiller.commands import doctor, reading, results, training
+from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -56,13 +57,16 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 def workbench(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    language: Language = None,
 ) -> None:
     """A terminal workbench for training on MLX. With no command, it opens on presets and saved sessions."""
     if show_version:
         print(f"tiller {version('mlx-tiller')}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        training.show_app(None, train=False)
+        training.show_app(None, train=False, language=language)
+    elif language:  # Given before the command, it means the same as after.
+        context.default_map = {context.invoked_subcommand: {"language": language}}
 
 
 for _name, _command in _COMMANDS.items():

@@ -14,17 +14,19 @@ from sessions.outside_edits import changed_originals
 from sessions.runner import Runner
 from sessions.session import RunState, Session
 from sessions.signals import on_termination
-from sessions.wording import describe_evaluation, number, printable, remark_on_step
+from sessions.wording import describe_evaluation, number, own_figures, printable, remark_on_step
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 
 
 def describe_step(metrics: Figures, steps: int) -> str:
-    kl = "" if metrics["kl"] is None else f"  kl {number(metrics['kl'], '.4f')}"
+    reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
+    kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
+    tied = f"  tied {metrics['tied_fraction']:.0%}" if "tied_fraction" in metrics else ""
     return (
-        f"step {metrics['step']}/{steps}  reward {number(metrics['reward'], '.3f')}"
-        f"  loss {number(metrics['loss'], 'z.4f')}  grad {number(metrics['grad_norm'], '.3g')}{kl}"
-        f"  length {metrics['length']:.1f}  tied {metrics['tied_fraction']:.0%}  {metrics['seconds']:.2f} s"
+        f"step {metrics['step']}/{steps}{reward}  loss {number(metrics['loss'], 'z.4f')}{own_figures(metrics)}"
+        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}  length {metrics['length']:.1f}{tied}"
+        f"  {metrics['seconds']:.2f} s"
     )
 
 

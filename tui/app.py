@@ -1,7 +1,9 @@
 """The app: its keys, and the session they act on."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from textual.app import App, SystemCommand
 from textual.binding import Binding
@@ -9,22 +11,33 @@ from textual.screen import Screen
 
 from engine.errors import InputError
 from engine.events import Event, Notice, Printed
+from engine.settings import Settings
 from engine.settings.loading import load_settings
 from presets import Preset, all_presets
 from sessions.home import unused_folder
 from sessions.messages import Checkpoint, Command, EditAnswered, Pause, Resume, StatusChanged, Step, Stop
 from sessions.session import RunState, Session
 from sessions.writer import create_session, discard_if_unstarted
-from tui.editors.dialog import EditDialog
+from tui.editors.dialog import Dialog
 from tui.editors.rewards import RewardEditor
 from tui.editors.settings import SettingsEditor
 from tui.followed_run import FollowedRun
-from tui.help import HelpScreen
+from tui.form.draft import Draft
+from tui.form.new_run import NewRunForm
+from tui.help import COMMANDS, HelpScreen
+from tui.language import LANGUAGES, language, language_of_locale, say, use_language
 from tui.library.pane import Entry, LibraryPane
+from tui.rollouts.inspector import Inspector
 from tui.workbench import Workbench
 
 _SECONDS_BETWEEN_FRAMES = 0.1
 _RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "library")
+
+
+@dataclass(frozen=True)
+class NewRun:
+    name: str
+    settings: Settings
 
 
 class TillerApp(App[None]):
@@ -39,21 +52,26 @@ class TillerApp(App[None]):
         Binding("p", "library", "presets"),
         Binding("c", "next_curves", show=False),
         Binding("z", "zoom", show=False),
+        Binding("ctrl+t", "next_language", show=False, priority=True),
         Binding("question_mark", "help", "help"),
         Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False),
     ]
 
-    def __init__(self, session: Session | None = None, train: bool = False, is_new: bool = False) -> None:
+    def __init__(
+        self, session: Session | None = None, train: bool = False, is_new: bool = False, language: str | None = None
+    ) -> None:
         """`is_new` says that the command line has just made the session, and is where a failure to load it belongs."""
         super().__init__()
+        use_language(language or language_of_locale())
         self.animation_level = "none"  # Every frame of one would cross the SSH link.
         self.followed: FollowedRun | None = None
         self._first = session, train
         self._made_by_command = session if is_new else None
         self._made_here: Session | None = None
         self._is_leaving = False
-        self._next: tuple[Entry, bool] | None = None
+        self._next: tuple[Session | NewRun, bool] | None = None
+        self._drafts: dict[Path, Draft] = {}
         self._said: set[str] = set()
         self._bindings_for: object = None
 
@@ -83,28 +101,18 @@ class TillerApp(App[None]):
             return False
         if action in ("resume", "step") and run.status.state is RunState.FINISHED:
             return False
+        if action == "rewards":
+            return bool(run.session.settings.reward_names)
         return {"pause": run.is_training, "resume": not run.is_training, "checkpoint": run.has_runner}.get(action, True)
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
-        commands = {
-            "pause": ("Pause", "Hold between tokens, and save."),
-            "resume": ("Resume", "Carry on training."),
-            "step": ("Step", "Train one step, then pause."),
-            "rewards": ("Edit rewards", "Change reward code and weights."),
-            "settings": ("Edit settings", "Change the learning rate, temperature and more."),
-            "checkpoint": ("Save a checkpoint", "Of the last whole step."),
-            "library": ("Presets and sessions", "Show or hide the list."),
-            "next_curves": ("Next curves", "Page through the curves."),
-            "zoom": ("Zoom", "Let the pane in focus fill the screen, or put it back."),
-            "help": ("Help", "The keys, and how to read the panes."),
-            "change_theme": ("Theme", "Change the colours."),
-            "quit": ("Quit", "Save and leave."),
-        }
-        for action, (title, meaning) in commands.items():
+        for action, (title, meaning) in COMMANDS.items():
             if self.check_action(action, ()) and (screen is self.workbench or action == "quit"):
-                yield SystemCommand(title, meaning, partial(self.run_action, action))
+                yield SystemCommand(say(title), say(meaning), partial(self.run_action, action))
         for preset in all_presets() if screen is self.workbench else []:
-            yield SystemCommand(f"Start {preset.name}", preset.summary, partial(self._choose, preset, True))
+            yield SystemCommand(
+                say("Start {name}", name=preset.name), preset.summary, partial(self._choose, preset, True)
+            )
 
     def action_pause(self) -> None:
         self._send(Pause())
@@ -135,11 +143,21 @@ class TillerApp(App[None]):
     def action_zoom(self) -> None:
         self.workbench.toggle_zoom()
 
+    def action_next_language(self) -> None:
+        use_language(LANGUAGES[1 - LANGUAGES.index(language())])
+        self.workbench.change_language()
+        for screen in self.screen_stack:
+            if isinstance(screen, Dialog):
+                screen.change_language()
+            elif isinstance(screen, HelpScreen | Inspector):
+                screen.refresh(recompose=True)
+            screen.refresh_bindings()
+
     def action_help(self) -> None:
         self.push_screen(HelpScreen())
 
     async def action_quit(self) -> None:
-        self._announce("Saving…")
+        self._announce(say("Saving…"))
         self.leave("quit")
 
     def on_library_pane_chosen(self, chosen: LibraryPane.Chosen) -> None:
@@ -152,15 +170,34 @@ class TillerApp(App[None]):
             if train and self.check_action("resume", ()):
                 self._send(Resume())
         elif run and run.is_training and run.has_runner:
-            self._announce(f"{run.session.name} is training. Pause it with space, then choose again.")
+            self._announce(say("{name} is training. Pause it with space, then choose again.", name=run.session.name))
+        elif isinstance(entry, Preset):
+            self._set_up(entry)
         else:
-            self._send(Stop("left for another session"))
-            self._next = entry, train
+            self._leave_for(entry, train)
 
-    def _open(self, entry: Entry, train: bool) -> None:
+    def _set_up(self, preset: Preset) -> None:
+        """What was typed stays for as long as the app does, so a run that fails to load can be mended."""
         try:
-            if isinstance(entry, Preset):
-                entry = self._made_here = create_session(load_settings(entry.path), unused_folder(entry.name))
+            settings = load_settings(preset.path)
+        except InputError as error:
+            self._announce(str(error))
+            return
+        if preset.path not in self._drafts or self._drafts[preset.path].start != settings:
+            self._drafts[preset.path] = Draft(settings)
+        draft = self._drafts[preset.path]
+        self.push_screen(
+            NewRunForm(preset.name, draft, lambda chosen: self._leave_for(NewRun(preset.name, chosen), True))
+        )
+
+    def _leave_for(self, entry: Session | NewRun, train: bool) -> None:
+        self._send(Stop("left for another session"))
+        self._next = entry, train
+
+    def _open(self, entry: Session | NewRun, train: bool) -> None:
+        try:
+            if isinstance(entry, NewRun):
+                entry = self._made_here = create_session(entry.settings, unused_folder(entry.name))
             self.followed = FollowedRun(entry)
         except (InputError, OSError) as error:
             self._announce(str(error))
@@ -210,7 +247,7 @@ class TillerApp(App[None]):
     def _react(self, event: Event) -> None:
         match event:
             case EditAnswered(accepted, text):
-                dialog = next((screen for screen in self.screen_stack if isinstance(screen, EditDialog)), None)
+                dialog = next((screen for screen in self.screen_stack if isinstance(screen, Dialog)), None)
                 if dialog:
                     dialog.take_answer(event)
                 if accepted or not dialog:

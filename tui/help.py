@@ -1,4 +1,4 @@
-"""What `?` shows."""
+"""What `?` and the command palette show."""
 
 from rich.table import Table
 from rich.text import Text
@@ -6,14 +6,16 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Footer, Static
+from textual.widgets import Static
+
+from tui.language import KeyHints, say
 
 _SECTIONS = {
     "The run": {
         "space": "Pause, between tokens, or carry on.",
         ".": "Train one step, then pause.",
         "e": "Edit reward code and weights. An edit is tried before it applies.",
-        "s": "Edit the learning rate, temperature and other live settings.",
+        "s": "Every setting. Those marked live can be changed now.",
         "q": "Save and quit. `tiller resume` carries on from the same step.",
     },
     "Rollouts": {
@@ -23,19 +25,37 @@ _SECTIONS = {
         "d": "Edits against the answer: in colour, with marks, or off.",
     },
     "The screen": {
-        "p": "Presets and sessions. Enter starts or resumes one; o only looks.",
+        "p": "Presets and sessions. Enter sets one up or resumes it; o only looks.",
         "c": "The next curves. A vertical line marks an edit.",
         "tab  z": "Move to the next pane; let it fill the screen, or put it back.",
+        "ctrl+t": "English or Chinese.",
         "ctrl+p": "The command palette.",
     },
     "Reading it": {
         "adv": "How far above its group a completion scored. Training moves toward positive ones.",
         "tied": "Every completion in the group scored the same, so it teaches nothing.",
         "[cut]": "The completion reached method.max_completion_length.",
-        "loss": "With one update a step it reads about 0 by construction. Watch the reward and gradient norm.",
+        "margin": "How far a pair's chosen response is above its rejected one, in implicit reward.",
+        "loss": "A group method's reads about 0 with one update a step. Watch the reward and gradient norm.",
         "buckets": "used: share of groups so far. score: how learnable it has lately been. "
         "prob: chance of the next draw. succ: recent success rate. pass@1: on held-out rows.",
     },
+}
+# The command palette's, by action.
+COMMANDS = {
+    "pause": ("Pause", "Hold between tokens, and save."),
+    "resume": ("Resume", "Carry on training."),
+    "step": ("Step", "Train one step, then pause."),
+    "rewards": ("Edit rewards", "Change reward code and weights."),
+    "settings": ("Edit settings", "Change the learning rate, temperature and more."),
+    "checkpoint": ("Save a checkpoint", "Of the last whole step."),
+    "library": ("Presets and sessions", "Show or hide the list."),
+    "next_curves": ("Next curves", "Page through the curves."),
+    "zoom": ("Zoom", "Let the pane in focus fill the screen, or put it back."),
+    "help": ("Help", "The keys, and how to read the panes."),
+    "next_language": ("中文 / English", "Change the language."),
+    "change_theme": ("Theme", "Change the colours."),
+    "quit": ("Quit", "Save and leave."),
 }
 
 
@@ -46,10 +66,10 @@ class HelpScreen(ModalScreen[None]):
         table = Table.grid(padding=(0, 1))
         table.add_column(no_wrap=True)
         for heading, entries in _SECTIONS.items():
-            table.add_row(Text(heading, "bold underline"), "")
+            table.add_row(Text(say(heading), "bold underline"), "")
             for keys, meaning in entries.items():
-                table.add_row(Text(keys, "cyan"), Text(meaning))
+                table.add_row(Text(say(keys) if heading == "Reading it" else keys, "cyan"), Text(say(meaning)))
         with VerticalScroll(classes="dialog") as page:
-            page.border_title, page.border_subtitle = "Help", "↑↓ scroll"
+            page.border_title, page.border_subtitle = say("Help"), say("↑↓ scroll")
             yield Static(table)
-        yield Footer(show_command_palette=False, compact=True)
+        yield KeyHints()

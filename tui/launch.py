@@ -12,9 +12,9 @@ from tui.app import TillerApp
 _SECONDS_TO_CLOSE_THE_SCREEN = 2.0
 
 
-def launch(session: Session | None, train: bool, is_new: bool) -> str:
+def launch(session: Session | None, train: bool, is_new: bool, language: str | None = None) -> str:
     """What to tell the user once the screen is gone."""
-    app = TillerApp(session, train, is_new)
+    app = TillerApp(session, train, is_new, language)
     ended = threading.Event()
 
     def exit_if_the_screen_hangs() -> None:

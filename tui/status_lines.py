@@ -2,6 +2,7 @@
 
 import time
 
+from rich.cells import cell_len
 from rich.text import Text
 from textual.widgets import Static
 
@@ -10,6 +11,7 @@ from sessions.outside_edits import changed_originals, changed_working_copy
 from sessions.session import RunState
 from sessions.wording import duration, one_line, printable, remark_on_step
 from tui.followed_run import FollowedRun
+from tui.language import retell, say
 
 STATE_MARKS = {
     RunState.READY: ("○", ""),
@@ -22,7 +24,7 @@ STATE_MARKS = {
 }
 _HINTS = {
     RunState.READY: "Press space to train.",
-    RunState.PAUSED: "Paused. Space carries on, . takes one step, e edits the rewards.",
+    RunState.PAUSED: "Paused. Space carries on, . takes one step, s changes settings.",
     RunState.STOPPED: "Saved. Press space to carry on from here.",
     RunState.FINISHED: "Finished. To train further, press s and raise train.steps.",
     RunState.CRASHED: "Its process died. Press space to carry on from the last checkpoint.",
@@ -44,7 +46,7 @@ class _Line(Static):
 class StatusLine(_Line):
     def show(self, run: FollowedRun | None) -> None:
         if run is None:
-            self.set_text(Text.assemble((" tiller", "bold"), "  a workbench for training on MLX"))
+            self.set_text(Text.assemble((" tiller", "bold"), f"  {say('a workbench for training on MLX')}"))
             return
         steps, seconds = run.session.settings.train.steps, run.seconds_per_step
         mark, colour = STATE_MARKS[run.status.state]
@@ -52,22 +54,23 @@ class StatusLine(_Line):
         name.truncate(max(12, self.size.width - 58), overflow="ellipsis")
         parts = [
             name,
-            Text(f"{mark} {run.status.state}", f"bold {colour}"),
-            Text(f"step {run.steps_done}/{steps}"),
+            Text(f"{mark} {say(run.status.state)}", f"bold {colour}"),
+            Text(say("step {step}", step=f"{run.steps_done}/{steps}")),
         ]
         # In order of importance, for as long as there is room.
-        extras = [f"rewards v{run.session.revision.reward_version}"]
+        version = say("rewards v{version}", version=run.session.revision.reward_version)
+        extras = [version if run.session.settings.reward_names else run.session.settings.method.name]
         if seconds:
-            extras.append(f"{seconds:.{2 if seconds < 1 else 1}f} s/step")
+            extras.append(say("{seconds} s/step", seconds=f"{seconds:.{2 if seconds < 1 else 1}f}"))
         if seconds and run.is_training:
-            extras.append(f"{duration((steps - run.steps_done) * seconds)} left")
+            extras.append(say("{time} left", time=duration((steps - run.steps_done) * seconds)))
         if run.peak_memory_bytes >= 1e8:
             extras.append(f"{run.peak_memory_bytes / 1e9:.1f} GB")
         line = Text("  ").join(
             [Text(" tiller", "bold"), *parts] if self.size.width >= 100 else [Text(" ") + name, *parts[1:]]
         )
         for extra in extras:
-            if line.cell_len + len(extra) + 2 <= self.size.width:
+            if line.cell_len + cell_len(extra) + 2 <= self.size.width:
                 line.append(f"  {extra}")
         self.set_text(line)
 
@@ -91,13 +94,15 @@ class MessageLine(_Line):
         lines = []
         if run and run.status.reason and run.status.state in (RunState.PAUSED, RunState.FAILED):
             is_paused = run.status.state is RunState.PAUSED
-            advice = "Mend it with e or s, then press space." if is_paused else "Space tries again."
+            advice = say("Mend it with e or s, then press space.") if is_paused else say("Space tries again.")
             lines.append(Text.assemble((printable(run.status.reason), "bold red"), f" {advice}"))
         elif time.monotonic() < self._announced_until:
-            lines.append(Text(printable(self._announcement), "bold"))
+            lines.append(Text(printable(retell(self._announcement)), "bold"))
         if run and self._changed_files:
             files = one_line(", ".join(self._changed_files))
-            lines.append(Text(f"{files} changed on disk. Press e to review and apply it.", "bold yellow"))
+            lines.append(
+                Text(say("{files} changed on disk. Press e to review and apply it.", files=files), "bold yellow")
+            )
         if not lines or (run and run.is_training and run.progress.is_loading):
             lines.append(_situation(run))
         self.set_text(Text("\n").join(lines))
@@ -105,21 +110,21 @@ class MessageLine(_Line):
 
 def _situation(run: FollowedRun | None) -> Text:
     if run is None:
-        return Text("Choose with ↑ and ↓, and press enter. addition needs no download.")
+        return Text(say("Choose with ↑ and ↓, and press enter. addition needs no download."))
     if not run.is_training:
-        return Text(_HINTS.get(run.status.state, ""))
+        return Text(say(_HINTS.get(run.status.state, "")))
     if not run.has_runner:
-        return Text("Watching a run in another process.")
+        return Text(say("Watching a run in another process."))
     if run.wants_pause:
-        return Text("Pausing at the next token or micro-batch…", "bold")
+        return Text(say("Pausing at the next token or micro-batch…"), "bold")
     progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")
     is_quick = (run.seconds_per_step or _SLOW_STEP_SECONDS) < _SLOW_STEP_SECONDS
     if progress.activity and not (is_quick and progress.activity in STEP_PHASES):
-        line.append(one_line(progress.activity))
+        line.append(one_line(retell(progress.activity)))
         if progress.total:
             filled = _BAR_WIDTH * progress.done // progress.total
             line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")
         line.append("  " if progress.total else "…  ")
     if run.last_metrics and not run.progress.is_loading:
-        line.append(remark_on_step(run.last_metrics), "italic")
+        line.append(say(remark_on_step(run.last_metrics)), "italic")
     return line

@@ -3,11 +3,11 @@
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from tui.buckets.pane import BucketsPane
 from tui.curves.pane import CurvesPane
 from tui.followed_run import FollowedRun
+from tui.language import KeyHints
 from tui.library.pane import LibraryPane
 from tui.library.preview import Preview
 from tui.rollouts.pane import RolloutsPane
@@ -40,7 +40,7 @@ class Workbench(Screen[None]):
                     yield self.curves
         with Vertical(id="bottom"):
             yield self.message_line
-            yield Footer(show_command_palette=False, compact=True)
+            yield KeyHints()
 
     def on_mount(self) -> None:
         self.library.reload()
@@ -65,6 +65,11 @@ class Workbench(Screen[None]):
         self.library.reload()
         self.preview.show(self.library.entry)
         self.set_focus(self.library if browsing else self.rollouts)
+
+    def change_language(self) -> None:
+        """The other panes are redrawn with each frame."""
+        self.library.reload()
+        self.preview.show(self.library.entry)
 
     def toggle_zoom(self) -> None:
         if self.maximized:

@@ -16,9 +16,11 @@ from engine.data.shapes import Example, recognise
 from engine.data.sources import TASKS, Rows, open_split
 from engine.data.text_formats import Row, WrittenNumber
 from engine.errors import InputError
+from engine.events import Notice
 from engine.randomness import stream
-from engine.records import Message, Prompt
+from engine.records import Message, Prompt, as_turns
 from engine.settings import DataSettings
+from engine.settings.method_bases import MethodSettings, Need
 from engine.trainer import Control
 
 MOST_BUCKETS = 100
@@ -38,6 +40,7 @@ class Examples:
         limit: int | None = None,
         split: str = "train",
         control: Control | None = None,
+        method: MethodSettings | None = None,
     ) -> None:
         self._rows, self._data = rows, data
         self._label = data.source if split == "train" else f"{data.source} ({split})"
@@ -46,10 +49,14 @@ class Examples:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
         stated = getattr(rows, "column_names", None)
         self.column_names = stated or list(dict.fromkeys(name for row in rows for name in row))
-        self._shape = recognise(self.column_names, data, list(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE)))
+        self._shape = recognise(self.column_names, data, list(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE)), method)
         self.has_images = False
         self.buckets: list[str | None] = []
         self.first_without_answer: int | None = None
+        self.first_without_response: int | None = None
+        # Rows labelled false, under a method that would only imitate them.
+        self.unwanted: set[int] = set()
+        imitates = self._shape.need in (Need.RESPONSES, Need.PROMPTS)
         answer_types = set()
         for index, row in enumerate(islice(rows, self.size)):
             with self.naming_row(index):
@@ -63,6 +70,10 @@ class Examples:
             answer_types.add(type(row.get(self._shape.answer or "")))
             if example.answer is None and self.first_without_answer is None:
                 self.first_without_answer = index
+            if not example.responses and self.first_without_response is None:
+                self.first_without_response = index
+            if imitates and example.responses and not example.responses[0].is_desirable:
+                self.unwanted.add(index)
         # TRL-style rewards get a column of plain numbers as numbers, as they would in TRL.
         self._answers_as_text = bool(answer_types & {str, WrittenNumber})
 
@@ -78,14 +89,21 @@ class Examples:
         answer, columns = json.loads(json.dumps([example.answer, columns], default=str))
         return replace(example, answer=answer, columns=columns)
 
+    @property
+    def usable(self) -> list[int]:
+        return [index for index in range(self.size) if index not in self.unwanted]
+
     def model_input(self, example: Example) -> Prompt:
         """The example's prompt, with the system prompt that applies to it and the places of its images."""
         system = example.columns.get(self._shape.system or "") or self._data.system
         prompt = with_image_places(example.prompt, len(example.images)) if example.images else example.prompt
-        turns: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns = as_turns(prompt)
         if not system or turns[0]["role"] == "system":
             return prompt
         return [{"role": "system", "content": str(system)}, *turns]
+
+    def conversation(self, example: Example, response: list[Message]) -> list[Message]:
+        return [*as_turns(self.model_input(example)), *response]
 
     def load_images(self, example: Example) -> list[Image.Image]:
         """As the model is shown them. Raises ValueError, for `naming_row`."""
@@ -124,28 +142,37 @@ class Dataset:
         return self.train.examples.has_images or self.held_out.examples.has_images
 
 
-def load_dataset(data: DataSettings, control: Control) -> Dataset:
-    examples = Examples(open_split(data, data.split, control), data, data.limit, data.split, control)
+def load_dataset(data: DataSettings, control: Control, method: MethodSettings | None = None) -> Dataset:
+    examples = Examples(open_split(data, data.split, control), data, data.limit, data.split, control, method)
+    if examples.unwanted:
+        if not examples.usable:
+            raise InputError(f"{data.source}: every row is labelled false, so there is none to imitate. Use kto.")
+        control.emit(
+            Notice(f"{len(examples.unwanted)} rows are labelled false, and are left out. kto learns from them.")
+        )
+    if examples.has_images and method and not method.takes_images:
+        raise InputError(
+            f"{data.source} has images, which {method.name} does not take. "
+            "Choose another method, or set data.images = false to train on the text alone."
+        )
     eval_split = data.eval_split
     if data.source in TASKS and data.holdout is None:
         eval_split = eval_split or "test"
     if eval_split:
-        others = Examples(open_split(data, eval_split, control), data, None, eval_split, control)
-        train, held_out = (
-            Selection(examples, [*range(examples.size)]),
-            Selection(others, [*range(others.size)]),
-        )
+        others = Examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
+        train, held_out = Selection(examples, examples.usable), Selection(others, others.usable)
     else:
         train, held_out = _hold_out(examples, data)
     return Dataset(train, held_out, _bucket_order(examples.buckets + held_out.examples.buckets, data))
 
 
 def _hold_out(examples: Examples, data: DataSettings) -> tuple[Selection, Selection]:
-    count = min(examples.size // 10, _MOST_HELD_OUT_BY_DEFAULT) if data.holdout is None else data.holdout
-    if count >= examples.size:
-        raise InputError(f"data.holdout: keeping {count} of {examples.size} rows leaves none to train on. Lower it.")
+    rows = examples.usable
+    count = min(len(rows) // 10, _MOST_HELD_OUT_BY_DEFAULT) if data.holdout is None else data.holdout
+    if count >= len(rows):
+        raise InputError(f"data.holdout: keeping {count} of {len(rows)} rows leaves none to train on. Lower it.")
     # The run's seed plays no part, so that runs which differ in it are judged on the same rows.
-    order: list[int] = stream("holdout").permutation(examples.size).tolist()
+    order: list[int] = stream("holdout").permutation(rows).tolist()
     return Selection(examples, sorted(order[count:])), Selection(examples, sorted(order[:count]))
 
 

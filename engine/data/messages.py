@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from engine.records import Message, Prompt
+from engine.data.turns import in_standard_form, with_calls_gathered
+from engine.records import Message, Prompt, as_turns
 
 IMAGE_TAG = "<image>"
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -26,19 +27,18 @@ def image_parts(turns: Any) -> list[dict[str, Any]]:
 def read_messages(turns: list[Any], keep_images: bool = False) -> list[Message]:
     """Content becomes text, unless it has an image part. That part is kept as a bare marker."""
     messages = []
-    for turn in turns:
-        if not isinstance(turn, dict) or "role" not in turn:
-            raise ValueError('each of its messages must look like {"role": "user", "content": "…"}')
+    for turn in map(in_standard_form, turns):
         content = turn.get("content")
-        if isinstance(content, list):
+        if turn["role"] in ("tool", "tool_call") and isinstance(content, dict | list) and not _has_parts(content):
+            content = json.dumps(content, ensure_ascii=False)
+        elif isinstance(content, list):
             content = _read_parts(content, keep_images)
         else:
             content = "" if content is None else as_text(content, "message")
         if isinstance(content, list) and turn["role"] != "user":
             raise ValueError(f"its {turn['role']} message holds an image, and only a user's may")
-        # Parquet fills in with nulls the keys that only other turns have.
-        messages.append({key: value for key, value in turn.items() if value is not None} | {"content": content})
-    return messages
+        messages.append(turn | {"content": content})
+    return with_calls_gathered(messages)
 
 
 def text_of(content: str | list[dict[str, Any]]) -> str:
@@ -57,7 +57,7 @@ def with_instruction(turns: list[Message], instruction: str) -> list[Message]:
 
 def with_image_places(prompt: Prompt, count: int) -> list[Message]:
     """Messages with `<image>` tags turned into parts. Images that have no place go with the first user turn."""
-    turns: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    turns = as_turns(prompt)
     are_tags_places = not image_parts(turns)
     turns = [_with_tags_read(turn, are_tags_places) if turn["role"] == "user" else turn for turn in turns]
     places = len(image_parts(turns))
@@ -98,6 +98,10 @@ def _read_parts(parts: list[Any], keep_images: bool) -> str | list[dict[str, Any
         elif keep_images:
             read.append({"type": "image"})
     return read if {"type": "image"} in read else text_of(read)
+
+
+def _has_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(_is(part, _TEXT_TYPES + _IMAGE_TYPES) for part in content)
 
 
 def _is(part: Any, types: tuple[str, ...]) -> bool:

@@ -9,9 +9,14 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import load_tokenizer
 from PIL import Image
 
+from engine.data.turns import reply_text, with_tools_as_text
 from engine.errors import InputError
-from engine.records import Message, Prompt
+from engine.records import Message, Prompt, as_turns
 from engine.settings import Settings
+
+Tools = Sequence[dict[str, Any]]
+# In UTF-8, and so in tokens of one byte each.
+_LONGEST_CHARACTER = 4
 
 
 @dataclass(frozen=True)
@@ -26,25 +31,73 @@ class Chat:
         self._tokenizer = self._load_tokenizer(folder, config, settings)
         self._templated = settings.data.chat_template and self._tokenizer.has_chat_template
         self._options = settings.data.template_options or {}
+        self.image_tokens: set[int] = set()
         self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
 
-    def encode(self, prompt: Prompt, images: Sequence[Image.Image] = ()) -> EncodedPrompt:
+    def encode(self, prompt: Prompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
         if images:
             raise ValueError("it has an image, which a text model cannot be shown")
-        if self._templated:
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = self._render(turns, add_generation_prompt=True)
+        text = self._render(as_turns(prompt), add_generation_prompt=True, tools=tools)
+        return EncodedPrompt(self._tokens(text), self._opened_tag(text))
+
+    def encode_whole(self, turns: list[Message], tools: Tools = ()) -> list[int]:
+        return self._tokens(self._render(turns, add_generation_prompt=False, tools=tools))
+
+    def encode_text(self, text: str) -> list[int]:
+        """A document, with no template, and with an end token."""
+        return self._ended(self._tokens(text, has_markers=False))
+
+    def encode_reply(self, turns: list[Message], images: int = 0, tools: Tools = ()) -> list[int]:
+        """The last turn as the model would write it: up to and including its end token, and nothing after."""
+        asked = self._render(turns[:-1], add_generation_prompt=True, images=images, tools=tools)
+        whole = self._render(turns, add_generation_prompt=False, images=images, tools=tools)
+        if not (self._templated and whole.startswith(asked)):
+            # Some templates drop from a finished turn the reasoning tag that they open for a new one.
+            whole = asked + reply_text(turns[-1]).removeprefix(self._opened_tag(asked))
+        before, together = (self._tokenizer.encode(text, add_special_tokens=False) for text in (asked, whole))
+        # Alone, a reply may be tokenised as the start of a text is. With its prompt, a token may span the two.
+        if together[: len(before)] == before:
+            reply = together[len(before) :]
         else:
-            text = prompt if isinstance(prompt, str) else "\n\n".join(turn["content"] for turn in prompt)
-        bos = self._tokenizer.bos_token
-        has_special_tokens = self._templated or (bos and text.startswith(bos))
-        token_ids = self._tokenizer.encode(text, add_special_tokens=not has_special_tokens)
-        return EncodedPrompt(token_ids, self._opened_tag(text))
+            reply = self._tokenizer.encode(whole[len(asked) :], add_special_tokens=False)
+        last_end = max((index for index, token in enumerate(reply) if token in self.end_tokens), default=len(reply))
+        return self._ended(reply[: last_end + 1])
+
+    def pieces(self, token_ids: list[int]) -> list[str]:
+        """The text that each token adds. Tokens that only begin a character add none."""
+        pieces, anchor, start = [], 0, 0
+        for end in range(1, len(token_ids) + 1):
+            # A token's leading space can depend on whether one comes before it.
+            known, text = (self._text(token_ids[anchor:stop]) for stop in (start, end))
+            is_partial = text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(token_ids)
+            pieces.append("" if is_partial else text[len(known) :])
+            anchor, start = (anchor, start) if is_partial else (start, end)
+        return pieces
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
 
     def decode(self, prompt: EncodedPrompt, token_ids: list[int]) -> str:
         if token_ids and token_ids[-1] in self.end_tokens:
             token_ids = token_ids[:-1]
-        return prompt.opened + str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+        return prompt.opened + self._text(token_ids)
+
+    def _text(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    def _tokens(self, text: str, has_markers: bool | None = None) -> list[int]:
+        """`has_markers` says that the text holds its own special tokens, as a template's does."""
+        bos = self._tokenizer.bos_token
+        has_markers = (self._templated if has_markers is None else has_markers) or bool(bos and text.startswith(bos))
+        return list(self._tokenizer.encode(text, add_special_tokens=not has_markers))
+
+    def _ended(self, tokens: list[int]) -> list[int]:
+        if tokens and tokens[-1] in self.end_tokens:
+            return tokens
+        if not self.end_tokens:
+            raise InputError("model.name: its tokenizer and config name no end token, so a response cannot end.")
+        end = self._tokenizer.eos_token_id
+        return [*tokens, min(self.end_tokens) if end is None else end]
 
     def _load_tokenizer(self, folder: Path, config: dict[str, Any], settings: Settings) -> TokenizerWrapper:
         options = {"trust_remote_code": settings.model.trust_remote_code}
@@ -58,13 +111,22 @@ class Chat:
         tag = self._tokenizer.think_start or "<think>"
         return text[text.rindex(tag) :] if self._templated and text.rstrip().endswith(tag) else ""
 
-    def _apply_template(self, turns: list[Message], add_generation_prompt: bool, images: int) -> str:
-        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
-        return str(self._tokenizer.apply_chat_template(turns, **options, **self._options))
+    def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
+        return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
 
-    def _render(self, turns: list[Message], add_generation_prompt: bool, images: int = 0) -> str:
+    def _template_source(self) -> str:
+        return str(self._tokenizer.chat_template)
+
+    def _render(self, turns: list[Message], add_generation_prompt: bool, images: int = 0, tools: Tools = ()) -> str:
+        options = {"add_generation_prompt": add_generation_prompt, **self._options}
+        if not (self._templated and "tool_call" in self._template_source()):
+            turns = with_tools_as_text(turns, list(tools))
+        elif tools:
+            options["tools"] = list(tools)
+        if not self._templated:
+            return "\n\n".join(turn["content"] for turn in turns)
         try:
-            return self._apply_template(turns, add_generation_prompt, images)
+            return self._apply_template(turns, images, **options)
         except Exception as error:  # A template raises whatever it likes.
             roles = ", ".join(turn["role"] for turn in turns)
             raise InputError(

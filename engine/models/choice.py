@@ -19,22 +19,24 @@ from engine.trainer import Control
 _VISION_KEY = re.compile("vision|visual|^im(g|age)_|^vit_")
 
 
-def load_policy(settings: Settings, control: Control, with_images: bool) -> Policy:
+def load_policy(settings: Settings, control: Control, with_images: bool, trains: bool = True) -> Policy:
     """A vision model that will be shown no image loads without its tower, if mlx-lm has its language model."""
     folder = model_folder(settings.model.name, control)
-    config = _read_config(folder)
+    config = _read_config(folder) | ({"model_type": settings.model.type} if settings.model.type else {})
     if not _has_vision(config):
         if with_images:
             raise InputError(
                 f"model.name: {settings.model.name} is a text model, and {settings.data.source} has images. "
                 "Choose a vision model, or set data.images = false to train on the text alone."
             )
-        return Policy(settings, control, folder)
+        return Policy(settings, control, folder, trains)
     if not (with_images or settings.lora.vision or _starts_from_vision_adapter(settings)) and _mlx_lm_has(config):
-        return Policy(settings, control, folder)
+        return Policy(settings, control, folder, trains)
+    if trains and settings.method.head:
+        raise InputError(f"model.name: {settings.method.name} needs a model that mlx-lm loads, with lora.vision off.")
     from engine.vision.policy import VisionPolicy  # Takes seconds, which text runs need not pay.
 
-    return VisionPolicy(settings, control, folder)
+    return VisionPolicy(settings, control, folder, trains)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -11,8 +11,12 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, save_config
 
 from engine.errors import TillerError
-from engine.models.policy import Policy
+from engine.models.policy import Policy, is_head
+from engine.models.reward_model import RewardModel
+from engine.models.sharing_check import tolerance_for
 from engine.records import Figures
+from engine.settings.alignment_methods import Ppo, Reward
+from engine.trainer import Control
 
 _RELATIVE_TOLERANCE = 1e-4
 
@@ -33,6 +37,9 @@ def export_policy(policy: Policy, folder: Path) -> Figures:
             mx.save_safetensors(str(adapter_file), policy.adapter_weights())
         config = {"model": settings.model.name, **policy.adapter_config}
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if policy.head_name:
+        # mlx-lm refuses an adapter that holds other tensors.
+        policy.network[policy.head_name].save_weights(str(folder / f"{policy.head_name}.safetensors"))
 
     # Only now that the folder is complete, since one file can change how another loads.
     ways_to_load = [(folder, None)] * is_whole_model + [(policy.folder, folder)] * is_adapter
@@ -40,16 +47,29 @@ def export_policy(policy: Policy, folder: Path) -> Figures:
     difference = max(_largest(_logits(policy.load_plainly(*way), policy) - trained) for way in ways_to_load)
     if not difference <= _RELATIVE_TOLERANCE * _largest(trained):
         raise TillerError(f"Loaded back, the export's logits differ from the policy's by {difference:.3g}.")
+    if policy.head_name == Reward.head:
+        _check_scores(policy, folder)
     with policy.as_reference():
         change = _largest(_logits(policy.network, policy) - trained)
     return {
         "base_model": settings.model.name,
         "library": policy.library,
+        "head": policy.head_name,
         "adapter": is_adapter,
         "whole_model": is_whole_model,
         "reload_difference": difference,
         "change_from_start": change,
     }
+
+
+def _check_scores(policy: Policy, folder: Path) -> None:
+    """Loaded back as the methods that take a reward model load one."""
+    user = policy.settings.model_copy(update={"method": Ppo(name="ppo", reward_model=str(folder.resolve()))})
+    tokens = policy.sample_tokens
+    trained = policy.logprobs_and_head([tokens[:1]], [[*tokens[1:], 0]], 1.0)[1][0, len(tokens) - 1]
+    difference = _largest(RewardModel(user, Control()).score_tokens([tokens]) - trained)
+    if not difference <= tolerance_for(policy.network) * max(1.0, _largest(trained)):
+        raise TillerError(f"Loaded back, the export's score differs from the trained one by {difference:.3g}.")
 
 
 def _write_model(policy: Policy, folder: Path) -> None:
@@ -59,7 +79,9 @@ def _write_model(policy: Policy, folder: Path) -> None:
                 shutil.copyfile(file, folder / file.name)
     config = {key: value for key, value in policy.config.items() if not key.startswith("quantization")}
     save_config(config, folder / "config.json", keep_vision_config=policy.library == "mlx-vlm")
-    weights = dict(tree_flatten(policy.network.parameters()))
+    weights = {
+        name: each for name, each in dict(tree_flatten(policy.network.parameters())).items() if not is_head(name)
+    }
     mx.save_safetensors(str(folder / "model.safetensors"), weights, metadata={"format": "mlx"})
     # Without an index, mlx-vlm takes every safetensors file in the folder for a part of the model.
     index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "model.safetensors")}

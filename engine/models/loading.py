@@ -1,6 +1,7 @@
 """Loads a model and makes the right part of it trainable."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,14 @@ def model_folder(name: str, control: Control) -> Path:
     return folder
 
 
-def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict[str, Any]]:
-    """The model as mlx-lm loads it, in the precision this device computes in."""
+def load_network(
+    folder: Path, settings: ModelSettings, classes: Callable[..., tuple[type[nn.Module], type]] | None = None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The model as mlx-lm loads it, in the precision this device computes in. `classes` may build another."""
+    options: dict[str, Any] = {"get_model_classes": classes} if classes else {}
+    options |= {"model_config": {"model_type": settings.type}} if settings.type else {}
     try:
-        network, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code)
+        network, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code, **options)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise unloadable("mlx-lm", settings, error) from error
     if dtype := compute_dtype(settings.dtype):
@@ -46,7 +51,10 @@ def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict
 
 
 def unloadable(library: str, settings: ModelSettings, error: Exception) -> InputError:
-    return InputError(f"model.name: {library} cannot load {settings.name}: {error!s:.400}{remote_code_hint(error)}")
+    kind = f" with model.type = '{settings.type}'" if settings.type else ""
+    return InputError(
+        f"model.name: {library} cannot load {settings.name}{kind}: {error!s:.400}{remote_code_hint(error)}"
+    )
 
 
 def remote_code_hint(error: Exception) -> str:
@@ -77,6 +85,16 @@ def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
     network.eval()
     mx.eval(network.parameters())
     return LoadedModel(network, config, adapter_config)
+
+
+def load_untrained(folder: Path, settings: Settings) -> LoadedModel:
+    network, config = load_network(folder, settings.model)
+    if settings.model.adapter:
+        _start_from_adapter(network, Path(settings.model.adapter), settings.lora)
+    network.freeze()
+    network.eval()
+    mx.eval(network.parameters())
+    return LoadedModel(network, config, {})
 
 
 def check_adapter_shape(config: dict[str, Any], folder: Path, lora: LoraSettings) -> None:

@@ -1,5 +1,7 @@
 """Tries the shared prompt on a model before trusting it. mlx-lm has many architectures, and adds more."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
@@ -23,17 +25,26 @@ def why_prompts_cannot_be_shared(network: nn.Module, tokens: list[int]) -> str |
 
     try:
         difference = float(mx.abs(shared() - plain_logprobs(network, prompts, completions, 1.0)).mean())
-        network.train()
-        # Building the gradient's graph finds an operation that has none. It need not be evaluated.
-        nn.value_and_grad(network, lambda: shared().sum())()
+        check_gradient(network, shared)
     except MODEL_ERRORS as error:
         return f"{type(error).__name__}: {error}"
-    finally:
-        network.eval()
     return why_too_far(network, difference)
 
 
+def check_gradient(network: nn.Module, compute: Callable[[], mx.array]) -> None:
+    """Building the gradient's graph finds an operation that has none. It need not be evaluated."""
+    if tree_flatten(network.trainable_parameters()):
+        network.train()
+        try:
+            nn.value_and_grad(network, lambda: compute().sum())()
+        finally:
+            network.eval()
+
+
 def why_too_far(network: nn.Module, difference: float) -> str | None:
+    return None if difference <= tolerance_for(network) else f"its log-probabilities moved by {difference:.2g}."
+
+
+def tolerance_for(network: nn.Module) -> float:
     dtypes = {weight.dtype for weight in dict(tree_flatten(network.parameters())).values()}
-    tolerance = _HALF_PRECISION_TOLERANCE if dtypes & {mx.float16, mx.bfloat16} else _TOLERANCE
-    return None if difference <= tolerance else f"its log-probabilities moved by {difference:.2g}."
+    return _HALF_PRECISION_TOLERANCE if dtypes & {mx.float16, mx.bfloat16} else _TOLERANCE

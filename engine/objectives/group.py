@@ -41,9 +41,9 @@ def group_loss(
     """`−min(ρA, clip(ρ, 1 − ε, 1 + ε_high)·A) + β·KL` per token, averaged as the method does.
 
     ρ is the token's ratio, or for `gspo` the exponential of the completion's mean log-ratio.
-    `clipped_BT` marks the tokens where the clip has cut off the gradient.
+    The mask may hold weights. `clipped_BT` marks the tokens where the clip has cut off the gradient.
     """
-    mask_BT = mask_BT.astype(mx.bool_)
+    weights_BT, mask_BT = mask_BT, mask_BT.astype(mx.bool_)
     lengths_B1 = mx.maximum(mask_BT.sum(axis=1, keepdims=True), 1)
     # Masking first keeps whatever the padding holds, NaN included, out of the gradient.
     logprobs_BT = mx.where(mask_BT, logprobs_BT, 0)
@@ -66,7 +66,7 @@ def group_loss(
         kl_BT = kl_estimate(logprobs_BT, mx.where(mask_BT, reference_logprobs_BT, 0))
         loss_BT = loss_BT + method.beta * (kl_BT * token_ratio_BT if method.use_bias_correction_kl else kl_BT)
 
-    loss_BT = mx.where(mask_BT, loss_BT, 0)
+    loss_BT = mx.where(mask_BT, loss_BT, 0) * weights_BT
     if method.name == "dapo":
         loss = loss_BT.sum() / max(step_size.tokens, 1)
     elif method.name == "dr_grpo":

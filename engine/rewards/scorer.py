@@ -1,7 +1,7 @@
 """Scores groups with a run's weighted rewards."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,8 @@ from engine.randomness import derive_seed
 from engine.records import Group, Rollout
 from engine.rewards.built_in import built_in
 from engine.rewards.process import RewardProcess
-from engine.settings import CurriculumSettings, RewardSettings, Settings
+from engine.settings import CurriculumSettings, GroupMethod, RewardSettings, Settings
+from engine.settings.method_bases import REWARD_MODEL
 from engine.trainer import Control
 
 
@@ -36,20 +37,22 @@ class Scorer:
 
     def score(self, groups: list[Group], control: Control) -> list[Group]:
         """Copies of the groups, with each reward's score, the weighted total and the advantage."""
-        rewards = self._settings.rewards
+        names, method = self._settings.reward_names, self._settings.method
         by_reward = []
-        for reward in rewards:
+        for reward in self._settings.rewards:
             with _blaming(reward):
                 by_reward.append(self._scores(reward, groups, control))
+        if self._settings.reward_model:
+            # The trainer has put that score in already, so stored groups can be rescored with no model.
+            by_reward.append([rollout.rewards.get(REWARD_MODEL) for group in groups for rollout in group.rollouts])
         by_rollout = zip(*by_reward, strict=True)
         scored = []
         for group in groups:
-            scores = [
-                {each.name: score for each, score in zip(rewards, next(by_rollout), strict=True)}
-                for _ in group.rollouts
-            ]
+            scores = [dict(zip(names, next(by_rollout), strict=True)) for _ in group.rollouts]
             totals = [self._total(each) for each in scores]
-            advantages = group_advantages(totals, self._settings.method.scale_rewards)
+            advantages: Sequence[float | None] = [None] * len(totals)
+            if isinstance(method, GroupMethod):
+                advantages = group_advantages(totals, method.scale_rewards)
             rollouts = [
                 replace(rollout, rewards=each, reward=total, advantage=advantage)
                 for rollout, each, total, advantage in zip(group.rollouts, scores, totals, advantages, strict=True)
@@ -60,7 +63,7 @@ class Scorer:
     def success(self, rollout: Rollout) -> float | None:
         """The success reward's score, scaled to 0..1."""
         curriculum = self._settings.curriculum or CurriculumSettings()
-        score = rollout.rewards[curriculum.success or self._settings.rewards[0].name]
+        score = rollout.rewards[curriculum.success or self._settings.reward_names[0]]
         low, high = curriculum.success_range
         return None if score is None else min(1.0, max(0.0, (score - low) / (high - low)))
 
@@ -74,10 +77,7 @@ class Scorer:
         self._processes.clear()
 
     def _total(self, scores: dict[str, float | None]) -> float:
-        total = sum(
-            (reward.weight * score for reward in self._settings.rewards if (score := scores[reward.name])),
-            0.0,
-        )
+        total = sum((weight * score for name, weight in self._settings.reward_weights if (score := scores[name])), 0.0)
         if not math.isfinite(total):
             raise RewardError(f"The weighted sum of the scores {scores} is not finite. Scale them down.")
         return total

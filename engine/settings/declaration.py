@@ -20,6 +20,12 @@ class Table(BaseModel):
     change: ClassVar[Change] = Change.LIVE
 
 
-def setting(default: Any, label: str, label_zh: str, help: str, **limits: Any) -> Any:
-    """A field with its English and Chinese labels. A `default` of `...` makes it required."""
-    return Field(default, title=label, description=help, json_schema_extra={"label_zh": label_zh}, **limits)
+def setting(
+    default: Any, label: str, label_zh: str, help: str, usual: tuple[float, float] | None = None, **limits: Any
+) -> Any:
+    """A field with its English and Chinese labels. A `default` of `...` makes it required.
+
+    `limits` refuse what has no meaning. `usual` is a range that is only suggested.
+    """
+    extra: dict[str, Any] = {"label_zh": label_zh} | ({"usual": list(usual)} if usual else {})
+    return Field(default, title=label, description=help, json_schema_extra=extra, **limits)

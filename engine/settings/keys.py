@@ -9,7 +9,8 @@ from pydantic.fields import FieldInfo
 
 from engine.errors import InputError, nearest
 from engine.settings.declaration import Change, Table
-from engine.settings.methods import METHODS, GroupMethod
+from engine.settings.method_bases import RewardedMethod
+from engine.settings.methods import ALL_METHODS, GroupMethod
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
     Columns,
@@ -38,16 +39,36 @@ TABLES: dict[str, type[Table]] = {
     "rewards.NAME": RewardSettings,
 }
 
-FIELDS: dict[str, FieldInfo] = {
-    f"{table}.{name}".lstrip("."): field
-    for table, declared in TABLES.items()
-    for name, field in declared.model_fields.items()
-    if field.title
-}
+# The models that a method loads beside the policy. Each has a `_type` setting too.
+OTHER_MODELS = ("method.ref_model", "method.reward_model", "method.teacher_model")
+
+
+def _fields(table: str, declared: type[Table]) -> dict[str, FieldInfo]:
+    return {f"{table}.{name}".lstrip("."): field for name, field in declared.model_fields.items() if field.title}
+
+
+def method_fields(method: str) -> dict[str, FieldInfo]:
+    """As that method declares them: its name, its own settings, and last those that it inherits."""
+    declared = ALL_METHODS[method]
+    lineage = [each for each in declared.__mro__ if issubclass(each, Table)]
+    by_class = [vars(each).get("__annotations__", {}) for each in lineage]
+    # A group method only changes defaults, so its family's order holds.
+    names = [name for names in by_class[issubclass(declared, GroupMethod) :] for name in names]
+    first = ["name", *(["beta"] if "beta" in names else [])]
+    fields = _fields("method", declared) | {"method.name": GroupMethod.model_fields["name"]}
+    return {key: fields[key] for name in [*first, *names] if (key := f"method.{name}") in fields}
+
+
+# Where methods share a key, the first one's declaration stands for it.
+FIELDS: dict[str, FieldInfo] = {}
+for _table, _declared in TABLES.items():
+    for _each in [_declared, *ALL_METHODS.values()] if _table == "method" else [_declared]:
+        for _key, _field in _fields(_table, _each).items():
+            FIELDS.setdefault(_key, _field)
 
 
 def change_needed(key: str) -> Change:
-    if key == "method.name":
+    if key == "method.name" or key.removesuffix("_type") in OTHER_MODELS:
         return Change.FORK
     table = key.split(".")[0]
     return TABLES.get("rewards.NAME" if table == "rewards" else table, Settings).change
@@ -108,7 +129,7 @@ def differences(old: Settings, new: Settings) -> Changes:
 def with_changes(document: Document, changes: Changes) -> Document:
     changed = copy.deepcopy(document)
     if "method.name" in changes:
-        _drop_method_defaults(changed.get("method"))
+        _leave_method(changed, str(changes["method.name"]))
     for key, value in changes.items():
         *path, name = key.split(".")
         if path == ["rewards"] and value is None:
@@ -147,9 +168,19 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
     return found
 
 
-def _drop_method_defaults(method: Any) -> None:
-    """A resolved session spells out its method's defaults; another method should get its own."""
-    if isinstance(method, dict) and (declared := METHODS.get(str(method.get("name")))):
-        for name, field in declared.model_fields.items():
-            if name in method and method[name] == field.default:
-                del method[name]
+def _leave_method(document: Document, next_name: str) -> None:
+    """Drop what another method has no use for, and the defaults that a resolved session spells out."""
+    method = document.get("method")
+    old = ALL_METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
+    if old is None or not isinstance(method, dict):
+        return
+    new = ALL_METHODS.get(next_name, old)
+    # Outside the group methods, each `beta` is a different quantity.
+    keeps_beta = new is old or (issubclass(old, GroupMethod) and issubclass(new, GroupMethod))
+    for name, field in old.model_fields.items():
+        is_foreign = name not in new.model_fields or (name == "beta" and not keeps_beta)
+        if name in method and (is_foreign or method[name] == field.default):
+            del method[name]
+    if issubclass(old, RewardedMethod) and not issubclass(new, RewardedMethod):
+        document.pop("rewards", None)
+        document.pop("curriculum", None)

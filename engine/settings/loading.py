@@ -11,14 +11,14 @@ from pydantic_core import ErrorDetails
 
 from engine.data import addition
 from engine.errors import InputError, nearest
-from engine.settings.keys import Changes, Document, nearest_key, with_changes
-from engine.settings.methods import METHODS
+from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, nearest_key, with_changes
+from engine.settings.methods import ALL_METHODS
 from engine.settings.tables import FORMAT, Settings
 from engine.text_files import read_text
 
 BUNDLED_PREFIX = "bundled:"
 _PATH_KEY = re.compile(r"model\.adapter|rewards\.[^.]+\.file")
-_PATH_OR_ID_KEYS = ("model.name", "data.source")
+_PATH_OR_ID_KEYS = ("model.name", "data.source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
 
 
@@ -59,9 +59,15 @@ def anchor(settings: Settings, folder: Path) -> Settings:
         "model.name": settings.model.name,
         "model.adapter": settings.model.adapter,
         "data.source": settings.data.source,
+        **other_models(settings),
         **{f"rewards.{reward.name}.file": reward.file for reward in settings.rewards},
     }
     return changed(settings, {key: _anchored(key, value, folder) for key, value in paths.items() if value})
+
+
+def other_models(settings: Settings) -> dict[str, str]:
+    named = {key: getattr(settings.method, key.removeprefix("method."), None) for key in OTHER_MODELS}
+    return {key: name for key, name in named.items() if name}
 
 
 def anchor_changes(changes: Changes, fallback: Path) -> Changes:
@@ -127,6 +133,9 @@ def _adopt_adapter_shape(document: Document, folder: Path) -> None:
 
 def _describe(problem: ErrorDetails, document: Document) -> str:
     key, kind = _key_of(problem["loc"], document), problem["type"]
+    if kind == "extra_forbidden" and key in FIELDS and key.startswith("method."):
+        owners = [name for name, each in ALL_METHODS.items() if key.removeprefix("method.") in each.model_fields]
+        return f"{key}: {document['method']['name']} has no such setting. It belongs to {', '.join(owners)}."
     if kind == "extra_forbidden":
         return f"{key}: unknown setting. The nearest is {nearest_key(key)}."
     if kind in ("missing", "union_tag_not_found"):
@@ -134,9 +143,8 @@ def _describe(problem: ErrorDetails, document: Document) -> str:
         return f"{required}: this setting is required. Add it."
     if kind == "union_tag_invalid":
         name = str(problem["input"]["name"])
-        return (
-            f"method.name: unknown method '{name}'. The nearest is {nearest(name, METHODS)}, of {', '.join(METHODS)}."
-        )
+        closest = nearest(name, ALL_METHODS)
+        return f"method.name: unknown method '{name}'. The nearest is {closest}, of {', '.join(ALL_METHODS)}."
     if kind == "value_error":
         message = problem["msg"].removeprefix("Value error, ")
         return f"{key}: {message}." if key else f"{message}."

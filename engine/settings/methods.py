@@ -1,81 +1,22 @@
-"""The `[method]` table: one class per method."""
+"""Every method, by its name."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from engine.settings.declaration import Table, setting
+from engine.settings.alignment_methods import Cpo, Dpo, Gkd, Kto, Orpo, Ppo, Reward, Sft, Simpo
+from engine.settings.group_methods import Dapo, DrGrpo, GroupMethod, Grpo, Gspo
+from engine.settings.method_bases import MethodSettings
 
-
-def _scaling_from_flag(value: Any) -> Any:
-    """TRL also accepts true and false here."""
-    return ("group" if value else "none") if isinstance(value, bool) else value
-
-
-Scaling = Annotated[Literal["group", "trl", "none"], BeforeValidator(_scaling_from_flag)]
-
-
-def _beta(default: float) -> Any:
-    return setting(default, "KL weight", "KL 系数", "Weight of the KL penalty toward the starting policy.", ge=0)
-
-
-def _epsilon_high(default: float | None) -> Any:
-    return setting(
-        default,
-        "Upper clip",
-        "裁剪上限",
-        "Ratios are clipped above 1 + this. Unset, it follows `epsilon`.",
-        ge=0,
-    )
-
-
-def _scale_rewards(default: str) -> Any:
-    return setting(
-        default,
-        "Advantage scaling",
-        "优势缩放",
-        "Divide by the group's population deviation (`group`), its sample deviation (`trl`), or not at all.",
-    )
-
-
-class GroupMethod(Table):
-    name: str = setting(..., "Method", "方法", "`grpo`, `gspo`, `dapo` or `dr_grpo`.")
-    temperature: float = setting(1.0, "Temperature", "温度", "Used both to sample and to score tokens.", gt=0)
-    num_generations: int = setting(8, "Generations", "每组生成数", "Completions sampled per prompt.", ge=2)
-    max_completion_length: int = setting(
-        256, "Completion limit", "最大生成长度", "Tokens after which a completion is cut.", ge=1
-    )
-    beta: float = _beta(0.0)
-    num_iterations: int = setting(1, "Iterations", "迭代次数", "Updates made on each sampled batch.", ge=1)
-    epsilon: float = setting(0.2, "Lower clip", "裁剪下限", "Ratios are clipped below 1 − this.", ge=0, le=1)
-    epsilon_high: float | None = _epsilon_high(None)
-    scale_rewards: Scaling = _scale_rewards("group")
-    use_bias_correction_kl: bool = setting(
-        False, "Correct KL bias", "KL 偏差校正", "Multiply each token's KL by its ratio."
-    )
-    track_kl: bool = setting(
-        False, "Track KL", "记录 KL", "Measure KL even when `beta` is 0, for one more forward pass."
-    )
-
-
-class Grpo(GroupMethod):
-    name: Literal["grpo"]
-    beta: float = _beta(0.04)
-
-
-class Gspo(GroupMethod):
-    name: Literal["gspo"]
-
-
-class Dapo(GroupMethod):
-    name: Literal["dapo"]
-    epsilon_high: float | None = _epsilon_high(0.28)
-
-
-class DrGrpo(GroupMethod):
-    name: Literal["dr_grpo"]
-    scale_rewards: Scaling = _scale_rewards("none")
-
+__all__ = ["ALL_METHODS", "METHODS", "Dapo", "DrGrpo", "GroupMethod", "Grpo", "Gspo", "Method"]
 
 METHODS: dict[str, type[GroupMethod]] = {"grpo": Grpo, "gspo": Gspo, "dapo": Dapo, "dr_grpo": DrGrpo}
-Method = Annotated[Grpo | Gspo | Dapo | DrGrpo, Field(discriminator="name")]
+ALL_METHODS: dict[str, type[MethodSettings]] = {
+    **METHODS,
+    **{"sft": Sft, "dpo": Dpo, "cpo": Cpo, "simpo": Simpo, "orpo": Orpo},
+    **{"kto": Kto, "gkd": Gkd, "ppo": Ppo, "reward": Reward},
+}
+Method = Annotated[
+    Grpo | Gspo | Dapo | DrGrpo | Sft | Dpo | Cpo | Simpo | Orpo | Kto | Gkd | Ppo | Reward,
+    Field(discriminator="name"),
+]

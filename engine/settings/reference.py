@@ -3,53 +3,50 @@
 import json
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from engine.settings.declaration import Change
-from engine.settings.keys import FIELDS, TABLES, change_needed
-from engine.settings.methods import METHODS
+from engine.settings.keys import FIELDS, TABLES, change_needed, method_fields
+from engine.settings.methods import ALL_METHODS, METHODS
+from engine.settings.ranges import describe_values
 
 _INTRODUCTION = """# Settings
 
 <!-- Written by `python -m engine.settings.reference > docs/settings.md`. Edit the declarations, not this page. -->
 
-A run needs `model.name`, `data.source`, `method.name` and one reward. Relative paths start at the TOML's folder.
-The last column says what it takes to change a setting once a run has begun: an edit (`s` in the app, or
-`resume --set`), a fork, or a new run. Without a `[curriculum]` table there is no bandit.
+A run needs `model.name`, `data.source`, `method.name` and, if its method samples completions to score, a reward.
+Relative paths start at the TOML's folder. The last column says what it takes to change a setting once a run has begun:
+an edit (`s` in the app, or `resume --set`), a fork, or a new run. Without a `[curriculum]` table there is no bandit.
 """
 _CHANGES = {Change.LIVE: "edit", Change.FORK: "fork", Change.NEW_RUN: "new run"}
-_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
 _HEADINGS = {"": "Top level", "rewards.NAME": "`[[rewards]]`"}
 
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
-    for table, declared in TABLES.items():
-        schemas = declared.model_json_schema()["properties"]
-        lines += [f"## {_HEADINGS.get(table, f'`[{table}]`')}\n", "| key | values | default | meaning | change |"]
-        lines.append("|---" * 5 + "|")
-        for key, field in FIELDS.items():
-            parent, _, name = key.rpartition(".")
-            if parent == table:
-                cells = [f"`{name}`", _values(schemas[name]), _default(key), field.description]
-                lines.append(f"| {' | '.join(map(str, cells))} | {_CHANGES[change_needed(key)]} |")
-        lines.append("")
+    for table in TABLES:
+        heading = _HEADINGS.get(table, f"`[{table}]`")
+        if table != "method":
+            fields = {key: field for key, field in FIELDS.items() if key.rpartition(".")[0] == table}
+            lines += [f"## {heading}\n", *_table(fields, [])]
+            continue
+        lines.append(f"## {heading}\n\n`name` is one of the methods below. Changing it takes a fork.\n")
+        for family in [list(METHODS), *([name] for name in ALL_METHODS if name not in METHODS)]:
+            fields = {key: field for key, field in method_fields(family[0]).items() if key != "method.name"}
+            lines.append(f"### {', '.join(f'`{name}`' for name in family)}\n")
+            lines += _table(fields, family[1:]) if fields else ["It has no settings of its own.\n"]
     return "\n".join(lines)
 
 
-def _values(schema: dict[str, Any]) -> str:
-    schema = schema.get("anyOf", [schema])[0]
-    if "enum" in schema:
-        return ", ".join(f"`{choice}`" for choice in schema["enum"])
-    bounds = ", ".join(f"{sign} {schema[bound]:g}" for bound, sign in _BOUNDS.items() if bound in schema)
-    return f"{schema['type'].replace('object', 'table')} {bounds}".strip()
-
-
-def _default(key: str) -> str:
-    field, (table, _, name) = FIELDS[key], key.rpartition(".")
-    if field.is_required():
-        return "required"
-    defaults = {method: each.model_fields[name].default for method, each in METHODS.items() if table == "method"}
-    exceptions = [f"{_spelled(value)} for `{method}`" for method, value in defaults.items() if value != field.default]
-    return "; ".join([_spelled(field.default), *exceptions])
+def _table(fields: dict[str, FieldInfo], related_methods: list[str]) -> list[str]:
+    lines = ["| key | values | default | meaning | change |", "|---" * 5 + "|"]
+    for key, field in fields.items():
+        others = {method: method_fields(method)[key].default for method in related_methods}
+        exceptions = [f"{_spelled(value)} for `{method}`" for method, value in others.items() if value != field.default]
+        default = "required" if field.is_required() else "; ".join([_spelled(field.default), *exceptions])
+        cells = [f"`{key.rpartition('.')[2]}`", describe_values(field), default, field.description]
+        lines.append(f"| {' | '.join(map(str, cells))} | {_CHANGES[change_needed(key)]} |")
+    return [*lines, ""]
 
 
 def _spelled(value: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from engine.settings.declaration import Change, Table, setting
+from engine.settings.method_bases import REWARD_MODEL, RewardedMethod, model_type
 from engine.settings.methods import Method
 from engine.settings.rewards import RewardSettings
 
@@ -18,6 +19,7 @@ class ModelSettings(Table):
     change: ClassVar[Change] = Change.NEW_RUN
 
     name: str = setting(..., "Model", "模型", "A hub id, or a folder that mlx-lm or mlx-vlm loads.", min_length=1)
+    type: str | None = model_type("Model type", "模型类型")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "Precision", "精度", "`auto` is the checkpoint's own on a GPU and float32 on a CPU."
     )
@@ -52,6 +54,15 @@ class Columns(Table):
     prompt: Name | None = setting(None, "Prompt column", "提示列", "Holds the prompt, as text or messages.")
     image: Name | None = setting(None, "Image column", "图像列", "Holds an image or its path, or a list of them.")
     answer: Name | None = setting(None, "Answer column", "答案列", "Holds what rewards compare with.")
+    completion: Name | None = setting(
+        None, "Response column", "回复列", "Holds the response to learn, if not the answer."
+    )
+    chosen: Name | None = setting(None, "Chosen column", "优选列", "Holds a pair's better response.")
+    rejected: Name | None = setting(None, "Rejected column", "劣选列", "Holds a pair's worse response.")
+    label: Name | None = setting(None, "Label column", "标签列", "Holds whether the response is desirable.")
+    text: Name | None = setting(None, "Text column", "文本列", "Holds plain text, all of which `sft` trains on.")
+    system: Name | None = setting(None, "System column", "系统提示列", "Holds the row's system prompt.")
+    tools: Name | None = setting(None, "Tools column", "工具列", "Holds the definitions of the row's tools.")
     bucket: Name | None = setting(None, "Bucket column", "分桶列", "Its values are the curriculum's buckets.")
 
 
@@ -87,6 +98,9 @@ class DataSettings(Table):
     max_prompt_length: int = setting(
         2048, "Prompt limit", "最大提示长度", "Rows with more prompt tokens are skipped and counted.", ge=1
     )
+    max_length: int = setting(
+        4096, "Row limit in tokens", "最大序列长度", "Longer rows with responses are skipped and counted.", ge=2
+    )
     images: bool = setting(
         True, "Images", "使用图像", "Show the rows' images to the model. Off, it gets their text alone."
     )
@@ -108,7 +122,7 @@ class DataSettings(Table):
 class TrainSettings(Table):
     learning_rate: float = setting(1e-5, "Learning rate", "学习率", "AdamW's peak rate.", ge=0)
     steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", ge=1)
-    batch_size: int = setting(4, "Batch size", "批大小", "Prompts per step.", ge=1)
+    batch_size: int = setting(4, "Batch size", "批大小", "Prompts or rows per step.", ge=1)
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant",
         "Schedule",
@@ -194,14 +208,40 @@ class Settings(Table):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        names = [reward.name for reward in self.rewards]
+        names = self.reward_names
+        if not isinstance(self.method, RewardedMethod):
+            if self.curriculum and self.curriculum.mode == "learnability":
+                raise ValueError(
+                    f"curriculum.mode: {self.method.name} has no rewards to measure learnability by. "
+                    "Use uniform or target-only"
+                )
+            return self
         if not names:
-            raise ValueError(f'rewards: {self.method.name} needs one. Add [[rewards]] with name = "exact_match"')
+            raise ValueError(
+                f'rewards: {self.method.name} needs one. Add [[rewards]] with name = "exact_match", '
+                "or set method.reward_model"
+            )
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"rewards: two are named '{repeated}'. Rename one, and name what it calls in `function`")
         if self.curriculum and self.curriculum.success not in (None, *names):
             raise ValueError(f"curriculum.success: must be one of the rewards ({', '.join(names)})")
         return self
+
+    @property
+    def reward_model(self) -> str | None:
+        return self.method.reward_model if isinstance(self.method, RewardedMethod) else None
+
+    @property
+    def reward_weights(self) -> list[tuple[str, float]]:
+        """Of everything that scores a completion. None does under a method that samples no rewards."""
+        if not isinstance(self.method, RewardedMethod):
+            return []
+        of_model = [(REWARD_MODEL, self.method.reward_model_weight)] if self.reward_model else []
+        return [(reward.name, reward.weight) for reward in self.rewards] + of_model
+
+    @property
+    def reward_names(self) -> list[str]:
+        return [name for name, _ in self.reward_weights]
 
     def to_document(self) -> dict[str, Any]:
         """As TOML holds it: an unset setting is left out."""

@@ -1,1 +1,1 @@
-"""A training step of the group methods, from drawing prompts to the update."""
+"""A training step of each method, from drawing rows to the update."""

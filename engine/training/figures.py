@@ -7,6 +7,9 @@ from engine.records import Figures, Group, Rollout
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
 from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
 
+# Rounding alone can set the same weights this far apart in two passes.
+_TIED_MARGIN = 1e-5
+
 
 def rollout_figures(groups: list[Group]) -> Figures:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
@@ -33,6 +36,38 @@ def transcription_figures(groups: list[Group], rewards: list[RewardSettings], ha
         return {}
     completions, answers = zip(*pairs, strict=True)
     return compute_ocr_metrics(completions, answers, any(reward.case_sensitive for reward in rewards))
+
+
+def preference_figures(groups: list[Group]) -> Figures:
+    """Of pairs. `accuracy` is the share whose chosen response has the higher reward."""
+    margins = [group.rollouts[0].details["margin"] for group in groups]
+    return {
+        "accuracy": _mean(map(_agreement, margins)),
+        "margin": _mean(margins),
+        "chosen_reward": _mean(group.rollouts[0].reward for group in groups),
+        "rejected_reward": _mean(group.rollouts[1].reward for group in groups),
+    }
+
+
+def label_figures(groups: list[Group]) -> Figures:
+    """`accuracy` is the share of responses whose implicit reward has its label's sign."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    desirable, undesirable = (
+        _mean(each.reward for each in rollouts if each.details["label"] is label) for label in (True, False)
+    )
+    signed = (each.reward and each.reward * (1 if each.details["label"] else -1) for each in rollouts)
+    return {
+        "accuracy": _mean(map(_agreement, signed)),
+        "margin": None if desirable is None or undesirable is None else desirable - undesirable,
+        "chosen_reward": desirable,
+        "rejected_reward": undesirable,
+        "z": _mean(each.details["z"] for each in rollouts),
+    }
+
+
+def _agreement(margin: float | None) -> float | None:
+    """A tie, such as every pair's before the first update, counts as half."""
+    return None if margin is None else 0.5 if abs(margin) < _TIED_MARGIN else float(margin > 0)
 
 
 def tied_fraction(groups: list[Group]) -> float:

@@ -9,7 +9,8 @@ from engine.data.examples import Examples
 from engine.data.previews import preview
 from engine.data.shapes import Example
 from engine.events import GroupsUpdated, ImageShown, Progress
-from engine.models.chat import EncodedPrompt
+from engine.models.chat import Chat, EncodedPrompt
+from engine.models.conversations import reply_weights
 from engine.models.policy import Policy
 from engine.models.sampling import Sample, decode
 from engine.randomness import Key
@@ -41,7 +42,7 @@ def prepare_task(policy: Policy, examples: Examples, index: int, key: Key) -> Ta
     example = examples[index]
     with examples.naming_row(index):
         images = examples.load_images(example)
-        prompt = policy.chat.encode(examples.model_input(example), images)
+        prompt = policy.chat.encode(examples.model_input(example), images, example.tools)
     fits = 0 < len(prompt.token_ids) <= policy.settings.data.max_prompt_length
     return Task(example, prompt, key, tuple(images)) if fits else None
 
@@ -59,7 +60,7 @@ def generate(
 ) -> Generation:
     by_task = [[Sample((*task.key, index)) for index in range(copies)] for task in tasks]
     samples = [sample for group in by_task for sample in group]
-    image_names = [_show_images(task, control) if streamed else [] for task in tasks]
+    image_names = [show_images(task.images, control) if streamed else [] for task in tasks]
     # An image is slow to read, and can be on screen meanwhile.
     next_update = time.monotonic() + (0 if any(image_names) else _SECONDS_BETWEEN_UPDATES)
 
@@ -80,8 +81,17 @@ def generate(
     return Generation(groups(), sum(sample.summed_entropy for sample in samples) / tokens)
 
 
-def _show_images(task: Task, control: Control) -> list[str]:
-    shown = [ImageShown(*preview(image)) for image in task.images]
+def sampled_weights(chat: Chat, rollout: Rollout, modifiers: list[str]) -> list[float]:
+    """Under `loss_scale`. The completion's text may begin with a tag that the template wrote, and its tokens do not."""
+    if not modifiers:
+        return [1.0] * len(rollout.token_ids)
+    opened = rollout.completion.removesuffix(chat.decode(EncodedPrompt([], ""), rollout.token_ids))
+    return reply_weights(chat, rollout.token_ids, modifiers, opened)
+
+
+def show_images(images: tuple[Image.Image, ...], control: Control) -> list[str]:
+    """Hands over a copy of each, and gives their names."""
+    shown = [ImageShown(*preview(image)) for image in images]
     for event in shown:
         control.emit(event)
     return [event.name for event in shown]

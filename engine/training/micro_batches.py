@@ -1,19 +1,27 @@
 """Divides a step into backward passes. The plan follows from the settings, never from free memory."""
 
 from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 import mlx.core as mx
 
 from engine.models.logprobs import LEAST_WIDTH
-from engine.records import Rollout
+
+
+class HasTokens(Protocol):
+    @property
+    def token_ids(self) -> list[int]: ...
+
+
+Written = TypeVar("Written", bound=HasTokens)
 
 
 @dataclass
-class MicroBatch:
+class MicroBatch(Generic[Written]):
     """Prompts, each with the same number of consecutive rollouts."""
 
     prompts: list[list[int]] = field(default_factory=list)
-    rollouts: list[Rollout] = field(default_factory=list)
+    rollouts: list[Written] = field(default_factory=list)
 
     @property
     def completions(self) -> list[list[int]]:
@@ -29,19 +37,19 @@ class MicroBatch:
 
 
 def plan_micro_batches(
-    groups: list[tuple[list[int], list[Rollout]]], budget: int, most_prompts: int | None = None
-) -> list[MicroBatch]:
+    groups: list[tuple[list[int], list[Written]]], budget: int, most_prompts: int | None = None, divisible: bool = True
+) -> list[MicroBatch[Written]]:
     """Pack whole groups of like length up to `budget` tokens, padding included.
 
-    A group is divided, and its prompt run again, only if it does not fit on its own.
+    A group is divided, and its prompt run again, only if it does not fit on its own. A pair is not `divisible`.
     """
     pieces = []
     for prompt, rollouts in groups:
-        size = max(1, (budget - len(prompt)) // _longest(rollouts))
+        size = max(1, (budget - len(prompt)) // _longest(rollouts)) if divisible else len(rollouts)
         if size < len(rollouts):
             rollouts = sorted(rollouts, key=lambda rollout: len(rollout.token_ids))
         pieces += [(prompt, rollouts[start : start + size]) for start in range(0, len(rollouts), size)]
-    batches: list[MicroBatch] = []
+    batches: list[MicroBatch[Written]] = []
     for prompt, rollouts in sorted(pieces, key=lambda piece: (len(piece[1]), _longest(piece[1]))):
         last = batches[-1] if batches else MicroBatch()
         joined = MicroBatch([*last.prompts, prompt], last.rollouts + rollouts)
@@ -53,9 +61,9 @@ def plan_micro_batches(
     return batches
 
 
-def _longest(rollouts: list[Rollout]) -> int:
+def _longest(rollouts: list[Written]) -> int:
     return max(len(rollout.token_ids) for rollout in rollouts)
 
 
-def _padded_tokens(batch: MicroBatch) -> int:
+def _padded_tokens(batch: MicroBatch[Written]) -> int:
     return len(batch.prompts) * max(map(len, batch.prompts)) + len(batch.rollouts) * _longest(batch.rollouts)

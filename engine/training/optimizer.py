@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx.optimizers import AdamW
 
 from engine.errors import InputError
-from engine.models.policy import Policy, Weights
+from engine.models.policy import Policy, Weights, is_head
 from engine.settings import TrainSettings
 
 
@@ -49,11 +49,14 @@ class Optimizer:
         return arrays
 
     def restore(self, arrays: Weights) -> None:
-        if {f"weights/{name}" for name in self._master} != {name for name in arrays if name.startswith("weights/")}:
+        """A fork to another method may lack its head, which then starts afresh, or have one too many."""
+        stored = {name.removeprefix("weights/") for name in arrays if name.startswith("weights/")}
+        if not all(map(is_head, stored ^ self._master.keys())):
             raise InputError(
                 "The checkpoint's weights do not fit the model as it loads now. The model may have changed, or the "
                 "data gained or lost its images, so that another library loads it. Start a new run."
             )
+        arrays = self.state() | arrays
         self._adam.state["step"] = arrays["updates"]
         for name in self._master:
             self._adam.state[name] = {"m": arrays[f"m/{name}"], "v": arrays[f"v/{name}"]}

@@ -1,18 +1,17 @@
 """The learning half of a step: from scored groups to new weights."""
 
-import math
 from dataclasses import dataclass
 
 import mlx.core as mx
-from mlx import nn
-from mlx.utils import tree_flatten
 
-from engine.events import Notice, Progress
+from engine.events import Progress
 from engine.models.policy import Policy, Weights
 from engine.objectives.group import StepSize, group_loss, kl_estimate
-from engine.records import Figures, Group
+from engine.records import Figures, Group, Rollout
 from engine.settings import GroupMethod, Settings
 from engine.trainer import Control
+from engine.training.generation import sampled_weights
+from engine.training.gradients import Measured, accumulate, descend, finite
 from engine.training.micro_batches import MicroBatch, plan_micro_batches
 from engine.training.optimizer import Optimizer
 
@@ -21,7 +20,7 @@ from engine.training.optimizer import Optimizer
 class Pass:
     """A micro-batch, with the log-probabilities that stay fixed over a step's iterations."""
 
-    batch: MicroBatch
+    batch: MicroBatch[Rollout]
     reference_BT: mx.array | None = None
     old_BT: mx.array | None = None
 
@@ -42,8 +41,9 @@ def learn(
     control: Control,
 ) -> Figures:
     method, step = settings.method, groups[0].step
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    size = StepSize(len(rollouts), sum(len(rollout.token_ids) for rollout in rollouts))
+    assert isinstance(method, GroupMethod)
+    weights = [sampled_weights(policy.chat, each, method.loss_modifiers) for group in groups for each in group.rollouts]
+    size = StepSize(len(weights), max(1, sum(weight > 0 for each in weights for weight in each)))
 
     def plan(teaching: bool) -> list[Pass]:
         chosen = [
@@ -66,18 +66,16 @@ def learn(
     clipped_tokens = 0
     for iteration in range(method.num_iterations if passes else 0):
         gradient = accumulate_gradient(policy, method, passes, size, control)
-        is_finite = math.isfinite(gradient.loss)
-        norm = optimizer.update(gradient.by_weight, settings.train, step) if is_finite else None
+        made = descend(optimizer, gradient.loss, gradient.by_weight, settings.train, step, control)
         if iteration == 0:
-            figures |= {"loss": gradient.loss if is_finite else None, "grad_norm": norm}
-        if norm is None:
-            control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
+            figures |= made
+        if made["grad_norm"] is None:
             break
         figures["updates"] += 1
         clipped_tokens += gradient.clipped_tokens
-    kl = sum(map(_summed_kl, measured)) / size.tokens
+    kl = sum(map(_summed_kl, measured)) / sum(map(len, weights))
     return figures | {
-        "kl": kl if measured and math.isfinite(kl) else None,
+        "kl": finite(kl) if measured else None,
         "clipped_fraction": clipped_tokens / (size.tokens * method.num_iterations),
     }
 
@@ -85,29 +83,23 @@ def learn(
 def accumulate_gradient(
     policy: Policy, method: GroupMethod, passes: list[Pass], size: StepSize, control: Control
 ) -> Gradient:
-    def loss_of(each: Pass) -> tuple[mx.array, mx.array, mx.array]:
+    def measure(each: Pass) -> Measured:
         batch = each.batch
         logprobs_BT = policy.logprobs(batch.prompts, batch.completions, method.temperature)
         # The first iteration's policy is the one that sampled. Its own figures, unlike the sampler's, hold
         # no rounding that a narrow clip range would take for movement.
         old_BT = mx.stop_gradient(logprobs_BT) if each.old_BT is None else each.old_BT
         advantages_B = mx.array([rollout.advantage or 0.0 for rollout in batch.rollouts])
-        result = group_loss(method, logprobs_BT, old_BT, each.reference_BT, advantages_B, batch.mask(), size)
-        return result.loss, result.clipped_BT.sum(), old_BT
+        weights_BT = batch.per_token(
+            [sampled_weights(policy.chat, one, method.loss_modifiers) for one in batch.rollouts]
+        )
+        result = group_loss(method, logprobs_BT, old_BT, each.reference_BT, advantages_B, weights_BT, size)
+        return result.loss, {"clipped": result.clipped_BT.sum(), "old": old_BT}
 
-    total = Gradient(0.0, 0, {})
-    for index, each in enumerate(passes):
-        control.emit(Progress("gradient", index, len(passes)))
-        control.poll()
-        with policy.differentiable():
-            (loss, clipped, old_BT), tree = nn.value_and_grad(policy.network, loss_of)(each)
-        for name, part in dict(tree_flatten(tree)).items():
-            total.by_weight[name] = part.astype(mx.float32) + total.by_weight.get(name, 0)
-        mx.eval(loss, clipped, old_BT, total.by_weight)
-        each.old_BT = old_BT
-        total.loss += float(loss)
-        total.clipped_tokens += int(clipped)
-    return total
+    total = accumulate(policy, passes, measure, control)
+    for each, found in zip(passes, total.found, strict=True):
+        each.old_BT = found["old"]
+    return Gradient(total.loss, sum(int(found["clipped"]) for found in total.found), total.by_weight)
 
 
 def _teaches(group: Group, method: GroupMethod) -> bool:

@@ -12,8 +12,8 @@ from mlx_vlm.utils import prepare_inputs, resolve_eos_token_ids, should_add_spec
 from PIL import Image
 
 from engine.errors import InputError
-from engine.models.chat import Chat, EncodedPrompt
-from engine.records import Message, Prompt
+from engine.models.chat import Chat, EncodedPrompt, Tools
+from engine.records import Message, Prompt, as_turns
 from engine.settings import Settings
 from engine.vision.processor import load_vision_processor, silenced, splitting
 from engine.vision.prompts import PromptWithImages
@@ -37,9 +37,9 @@ class VisionChat(Chat):
             raise InputError(f"model.name: {settings.model.name} cannot be shown an image: {error}.") from error
         self.image_tokens = self._image_tokens()
 
-    def encode(self, prompt: Prompt, images: Sequence[Image.Image] = ()) -> EncodedPrompt:
+    def encode(self, prompt: Prompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
         """Raises ValueError if the processor refuses the prompt."""
-        return self._encode(prompt, images, self._splits_images)
+        return self._encode(prompt, images, self._splits_images, tools)
 
     def decode(self, prompt: EncodedPrompt, token_ids: list[int]) -> str:
         return super().decode(prompt, token_ids).removeprefix(self._reply_prefix)
@@ -50,15 +50,15 @@ class VisionChat(Chat):
         end_tokens += getattr(self._processor, "additional_eos_token_ids", [])
         return TokenizerWrapper(tokenizer, NaiveStreamingDetokenizer, eos_token_ids=end_tokens)
 
-    def _apply_template(self, turns: list[Message], add_generation_prompt: bool, images: int) -> str:
-        text = apply_chat_template(
-            self._processor, self._model_config, turns, add_generation_prompt, num_images=images, **self._options
-        )
+    def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
+        text = apply_chat_template(self._processor, self._model_config, turns, num_images=images, **options)
         return str(text["content"] if isinstance(text, dict) else text)
 
-    def _encode(self, prompt: Prompt, images: Sequence[Image.Image], split: bool) -> EncodedPrompt:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = self._render(turns, add_generation_prompt=True, images=len(images))
+    def _template_source(self) -> str:
+        return str(getattr(self._processor, "chat_template", None) or super()._template_source())
+
+    def _encode(self, prompt: Prompt, images: Sequence[Image.Image], split: bool, tools: Tools = ()) -> EncodedPrompt:
+        text = self._render(as_turns(prompt), add_generation_prompt=True, images=len(images), tools=tools)
         inputs = self._process(text, images, split)
         bos = self._tokenizer.bos_token
         if bos and text.startswith(bos) and inputs["input_ids"][0, :2].tolist() == [self._tokenizer.bos_token_id] * 2:

@@ -48,11 +48,11 @@ class FeatureCache:
             self.size_bytes -= _size(self._kept.popitem(last=False)[1])
 
     def features_of(self, prompt: PromptWithImages) -> Features:
-        if prompt.features is None:
-            prompt.features = self._kept.get(prompt.digest) or self._compute(prompt)
+        if self not in prompt.features:
+            prompt.features[self] = self._kept.get(prompt.digest) or self._compute(prompt)
         if prompt.digest in self._kept:
             self._kept.move_to_end(prompt.digest)
-        features = prompt.features
+        features = prompt.features[self]
         if features.slots_1T1 is None:
             return features
         embeddings_1TD = mx.where(features.slots_1T1, features.embeddings_1TD, self._words(prompt))

@@ -31,9 +31,11 @@ def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict
         raise unloadable("mlx-vlm", settings, error) from error
     if not isinstance(network.get(LANGUAGE), nn.Module) or not hasattr(network, "get_input_embeddings"):
         raise InputError(f"model.name: {settings.name} is not a model that reads images and writes text.")
+    if settings.type not in (None, (config := load_config(folder)).get("model_type")):
+        raise InputError(f"model.type: mlx-vlm loads {settings.name} only as its config's own type. Unset it.")
     if dtype := compute_dtype(settings.dtype):
         network.set_dtype(dtype)
-    return network, load_config(folder)
+    return network, config
 
 
 def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
@@ -57,6 +59,16 @@ def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
     network.eval()
     mx.eval(network.parameters())
     return LoadedModel(network, config, adapter_config)
+
+
+def load_untrained(folder: Path, settings: Settings) -> LoadedModel:
+    network, config = load_network(folder, settings.model)
+    if settings.model.adapter:
+        _start_from_adapter(network, Path(settings.model.adapter), settings)
+    network.freeze()
+    network.eval()
+    mx.eval(network.parameters())
+    return LoadedModel(network, config, {})
 
 
 def adapter_weights(network: nn.Module) -> dict[str, mx.array]:

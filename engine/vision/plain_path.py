@@ -11,8 +11,10 @@ from engine.vision.prompts import Features, followed_by
 from engine.vision.shared_prompt import prefill, run_language_model
 
 
-def plain_logits(network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array) -> mx.array:
-    """(B, T, V), from a whole sequence per completion."""
+def plain_logits(
+    network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array, reach: int = 0
+) -> mx.array:
+    """(B, reach + T, V), from a whole sequence per completion."""
     rows = []
     for targets in targets_BT:
         written = [int(token) for token in targets[:-1]]
@@ -20,7 +22,7 @@ def plain_logits(network: nn.Module, prompt: list[int], features: Features, targ
         embeddings_1TD = mx.concatenate([features.embeddings_1TD, embed(network, written).embeddings_1TD], axis=1)
         # This gives the sequence's masks and positions. Its own embeddings go unused, so the tower stays idle.
         whole = replace(embed(network, sequence), embeddings_1TD=embeddings_1TD)
-        rows.append(run_language_model(network, sequence, whole).logits[:, -len(targets) :])
+        rows.append(run_language_model(network, sequence, whole).logits[:, -reach - len(targets) :])
     return mx.concatenate(rows)
 
 
@@ -32,7 +34,7 @@ class PlainDecoder(Decoder):
         super().__init__(network, self._run.cache, 1, can_drop_rows=False)
 
     def first_logits(self) -> mx.array:
-        return self._run.logits_1V
+        return self._run.logits_1TV[:, -1]
 
     def next_logits(self, tokens_B: mx.array) -> mx.array:
         output = self.network.language_model(tokens_B[:, None], cache=self.cache, **self._run.carried)

@@ -10,15 +10,15 @@ from mlx_vlm.trainer.peft.utils import apply_lora_layers
 
 from engine.models.decoders import Decoder
 from engine.models.loading import LoadedModel
-from engine.models.logprobs import LEAST_WIDTH, token_logprobs
+from engine.models.logprobs import LEAST_WIDTH
 from engine.models.policy import Policy, Weights
 from engine.models.shared_prompt import padded
 from engine.settings import Settings
 from engine.vision.chat import VisionChat
 from engine.vision.features import FeatureCache, embed
-from engine.vision.loading import adapter_weights, load_network, load_trainable
+from engine.vision.loading import adapter_weights, load_network, load_trainable, load_untrained
 from engine.vision.plain_path import PlainDecoder, plain_logits
-from engine.vision.prompts import Features, PromptWithImages
+from engine.vision.prompts import Features, PromptBeginning, PromptWithImages
 from engine.vision.shared_prompt import SharedDecoder, prefill, run_language_model, shared_logits
 from engine.vision.sharing_check import Trial
 
@@ -36,16 +36,24 @@ class VisionPolicy(Policy):
     def configure(self, settings: Settings) -> None:
         self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
 
-    def logprobs(self, prompts: list[list[int]], completions: list[list[int]], temperature: float) -> mx.array:
-        compute = shared_logits if self.shares_prompts else plain_logits
+    def logits(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
+        compute, targets_BT = shared_logits if self.shares_prompts else plain_logits, padded(completions, LEAST_WIDTH)
         rows = []
-        for prompt, targets_BT in zip(prompts, mx.split(padded(completions, LEAST_WIDTH), len(prompts)), strict=True):
-            logits_BTV = compute(self.network, prompt, self._features(prompt), targets_BT)
-            rows.append(token_logprobs(self.allowed(logits_BTV), targets_BT, temperature))
-        return mx.concatenate(rows)
+        for prompt, own_BT in zip(prompts, mx.split(targets_BT, len(prompts)), strict=True):
+            whole = prompt.whole if isinstance(prompt, PromptBeginning) else prompt
+            reach = len(whole) - len(prompt)
+            written_BT = mx.pad(own_BT[:, reach:], [(0, 0), (0, max(0, reach + LEAST_WIDTH - own_BT.shape[1]))])
+            logits_BTV = compute(self.network, whole, self._features(whole), written_BT, reach)
+            rows.append(logits_BTV[:, : own_BT.shape[1]])
+        return self.allowed(mx.concatenate(rows))
+
+    def beginning(self, prompt: list[int], length: int) -> list[int]:
+        if not isinstance(prompt, PromptWithImages):
+            return prompt[:length]
+        return prompt if length == len(prompt) else PromptBeginning(prompt, length)
 
     def allowed(self, logits: mx.array) -> mx.array:
-        return logits.astype(mx.float32) + self._penalty_V
+        return super().allowed(logits.astype(mx.float32) + self._penalty_V)
 
     def decoders(
         self, prompts: list[list[int]], copies: int, room: int, between_prompts: Callable[[], None]
@@ -56,7 +64,7 @@ class VisionPolicy(Policy):
             features = self._features(prompt)
             if self.shares_prompts:
                 runs.append(prefill(self.network, prompt, features))
-                mx.eval(runs[-1].logits_1V, [layer.state for layer in runs[-1].cache])
+                mx.eval(runs[-1].logits_1TV, [layer.state for layer in runs[-1].cache])
             else:
                 yield from (PlainDecoder(self.network, prompt, features, room) for _ in range(copies))
         if runs:
@@ -87,7 +95,7 @@ class VisionPolicy(Policy):
         return logits_1TV[:, -16:]
 
     def _load_trainable(self) -> LoadedModel:
-        return load_trainable(self.folder, self.settings)
+        return (load_trainable if self.trains else load_untrained)(self.folder, self.settings)
 
     def _load_chat(self) -> VisionChat:
         return VisionChat(self.folder, self.network.config, self.settings)
@@ -100,7 +108,7 @@ class VisionPolicy(Policy):
         banned = mx.array([token for token in self.chat.image_tokens if 0 <= token < trial.vocabulary], mx.int32)
         self._penalty_V = mx.zeros(trial.vocabulary).at[banned].add(_IMPOSSIBLE)
         mx.eval(self._penalty_V)
-        words_train = not lora.rank and lora.language
+        words_train = self.trains and not lora.rank and lora.language
         words_can_be_replaced = (
             trial.pictured.embeddings_1TD.shape[1] == len(probe) and "per_layer_inputs" not in trial.pictured.arguments
         )

@@ -31,8 +31,8 @@ class PromptWithImages(list[int]):
     def __init__(self, token_ids: list[int], inputs: dict[str, Any], digest: str) -> None:
         super().__init__(token_ids)
         self.inputs, self.digest = inputs, digest
-        # A frozen tower's. Held here, they last the step however small the cache is.
-        self.features: Features | None = None
+        # Those of each frozen tower that has seen it. Held here, they last the step however small a cache is.
+        self.features: dict[object, Features] = {}
 
     def followed_by(self, tokens: list[int]) -> "PromptWithImages":
         """Masks and token types go on as they are at the prompt's last token."""
@@ -47,6 +47,14 @@ class PromptWithImages(list[int]):
 
         inputs = {name: longer(name, value) for name, value in self.inputs.items()}
         return PromptWithImages([*self, *tokens], inputs, "")
+
+
+class PromptBeginning(list[int]):
+    """The first tokens of a prompt whose others are trained on. It can only be run whole, for its images' sake."""
+
+    def __init__(self, whole: PromptWithImages, length: int) -> None:
+        super().__init__(whole[:length])
+        self.whole = whole
 
 
 def followed_by(prompt: list[int], tokens: list[int]) -> list[int]:

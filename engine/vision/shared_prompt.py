@@ -20,7 +20,7 @@ from engine.vision.prompts import Features, PromptWithImages
 @dataclass(frozen=True)
 class Prefill:
     cache: Cache
-    logits_1V: mx.array
+    logits_1TV: mx.array
     # Where an image takes fewer positions than tokens: the next position, and how many axes one has.
     next_position: int | None
     position_axes: int
@@ -37,32 +37,34 @@ def run_language_model(network: nn.Module, prompt: list[int], features: Features
     return network.language_model(mx.array([prompt]), inputs_embeds=features.embeddings_1TD[:], **arguments)
 
 
-def prefill(network: nn.Module, prompt: list[int], features: Features, room: int = 0) -> Prefill:
-    """`room` is how many more tokens to reserve space for."""
+def prefill(network: nn.Module, prompt: list[int], features: Features, room: int = 0, reach: int = 0) -> Prefill:
+    """`room` is how many more tokens to reserve space for, and `reach` how many of its own to keep logits of."""
     cache = make_prompt_cache(network.language_model)
     for layer in cache:
         # mlx-vlm would reserve 256 tokens at a time, and the backward pass would carry all of it.
         layer.step = max(1, room)
-    output = run_language_model(network, prompt, features, cache=cache, logits_to_keep=1)
+    output = run_language_model(network, prompt, features, cache=cache, logits_to_keep=reach + 1)
     positions = features.arguments.get("position_ids", remembered(network)["_position_ids"])
     attended = getattr(output, "cross_attention_states", None)
     return Prefill(
         cache,
-        output.logits[:, -1],
+        output.logits[:, -reach - 1 :],
         None if positions is None else int(positions.max()) + 1,
         0 if positions is None or positions.ndim < 3 else positions.shape[0],
         {} if attended is None else {"cross_attention_states": attended},
     )
 
 
-def shared_logits(network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array) -> mx.array:
-    """(B, T, V): the logits from which each target was drawn."""
-    (copies, width), run = targets_BT.shape, prefill(network, prompt, features)
+def shared_logits(
+    network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array, reach: int = 0
+) -> mx.array:
+    """(B, reach + T, V): the logits of the prompt's last `reach` tokens, and of each target."""
+    (copies, width), run = targets_BT.shape, prefill(network, prompt, features, reach=reach)
     repeat_rows(run.cache, copies)
     inputs_BT = targets_BT[:, : max(width - 1, LEAST_WIDTH)]
     starts_B = None if run.next_position is None else mx.full(copies, run.next_position)
     later_BTV = _continue(network, inputs_BT, run.cache, starts_B, run.position_axes)[:, : width - 1]
-    return mx.concatenate([mx.repeat(run.logits_1V[:, None], copies, axis=0), later_BTV], axis=1)
+    return mx.concatenate([mx.repeat(run.logits_1TV, copies, axis=0), later_BTV], axis=1)
 
 
 class SharedDecoder(Decoder):
@@ -74,7 +76,7 @@ class SharedDecoder(Decoder):
             layer.step = room
         repeat_rows(cache, copies)
         super().__init__(network, cache, len(runs) * copies, can_drop_rows=True)
-        self._first_BV = mx.repeat(mx.concatenate([run.logits_1V for run in runs]), copies, axis=0)
+        self._first_BV = mx.repeat(mx.concatenate([run.logits_1TV[:, -1] for run in runs]), copies, axis=0)
         starts = [run.next_position for run in runs if run.next_position is not None]
         self._positions_B = mx.repeat(mx.array(starts), copies) if starts else None
         self._axes = max(run.position_axes for run in runs)

@@ -7,7 +7,7 @@ from mlx import nn
 
 from engine.errors import InputError
 from engine.models.logprobs import token_logprobs
-from engine.models.sharing_check import MODEL_ERRORS, why_too_far
+from engine.models.sharing_check import MODEL_ERRORS, check_gradient, why_too_far
 from engine.vision.features import embed
 from engine.vision.plain_path import plain_logits
 from engine.vision.prompts import Features, PromptWithImages
@@ -44,25 +44,18 @@ class Trial:
         try:
             passes_BT = mx.stack([self._logprobs(self._shared()), self._logprobs(self._decoded())])
             difference = float(mx.abs(passes_BT - self._plain_BT).mean(axis=(1, 2)).max())
-            self._network.train()
-            # Building the gradient's graph finds an operation that has none. It need not be evaluated.
-            nn.value_and_grad(self._network, lambda: self._shared().sum())()
+            check_gradient(self._network, self._shared)
         except MODEL_ERRORS as error:
             return f"{type(error).__name__}: {error}"
-        finally:
-            self._network.eval()
         return why_too_far(self._network, difference)
 
     def check_tower_gradient(self) -> None:
-        self._network.train()
         try:
-            nn.value_and_grad(self._network, lambda: embed(self._network, self._probe).embeddings_1TD.sum())()
+            check_gradient(self._network, lambda: embed(self._network, self._probe).embeddings_1TD)
         except MODEL_ERRORS as error:
             raise InputError(
                 f"lora.vision: this model's vision tower has no gradient ({error!s:.300}). Set it to false."
             ) from error
-        finally:
-            self._network.eval()
 
     def _shared(self) -> mx.array:
         return mx.concatenate([shared_logits(self._network, *each, self._targets_BT) for each in self._prompts])

@@ -12,6 +12,7 @@ from engine.rewards.scorer import Scorer
 from engine.settings.loading import load_settings
 from engine.student import answer_logprobs, build_tokenizer, train_student
 from engine.trainer import Control
+from tests.alignment_builders import NAMES
 from tests.builders import group_of
 
 BUNDLED = Path(presets.__file__).parent / "bundled"
@@ -34,9 +35,14 @@ def test_each_presets_rewards_prefer_what_it_describes(name, answer, good, bad):
     assert group.rollouts[0].advantage > 0
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_each_alignment_method_has_a_preset_of_its_name(name):
+    assert load_settings(presets.find_toml(name)).method.name == name
+
+
 def test_presets_are_listed_with_a_summary(tiller):
-    names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers"]
-    assert [row["name"] for row in tiller.json("presets")] == names
+    names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers", *NAMES]
+    assert [row["name"] for row in tiller.json("presets")] == sorted(names)
     assert "No download" in tiller("presets").stdout
 
 
@@ -48,6 +54,9 @@ def test_the_files_that_stored_sessions_name_never_change():
         "addition-student/model.safetensors": "78df0c9facfc8154",
         "addition-student/tokenizer.json": "1bbfccd5f3ae06db",
         "addition-student/tokenizer_config.json": "004adf6c24302068",
+        "answer-labels.jsonl": "1aeb2121fae644a9",
+        "answer-pairs.jsonl": "e45a0b597a36e9b8",
+        "answer-sentences.jsonl": "cd21a716f66ba272",
         "short-answers.jsonl": "d5c9b980a7945c08",
     }
     assert sum(path.stat().st_size for path in (BUNDLED / "addition-student").iterdir()) < 1_000_000

@@ -3,6 +3,8 @@
 import time
 from contextlib import asynccontextmanager
 
+from textual.events import Paste
+
 from tui.app import TillerApp
 
 
@@ -26,6 +28,23 @@ class User:
 
     async def trains_to(self, step):
         await self.until(lambda: self.app.followed.steps_done >= step)
+
+    async def goes_to(self, key):
+        """In the form, by its keys for sections and for lines."""
+        form = self.app.screen
+        [section] = [keys for keys in form.draft.sections().values() if key in keys]
+        while form.key != key:
+            is_ahead = form.key in section and section.index(form.key) < section.index(key)
+            await self.press("down" if is_ahead else "up" if form.key in section else "pagedown")
+
+    async def fills(self, texts):
+        for key, text in texts.items():
+            await self.goes_to(key)
+            if len(text) > 8:
+                self.app.post_message(Paste(text))
+                await self.pilot.pause()
+            else:
+                await self.press(*text)
 
     async def pauses(self):
         await self.press("space")

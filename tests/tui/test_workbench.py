@@ -20,6 +20,8 @@ async def test_start_pause_edit_continue_quit_and_resume():
     async with using() as user:
         await user.sees("Presets", "Preview · addition", "Buckets", "Curves")
         await user.press("enter")
+        await user.sees("New run · addition")
+        await user.press("enter")
         await user.sees("● training", "adv", "exact", "3+1")
         paused_at = await user.pauses()
         await user.press("e")
@@ -71,7 +73,9 @@ async def test_live_settings_are_checked_as_typed_and_applied(session):
         paused_at = await user.pauses()
         await user.press("s", *"-1")
         await user.sees("train.learning_rate: should be greater than or equal to 0")
-        await user.press("backspace", "backspace", *"5e-4", "down", *".5", "enter")
+        await user.press("backspace", "backspace", *"5e-4")
+        await user.fills({"method.temperature": ".5"})
+        await user.press("enter")
         await user.sees("method.temperature = 0.5")
         await user.press("full_stop")
         await user.trains_to(paused_at + 1)
@@ -157,7 +161,7 @@ async def test_a_failing_reward_shows_its_cause_and_is_mended_in_place(tmp_path,
 async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypatch, tiller, tmp_path):
     monkeypatch.setattr("presets.catalogue._BUNDLED", tmp_path / "nowhere")
     async with using() as user:
-        await user.press("enter")
+        await user.press("enter", "enter")
         await user.sees("model.name:", "No sessions yet")
     assert tiller.json("list") == []
 

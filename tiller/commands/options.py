@@ -1,6 +1,6 @@
 """Arguments and options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,4 +14,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a l
 CheckpointStep = Annotated[
     int | None,
     typer.Option("--step", help="The checkpoint to use; 0 is the starting model. Default: the last."),
+]
+Language = Annotated[
+    Literal["en", "zh"] | None, typer.Option("--lang", help="The language of the screen. Default: the locale's.")
 ]

@@ -11,7 +11,7 @@ from engine.records import Group
 from presets import all_presets
 from sessions.home import all_sessions, find_session
 from sessions.session import Session
-from sessions.wording import describe_evaluation, named_figures, number, one_line, question
+from sessions.wording import describe_evaluation, named_figures, number, one_line, question, rollout_scores, standing
 from tiller.commands.options import AsJson, Run
 from tiller.headless import describe_step
 
@@ -71,7 +71,8 @@ def _print_group_as_json(group: Group, images: list[str]) -> None:
         record = {
             "id": f"{group.step}-{group.group}-{index}",
             **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
-            **vars(rollout),
+            **{key: value for key, value in vars(rollout).items() if key != "details"},
+            **rollout.details,
             "tokens": len(rollout.token_ids),
             "images": images,
         }
@@ -86,7 +87,9 @@ def _print_group(group: Group, images: list[str]) -> None:
         print(one_line(f"  image: {image}"))
     for rollout in group.rollouts:
         cut = " (cut)" if rollout.finish == "length" else ""
-        scores = f"{number(rollout.reward)}  adv {number(rollout.advantage, '+.2f')}  {named_figures(rollout.rewards)}"
+        reward = "" if rollout.reward is None else number(rollout.reward)
+        advantage = "" if rollout.advantage is None else f"adv {number(rollout.advantage, '+.2f')}"
+        scores = "  ".join(filter(None, [standing(rollout), reward, advantage, named_figures(rollout_scores(rollout))]))
         print(f"  {scores}  | {one_line(rollout.completion)}{cut}")
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from engine.settings.alignment_methods import Reward
 from sessions.home import find_session
 from sessions.results import evaluate_checkpoint, export_checkpoint
 from sessions.wording import describe_evaluation
@@ -35,5 +36,8 @@ def export(
     print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
     if not report["change_from_start"]:
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
+    if report["head"] == Reward.head:
+        print(f"Use it: tiller run ppo --set method.reward_model={target}")
+        return
     command, image = ("mlx_vlm", " --image FILE") if report["library"] == "mlx-vlm" else ("mlx_lm", "")
     print(f"Try it: {command}.generate --model {model}{image} --prompt '…'")

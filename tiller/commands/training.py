@@ -18,7 +18,7 @@ from sessions.revisions import Edit
 from sessions.session import RunState, Session
 from sessions.wording import printable
 from sessions.writer import Writer, create_session, discard_if_unstarted
-from tiller.commands.options import Assignments, CheckpointStep, Headless, Run
+from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, Run
 from tiller.headless import Printer, train_headless
 
 Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
@@ -29,13 +29,14 @@ def run(
     folder: Folder = None,
     assignments: Assignments = None,
     headless: Headless = False,
+    language: Language = None,
 ) -> None:
     """Start a session from a preset or a TOML file."""
     toml = find_toml(source)
     settings = load_settings(toml, parse_assignments(assignments or []))
     session = create_session(settings, folder or unused_folder(toml.stem))
     try:
-        _train(session, headless, is_new=True)
+        _train(session, headless, language, is_new=True)
     except InputError:
         discard_if_unstarted(session)
         raise
@@ -48,6 +49,7 @@ def resume(
     reload_rewards: Annotated[
         bool, typer.Option("--reload-rewards", help="Take up changes to the original reward files.")
     ] = False,
+    language: Language = None,
 ) -> None:
     """Continue a session exactly where it stopped."""
     session, printer = find_session(name), Printer(sys.stdout)
@@ -61,12 +63,12 @@ def resume(
         printer.say(f"{session.name} is finished at step {session.steps_done}. To go on, raise train.steps with --set.")
         return
     remember(session)
-    _train(session, headless)
+    _train(session, headless, language)
 
 
-def open_session(name: Run) -> None:
+def open_session(name: Run, language: Language = None) -> None:
     """Look at a session, live or finished, without loading a model."""
-    show_app(find_session(name), train=False)
+    show_app(find_session(name), train=False, language=language)
 
 
 def fork(name: Run, step: CheckpointStep = None, folder: Folder = None, assignments: Assignments = None) -> None:
@@ -79,7 +81,7 @@ def fork(name: Run, step: CheckpointStep = None, folder: Folder = None, assignme
     print(printable(f"Forked {parent.name} at step {child.steps_done}. Go on with: tiller resume {child.folder}{more}"))
 
 
-def show_app(session: Session | None, train: bool, is_new: bool = False) -> None:
+def show_app(session: Session | None, train: bool, is_new: bool = False, language: str | None = None) -> None:
     if session:
         session.status()  # A session that cannot be read is an error here, not inside the app.
     if not _has_terminal():
@@ -89,15 +91,15 @@ def show_app(session: Session | None, train: bool, is_new: bool = False) -> None
         )
     from tui.launch import launch  # Textual is slow to import, and most commands do without it.
 
-    if farewell := launch(session, train, is_new):
+    if farewell := launch(session, train, is_new, language):
         print(printable(farewell))
 
 
-def _train(session: Session, headless: bool, is_new: bool = False) -> None:
+def _train(session: Session, headless: bool, language: str | None, is_new: bool = False) -> None:
     if headless or not _has_terminal():
         train_headless(session)
     else:
-        show_app(session, train=True, is_new=is_new)
+        show_app(session, train=True, is_new=is_new, language=language)
 
 
 def _has_terminal() -> bool:

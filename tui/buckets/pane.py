@@ -9,6 +9,7 @@ from textual.widgets import Static
 from engine.records import Figures
 from sessions.wording import number, one_line
 from tui.followed_run import FollowedRun
+from tui.language import say
 
 _HEADINGS = " used score  prob  succ"
 _WIDE_HEADING = " pass@1"
@@ -16,7 +17,6 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 class BucketsPane(VerticalScroll):
-    BORDER_TITLE = "Buckets"
     ALLOW_MAXIMIZE = True
 
     def __init__(self) -> None:
@@ -31,13 +31,13 @@ class BucketsPane(VerticalScroll):
         # Data with no buckets leaves the room to the curves.
         self.display = metrics is None or bool(metrics["buckets"])
         curriculum = run.session.settings.curriculum if run else None
-        if self.border_title != (title := f"Buckets · {curriculum.mode}" if curriculum else "Buckets"):
+        if self.border_title != (title := say("Buckets") + (f" · {curriculum.mode}" if curriculum else "")):
             self.border_title = title
         if run and metrics and metrics["buckets"]:
             passed = run.last_evaluation["pass_at_1"] if run.last_evaluation else {}
             text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)
         else:
-            text = Text("The bandit's choices.", "dim")
+            text = Text(say("The bandit's choices."), "dim")
         if text != self._table.content:
             self._table.update(text)
             # An automatic height goes stale when the text changes while the pane is hidden.
@@ -48,8 +48,8 @@ def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:
     names = {name: one_line(name) for name in buckets}
     name_width = max(1, min(max(map(cell_len, names.values())), width - len(_HEADINGS)))
     is_wide = bool(passed) and width - name_width - len(_HEADINGS + _WIDE_HEADING) > 5
-    headings = _HEADINGS + _WIDE_HEADING * is_wide
-    bar_width = max(0, width - name_width - len(headings))
+    headings = say(_HEADINGS) + _WIDE_HEADING * is_wide
+    bar_width = max(0, width - name_width - cell_len(headings))
     counts = [bucket["groups"] for bucket in buckets.values()]
     lines = [Text(" " * (name_width + bar_width) + headings, "dim")]
     for name, bucket in buckets.items():

@@ -4,11 +4,12 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from tui.curves.series import EVALUATION, TITLES, TRANSCRIPTION_CURVES, Series
+from tui.curves.series import HELD_OUT, TITLES, Series
+from tui.language import language, say
 
-_WHY_EMPTY = {
+WHY_EMPTY = {
     "kl": "KL is measured when method.beta is above 0, or method.track_kl is on.",
-    EVALUATION: "Evaluation needs held-out rows, and train.eval_every above 0.",
+    **dict.fromkeys(HELD_OUT, "Evaluation needs held-out rows, and train.eval_every above 0."),
 }
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 _FLAT_RANGE = 1e-6
@@ -22,7 +23,7 @@ class CurvePlot(PlotextPlot):
         self._drawn: object = None
 
     def show(self, key: str, series: Series, last_step: int, edits: list[int]) -> None:
-        drawn = (key, id(series), len(series.steps), last_step, edits)
+        drawn = (key, id(series), len(series.steps), last_step, edits, language())
         if drawn != self._drawn:
             self._drawn, self._key, self._series, self._last_step, self._edits = (
                 drawn,
@@ -31,13 +32,13 @@ class CurvePlot(PlotextPlot):
                 last_step,
                 edits,
             )
-            self.border_title = TITLES[key] + (f" {_rounded(series.values[-1]):.3g}" if series.values else "")
+            self.border_title = say(TITLES[key]) + (f" {_rounded(series.values[-1]):.3g}" if series.values else "")
             self.refresh()
 
     def render(self) -> RenderResult:
         if not self._series.steps:
-            waiting = "Drawn as steps finish."
-            return Text(_WHY_EMPTY.get(self._key, waiting) if self._last_step else waiting, "dim")
+            why = WHY_EMPTY.get(self._key) if self._last_step else None
+            return Text(say(why) if why else say("Drawn as steps finish."), "dim")
         steps, values = self._series.thinned(max(2, self.size.width))
         values = [_rounded(value) for value in values]
         low, high = min(values), max(values)
@@ -56,7 +57,7 @@ class CurvePlot(PlotextPlot):
         for step in self._edits:
             plot.vline(step, color="orange")
         plot.plot(steps, values, marker="braille", color="cyan")
-        if self._key in (EVALUATION, *TRANSCRIPTION_CURVES):
+        if self._key in HELD_OUT:
             plot.scatter(steps, values, marker="dot", color="cyan")
         return super().render()
 

@@ -6,23 +6,42 @@ from itertools import pairwise
 from statistics import fmean
 
 from engine.records import Figures
+from engine.settings.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
+from engine.settings.method_bases import MethodSettings
 
 EVALUATION = "evaluation"
-# Metric key to title, in the order they are paged through.
-CURVES = {
-    "reward": "reward",
-    EVALUATION: "held-out reward",
-    "loss": "loss",
-    "kl": "KL",
-    "entropy": "entropy",
-    "length": "length",
-    "grad_norm": "gradient norm",
-    "clipped_fraction": "clipped fraction",
-    "tied_fraction": "tied fraction",
+# A step's figures, by key, with their titles.
+_OF_STEPS = {
+    **{key: key.replace("_", " ") for key in ("reward", "loss", "entropy", "length", "accuracy", "margin", "value")},
+    **{key: key.replace("_", " ") for key in ("clipped_fraction", "tied_fraction", "perplexity", "divergence")},
+    **{key: key.replace("_", " ") for key in ("chosen_reward", "rejected_reward", "value_loss", "policy_loss")},
+    **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "explained_variance": "explained variance"},
 }
-# Of a run that transcribes.
-TRANSCRIPTION_CURVES = {"cer": "held-out CER", "wer": "held-out WER", "exact_match": "held-out exact match"}
-TITLES = CURVES | TRANSCRIPTION_CURVES
+# An evaluation's, with the figure that each is drawn from.
+HELD_OUT = {
+    EVALUATION: ("reward", "held-out reward"),
+    "cer": ("cer", "held-out CER"),
+    "wer": ("wer", "held-out WER"),
+    "exact_match": ("exact_match", "held-out exact match"),
+    **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
+}
+TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
+
+_OF_SAMPLES = ["kl", "entropy", "length", "grad_norm", "clipped_fraction"]
+_OF_PREFERENCES = [
+    *("margin", "held_out_margin", "loss", "accuracy", "held_out_accuracy", "held_out_loss"),
+    *("chosen_reward", "rejected_reward", "grad_norm"),
+]
+# The group methods' curves, and then the other methods', in the order they are paged through.
+CURVES = {key: TITLES[key] for key in ("reward", EVALUATION, "loss", *_OF_SAMPLES, "tied_fraction")}
+_BY_METHOD: dict[type[MethodSettings], list[str]] = {
+    Sft: ["loss", "held_out_loss", "perplexity", "length", "grad_norm"],
+    PairMethod: _OF_PREFERENCES,
+    Reward: _OF_PREFERENCES,
+    Kto: [*_OF_PREFERENCES, "z"],
+    Gkd: ["divergence", "held_out_divergence", "length", "grad_norm"],
+    Ppo: ["reward", EVALUATION, "value_loss", *_OF_SAMPLES, "value", "explained_variance", "policy_loss"],
+}
 
 
 @dataclass
@@ -48,18 +67,14 @@ class History:
     def __init__(self) -> None:
         self.series = {key: Series() for key in TITLES}
 
-    @property
-    def keys(self) -> list[str]:
-        """The curves that this run has, in order."""
-        usual = list(CURVES)
-        cer, *others = TRANSCRIPTION_CURVES
-        return [usual[0], cer, *usual[1:], *others] if self.series[cer].steps else usual
+    def curves(self, method: MethodSettings | None) -> list[str]:
+        keys = next((keys for kind, keys in _BY_METHOD.items() if isinstance(method, kind)), list(CURVES))
+        return [keys[0], "cer", *keys[1:], "wer", "exact_match"] if self.series["cer"].steps else keys
 
     def add_step(self, metrics: Figures) -> None:
-        for key in CURVES:
+        for key in _OF_STEPS:
             self.series[key].add(metrics["step"], metrics.get(key))
 
     def add_evaluation(self, figures: Figures) -> None:
-        self.series[EVALUATION].add(figures["step"], figures["reward"])
-        for key in TRANSCRIPTION_CURVES:
-            self.series[key].add(figures["step"], figures.get(key))
+        for key, (figure, _) in HELD_OUT.items():
+            self.series[key].add(figures["step"], figures.get(figure))

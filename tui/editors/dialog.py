@@ -12,6 +12,7 @@ from sessions.messages import EditAnswered
 from sessions.revisions import Edit
 from sessions.wording import printable
 from tui.followed_run import FollowedRun
+from tui.language import say
 
 
 class SettingInput(Input):
@@ -20,7 +21,7 @@ class SettingInput(Input):
     def __init__(self, key: str, value: Any) -> None:
         self.key = key
         self._original = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-        super().__init__(self._original, placeholder="unset", compact=True)
+        super().__init__(self._original, placeholder=say("unset"), compact=True)
 
     @property
     def is_changed(self) -> bool:
@@ -31,15 +32,14 @@ class SettingInput(Input):
         return parse_value(self.key, self.value)
 
 
-class EditDialog(ModalScreen[None]):
+class Dialog(ModalScreen[None]):
     BINDINGS = [
         Binding("ctrl+s", "apply", "apply", priority=True),
         Binding("escape", "cancel", "cancel", priority=True),
     ]
 
-    def __init__(self, run: FollowedRun) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.followed = run
         self.verdict = Static(classes="verdict")
         self._is_waiting = False
         self._warned_of: Edit | None = None
@@ -51,6 +51,13 @@ class EditDialog(ModalScreen[None]):
         self.verdict.update(Text(printable(text), style))
 
     def action_apply(self) -> None:
+        raise NotImplementedError
+
+    def change_language(self) -> None:
+        """Redraw whatever is in words, and keep what was typed."""
+        raise NotImplementedError
+
+    def submit(self, run: FollowedRun) -> None:
         if self._is_waiting:
             return
         edit = self.typed_edit()
@@ -58,14 +65,16 @@ class EditDialog(ModalScreen[None]):
             self.dismiss()
             return
         self._is_waiting = True
-        self.tell("Trying it…")
-        self.followed.send(edit)
+        self.tell(say("Trying it…"))
+        run.send(edit)
 
     def action_cancel(self) -> None:
         edit = self.typed_edit()
         if edit and edit != self._warned_of and not self._is_waiting:
             self._warned_of = edit
-            self.tell("These changes are not applied. Ctrl+s applies them; escape again drops them.", "bold yellow")
+            self.tell(
+                say("These changes are not applied. Ctrl+s applies them; escape again drops them."), "bold yellow"
+            )
         else:
             self.dismiss()
 
@@ -77,3 +86,14 @@ class EditDialog(ModalScreen[None]):
             self.dismiss()
         else:
             self.tell(answer.text, "bold red")
+
+
+class EditDialog(Dialog):
+    """One that edits a run."""
+
+    def __init__(self, run: FollowedRun) -> None:
+        super().__init__()
+        self.followed = run
+
+    def action_apply(self) -> None:
+        self.submit(self.followed)

@@ -11,6 +11,7 @@ from engine.settings.rewards import BUILT_IN_OPTIONS
 from sessions.revisions import WORKING_COPY
 from sessions.wording import one_line
 from tui.editors.dialog import SettingInput
+from tui.language import say
 
 REMOVE = "remove"
 
@@ -21,14 +22,23 @@ class RewardRow(Horizontal):
         self.reward, self._is_new = reward, is_new
         self._key = f"rewards.{reward.name}"
         self._weight = SettingInput(f"{self._key}.weight", f"{reward.weight:g}").add_class("weight")
+        self._weight_label, self._source = Label(classes="note"), Label(classes="note")
+
+    def on_mount(self) -> None:
+        self.change_language()
+
+    def change_language(self) -> None:
+        file = (self.reward.file or "").removeprefix(WORKING_COPY)
+        source = say("{name}() in {file}", name=self.reward.callee, file=file) if file else say("built in")
+        self._weight_label.update(say("weight"))
+        self._source.update(Text(one_line(source)))
 
     def compose(self) -> ComposeResult:
         reward = self.reward
         yield Label(reward.name, classes="label")
-        yield Label("weight", classes="note")
+        yield self._weight_label
         yield self._weight
-        source = f"{reward.callee}() in {reward.file.removeprefix(WORKING_COPY)}" if reward.file else "built in"
-        yield Label(Text(one_line(source)), classes="note")
+        yield self._source
         for option in () if reward.file else BUILT_IN_OPTIONS[reward.callee]:
             yield Label(option, classes="note")
             field = SettingInput(f"{self._key}.{option}", getattr(reward, option))

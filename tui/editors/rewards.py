@@ -7,7 +7,7 @@ from rich.text import Text
 from textual.app import ComposeResult, SuspendNotSupported
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.widgets import Footer, Input, Label, TextArea
+from textual.widgets import Input, Label, TextArea
 
 from engine.errors import InputError
 from engine.settings import RewardSettings
@@ -19,13 +19,13 @@ from tui.editors.dialog import EditDialog, SettingInput
 from tui.editors.external import edit_externally
 from tui.editors.reward_row import REMOVE, RewardRow
 from tui.followed_run import FollowedRun
+from tui.language import KeyHints, say
 
 _FIRST_FILE = "rewards.py"
 _NEW_FUNCTION = '''def {name}(response: str, ground_truth: str) -> float | None:
     """Higher is better. None means that it does not apply."""
     return None
 '''
-_ADVICE = f"Shift+tab goes to the weights. A weight of '{REMOVE}' drops that reward."
 
 
 class RewardEditor(EditDialog):
@@ -49,25 +49,32 @@ class RewardEditor(EditDialog):
         self._loaded = ""
 
     def compose(self) -> ComposeResult:
-        with Vertical(classes="dialog") as dialog:
-            dialog.border_title = f"Rewards · v{self.followed.session.revision.reward_version}"
+        with Vertical(classes="dialog"):
             with VerticalScroll(id="reward-rows", can_focus=False):
                 with Horizontal(classes="field"):
-                    yield Label("add a reward", classes="label note")
-                    yield Input(placeholder="name a built-in or a new function, then enter", compact=True, id="add")
+                    yield Label(classes="label note", id="add-label")
+                    yield Input(compact=True, id="add")
                 yield from map(RewardRow, self.followed.session.settings.rewards)
             yield self._area
             yield self.verdict
-        yield Footer(show_command_palette=False, compact=True)
+        yield KeyHints()
 
     def on_mount(self) -> None:
         self._open(self._file)
         (self._area if self._code else self.query(SettingInput).first()).focus()
+        self.change_language()
+
+    def change_language(self) -> None:
+        self.query_one(".dialog").border_title = f"{say('Rewards')} · v{self.followed.session.revision.reward_version}"
+        self.query_one("#add-label", Label).update(say("add a reward"))
+        self.query_one("#add", Input).placeholder = say("name a built-in or a new function, then enter")
+        for row in self.query(RewardRow):
+            row.change_language()
         if self._offered_paths:
             paths = ", ".join(map(str, self._offered_paths))
-            self.tell(f"This is the new content of {paths}. Ctrl+s applies it.", "bold yellow")
+            self.tell(say("This is the new content of {paths}. Ctrl+s applies it.", paths=paths), "bold yellow")
         else:
-            self.tell(_ADVICE)
+            self.tell(say("Shift+tab goes to the weights. A weight of '{word}' drops that reward.", word=REMOVE))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return {"next_file": len(self._code) > 1, "decline": bool(self._offered_paths)}.get(action, True)
@@ -81,14 +88,14 @@ class RewardEditor(EditDialog):
     def action_apply(self) -> None:
         self._keep_typing()
         if self._code and not any(row.reward.file for row in self.query(RewardRow)):
-            self.tell("No reward calls this code. Give its function's name under 'add a reward'.", "bold red")
+            self.tell(say("No reward calls this code. Give its function's name under 'add a reward'."), "bold red")
         else:
             super().action_apply()
 
     def action_decline(self) -> None:
         self._code = dict(self._stored)
         self._open(self._reward_files[0])
-        self.tell("This is the run's own code again. Ctrl+s keeps it.")
+        self.tell(say("This is the run's own code again. Ctrl+s keeps it."))
 
     def action_next_file(self) -> None:
         self._keep_typing()
@@ -141,7 +148,7 @@ class RewardEditor(EditDialog):
         await self.query_one("#reward-rows").mount(row)
         self._area.move_cursor(self._area.document.end)
         (row.query(SettingInput).first() if is_built_in else self._area).focus()
-        self.tell(f"{name} will be added when you apply.")
+        self.tell(say("{name} will be added when you apply.", name=name))
 
     def _open(self, name: str) -> None:
         self._file = name

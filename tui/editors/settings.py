@@ -1,65 +1,31 @@
-"""The form of the settings that can change while a run goes on."""
+"""The form of a run's settings. Those that can change while it goes on are edited here."""
 
-from textual.app import ComposeResult
-from textual.binding import Binding
-from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.events import DescendantFocus
-from textual.widgets import Footer, Label
-
-from engine.errors import InputError
 from engine.settings.declaration import Change
-from engine.settings.keys import FIELDS, change_needed, flatten
-from engine.settings.loading import changed
-from sessions.revisions import Edit
-from tui.editors.dialog import EditDialog, SettingInput
-
-_MOST_WANTED = ["train.learning_rate", "method.temperature", "train.steps", "method.beta"]
-
-
-class _Form(VerticalScroll, can_focus=False, inherit_bindings=False):
-    """The arrows move between fields, and the form scrolls to follow."""
+from engine.settings.keys import change_needed
+from sessions.session import Session
+from tui.followed_run import FollowedRun
+from tui.form.draft import Draft
+from tui.form.screen import Form
+from tui.language import say
 
 
-class SettingsEditor(EditDialog):
-    BINDINGS = [
-        Binding("up", "app.focus_previous", show=False),
-        Binding("down", "app.focus_next", "move", key_display="↑↓"),
-    ]
+class SettingsEditor(Form):
+    def __init__(self, run: FollowedRun) -> None:
+        super().__init__(run.session.name, Draft(run.session.settings), "train.learning_rate")
+        self.followed = run
 
-    def compose(self) -> ComposeResult:
-        settings = self.followed.session.settings
-        values = flatten(settings.to_document())
-        tables = ("train.", "method.", *(["curriculum."] if settings.curriculum else []))
-        live = [key for key in FIELDS if key.startswith(tables) and change_needed(key) is Change.LIVE]
-        with Vertical(classes="dialog") as dialog:
-            dialog.border_title = "Live settings"
-            dialog.border_subtitle = "data, method and seed change in a fork"
-            with _Form():
-                for key in dict.fromkeys(_MOST_WANTED + live):
-                    with Horizontal(classes="field"):
-                        yield Label(FIELDS[key].title or key, classes="label")
-                        yield SettingInput(key, values.get(key))
-                        yield Label(key, classes="note")
-            yield self.verdict
-        yield Footer(show_command_palette=False, compact=True)
+    @property
+    def session(self) -> Session:
+        return self.followed.session
 
-    def typed_edit(self) -> Edit:
-        return Edit({field.key: field.setting for field in self.query(SettingInput) if field.is_changed})
+    def heading(self) -> str:
+        return say("Live settings · {name}", name=self.subject)
 
-    def on_descendant_focus(self, _: DescendantFocus) -> None:
-        self._advise()
+    def locked_because(self) -> str:
+        if change_needed(self.key) is Change.NEW_RUN:
+            return say("The checkpoints would not fit another. Save a preset, change it there, and start a new run.")
+        return say("To change it, fork: {command}", command=f"tiller fork {self.subject} --set {self.key}=…")
 
-    def on_input_changed(self) -> None:
-        self._advise()
-
-    def on_input_submitted(self) -> None:
-        self.action_apply()
-
-    def _advise(self) -> None:
-        try:
-            changed(self.followed.session.settings, self.typed_edit().changes)
-        except InputError as error:
-            self.tell(str(error), "bold red")
-        else:
-            if isinstance(self.focused, SettingInput):
-                self.tell(FIELDS[self.focused.key].description or "")
+    def action_apply(self) -> None:
+        if self.is_ready():
+            self.submit(self.followed)

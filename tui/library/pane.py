@@ -13,15 +13,15 @@ from presets import Preset, all_presets
 from sessions.home import all_sessions
 from sessions.session import RunState, Session
 from sessions.wording import one_line
+from tui.language import language, say
 from tui.status_lines import STATE_MARKS
 
 Entry = Preset | Session
 
 
 class LibraryPane(OptionList):
-    BORDER_TITLE = "Presets"
     BINDINGS = [
-        Binding("enter", "select", "start"),
+        Binding("enter", "select", "choose"),
         Binding("o", "open", "open"),
         Binding("j", "cursor_down", show=False),
         Binding("k", "cursor_up", show=False),
@@ -36,6 +36,7 @@ class LibraryPane(OptionList):
         super().__init__(classes="pane")
         self._entries: dict[str, Entry] = {}
         self._labels: dict[str, Text] = {}
+        self._language = ""
 
     @property
     def entry(self) -> Entry | None:
@@ -44,14 +45,15 @@ class LibraryPane(OptionList):
 
     def reload(self) -> None:
         presets, sessions = all_presets(), all_sessions()
-        labels = {str(preset.path): Text(preset.name) for preset in presets}
+        labels = {str(preset.path): Text(one_line(preset.name)) for preset in presets}
         labels |= {str(session.folder): _label(session) for session in sessions}
-        if list(labels.items()) == list(self._labels.items()):
+        if list(labels.items()) == list(self._labels.items()) and language() == self._language:
             return
+        self._language, self.border_title = language(), say("Presets")
         highlighted = self.highlighted_option.id if self.highlighted_option else None
         self._labels, self._entries = labels, dict(zip(labels, [*presets, *sessions], strict=True))
         options = [Option(label, id=key) for key, label in labels.items()]
-        heading = Text("\nSessions" if sessions else "\nNo sessions yet", "bold")
+        heading = Text("\n" + (say("Sessions") if sessions else say("No sessions yet")), "bold")
         options.insert(len(presets), Option(heading, disabled=True))
         self.set_options(options)
         self.highlighted = self.get_option_index(highlighted) if highlighted in labels else 0

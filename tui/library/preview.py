@@ -6,11 +6,14 @@ from rich.text import Text
 from textual.widgets import Static
 
 from engine.errors import InputError
+from engine.records import Figures
 from engine.settings import Settings
-from engine.settings.loading import load_settings
+from engine.settings.loading import load_settings, other_models
+from engine.settings.method_bases import RewardedMethod
 from presets import Preset
 from sessions.session import RunState, Session
 from sessions.wording import number, one_line, printable
+from tui.language import say
 from tui.library.pane import Entry
 
 
@@ -18,8 +21,8 @@ class Preview(Static):
     def show(self, entry: Entry | None) -> None:
         if entry is None:
             return
-        self.border_title = Text(f"Preview · {one_line(entry.name)}")
-        self.border_subtitle = "enter starts it"
+        self.border_title = Text(f"{say('Preview')} · {one_line(entry.name)}")
+        self.border_subtitle = say("enter sets it up")
         try:
             self.update(_preset(entry) if isinstance(entry, Preset) else self._session(entry))
         except (InputError, OSError) as error:
@@ -32,38 +35,49 @@ class Preview(Static):
     def _session(self, session: Session) -> RenderableType:
         status, settings, evaluations = session.status(), session.settings, list(session.evaluations.rows())
         is_finished = status.state is RunState.FINISHED
-        self.border_subtitle = "enter opens it" if is_finished else "enter resumes it · o only looks"
-        facts = {"state": f"{status.state} at step {session.steps_done} of {settings.train.steps}"}
+        self.border_subtitle = say("enter opens it") if is_finished else say("enter resumes it · o only looks")
+        place = {"state": say(status.state), "step": session.steps_done, "steps": settings.train.steps}
+        facts = {"state": say("{state} at step {step} of {steps}", **place)}
         if status.reason and not is_finished:
             facts["why"] = status.reason
         if evaluations:
-            first, last = evaluations[0], evaluations[-1]
-            facts["held-out"] = f"reward {number(first['reward'])} → {number(last['reward'])} by step {last['step']}"
-            if "cer" in first and "cer" in last:
-                facts["CER"] = f"{number(first['cer'], '.3f')} → {number(last['cer'], '.3f')}"
-            if first["reward_version"] != last["reward_version"]:
-                facts["held-out"] += ", under edited rewards"
+            facts["held-out"] = _change(evaluations[0], evaluations[-1])
         return _table(facts | _summary(settings) | {"folder": str(session.folder)})
 
 
 def _preset(preset: Preset) -> RenderableType:
     summary, _, details = preset.description.partition("\n\n")
     facts = _table(_summary(load_settings(preset.path)))
-    return Group(Text(summary, "bold"), facts, Text(f"\n{details}"))
+    return Group(Text(printable(summary), "bold"), facts, Text(f"\n{printable(details)}"))
+
+
+def _change(first: Figures, last: Figures) -> str:
+    names = [key for key in ("reward", "cer", "loss", "accuracy") if key in first and key in last]
+    changes = ", ".join(f"{key.replace('cer', 'CER')} {number(first[key])} → {number(last[key])}" for key in names)
+    edited = ", under edited rewards" if first["reward_version"] != last["reward_version"] else ""
+    return f"{changes} by step {last['step']}{edited}"
 
 
 def _summary(settings: Settings) -> dict[str, str]:
-    method, train, rank = settings.method, settings.train, settings.lora.rank
+    method, train, lora = settings.method, settings.train, settings.lora
     bandit = f", {settings.curriculum.mode} bandit" if settings.curriculum else ""
-    weights = f"LoRA rank {rank}" if rank else "all weights"
-    sides = (" on vision and language" if settings.lora.language else " on vision") if settings.lora.vision else ""
-    return {
+    weights = f"LoRA rank {lora.rank}" if lora.rank else "all weights"
+    sides = (" on vision and language" if lora.language else " on vision") if lora.vision else ""
+    plural = "s" * (train.batch_size > 1)
+    batch = (
+        f"prompt{plural} × {method.num_generations} completions"
+        if isinstance(method, RewardedMethod)
+        else f"row{plural}"
+    )
+    facts = {
         "model": settings.model.name,
+        **{key.removeprefix("method.").replace("_", " "): name for key, name in other_models(settings).items()},
         "data": settings.data.source + bandit,
         "method": f"{method.name}, {weights}{sides}, rate {train.learning_rate:g}",
-        "steps": f"{train.steps}, of {train.batch_size} prompt{'s' * (train.batch_size > 1)} × {method.num_generations} completions",
-        "rewards": ", ".join(f"{reward.name} × {reward.weight:g}" for reward in settings.rewards),
+        "steps": f"{train.steps}, of {train.batch_size} {batch}",
+        "rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
     }
+    return {name: value for name, value in facts.items() if value}
 
 
 def _table(facts: dict[str, str]) -> Table:
@@ -71,5 +85,5 @@ def _table(facts: dict[str, str]) -> Table:
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     for name, value in facts.items():
-        table.add_row(name, Text(one_line(value)))
+        table.add_row(say(name), Text(one_line(value)))
     return table

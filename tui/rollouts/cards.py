@@ -11,7 +11,9 @@ from rich.text import Text
 
 from engine.records import Group, Rollout
 from sessions.wording import number, one_line, printable
-from tui.rollouts.diff import Diff, with_edits, with_marks_beneath
+from tui.language import say
+from tui.rollouts.contents import Card, card_count, cards_of
+from tui.rollouts.diff import Diff, with_marks_beneath
 from tui.rollouts.heading import pictured_heading, prompt_lines
 
 _NARROWEST_CARD = 19
@@ -32,7 +34,7 @@ class View:
 def draw_group(
     console: Console, group: Group, selected: int, width: int, height: int, view: View | None = None
 ) -> Text:
-    rollouts, count, view = group.rollouts, len(group.rollouts), view or View()
+    count, view = card_count(group), view or View()
     if view.images:
         lines = pictured_heading(console, group, view.images, width, height, view.in_colour)
     else:
@@ -45,13 +47,13 @@ def draw_group(
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
     room = max(1, width // columns - 1)
-    spell = printable if height // rows > 6 else one_line
-    texts = [_wrapped(console, each, with_edits(each, group.answer, view.diff, spell), room) for each in rollouts]
+    contents = cards_of(group, view.diff, spell=printable if height // rows > 6 else one_line)
+    texts = [_wrapped(console, each.rollout, each.text, room) for each in contents]
     rows_per_line = 2 if view.diff is Diff.MARKED else 1
     wanted = rows_per_line * max(map(len, texts))
-    scores = _score_lines(rollouts, room, shorten=False)
+    scores = _score_lines(contents, room, shorten=False)
     if 1 + wanted + max(map(len, scores)) > height // rows:
-        scores = _score_lines(rollouts, room, shorten=True)
+        scores = _score_lines(contents, room, shorten=True)
     score_height = max(map(len, scores))
     # Rows that do not fit are reached by moving the selection.
     least_text = 1 if view.diff is Diff.OFF else min(wanted, _USUAL_TEXT_LINES)
@@ -61,10 +63,10 @@ def draw_group(
 
     def card(index: int) -> list[Text]:
         most = max(1, text_height // rows_per_line)
-        text = _shortened(texts[index], room, most, is_growing=rollouts[index].finish is None)
+        text = _shortened(texts[index], room, most, is_growing=contents[index].rollout.finish is None)
         text = with_marks_beneath(text)[:text_height] if view.diff is Diff.MARKED else text
         body = _filled(text, text_height) + _filled(scores[index], score_height)
-        return _card(rollouts[index], body, room + 1, is_selected=index == selected)
+        return _card(contents[index].headline, body, room + 1, is_selected=index == selected)
 
     for row in range(first_row, first_row + visible):
         cards = map(card, range(row * columns, min(count, (row + 1) * columns)))
@@ -72,23 +74,12 @@ def draw_group(
     return Text("\n", no_wrap=True).join(lines)
 
 
-def headline(rollout: Rollout) -> Text:
-    """The total and the advantage, or how far the writing has come."""
-    if rollout.reward is None:
-        return Text(f"{'writing' if rollout.finish is None else 'written'} {len(rollout.token_ids)}", "italic")
-    advantage = rollout.advantage or 0.0
-    colour = "green" if advantage > 0 else "red" if advantage < 0 else ""
-    return Text.assemble(
-        (number(rollout.reward), "bold"), (f" adv {number(advantage, '+.2f') if advantage else '0'}", colour)
-    )
-
-
 def _wrapped(console: Console, rollout: Rollout, content: Text, width: int) -> list[Text]:
-    text = content if content.plain.strip() or rollout.finish is None else Text("(empty)", "dim italic")
+    text = content if content.plain.strip() or rollout.finish is None else Text(say("(empty)"), "dim italic")
     if rollout.finish is None:
         text.append("▌")
     elif rollout.finish == "length":
-        text.append(" [cut]", "yellow")
+        text.append(f" {say('[cut]')}", "yellow")
     return list(text.wrap(console, width, overflow="fold"))
 
 
@@ -102,10 +93,10 @@ def _shortened(lines: list[Text], width: int, height: int, is_growing: bool) -> 
     return [*head, Text.assemble(("…", "dim"), resumed[1:] if resumed.cell_len >= width else resumed), *rest]
 
 
-def _score_lines(rollouts: list[Rollout], width: int, shorten: bool) -> list[list[Text]]:
-    """Each rollout's scores, broken into lines at the same places."""
-    names = list(rollouts[0].rewards)
-    values = [[_brief(rollout.rewards[name]) for name in names] for rollout in rollouts]
+def _score_lines(cards: list[Card], width: int, shorten: bool) -> list[list[Text]]:
+    """Each card's notes, and its scores broken into lines at the same places."""
+    names = list(cards[0].scores)
+    values = [[_brief(card.scores.get(name)) for name in names] for card in cards]
     value_widths = [max(map(len, column)) + 1 for column in zip(*values, strict=True)]
     if shorten:
         names = _fitting_names(names, width - sum(value_widths) - len(names) + 1)
@@ -121,7 +112,10 @@ def _score_lines(rollouts: list[Rollout], width: int, shorten: bool) -> list[lis
     def pair(index: int, value: str) -> Text:
         return Text.assemble((names[index][: max(1, width - value_widths[index])], "dim"), f" {value}")
 
-    return [[Text(" ").join(pair(index, row[index]) for index in line) for line in layout] for row in values]
+    return [
+        [*card.notes, *(Text(" ").join(pair(index, row[index]) for index in line) for line in layout)]
+        for card, row in zip(cards, values, strict=True)
+    ]
 
 
 def _fitting_names(names: list[str], room: int) -> list[str]:
@@ -141,9 +135,9 @@ def _filled(lines: list[Text], height: int) -> list[Text]:
     return lines + [Text() for _ in range(height - len(lines))]
 
 
-def _card(rollout: Rollout, body: list[Text], width: int, is_selected: bool) -> list[Text]:
+def _card(headline: Text, body: list[Text], width: int, is_selected: bool) -> list[Text]:
     corner, rule, side, style = ("┏", "━", "┃", "bold cyan") if is_selected else ("┌", "─", "│", "dim")
-    title = Text.assemble((corner, style), " ", headline(rollout), " ", (rule * width, style))
+    title = Text.assemble((corner, style), " ", headline, " ", (rule * width, style))
     lines = [title, *(Text.assemble((side, style), line) for line in body)]
     for line in lines:
         line.truncate(width, overflow="crop", pad=True)

@@ -68,7 +68,8 @@ class Cursor:
 
     @property
     def _is_unscored(self) -> bool:
-        return bool(self.groups) and self.groups[0].rollouts[0].reward is None
+        """A stored group is as scored as it will ever be, even under a method that has no rewards."""
+        return bool(self.groups) and self.groups[0].rollouts[0].reward is None and not self.groups[0].reward_version
 
     def _show(self, step: int) -> None:
         run, before = self._run, self.groups

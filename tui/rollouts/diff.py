@@ -13,12 +13,13 @@ from rich.text import Text
 from engine.records import Group, Rollout
 from engine.rewards.ocr_metrics import closest_answer
 from engine.settings.rewards import TRANSCRIPTION_REWARDS
+from tui.language import say
 
 # Backgrounds, so that a space shows too.
 _COLOURS = {"insert": "#000000 on #5fd75f", "delete": "strike #ffffff on #af0000", "replace": "#000000 on #ffd75f"}
 _EMPHASES = {"insert": "bold", "delete": "dim strike", "replace": "bold italic"}
 _MARKS = {"insert": "+", "delete": "-", "replace": "^"}
-_MEANINGS = {"insert": "inserted", "delete": "dropped", "replace": "changed"}
+MEANINGS = {"insert": "inserted", "delete": "dropped", "replace": "changed"}
 _MARK_OF_EMPHASIS = {_EMPHASES[tag]: mark for tag, mark in _MARKS.items()}
 
 
@@ -29,7 +30,9 @@ class Diff(Enum):
 
 
 def is_transcription(group: Group) -> bool:
-    return bool(group.images) or any(name in TRANSCRIPTION_REWARDS for name in group.rollouts[0].rewards)
+    return group.answer is not None and (
+        bool(group.images) or any(name in TRANSCRIPTION_REWARDS for name in group.rollouts[0].rewards)
+    )
 
 
 def with_edits(rollout: Rollout, answer: object, diff: Diff, spell: Callable[[str], str]) -> Text:
@@ -64,5 +67,5 @@ def with_marks_beneath(lines: list[Text]) -> list[Text]:
 
 def legend(diff: Diff) -> Text:
     if diff is Diff.MARKED:
-        return Text("  ".join(f"{mark} {_MEANINGS[tag]}" for tag, mark in _MARKS.items()))
-    return Text(" ").join(Text(_MEANINGS[tag], style) for tag, style in _COLOURS.items() if diff is Diff.COLOURED)
+        return Text("  ".join(f"{mark} {say(MEANINGS[tag])}" for tag, mark in _MARKS.items()))
+    return Text(" ").join(Text(say(MEANINGS[tag]), style) for tag, style in _COLOURS.items() if diff is Diff.COLOURED)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from engine.records import Group
 from sessions.wording import one_line, question
+from tui.language import say
 from tui.rollouts.picture import draw_picture
 
 _GAP = 3
@@ -25,7 +26,9 @@ def prompt_lines(console: Console, group: Group, width: int, most: int) -> list[
             one_line(group.answer),
             max(width // 3, width - prompt.cell_len - 10) if most == 1 else width // 3,
         )
-        answer = Text.assemble(("  answer ", "dim"), (text if len(text) <= room else f"…{text[1 - room :]}", "cyan"))
+        answer = Text.assemble(
+            (f"  {say('answer')} ", "dim"), (text if len(text) <= room else f"…{text[1 - room :]}", "cyan")
+        )
     lines = list(prompt.wrap(console, width))
     if len(lines) < most and lines[-1].cell_len + answer.cell_len > width:
         return [*lines, answer[2:]]
@@ -48,7 +51,7 @@ def pictured_heading(
 
 def _words(console: Console, group: Group, width: int, most: int) -> list[Text]:
     """Where there is not room for both, the answer comes before the prompt, which rarely differs."""
-    answer = Text.assemble(("answer ", "dim"), (one_line(group.answer), "cyan"))
+    answer = Text.assemble((f"{say('answer')} ", "dim"), (one_line(group.answer), "cyan"))
     answer_lines = [] if group.answer is None else _clipped(console, answer, width, max(1, most - 1))
     prompt = Text(one_line(question(group.prompt)), "bold")
     return _clipped(console, prompt, width, most - len(answer_lines)) + answer_lines

@@ -1,5 +1,6 @@
 """The rollouts pane: one group at a time, and the keys that move through groups."""
 
+from rich.cells import cell_len
 from rich.text import Text
 from textual.binding import Binding
 from textual.widget import Widget
@@ -7,14 +8,15 @@ from textual.widget import Widget
 from engine.records import Group
 from sessions.wording import one_line
 from tui.followed_run import FollowedRun
+from tui.language import language, say
 from tui.rollouts.cards import View, draw_group
+from tui.rollouts.contents import card_count
 from tui.rollouts.cursor import Cursor
 from tui.rollouts.diff import Diff, is_transcription, legend
 from tui.rollouts.inspector import Inspector
 
 
 class RolloutsPane(Widget, can_focus=True):
-    BORDER_TITLE = "Rollouts"
     BINDINGS = [
         Binding("enter", "inspect", "inspect"),
         Binding("d", "next_diff", show=False),
@@ -33,7 +35,7 @@ class RolloutsPane(Widget, can_focus=True):
         self._run: FollowedRun | None = None
         self.cursor: Cursor | None = None
         self._drawn: tuple[Group | None, int, bool, View] = (None, 0, True, View())
-        self._selected = 0
+        self._selected, self._language = 0, ""
         self._chosen_diff: Diff | None = None
 
     def show(self, run: FollowedRun | None) -> None:
@@ -45,7 +47,7 @@ class RolloutsPane(Widget, can_focus=True):
     def render(self) -> Text:
         group, selected, _, view = self._drawn
         if group is None:
-            return Text("Each prompt's completions will appear here, side by side.", "dim")
+            return Text(say("Each prompt's completions will appear here, side by side."), "dim")
         return draw_group(self.app.console, group, selected, self.size.width, self.size.height, view)
 
     def action_inspect(self) -> None:
@@ -60,7 +62,7 @@ class RolloutsPane(Widget, can_focus=True):
 
     def action_select(self, change: int) -> None:
         if group := self._drawn[0]:
-            self._selected = (self._drawn[1] + change) % len(group.rollouts)
+            self._selected = (self._drawn[1] + change) % card_count(group)
         self._redraw()
 
     def action_groups(self, change: int) -> None:
@@ -88,23 +90,26 @@ class RolloutsPane(Widget, can_focus=True):
         if cursor:
             cursor.refresh()
         group = cursor.group if cursor else None
-        selected = min(self._selected, len(group.rollouts) - 1) if group else 0
+        selected = min(self._selected, card_count(group) - 1) if group else 0
         view = self._view(group)
         drawn = (group, selected, cursor.following if cursor else True, view)
-        if drawn == self._drawn:
+        if (drawn, language()) == (self._drawn, self._language):
             return
-        self._drawn = drawn
-        parts, hints = ["Rollouts"], ""
+        self._drawn, self._language = drawn, language()
+        parts, hints = [say("Rollouts")], ""
         if cursor and group:
             is_tied = all(rollout.advantage == 0 for rollout in group.rollouts)
-            parts += [f"step {group.step}", f"group {group.group + 1}/{len(cursor.groups)}"]
+            parts += [
+                say("step {step}", step=group.step),
+                say("group {group}", group=f"{group.group + 1}/{len(cursor.groups)}"),
+            ]
             parts += [
                 one_line(group.bucket or ""),
-                "tied" if is_tied else "",
-                "following" if cursor.following else "held",
+                say("tied") if is_tied else "",
+                say("following") if cursor.following else say("held"),
             ]
-            hints = f"←→ {selected + 1}/{len(group.rollouts)} · ↑↓ group · [ ] step"
-            hints += "" if cursor.following else " · l follow"
+            hints = f"←→ {selected + 1}/{card_count(group)} · {say('↑↓ group · [ ] step')}"
+            hints += "" if cursor.following else f" · {say('l follow')}"
         self.border_title = Text(" · ".join(filter(None, parts)))
         self.border_subtitle = self._subtitle(hints, view.diff)
         self.refresh()
@@ -121,4 +126,4 @@ class RolloutsPane(Widget, can_focus=True):
             return Text(hints)
         key = Text.assemble("d ", legend(diff), " · ")
         # The selection's place is the hint that cannot be guessed.
-        return key + (hints if key.cell_len + len(hints) + 4 <= self.size.width else hints.partition(" · ")[0])
+        return key + (hints if key.cell_len + cell_len(hints) + 4 <= self.size.width else hints.partition(" · ")[0])

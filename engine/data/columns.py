@@ -1,0 +1,134 @@
+"""Recognises which column plays which role, and whether those that a method needs are there."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from engine.data.images import looks_like_image
+from engine.data.text_formats import Row
+from engine.data.turns import is_turn
+from engine.errors import InputError, nearest
+from engine.settings import DataSettings
+from engine.settings.method_bases import MethodSettings, Need
+
+Roles = dict[str, str | None]
+
+# Column names by role, likeliest first.
+_USUAL_NAMES = {
+    "image": (
+        *("image", "images", "file_name", "file_names", "image_path", "image_paths", "image_file", "image_url"),
+        *("img", "picture", "filename", "path", "file"),
+    ),
+    "prompt": ("prompt", "messages", "question", "problem", "instruction", "query", "input", "conversations"),
+    "answer": ("answer", "solution", "ground_truth", "completion", "output", "response", "target", "label"),
+    "completion": ("completion", "output", "response"),
+    "chosen": ("chosen", "chosen_response"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
+    "label": ("label", "kto_tag"),
+    "text": ("text",),
+    "system": ("system",),
+    "tools": ("tools",),
+    "bucket": ("bucket",),
+}
+_ANSWERS_BESIDE_AN_IMAGE = ("text", "transcription", "latex", "formula", "latex_formula", "caption")
+_LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+_NEEDED_COLUMNS = {
+    Need.PROMPTS: f"one of {', '.join(_USUAL_NAMES['prompt'])}, or an image",
+    Need.RESPONSES: "prompt with completion or answer, messages that end with a reply, or text",
+    Need.PAIRS: "chosen and rejected, or messages with rejected_response",
+    Need.LABELS: "label with completion or messages, or chosen and rejected",
+}
+_EXAMPLE_ROLES = {Need.PROMPTS: "prompt", Need.RESPONSES: "completion", Need.PAIRS: "rejected", Need.LABELS: "label"}
+
+
+def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need: Need) -> Roles:
+    """`sample` holds the first rows. Their values tell a column from one that is only named like it."""
+    by_plain_name = {plain(name): name for name in reversed(names)}
+    mapped = data.columns.model_dump(exclude_none=True)
+    found: Roles = {}
+    for role, usual in _USUAL_NAMES.items():
+        if role in mapped:
+            found[role] = _mapped_column(role, mapped[role], names, data)
+        else:
+            usual += _ANSWERS_BESIDE_AN_IMAGE if role == "answer" and found["image"] else ()
+            free = [by_plain_name[name] for name in usual if name in by_plain_name]
+            free = [name for name in free if name not in mapped.values()]
+            found[role] = _image_column(free, names, sample) if role == "image" else next(iter(free), None)
+        if not data.images:
+            found["image"] = None
+
+    conversation = next((by_plain_name[name] for name in ("messages", "conversations") if name in by_plain_name), None)
+    if need is not Need.PROMPTS and "prompt" not in mapped and conversation and not found["completion"]:
+        found["prompt"] = conversation  # Such data often repeats the first turn as `prompt`.
+    if "answer" in mapped and "completion" not in mapped:
+        found["completion"] = found["answer"]
+    has_replies = bool(found["completion"]) or _ends_with_reply(found["prompt"], sample)
+    if found["answer"] == found["label"] and need is not Need.PROMPTS:
+        found["answer" if has_replies or need is Need.LABELS else "label"] = None
+    if need is Need.RESPONSES and any(read_label(row.get(found["label"] or "")) is None for row in sample):
+        found["label"] = None
+    if found["prompt"] or found["image"] or found["chosen"] or need is not Need.RESPONSES:
+        found["text"] = found["text"] if "text" in mapped else None
+    return found
+
+
+def check_roles(
+    found: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: MethodSettings | None
+) -> None:
+    need = method.needs if method else Need.PROMPTS
+    has_conversations = any(isinstance(row.get(found["chosen"] or ""), list) for row in sample)
+    has_prompts = any((found["prompt"], found["image"], found["text"], data.instruction, has_conversations))
+    has_responses = any(found[role] for role in ("completion", "answer", "chosen", "text"))
+    has_responses |= _ends_with_reply(found["prompt"], sample)
+    suits = {
+        Need.PROMPTS: True,
+        Need.RESPONSES: has_responses,
+        Need.PAIRS: has_responses and found["rejected"],
+        Need.LABELS: has_responses and (found["label"] or found["rejected"]),
+    }
+    if not (has_prompts and suits[need]):
+        lacking = Need.PROMPTS if suits[need] else need
+        raise InputError(
+            f"{data.source}: found the columns {', '.join(names)}, but {method.name if method else 'training'} needs "
+            f"{lacking.value}: {_NEEDED_COLUMNS[lacking]}. Choose another method, or name the columns under "
+            f'[data.columns]: {_EXAMPLE_ROLES[lacking]} = "…".'
+        )
+
+
+def read_label(value: Any) -> bool | None:
+    return _LABELS.get(str(value).strip().lower())
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def _mapped_column(role: str, wanted: str, names: list[str], data: DataSettings) -> str:
+    if wanted in names:
+        return wanted
+    if alike := [name for name in names if plain(name) == plain(wanted)]:
+        return alike[0]
+    raise InputError(
+        f"data.columns.{role}: {data.source} has no column '{wanted}'. "
+        f"The nearest is '{nearest(wanted, names or [''])}', of {', '.join(names)}."
+    )
+
+
+def _ends_with_reply(column: str | None, sample: Sequence[Row]) -> bool:
+    lasts = (turns[-1] for row in sample if isinstance(turns := row.get(column or ""), list) and turns)
+    return any(is_turn(last) and (last.get("role") or last["from"]) not in ("user", "human") for last in lasts)
+
+
+def _image_column(usually_named: list[str], names: list[str], sample: Sequence[Row]) -> str | None:
+    """Failing a usual name, any column of images as `datasets` embeds them."""
+    for name in usually_named:
+        if any(looks_like_image(row.get(name)) for row in sample):
+            return name
+    embedding = (name for name in names for row in sample if _is_embedded(row.get(name)))
+    return next(embedding, None)
+
+
+def _is_embedded(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_embedded, value))
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"} and looks_like_image(value)

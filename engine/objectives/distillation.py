@@ -1,0 +1,48 @@
+"""GKD's divergence (Agarwal et al. 2024). Axis letters: B responses, T tokens, V vocabulary."""
+
+import math
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from engine.settings.alignment_methods import Gkd
+
+
+class GkdLoss(NamedTuple):
+    loss: mx.array
+    divergence_BT: mx.array
+    student_logprobs_BTV: mx.array
+    teacher_logprobs_BTV: mx.array
+
+
+def tempered_logprobs(logits_BTV: mx.array, temperature: float) -> mx.array:
+    logits_BTV = logits_BTV.astype(mx.float32) / temperature
+    return logits_BTV - mx.logsumexp(logits_BTV, axis=-1, keepdims=True)
+
+
+def divergence(beta: float, student_BTV: mx.array, teacher_BTV: mx.array) -> mx.array:
+    """(B, T) of `β·KL(teacher ‖ m) + (1 − β)·KL(student ‖ m)`, where `m = β·teacher + (1 − β)·student`.
+
+    It takes log-probabilities. That sum vanishes at either end, so 0 is `KL(teacher ‖ student)` and 1 the reverse.
+    """
+    if beta == 0:
+        return _kl(teacher_BTV, student_BTV)
+    if beta == 1:
+        return _kl(student_BTV, teacher_BTV)
+    mixture_BTV = mx.logaddexp(teacher_BTV + math.log(beta), student_BTV + math.log(1 - beta))
+    return beta * _kl(teacher_BTV, mixture_BTV) + (1 - beta) * _kl(student_BTV, mixture_BTV)
+
+
+def gkd_loss(
+    method: Gkd, student_logits_BTV: mx.array, teacher_logits_BTV: mx.array, weights_BT: mx.array, step_tokens: int
+) -> GkdLoss:
+    """The loss is these tokens' share of the step's mean divergence."""
+    student_BTV, teacher_BTV = (
+        tempered_logprobs(logits, method.temperature) for logits in (student_logits_BTV, teacher_logits_BTV)
+    )
+    divergence_BT = mx.where(weights_BT > 0, divergence(method.beta, student_BTV, teacher_BTV), 0)
+    return GkdLoss((divergence_BT * weights_BT).sum() / max(step_tokens, 1), divergence_BT, student_BTV, teacher_BTV)
+
+
+def _kl(first_BTV: mx.array, second_BTV: mx.array) -> mx.array:
+    return (mx.exp(first_BTV) * (first_BTV - second_BTV)).sum(axis=-1)

@@ -1,0 +1,131 @@
+"""The trainer of `gkd`. A step trains on the student's own samples, or on the data's responses."""
+
+from dataclasses import replace
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from engine.data.examples import Examples
+from engine.errors import InputError
+from engine.events import Progress
+from engine.models.frozen import load_frozen
+from engine.objectives.distillation import gkd_loss
+from engine.randomness import Key, stream
+from engine.records import Figures, Group, Rollout
+from engine.settings import Settings
+from engine.settings.alignment_methods import Gkd
+from engine.trainer import Control
+from engine.training.generation import Task, generate, prepare_task, sampled_weights
+from engine.training.gradients import Arrays, Measured, finite
+from engine.training.response_trainer import Batch, Objective, ResponseTrainer
+from engine.training.responses import Row, Target
+
+_DIFFERENCES_KEPT = 3
+_MODELS = ("student", "teacher")
+
+
+class GkdTrainer(ResponseTrainer):
+    @property
+    def _method(self) -> Gkd:
+        assert isinstance(self._settings.method, Gkd)
+        return self._settings.method
+
+    def _check_data(self, settings: Settings) -> None:
+        assert isinstance(settings.method, Gkd)
+        examples = self._dataset.train.examples
+        if settings.method.lmbda < 1 and examples.first_without_response is not None:
+            raise InputError(
+                f"{settings.data.source}, row {examples.first_without_response + 1}: found the columns "
+                f"{', '.join(examples.column_names)}, but gkd needs a response to learn, as completion or a last "
+                "reply, unless it trains on its own samples alone. Add one, or set method.lmbda = 1."
+            )
+
+    def _load_other_models(self, control: Control) -> None:
+        self._teacher = load_frozen(self._settings, "teacher_model", self.policy, False, control)
+
+    def _draw_rows(self, control: Control) -> tuple[list[Row], int]:
+        step = self._steps_done + 1
+        if stream(self._settings.seed, "own samples", step).random() >= self._method.lmbda:
+            return super()._draw_rows(control)
+        control.emit(Progress("sampling"))
+        tasks, skipped = self._draw(partial(prepare_task, self.policy), control)
+        return self._sample(tasks, step, self._method.temperature, control, streamed=True), skipped
+
+    def _prepare(self, examples: Examples, index: int, key: Key) -> Row | None:
+        """A held-out row with no response is left without targets, for `_for_evaluation` to sample."""
+        if not examples[index].responses:
+            task = prepare_task(self.policy, examples, index, key)
+            return Row(task.example, task.prompt.token_ids, [], task=task) if task else None
+        if row := super()._prepare(examples, index, key):
+            row.targets[0].rollout.details["source"] = "data"
+        return row
+
+    def _for_evaluation(self, rows: list[Row], control: Control) -> list[Row]:
+        tasks, chosen = [row.task for row in rows if row.task], self._settings.train.eval_temperature
+        temperature = self._method.temperature if chosen is None else chosen
+        sampled = self._sample(tasks, self._steps_done, temperature, control, streamed=False) if tasks else []
+        return [row for row in rows if not row.task] + sampled
+
+    def _sample(self, tasks: list[Task], step: int, temperature: float, control: Control, streamed: bool) -> list[Row]:
+        method = self._method
+        options = {"step": step, "copies": 1, "limit": method.max_completion_length}
+        written = generate(self.policy, tasks, control, temperature=temperature, streamed=streamed, **options)
+        rows = []
+        for task, group in zip(tasks, written.groups, strict=True):
+            rollout = replace(group.rollouts[0], details={"source": "student"})
+            weights = sampled_weights(self.policy.chat, rollout, method.loss_modifiers)
+            rows.append(Row(task.example, task.prompt.token_ids, [Target(rollout.token_ids, weights, rollout)]))
+        return rows
+
+    def _objective(self, rows: list[Row], batches: list[Batch], control: Control) -> Objective:
+        method, tokens = self._method, sum(row.targets[0].trained_tokens for row in rows)
+
+        def measure(batch: Batch) -> Measured:
+            teacher_BTV = self._teacher.logits(batch.prompts, batch.completions)
+            mx.eval(teacher_BTV)  # Its activations are then gone before the student's are made.
+            student_BTV = self.policy.logits(batch.prompts, batch.completions)
+            weights_BT = batch.per_token([target.weights for target in batch.rollouts])
+            loss, divergence_BT, *logprobs = gkd_loss(method, student_BTV, teacher_BTV, weights_BT, tokens)
+            found = {"divergence": divergence_BT}
+            for model, logprobs_BTV in zip(_MODELS, logprobs, strict=True):
+                found |= {model: logprobs_BTV.argmax(axis=-1), f"{model}_probability": logprobs_BTV.max(axis=-1).exp()}
+            return loss, found
+
+        return measure
+
+    def _record(self, batch: Batch, found: Arrays) -> None:
+        arrays = {name: np.array(array) for name, array in found.items()}
+        for row, target in enumerate(batch.rollouts):
+            end = len(target.token_ids)
+            reply = {name: array[row, end - len(target.rollout.token_ids) : end] for name, array in arrays.items()}
+            target.rollout.details |= {
+                "divergence": finite(float(arrays["divergence"][row].sum()) / max(target.trained_tokens, 1)),
+                "trained_tokens": target.trained_tokens,
+                **self._differences(target.rollout, reply),
+            }
+
+    def _differences(self, rollout: Rollout, reply: dict[str, np.ndarray]) -> Figures:
+        """The tokens with the most divergence, and what each model would rather write there."""
+        chat, tokens = self.policy.chat, rollout.token_ids
+
+        def in_place(position: int, model: str) -> str:
+            return chat.pieces([*tokens[max(0, position - 1) : position], int(reply[model][position])])[-1]
+
+        ranked = np.argsort(-np.nan_to_num(reply["divergence"]), kind="stable")[:_DIFFERENCES_KEPT].tolist()
+        differences = [
+            {"position": position, "divergence": float(reply["divergence"][position])}
+            | {model: in_place(position, model) for model in _MODELS}
+            | {f"{model}_probability": float(reply[f"{model}_probability"][position]) for model in _MODELS}
+            for position in ranked
+            if 0 < reply["divergence"][position] < np.inf
+        ]
+        return {"pieces": chat.pieces(tokens), "differences": differences}
+
+    def _figures(self, groups: list[Group]) -> Figures:
+        details = [group.rollouts[0].details for group in groups]
+        own = sum(each["source"] == "student" for each in details) / len(details)
+        if any(each["divergence"] is None for each in details):
+            return {"divergence": None, "own_samples": own}
+        summed = sum(each["divergence"] * each["trained_tokens"] for each in details)
+        return {"divergence": summed / max(1, sum(each["trained_tokens"] for each in details)), "own_samples": own}

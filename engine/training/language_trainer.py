@@ -1,0 +1,120 @@
+"""What every trainer of a language model has: data, a policy, an optimiser, and a state to save."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import mlx.core as mx
+
+from engine.data.examples import Examples, load_dataset
+from engine.data.feed import Feed
+from engine.errors import InputError
+from engine.events import Notice, Progress
+from engine.models.choice import load_policy
+from engine.models.export import export_policy
+from engine.randomness import Key
+from engine.records import Figures, Group, StepResult
+from engine.settings import Settings
+from engine.trainer import Control, State
+from engine.training.optimizer import Optimizer, learning_rate
+
+Prepared = TypeVar("Prepared")
+_SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
+
+
+class LanguageTrainer(ABC):
+    # The settings for which a row may be too long.
+    length_limits: tuple[str, ...] = ("max_prompt_length",)
+
+    def __init__(self, settings: Settings, control: Control) -> None:
+        self._settings, self._steps_done = settings, 0
+        try:
+            # Whatever is quick to check comes before the model, which may be a long download.
+            control.emit(Progress("reading the data"))
+            self._dataset = load_dataset(settings.data, control, settings.method)
+            self._feed = Feed(self._dataset, settings.seed, settings.curriculum)
+            self._check_data(settings)
+            self._before_loading(control)
+            self.policy = load_policy(settings, control, self._dataset.has_images)
+            self._load_other_models(control)
+        except BaseException:
+            self.close()
+            raise
+        self._optimizer = Optimizer(self.policy)
+
+    @abstractmethod
+    def step(self, control: Control) -> StepResult: ...
+
+    @abstractmethod
+    def evaluate(self, control: Control) -> Figures | None: ...
+
+    def state(self) -> State:
+        values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
+        return State(self._optimizer.state(), values)
+
+    def restore(self, state: State) -> None:
+        self._optimizer.restore(state.arrays)
+        self._feed.restore(state.values["feed"])
+        self._steps_done = state.values["step"]
+
+    def configure(self, settings: Settings) -> None:
+        self._check_data(settings)
+        self._feed.configure(settings.curriculum)
+        self.policy.configure(settings)
+        self._settings = settings
+
+    def export(self, folder: Path) -> Figures:
+        return export_policy(self.policy, folder)
+
+    def close(self) -> None:
+        mx.clear_cache()
+
+    def _check_data(self, settings: Settings) -> None:  # noqa: B027 (most methods need no more than their columns)
+        """Refuse settings that need something which a row lacks."""
+
+    def _before_loading(self, control: Control) -> None:
+        if self._settings.rewards:
+            control.emit(Notice(f"{self._settings.method.name} samples no rewards, so [[rewards]] is not used."))
+
+    def _load_other_models(self, control: Control) -> None:  # noqa: B027 (most methods have none)
+        """A reference, a teacher or a reward model."""
+
+    def _draw(
+        self, prepare: Callable[[Examples, int, Key], Prepared | None], control: Control
+    ) -> tuple[list[Prepared], int]:
+        """The next step's rows, and how many were passed over because `prepare` found them too long."""
+        settings, examples, step = self._settings, self._dataset.train.examples, self._steps_done + 1
+        limits = " or ".join(f"data.{name}" for name in self.length_limits)
+        drawn: list[Prepared] = []
+        skipped = 0
+        for group in range(settings.train.batch_size):
+            for index in self._feed.candidates(step, group):
+                if prepared := prepare(examples, index, (settings.seed, "sample", step, group)):
+                    drawn.append(prepared)
+                    break
+                skipped += 1
+            else:
+                sizes = " and ".join(str(getattr(settings.data, name)) for name in self.length_limits)
+                raise InputError(
+                    f"{limits}: no prompt to draw from in {settings.data.source} fits in {sizes} tokens. "
+                    f"Raise it{_SMALLER_IMAGES if examples.has_images else ''}."
+                )
+        if skipped:
+            control.emit(Notice(f"Rows longer than {limits} are skipped, and counted in skipped_rows."))
+        return drawn, skipped
+
+    def _finish_step(self, metrics: Figures, groups: list[Group], skipped: int) -> StepResult:
+        for group in groups:
+            if group.bucket:
+                self._feed.bandit.observe(group.bucket, self._success(group))
+        self._steps_done += 1
+        common = {
+            "learning_rate": learning_rate(self._settings.train, self._steps_done),
+            "skipped_rows": skipped,
+            "buckets": self._feed.bucket_figures(),
+        }
+        return StepResult(metrics | common, groups)
+
+    def _success(self, group: Group) -> float | None:
+        return None

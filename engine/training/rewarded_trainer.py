@@ -1,0 +1,132 @@
+"""What the group methods and PPO have in common: they sample completions, and score them."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from engine.data.examples import Examples
+from engine.errors import InputError, RewardError
+from engine.events import GroupsUpdated, Progress
+from engine.models.reward_model import RewardModel
+from engine.records import Figures, Group, StepResult
+from engine.rewards.scorer import Scorer
+from engine.settings import Settings
+from engine.settings.method_bases import REWARD_MODEL, RewardedMethod
+from engine.trainer import Control
+from engine.training.figures import pass_at_1, rollout_figures, transcription_figures
+from engine.training.generation import Task, generate, prepare_task
+from engine.training.language_trainer import LanguageTrainer
+
+
+class RewardedTrainer(LanguageTrainer):
+    def __init__(self, settings: Settings, control: Control) -> None:
+        self._scorer = Scorer(settings)
+        super().__init__(settings, control)
+
+    @abstractmethod
+    def _learn(self, tasks: list[Task], groups: list[Group], control: Control) -> tuple[Figures, list[Group]]:
+        """Update the policy. The groups come back with whatever that found out about them."""
+
+    @property
+    def _sampling(self) -> RewardedMethod:
+        assert isinstance(self._settings.method, RewardedMethod)
+        return self._settings.method
+
+    def step(self, control: Control) -> StepResult:
+        method = self._sampling
+        control.emit(Progress("sampling"))
+        tasks, skipped = self._draw(partial(prepare_task, self.policy), control)
+        written = generate(
+            self.policy,
+            tasks,
+            control,
+            step=self._steps_done + 1,
+            copies=method.num_generations,
+            temperature=method.temperature,
+            limit=method.max_completion_length,
+            streamed=True,
+        )
+        control.emit(GroupsUpdated(written.groups))
+        control.emit(Progress("scoring"))
+        groups = self._score(self._dataset.train.examples, tasks, written.groups, control)
+        control.emit(GroupsUpdated(groups))
+        metrics, groups = self._learn(tasks, groups, control)
+        return self._finish_step(metrics | rollout_figures(groups) | {"entropy": written.entropy}, groups, skipped)
+
+    def evaluate(self, control: Control) -> Figures | None:
+        settings, method, train, held_out = self._settings, self._sampling, self._settings.train, self._dataset.held_out
+        # The keys leave out the step, so evaluations differ by the policy and not by luck.
+        prepared = (
+            prepare_task(self.policy, held_out.examples, index, (settings.seed, "evaluation", index))
+            for index in held_out.indices
+        )
+        tasks = filter(None, prepared)  # A batch at a time, since each holds its pixels.
+        at_once = max(1, train.batch_size * method.num_generations // train.eval_samples)
+        groups: list[Group] = []
+        while batch := list(islice(tasks, at_once)):
+            control.emit(Progress("evaluating", len(groups), len(held_out.indices)))
+            written = generate(
+                self.policy,
+                batch,
+                control,
+                step=self._steps_done,
+                copies=train.eval_samples,
+                temperature=method.temperature if train.eval_temperature is None else train.eval_temperature,
+                limit=method.max_completion_length,
+                streamed=False,
+            )
+            groups += self._score(held_out.examples, batch, written.groups, control)
+        if not groups:
+            return None
+        return rollout_figures(groups) | {
+            **transcription_figures(groups, settings.rewards, self._dataset.has_images),
+            "pass_at_1": pass_at_1(groups, self._dataset.bucket_order, self._scorer.success),
+            "rows": len(groups),
+            "skipped_rows": len(held_out.indices) - len(groups),
+        }
+
+    def configure(self, settings: Settings) -> None:
+        super().configure(settings)
+        self._scorer.configure(settings)
+
+    def close(self) -> None:
+        self._scorer.close()
+        super().close()
+
+    def _score(self, examples: Examples, tasks: list[Task], groups: list[Group], control: Control) -> list[Group]:
+        if self._reward_model is None:
+            return self._scorer.score(groups, control)
+        judged = []
+        for task, group in zip(tasks, groups, strict=True):
+            control.poll()
+            replies = ([{"role": "assistant", "content": rollout.completion}] for rollout in group.rollouts)
+            conversations = [examples.conversation(task.example, reply) for reply in replies]
+            scores = self._reward_model.score(
+                conversations, task.example.tools, self._settings.train.micro_batch_tokens
+            )
+            pairs = zip(group.rollouts, scores, strict=True)
+            judged.append(replace(group, rollouts=[replace(each, rewards={REWARD_MODEL: s}) for each, s in pairs]))
+        return self._scorer.score(judged, control)
+
+    def _success(self, group: Group) -> float | None:
+        return self._scorer.mean_success(group)
+
+    def _before_loading(self, control: Control) -> None:
+        try:
+            self._scorer.load(control)
+        except RewardError as error:
+            raise InputError(str(error)) from error
+
+    def _load_other_models(self, control: Control) -> None:
+        self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None
+
+    def _check_data(self, settings: Settings) -> None:
+        comparing = [reward.name for reward in settings.rewards if reward.needs_answer]
+        for examples in (self._dataset.train.examples, self._dataset.held_out.examples):
+            if comparing and examples.first_without_answer is not None:
+                raise InputError(
+                    f"{settings.data.source}, row {examples.first_without_answer + 1}: there is no answer for the "
+                    f"reward '{comparing[0]}' to compare with. The columns are {', '.join(examples.column_names)}. "
+                    'Fill it in, or name its column under [data.columns]: answer = "…".'
+                )

@@ -1,0 +1,91 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import tui
+from engine.events import STEP_PHASES
+from engine.settings.keys import FIELDS, method_fields
+from engine.settings.methods import ALL_METHODS
+from sessions.session import RunState
+from tests.builders import bare_settings
+from tests.tui.driving import screen_text, using
+from tui import help as help_screen
+from tui import status_lines
+from tui.curves import plot, series
+from tui.form import rows
+from tui.form.draft import Draft
+from tui.language import chinese, language_of_locale
+from tui.rollouts import contents, diff, inspector
+
+
+def written_in_the_code():
+    """What is given to `say` as it stands, and each key hint."""
+    for file in Path(tui.__file__).parent.rglob("*.py"):
+        for call in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            name = getattr(getattr(call, "func", None), "id", "")
+            given = call.args[:1] if name == "say" else call.args[2:3] if name == "Binding" else []
+            for each in given:
+                choices = [each.body, each.orelse] if isinstance(each, ast.IfExp) else [each]
+                yield from (choice.value for choice in choices if isinstance(choice, ast.Constant))
+
+
+def all_english():
+    fields = [*FIELDS.values(), *(field for name in ALL_METHODS for field in method_fields(name).values())]
+    tables = [series.TITLES, plot.WHY_EMPTY, rows.CHANGES, diff.MEANINGS, inspector.ENDINGS, status_lines._HINTS]
+    return [
+        *written_in_the_code(),
+        *(field.description for field in fields),
+        *(text for table in [*tables, *help_screen._SECTIONS.values()] for text in table.values()),
+        *(text for command in help_screen.COMMANDS.values() for text in command),
+        *help_screen._SECTIONS,
+        *Draft(bare_settings()).sections(),
+        *(*RunState, *STEP_PHASES, *contents.STANDINGS),
+    ]
+
+
+def test_everything_has_a_translation_with_the_same_blanks():
+    phrases = chinese()["phrases"]
+    assert [text for text in all_english() if text not in phrases] == []
+    for english, translated in phrases.items():
+        assert set(re.findall(r"\{\w+\S*?\}", english)) == set(re.findall(r"\{\w+\S*?\}", translated)), english
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"LANG": "zh_CN.UTF-8"}, "zh"),
+        ({"LANG": "en_GB.UTF-8", "LC_MESSAGES": "zh_TW"}, "zh"),
+        ({"LANG": "zh_CN.UTF-8", "LC_ALL": "C"}, "en"),
+        ({}, "en"),
+    ],
+)
+def test_the_locale_chooses(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert language_of_locale() == expected
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--lang", "zh"], ["--lang", "zh", "run", "dpo"], ["run", "dpo", "--lang", "zh"]]
+)
+def test_the_flag_chooses(tiller, monkeypatch, arguments):
+    chosen = []
+    monkeypatch.setattr("tiller.commands.training._has_terminal", lambda: True)
+    monkeypatch.setattr("tui.launch.launch", lambda *given: chosen.append(given[-1]))
+    tiller(*arguments)
+    assert chosen == ["zh"]
+    tiller("--lang", "fr", status=2)
+
+
+async def test_a_key_changes_every_pane_and_keeps_what_was_typed(session):
+    async with using(session, size=(124, 38)) as user:
+        await user.sees("Presets", "Rollouts", "Buckets", "Curves", "quit")
+        await user.press("ctrl+t")
+        await user.sees("预设", "采样", "分桶", "曲线", "退出")
+        await user.press("s", *"7e-4")
+        await user.sees("学习率", "AdamW 的峰值学习率", "需分叉")
+        await user.press("ctrl+t")
+        await user.sees("Learning rate", "7e-4", "save preset")
+        assert not re.search("[\u4e00-\u9fff]", screen_text(user.app))

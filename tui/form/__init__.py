@@ -1,0 +1,1 @@
+"""The form of every setting, generated from their declarations."""

@@ -1,0 +1,158 @@
+"""What the form holds: settings as they began, and the text typed over them. It knows nothing of the screen."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic.fields import FieldInfo
+
+from engine.errors import InputError
+from engine.settings import Settings
+from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, flatten, method_fields, parse_value, with_changes
+from engine.settings.loading import anchor_changes, changed
+from engine.settings.method_bases import RewardedMethod
+from engine.settings.methods import ALL_METHODS
+from engine.settings.ranges import choices
+from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
+from tui.editors.reward_row import REMOVE
+from tui.form.models import architecture_of
+
+ADD_REWARD = "rewards"
+# Each setting that names a model, and the one that says its architecture.
+TYPE_KEYS = {"model.name": "model.type", **{key: f"{key}_type" for key in OTHER_MODELS}}
+_MODEL_KEYS = {type_key: key for key, type_key in TYPE_KEYS.items()}
+_BANDIT, _NO_BANDIT = "curriculum.mode", "off"
+
+
+class Draft:
+    def __init__(self, start: Settings) -> None:
+        self.start = start
+        self._document = start.to_document()
+        self._typed: dict[str, str] = {}
+        self._added: Changes = {}
+
+    @property
+    def method(self) -> str:
+        return self._typed.get("method.name", self.start.method.name)
+
+    @property
+    def has_rewards(self) -> bool:
+        return issubclass(ALL_METHODS[self.method], RewardedMethod)
+
+    def sections(self) -> dict[str, list[str]]:
+        """The keys that apply to the method as it stands."""
+
+        def under(*tables: str) -> list[str]:
+            return [key for key in FIELDS if key.partition(".")[0] in tables]
+
+        return {
+            "Method": list(method_fields(self.method)),
+            "Model": under("model", "lora"),
+            "Data": under("data"),
+            "Training": [*under("train"), "seed", *(under("curriculum") if self._has_bandit else [_BANDIT])],
+            "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
+        }
+
+    def field(self, key: str) -> FieldInfo:
+        if key.startswith("method."):
+            return method_fields(self.method)[key]
+        return FIELDS["rewards.NAME.name" if key == ADD_REWARD else re.sub(r"^rewards\.[^.]+", "rewards.NAME", key)]
+
+    def choices(self, key: str) -> list[str]:
+        """Empty for a setting that is typed."""
+        if key == "method.name":
+            return list(ALL_METHODS)
+        return [_NO_BANDIT] * (key == _BANDIT) + [spelled(choice) for choice in choices(self.field(key))]
+
+    def texts(self) -> dict[str, str]:
+        """What each key shows: what was typed, or else what follows from the rest."""
+        switch = {key: value for key, value in self.changes().items() if key in ("method.name", *self._added)}
+        values = flatten(with_changes(self._document, switch | self._beta_reset()))
+        texts: dict[str, str] = {}
+        for key in (key for keys in self.sections().values() for key in keys):
+            field = self.field(key)
+            default = _NO_BANDIT if key == _BANDIT else None if field.is_required() else field.default
+            texts[key] = self._typed.get(key, spelled(values.get(key, default)))
+        for type_key, key in _MODEL_KEYS.items():
+            if type_key in texts and type_key not in self._typed and not (texts[type_key] and key not in self._typed):
+                texts[type_key] = architecture_of(texts[key].strip())
+        return texts
+
+    def type(self, key: str, text: str) -> None:
+        self._typed[key] = text
+
+    def add_reward(self) -> None:
+        """The one typed at `ADD_REWARD`: a built-in's name, or `file.py:function`."""
+        file, _, name = self._typed.get(ADD_REWARD, "").strip().rpartition(":")
+        if not (name.isidentifier() if file else name in READY_MADE):
+            raise InputError(f"rewards: give one of {', '.join(READY_MADE)}, or a function as file.py:name.")
+        if name in self._rewards():
+            raise InputError(f"rewards: there is already one named {name}.")
+        self._added |= {f"rewards.{name}.file": file} if file else {f"rewards.{name}.function": name}
+        del self._typed[ADD_REWARD]
+
+    def changes(self) -> Changes:
+        """Typing that does not apply to the method is left out, and comes back if the method does."""
+        shown = {key for keys in self.sections().values() for key in keys} - {ADD_REWARD}
+        typed = {key: parse_value(key, text) for key, text in self._typed.items() if key in shown}
+        changes = self._beta_reset() | (self._added if self.has_rewards else {}) | typed
+        if self.method == self.start.method.name:
+            changes.pop("method.name", None)
+        if changes.get(_BANDIT) == _NO_BANDIT:
+            changes = {key: value for key, value in changes.items() if key != _BANDIT} | {"curriculum": None}
+        for key, type_key in TYPE_KEYS.items():
+            if key in typed and type_key not in typed:
+                changes[type_key] = None  # An override that the start had was for another model.
+        for name in [name for name in self._rewards() if typed.get(f"rewards.{name}.weight") == REMOVE]:
+            changes = {key: value for key, value in changes.items() if not key.startswith(f"rewards.{name}.")}
+            changes |= {f"rewards.{name}": None} if any(each.name == name for each in self.start.rewards) else {}
+        return anchor_changes(changes, Path.cwd())
+
+    def settings(self) -> Settings:
+        return changed(self.start, self.changes())
+
+    def problems(self) -> dict[str, str]:
+        """By the key that each begins with."""
+        try:
+            self.settings()
+        except InputError as error:
+            return {line.partition(":")[0]: line for line in reversed(str(error).splitlines())}
+        return {}
+
+    @property
+    def _has_bandit(self) -> bool:
+        kept = self.start.curriculum and (self.has_rewards or not isinstance(self.start.method, RewardedMethod))
+        return self._typed[_BANDIT] != _NO_BANDIT if _BANDIT in self._typed else bool(kept)
+
+    def _beta_reset(self) -> Changes:
+        """Another method gets its own `beta`, unless one was typed."""
+        return {"method.beta": None} if self.method != self.start.method.name else {}
+
+    def _rewards(self) -> dict[str, dict[str, Any]]:
+        return {reward["name"]: reward for reward in with_changes(self._document, self._added)["rewards"]}
+
+    def _reward_keys(self) -> list[str]:
+        keys = []
+        for name, reward in self._rewards().items():
+            own = ("file",) if "file" in reward else BUILT_IN_OPTIONS.get(reward.get("function", name), ())
+            keys += [f"rewards.{name}.{option}" for option in ("weight", *own)]
+        return keys
+
+
+def spelled(value: Any) -> str:
+    """As it would be typed after `--set KEY=`."""
+    if isinstance(value, str):
+        return value if value.isprintable() else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_in_toml(each)}' for key, each in value.items())} }}"
+    return "" if value is None else _in_toml(value)
+
+
+def _in_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return spelled(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_in_toml, value))}]"
+    return tomli_w.dumps({"value": value}).removeprefix("value = ").strip()

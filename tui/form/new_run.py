@@ -1,0 +1,31 @@
+"""The form that a preset opens, to start a run from."""
+
+from collections.abc import Callable
+
+from textual.binding import Binding
+
+from engine.settings import Settings
+from tui.form.draft import Draft
+from tui.form.screen import Form
+from tui.language import say
+
+
+class NewRunForm(Form):
+    BINDINGS = [Binding("ctrl+s", "apply", "start", key_display="⏎", priority=True)]
+
+    def __init__(self, name: str, draft: Draft, start: Callable[[Settings], None]) -> None:
+        super().__init__(name, draft, "method.name")
+        self._start = start
+
+    def heading(self) -> str:
+        return say("New run · {name}", name=self.subject)
+
+    def action_apply(self) -> None:
+        if self.is_ready():
+            self.dismiss()
+            self._start(self.draft.settings())
+
+    def action_cancel(self) -> None:
+        """The app keeps the draft, so nothing is lost."""
+        self.typed_edit()
+        self.dismiss()

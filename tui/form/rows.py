@@ -1,0 +1,95 @@
+"""The form's lines of text: a heading per section, and a label, value and note per setting."""
+
+from dataclasses import dataclass
+
+from rich.cells import set_cell_size
+from rich.text import Text
+
+from engine.settings.declaration import Change
+from engine.settings.keys import change_needed
+from engine.settings.ranges import bounds, extra
+from sessions.wording import one_line
+from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
+from tui.language import label_of, say
+
+LABEL_WIDTH, NOTE_WIDTH = 23, 14
+CHANGES = {Change.LIVE: "live", Change.FORK: "needs a fork", Change.NEW_RUN: "new run only"}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A heading has no key."""
+
+    key: str | None
+    label: Text
+    value: Text
+    note: Text
+
+    def drawn(self, width: int) -> Text:
+        value = self.value.copy()
+        value.truncate(max(1, width - LABEL_WIDTH - NOTE_WIDTH), overflow="ellipsis", pad=True)
+        return self.label + value + self.note
+
+
+def lines_of(draft: Draft, texts: dict[str, str], faulty: set[str], current: str, is_running: bool) -> list[Line]:
+    lines = []
+    for section, keys in draft.sections().items():
+        unused = "" if keys else say("{method} learns from its data, and has none.", method=draft.method)
+        heading = Text.assemble((say(section), "bold underline"))
+        heading.truncate(LABEL_WIDTH, pad=True)
+        lines.append(Line(None, heading, Text(unused, "dim"), Text()))
+        for key in keys:
+            is_locked = is_running and change_needed(key) is not Change.LIVE
+            mark = "✗" if key in faulty else "›" if key == current else " "
+            style = "bold red" if key in faulty else "bold" if key == current else "dim" if is_locked else ""
+            label = Text(set_cell_size(f"{mark} {one_line(_label(draft, key))}", LABEL_WIDTH - 1) + " ", style)
+            value = (
+                Text(one_line(texts[key]), "dim" if is_locked else "")
+                if texts[key]
+                else Text(placeholder(draft, key), "dim")
+            )
+            note = say(CHANGES[change_needed(key)]) if is_running else _range(draft, key)
+            lines.append(Line(key, label, value, Text(set_cell_size(f" {note}", NOTE_WIDTH), "dim")))
+    return lines
+
+
+def placeholder(draft: Draft, key: str) -> str:
+    if key == ADD_REWARD:
+        return say("a built-in or file.py:name, then enter")
+    if key in TYPE_KEYS.values():
+        return say("from its config")
+    return say("required" if draft.field(key).is_required() else "unset")
+
+
+def help_for(draft: Draft, key: str) -> Text:
+    if key == ADD_REWARD:
+        return Text(
+            say("Type remove as a reward's weight to drop it. Its code is edited with e, once the run is open.")
+        )
+    field = draft.field(key)
+    limits = f" ({bounds(field)})" if bounds(field) else ""
+    return Text.assemble((f"{key}{limits} ", "dim"), say(field.description or "").replace("`", ""))
+
+
+def remark_on_value(draft: Draft, key: str, text: str) -> str:
+    """A value may be allowed and still be far from what people use."""
+    usual = extra(draft.field(key), "usual")
+    try:
+        is_unusual = usual and not usual[0] <= float(text) <= usual[1]
+    except ValueError:
+        return ""
+    return say("Allowed, but {low:g} to {high:g} is usual.", low=usual[0], high=usual[1]) if is_unusual else ""
+
+
+def _label(draft: Draft, key: str) -> str:
+    if key == ADD_REWARD:
+        return say("Add a reward")
+    owner = f"{key.split('.')[1]} · " if key.startswith("rewards.") else ""
+    return owner + label_of(draft.field(key))
+
+
+def _range(draft: Draft, key: str) -> str:
+    field = draft.field(key)
+    if usual := extra(field, "usual"):
+        return say("usually {low:g}–{high:g}", low=usual[0], high=usual[1])
+    return "←→" if draft.choices(key) else bounds(field)

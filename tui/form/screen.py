@@ -1,0 +1,277 @@
+"""The form: a list of settings, one of which is being edited.
+
+One input moves from line to line, so a hundred settings open at once, and keys typed in a burst keep their order.
+"""
+
+import threading
+from collections.abc import Callable
+
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical
+from textual.widgets import Input, Static
+
+from engine.errors import InputError
+from engine.settings.declaration import Change
+from engine.settings.keys import change_needed
+from sessions.revisions import Edit
+from sessions.session import Session
+from sessions.wording import one_line, printable
+from tui.editors.dialog import Dialog
+from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
+from tui.form.models import fetch_config, is_worth_fetching, suggested_models
+from tui.form.rows import Line, help_for, lines_of, placeholder, remark_on_value
+from tui.form.saving import SavePreset
+from tui.language import KeyHints, retell, say
+
+_MOVES = {"up": -1, "shift+tab": -1, "down": 1, "tab": 1}
+_SECTION_MOVES = {"pageup": -1, "pagedown": 1}
+_CHOICE_MOVES = {"left": -1, "right": 1, "space": 1}
+
+
+class _Entry(Input):
+    def __init__(self, take_key: Callable[[events.Key], bool]) -> None:
+        super().__init__(compact=True)
+        self._take_key = take_key
+
+    def on_key(self, event: events.Key) -> None:
+        if self._take_key(event):
+            event.stop().prevent_default()
+
+
+class Form(Dialog):
+    """Subclasses say what applying it does."""
+
+    BINDINGS = [
+        Binding("down", "move(1)", "move", key_display="↑↓"),
+        Binding("pagedown", "move_section(1)", "section", key_display="pgdn"),
+        Binding("ctrl+r", "save", "save preset", priority=True),
+    ]
+
+    def __init__(self, subject: str, draft: Draft, key: str) -> None:
+        """`subject` names the preset or session, and `key` is where the cursor starts."""
+        super().__init__()
+        self.subject, self.draft, self.key = one_line(subject), draft, key
+        self._entry = _Entry(self._take_key)
+        self._above, self._below = Static(), Static()
+        self._label, self._note = Static(classes="label"), Static(classes="note")
+        self._page = Vertical(self._above, Horizontal(self._label, self._entry, self._note), self._below, id="form")
+        self._shown, self._first_line, self._lines = "", 0, list[Line]()
+        self._matches: list[str] = []
+        self._models = suggested_models()
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog"):
+            yield self._page
+            yield self.verdict
+        yield KeyHints()
+
+    def on_mount(self) -> None:
+        self._entry.focus()
+        self._go_to(self.key)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.redraw)
+
+    def on_input_changed(self) -> None:
+        if self._keep_typing():
+            self.redraw()
+
+    def on_click(self, event: events.Click) -> None:
+        index = self._first_line + event.screen_y - self._page.region.y
+        if self._page.region.contains(*event.screen_offset) and index < len(self._lines):
+            self._keep_typing()
+            self._go_to(self._lines[index].key or self.key)
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(1)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-1)
+
+    def typed_edit(self) -> Edit:
+        self._keep_typing()
+        return Edit(self.draft.changes())
+
+    def is_ready(self) -> bool:
+        """If not, the cursor goes to what is wrong."""
+        self._keep_typing()
+        if problems := self.draft.problems():
+            self._go_to(next((key for key in self._keys() if _is_at_fault(key, problems)), self.key))
+        return not problems
+
+    def action_move(self, change: int) -> None:
+        self._keep_typing()
+        keys = self._keys()
+        self._go_to(keys[(keys.index(self.key) + change) % len(keys)])
+
+    def action_move_section(self, change: int) -> None:
+        self._keep_typing()
+        sections = [keys for keys in self.draft.sections().values() if keys]
+        current = next(index for index, keys in enumerate(sections) if self.key in keys)
+        self._go_to(sections[(current + change) % len(sections)][0], to_top=True)
+
+    def action_save(self) -> None:
+        def saved(name: str | None) -> None:
+            if name:
+                self.tell(say("Saved. It is in the list, and `tiller run {name}` starts it.", name=name), "bold green")
+
+        if self.is_ready():
+            name = self.subject if self.subject.startswith("my-") else f"my-{self.subject}"
+            self.app.push_screen(SavePreset(self.draft.settings(), name, self.session), saved)
+
+    def change_language(self) -> None:
+        self._keep_typing()
+        self._go_to(self.key)
+
+    def redraw(self) -> None:
+        draft, (width, height) = self.draft, self._page.size
+        texts, problems = draft.texts(), draft.problems()
+        faulty = {key for key in texts if _is_at_fault(key, problems)}
+        self._lines = lines = lines_of(draft, texts, faulty, self.key, self.session is not None)
+        at, height = next(index for index, line in enumerate(lines) if line.key == self.key), max(1, height)
+        first = min(max(self._first_line, at - height + 2), max(0, at - 1), max(0, len(lines) - height))
+        self._first_line = first = max(first, at - height + 1) if width else self._first_line
+        for part, shown in ((self._above, lines[first:at]), (self._below, lines[at + 1 : first + height])):
+            part.display = bool(shown) and bool(width)
+            part.update(Text("\n").join(line.drawn(width) for line in shown))
+        self._label.update(lines[at].label)
+        self._note.update(lines[at].note)
+        dialog = self.query_one(".dialog")
+        dialog.border_title = Text(self.heading())
+        dialog.border_subtitle = Text(say("ctrl+n takes a suggestion") if self._suggests else "")
+        own = [text for key, text in problems.items() if _is_at_fault(self.key, {key: text})]
+        self.verdict.update(Text("\n").join(filter(None, self._advice(texts[self.key], own or [*problems.values()]))))
+
+    def heading(self) -> str:
+        raise NotImplementedError
+
+    def locked_because(self) -> str:
+        """Why the current setting cannot be edited here, if it cannot."""
+        return ""
+
+    @property
+    def session(self) -> Session | None:
+        return None
+
+    @property
+    def _is_locked(self) -> bool:
+        return self.session is not None and change_needed(self.key) is not Change.LIVE
+
+    @property
+    def _suggests(self) -> bool:
+        return self.key in TYPE_KEYS and not self._is_locked
+
+    def _advice(self, text: str, problems: list[str]) -> list[Text]:
+        """The setting's help, and beneath it the one thing that matters most."""
+        if self._is_locked:
+            second = Text(self.locked_because(), "yellow")
+        elif self._suggests and (matches := self._matches or self._matching(text)) and matches != [text]:
+            second = Text("  ").join(Text(name, "reverse" if name == text else "cyan") for name in matches)
+        elif choices := self.draft.choices(self.key):
+            second = Text(" ").join(Text(f"[{each}]" if each == text else each, "cyan") for each in choices)
+        else:
+            second = Text(remark_on_value(self.draft, self.key, text), "yellow")
+        return [
+            help_for(self.draft, self.key),
+            Text(printable(retell(problems[0])), "bold red") if problems else Text(),
+            second,
+        ]
+
+    def _keys(self) -> list[str]:
+        return [key for keys in self.draft.sections().values() for key in keys]
+
+    def _take_key(self, event: events.Key) -> bool:
+        choices = self.draft.choices(self.key)
+        if event.key in _MOVES:
+            self.action_move(_MOVES[event.key])
+        elif event.key in _SECTION_MOVES:
+            self.action_move_section(_SECTION_MOVES[event.key])
+        elif event.key == "enter":
+            self._submit()
+        elif self._is_locked:
+            return event.is_printable
+        elif event.key == "ctrl+n" and self._suggests:
+            self._take_suggestion()
+        elif choices and (event.key in _CHOICE_MOVES or event.is_printable):
+            at = choices.index(self._shown) if self._shown in choices else -1
+            onward = choices[at + 1 :] + choices[: at + 1]
+            by_letter = next((each for each in onward if each.startswith(event.character or " ")), self._shown)
+            self._set(
+                choices[(at + _CHOICE_MOVES[event.key]) % len(choices)] if event.key in _CHOICE_MOVES else by_letter
+            )
+        else:
+            return False
+        return True
+
+    def _submit(self) -> None:
+        self._keep_typing()
+        if self.key != ADD_REWARD or not self._shown.strip():
+            self.action_apply()
+            return
+        try:
+            self.draft.add_reward()
+        except InputError as error:
+            self.tell(str(error), "bold red")
+        else:
+            self._go_to(ADD_REWARD)
+
+    def _matching(self, text: str) -> list[str]:
+        """A name that is already whole is offered the others."""
+        text = "" if text in self._models else text.strip().lower()
+        return [name for name in self._models if text in name.lower()]
+
+    def _take_suggestion(self) -> None:
+        self._keep_typing()
+        if matches := self._matches or self._matching(self._shown):
+            at = matches.index(self._shown) + 1 if self._shown in matches else 0
+            self._matches = matches[at:] + matches[:at]
+            self._set(self._matches[0])
+
+    def _set(self, text: str) -> None:
+        self.draft.type(self.key, text)
+        self._show_entry(text)
+        self.redraw()
+
+    def _keep_typing(self) -> bool:
+        """Whether there was any."""
+        if self._entry.value == self._shown:
+            return False
+        if self._is_locked or self.draft.choices(self.key):  # A paste or a deletion got past `_take_key`.
+            self._show_entry(self._shown)
+            return False
+        self._shown, self._matches = self._entry.value, []
+        self.draft.type(self.key, self._shown)
+        return True
+
+    def _go_to(self, key: str, to_top: bool = False) -> None:
+        if self._suggests and key != self.key and is_worth_fetching(name := self._shown.strip()):
+            threading.Thread(target=self._fill_in_type, args=(name,), daemon=True).start()
+        self.key, self._matches = key, []
+        self._first_line = len(self._lines) if to_top else self._first_line
+        self._entry.placeholder = placeholder(self.draft, key)
+        self._show_entry(self.draft.texts()[key])
+        self.redraw()
+
+    def _show_entry(self, text: str) -> None:
+        self._shown = self._entry.value = text
+        self._entry.select_all()
+
+    def _fill_in_type(self, name: str) -> None:
+        fetch_config(name)
+        if self.is_attached:
+            self.call_later(self._show_fetched_type)
+
+    def _show_fetched_type(self) -> None:
+        self._keep_typing()
+        if self.key in TYPE_KEYS.values() and not self._shown:
+            self._show_entry(self.draft.texts()[self.key])
+        self.redraw()
+
+
+def _is_at_fault(key: str, problems: dict[str, str]) -> bool:
+    """A problem with a whole reward is shown at its weight, and one with a whole table at the setting it names."""
+    table, _, name = key.rpartition(".")
+    return key in problems or (table in problems and (name == "weight" or f"`{name}`" in problems[table]))

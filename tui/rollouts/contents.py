@@ -1,0 +1,82 @@
+"""What each card of a group says, which depends on what its method learns from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rich.text import Text
+
+from engine.records import Group, Rollout
+from sessions.wording import number, one_line, rollout_scores, standing
+from tui.language import say
+from tui.rollouts.diff import Diff, with_edits
+
+STANDINGS = {
+    "chosen": ("✓", "green"),
+    "desirable": ("✓", "green"),
+    "rejected": ("✗", "red"),
+    "undesirable": ("✗", "red"),
+}
+# They mark the tokens where student and teacher differ most, in that order, and show without colour too.
+_RANKS = "¹²³"
+
+
+@dataclass(frozen=True)
+class Card:
+    rollout: Rollout
+    headline: Text
+    text: Text
+    scores: dict[str, float | None]
+    notes: list[Text] = field(default_factory=list)
+
+
+def card_count(group: Group) -> int:
+    """What was distilled has a card for the student and one for the teacher."""
+    return 2 if "pieces" in group.rollouts[0].details else len(group.rollouts)
+
+
+def cards_of(group: Group, diff: Diff, spell: Callable[[str], str]) -> list[Card]:
+    if card_count(group) > len(group.rollouts):
+        return [_distilled(group.rollouts[0], model, spell) for model in ("student", "teacher")]
+    return [
+        Card(each, headline(each), with_edits(each, group.answer, diff, spell), rollout_scores(each))
+        for each in group.rollouts
+    ]
+
+
+def headline(rollout: Rollout) -> Text:
+    """Its standing, its reward and its advantage, or how far the writing has come."""
+    role = standing(rollout)
+    if role in STANDINGS:
+        mark, colour = STANDINGS[role]
+        reward = "" if rollout.reward is None else f" {number(rollout.reward, '+z.2f')}"
+        return Text.assemble((f"{mark} {say(role)}", colour), (reward, "bold"))
+    if rollout.details and rollout.reward is None:
+        return Text(say("response"), "bold")
+    if rollout.reward is None:
+        return Text(
+            f"{say('writing') if rollout.finish is None else say('written')} {len(rollout.token_ids)}", "italic"
+        )
+    advantage = rollout.advantage or 0.0
+    colour = "green" if advantage > 0 else "red" if advantage < 0 else ""
+    shown = "" if rollout.advantage is None else f" {say('adv')} {number(advantage, '+.2f') if advantage else '0'}"
+    return Text.assemble((number(rollout.reward), "bold"), (shown, colour))
+
+
+def _distilled(rollout: Rollout, model: str, spell: Callable[[str], str]) -> Card:
+    """The student's card has the text that was trained on, and the teacher's has its own choices put into it."""
+    differences, is_teacher = rollout.details["differences"], model == "teacher"
+    ranks = {difference["position"]: rank for rank, difference in enumerate(differences)}
+    text, pieces = Text(), rollout.details["pieces"]
+    for position, piece in enumerate(pieces):
+        if (rank := ranks.get(position)) is not None:
+            text.append(spell(differences[rank][model] if is_teacher else piece), "reverse")
+            text.append(_RANKS[rank], "bold")
+        elif position < len(pieces) - 1 or rollout.finish != "stop":
+            text.append(spell(piece))
+    notes = [
+        Text.assemble((mark, "bold"), f"{each[f'{model}_probability']:4.0%} ", (f"‘{one_line(each[model])}’", "cyan"))
+        for mark, each in zip(_RANKS, differences, strict=False)
+    ]
+    source = say("its own sample") if rollout.details["source"] == "student" else say("on the data's response")
+    title = Text(say("teacher"), "bold") if is_teacher else Text.assemble((say("student"), "bold"), f" · {source}")
+    return Card(rollout, title, text, rollout_scores(rollout), notes)
