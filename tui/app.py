@@ -102,7 +102,7 @@ class TillerApp(App[None]):
         if action in ("resume", "step") and run.status.state is RunState.FINISHED:
             return False
         if action == "rewards":
-            return bool(run.session.settings.reward_names)
+            return run.has_rewards
         return {"pause": run.is_training, "resume": not run.is_training, "checkpoint": run.has_runner}.get(action, True)
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:

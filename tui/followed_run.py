@@ -38,6 +38,8 @@ class FollowedRun:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.status = session.status()
+        # Key hints ask at any moment, when the folder may be gone.
+        self.has_rewards = bool(session.settings.reward_names)
         self.progress = Progress("")
         self.unfinished: list[Group] = []
         self.peak_memory_bytes = 0

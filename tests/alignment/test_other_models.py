@@ -24,7 +24,7 @@ def plainly_written(groups):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "config"), [("llama", {}), ("qwen2", {"pad_token_id": 3}), ("gemma3_text", {}), ("gpt2", {})]
+    ("architecture", "config"), [("llama", {}), ("qwen3", {"pad_token_id": 3}), ("gemma3_text", {}), ("gpt2", {})]
 )
 def test_a_sequence_classifier_scores_at_its_last_token_that_is_not_padding(build, tmp_path, architecture, config):
     folder = write_reward_model(tmp_path / "judge", architecture, **config)
@@ -78,14 +78,16 @@ def test_vocabularies_may_differ_by_padding_only(build, tmp_path):
         build("gkd", {"method.teacher_model": str(teacher)})
 
 
-@pytest.mark.parametrize(("user", "rank"), [("ppo", 4), ("grpo", 0)])
-def test_reward_trains_a_model_that_the_sampling_methods_learn_from(tiller, tmp_path, chat_model, user, rank):
+@pytest.mark.parametrize(("user", "rank", "steps"), [("ppo", 4, 12), ("grpo", 0, 30)])
+def test_reward_trains_a_model_that_the_sampling_methods_learn_from(tiller, tmp_path, chat_model, user, rank, steps):
     changes = {"train.steps": 12, "train.learning_rate": 3e-3, "train.eval_every": 0, "lora.rank": rank}
     tiller("run", write_method_project(tmp_path / "first", chat_model, "reward", changes), "--dir", tmp_path / "judge")
     tiller("export", tmp_path / "judge", "--to", tmp_path / "exported")
     changes |= {"method.name": user, "rewards": [], "curriculum": None, "lora.rank": 4, "train.eval_samples": 8}
+    changes["train.steps"] = steps
     toml, run = write_project(tmp_path / "second", chat_model, changes), tmp_path / "run"
     assert "tiller export" in tiller("run", toml, set=[f"method.reward_model={tmp_path / 'judge'}"], status=2).output
     tiller("run", toml, "--dir", run, set=[f"method.reward_model={tmp_path / 'exported'}"])
-    before, after = (tiller.json("eval", run, "--step", step)[0]["rewards"]["reward_model"] for step in (0, 12))
-    assert after > before + 0.3
+    before, after = (tiller.json("eval", run, "--step", step)[0]["rewards"]["reward_model"] for step in (0, steps))
+    best_taught = tiller.json("eval", tmp_path / "judge")[0]["chosen_reward"]
+    assert after - before > (best_taught - before) / 2 > 0

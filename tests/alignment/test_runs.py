@@ -73,14 +73,14 @@ def test_the_response_methods_train_on_images(tiller, tmp_path, vision_model, na
 @pytest.mark.parametrize("base", ["default", "last_round", "all"])
 def test_sft_on_an_image_and_several_turns_trains_what_its_base_says(tiller, tmp_path, vision_model, base):
     changes = {"method.name": "sft", "method.loss_scale": base, "data.source": "images/chats.jsonl", "data.holdout": 0}
-    toml = write_vision_project(tmp_path, vision_model, changes | {"train.steps": 1})
+    toml = write_vision_project(tmp_path, vision_model, changes | {"train.steps": 1, "data.image_splitting": False})
     texts = {"user": ["<image>read.", "again."], "assistant": ["one", "three"]}
     messages = [{"role": role, "content": texts[role][turn]} for turn in (0, 1) for role in texts]
     (tmp_path / "images/chats.jsonl").write_text(json.dumps({"messages": messages, "images": ["0.png"]}))
     tiller("run", toml)
     trained = tiller.json("rollouts", "run-1")[0]["trained_tokens"]
-    assert trained == {"default": 10, "last_round": 6}.get(base, trained)
-    assert base != "all" or 10 + len("read.again.") < trained < 50
+    spelled = {"default": " one$ three$", "last_round": " three$", "all": "u: read.$a: one$u: again.$a: three$"}
+    assert trained == len(spelled[base])  # A token a character, with $ for the end of a turn, and none for the image.
     assert tiller.json("metrics", "run-1")[0]["loss"] < 6
 
 

@@ -146,9 +146,9 @@ def test_a_pair_shares_its_prompts_pass(build, monkeypatch):
 def test_each_method_moves_its_held_out_figure(build, name, rank):
     rate = {"train.learning_rate": 3e-3 if rank else 1e-3, "train.batch_size": 4, "train.eval_samples": 8}
     trainer = build(name, {"lora.rank": rank} | rate)
-    figure, gain = {"sft": ("loss", -1), "gkd": ("divergence", -0.05), "ppo": ("reward", 0.3)}.get(
-        name, ("margin", 0.3)
-    )
+    own = {"sft": ("loss", -1), "gkd": ("divergence", -0.05), "ppo": ("reward", 0.3)}
+    own["orpo"] = ("margin", 0.1)  # Its margin is a mean over tokens, times a beta of 0.1: this is a nat a token.
+    figure, gain = own.get(name, ("margin", 0.3))
     before = trainer.evaluate(Control())[figure]
     for _ in range(8):
         trainer.step(Control())

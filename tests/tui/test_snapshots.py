@@ -60,9 +60,9 @@ def stored(tmp_path):
     return session
 
 
-def pressing(*keys):
+def pressing(*keys, once="? help"):
     async def run_before(pilot):
-        await User(pilot).sees("? help")
+        await User(pilot).sees(once)
         await pilot.press(*keys)
         for field in pilot.app.screen.query("Input, TextArea"):
             field.cursor_blink = False

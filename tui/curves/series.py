@@ -29,7 +29,7 @@ TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
 
 _OF_SAMPLES = ["kl", "entropy", "length", "grad_norm", "clipped_fraction"]
 _OF_PREFERENCES = [
-    *("margin", "held_out_margin", "loss", "accuracy", "held_out_accuracy", "held_out_loss"),
+    *("margin", "accuracy", "held_out_margin", "held_out_accuracy", "loss", "held_out_loss"),
     *("chosen_reward", "rejected_reward", "grad_norm"),
 ]
 # The group methods' curves, and then the other methods', in the order they are paged through.
@@ -40,7 +40,7 @@ _BY_METHOD: dict[type[MethodSettings], list[str]] = {
     Reward: _OF_PREFERENCES,
     Kto: [*_OF_PREFERENCES, "z"],
     Gkd: ["divergence", "held_out_divergence", "length", "grad_norm"],
-    Ppo: ["reward", EVALUATION, "value_loss", *_OF_SAMPLES, "value", "explained_variance", "policy_loss"],
+    Ppo: ["reward", "value_loss", EVALUATION, *_OF_SAMPLES, "value", "explained_variance", "policy_loss"],
 }
 
 

@@ -1,0 +1,196 @@
+"""The form that a preset opens, and that `s` opens on a run."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+from rich.cells import cell_len
+
+from engine.settings.keys import method_fields
+from engine.settings.loading import load_settings
+from engine.settings.methods import ALL_METHODS
+from presets import all_presets, find_toml
+from sessions.home import find_session
+from sessions.own_presets import own_preset_path
+from tests.alignment_builders import PAIRS, write_teacher
+from tests.builders import write_rows
+from tests.tui.driving import User, screen_text, using
+from tests.tui.test_snapshots import pressing
+from tui.app import TillerApp
+from tui.form.draft import Draft
+from tui.form.models import suggested_models
+
+
+def draft_of(preset, typed=None):
+    draft = Draft(load_settings(find_toml(preset)))
+    for key, text in (typed or {}).items():
+        draft.type(key, text)
+    return draft
+
+
+def keys_to_open(preset):
+    return [*["down"] * [each.name for each in all_presets()].index(preset), "enter"]
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """It holds one model, and nothing is fetched into it."""
+    snapshot = tmp_path / "hub/models--me--my--model/snapshots/0"
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text(json.dumps({"model_type": "phi3"}))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("preset", [each.name for each in all_presets()])
+def test_an_untouched_form_gives_its_preset(preset):
+    draft = draft_of(preset)
+    assert (draft.settings(), draft.problems()) == (draft.start, {})
+
+
+@pytest.mark.parametrize("preset", [each.name for each in all_presets()])
+def test_every_value_means_the_same_when_typed_as_it_is_shown(preset):
+    texts = draft_of(preset).texts()
+    retyped = {key: text for key, text in texts.items() if text and not key.endswith("type")}
+    assert draft_of(preset, retyped).settings().model_dump() == draft_of(preset).start.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("method", "beta", "own"),
+    [
+        ("sft", None, set()),
+        ("dpo", 0.1, {"rpo_alpha", "ref_model", "ref_model_type"}),
+        ("cpo", 0.1, {"cpo_alpha"}),
+        ("simpo", 2, {"simpo_gamma", "cpo_alpha"}),
+        ("orpo", 0.1, set()),
+        ("kto", 0.1, {"desirable_weight", "undesirable_weight", "ref_model", "ref_model_type"}),
+        ("gkd", 0.5, {"lmbda", "teacher_model", "teacher_model_type"}),
+        ("ppo", None, {"reward_model", "reward_model_type", "ref_model", "ref_model_type", "vf_coef"}),
+    ],
+)
+def test_a_method_shows_its_fields_and_its_beta(method, beta, own):
+    telling = {"rpo_alpha", "cpo_alpha", "simpo_gamma", "desirable_weight", "undesirable_weight", "lmbda", "vf_coef"}
+    telling |= {f"{model}_model{end}" for model in ("ref", "teacher", "reward") for end in ("", "_type")}
+    texts = draft_of("short-answers", {"method.name": method}).texts()
+    assert {name for name in telling if f"method.{name}" in texts} == own
+    assert (float(texts["method.beta"]) if "method.beta" in texts else None) == beta
+    assert ("rewards.brief.weight" in texts) == (method == "ppo")
+
+
+def test_typing_outlasts_a_method_that_has_no_use_for_it():
+    draft = draft_of("dpo", {"method.beta": "0.3", "method.rpo_alpha": "0.5", "method.name": "sft"})
+    assert draft.settings().method.name == "sft"
+    draft.type("method.name", "simpo")
+    assert draft.settings().method.beta == 0.3
+    draft.type("method.name", "dpo")
+    assert draft.settings().method.rpo_alpha == 0.5
+
+
+@pytest.mark.parametrize("method", ALL_METHODS)
+@pytest.mark.parametrize("text", ["", "-1", "nan", "[", "{ a = 1 }", "true", "１", "\x1b"])
+def test_no_typing_breaks_the_draft(method, text, hub_cache):
+    for key in set(method_fields(method)) - {"method.name"}:
+        draft = draft_of("short-answers", {"method.name": method, key: text})
+        assert draft.texts()[key] == text
+        assert all(problem.startswith(("method", "rewards")) for problem in draft.problems()), key
+
+
+def test_a_type_follows_its_model_until_it_is_typed(hub_cache, tmp_path):
+    assert suggested_models()[-1] == "me/my--model"
+    draft = draft_of("gkd", {"model.name": "me/my--model"})
+    assert [draft.texts()[key] for key in ("model.type", "method.teacher_model_type")] == ["phi3", "llama"]
+    draft.type("method.teacher_model", str(write_teacher(tmp_path / "teacher")))
+    assert (draft.texts()["method.teacher_model_type"], draft.settings().method.teacher_model_type) == ("qwen3", None)
+    draft.type("method.teacher_model_type", "qwen2")
+    draft.type("method.teacher_model", "me/my--model")
+    assert draft.texts()["method.teacher_model_type"] == draft.settings().method.teacher_model_type == "qwen2"
+
+
+def test_rewards_are_added_and_removed():
+    draft = draft_of("short-answers", {"rewards": "cer", "rewards.brief.weight": "remove"})
+    draft.add_reward()
+    draft.type("rewards.cer.weight", "2")
+    assert [(each.name, each.weight) for each in draft.settings().rewards] == [("correct", 1), ("cer", 2)]
+
+
+async def test_the_form_starts_the_run_that_was_typed(tmp_path, chat_model, hub_cache):
+    write_rows(tmp_path / "pairs.jsonl", PAIRS)
+    async with using() as user:
+        await user.press(*keys_to_open("dpo"))
+        await user.sees("New run · dpo", "Reference model")
+        await user.press("right", "right")
+        await user.sees("[simpo]", "2.0")
+        assert "Reference model" not in screen_text(user.app)
+        await user.fills({"model.name": str(chat_model), "data.source": str(tmp_path / "pairs.jsonl")})
+        await user.fills({"data.holdout": "4", "train.steps": "0x"})
+        await user.press("pagedown", "enter")
+        await user.sees("✗ Steps", "train.steps: should be a valid integer")
+        await user.press("2", "enter")
+        await user.sees("✓ finished", "✓ chosen", "✗ rejected", "margin", "accuracy")
+    settings = find_session("dpo-1").settings
+    assert (settings.method.name, settings.method.beta, settings.train.steps) == ("simpo", 2, 2)
+
+
+async def test_models_are_suggested_and_values_remarked_on(hub_cache):
+    async with using() as user:
+        await user.press(*keys_to_open("dpo"))
+        await user.fills({"method.beta": "9"})
+        await user.sees("Allowed, but 0 to 5 is usual.")
+        await user.fills({"method.ref_model": "my"})
+        await user.sees("me/my--model", "ctrl+n takes a suggestion")
+        await user.press("ctrl+n")
+        await user.sees("phi3")
+        await user.press("escape", "enter")
+        await user.sees("New run · dpo", "me/my--model")
+
+
+async def test_a_saved_preset_is_listed_and_is_replaced_only_when_asked(tiller):
+    async with using() as user:
+        await user.press(*keys_to_open("short-answers"))
+        await user.fills({"method.temperature": ".5"})
+        await user.press("ctrl+r", "enter")
+        await user.sees("tiller run my-short-answers")
+        await user.press("6", "ctrl+r", "enter")
+        await user.sees("Enter again replaces it")
+        assert tomllib.loads(own_preset_path("my-short-answers").read_text())["method"]["temperature"] == 0.5
+        await user.press(*["backspace"] * 20, *"../x", "enter")
+        await user.sees("letters")
+        await user.press("escape", "escape")
+        await user.sees("my-short-answers")
+    assert "my-short-answers" in [row["name"] for row in tiller.json("presets")]
+    assert "def brief" in Path(load_settings(own_preset_path("my-short-answers")).rewards[1].file).read_text()
+
+
+async def test_during_a_run_each_setting_says_whether_it_can_change(session):
+    async with using(session) as user:
+        await user.sees("○ ready")
+        await user.press("s")
+        await user.sees("Live settings", "live", "needs a fork")
+        await user.fills({"seed": "99"})
+        await user.sees("tiller fork", "--set seed=")
+        await user.fills({"lora.rank": "99"})
+        await user.sees("new run only", "start a new run")
+        assert "99" not in screen_text(user.app)
+
+
+async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
+    async with using() as user:
+        await user.press("ctrl+t", *keys_to_open("gkd"))
+        await user.fills({"method.lmbda": "2"})
+        await user.sees("method.lmbda", "应不大于 1")
+        assert {cell_len(line) for line in screen_text(user.app).splitlines()} == {80}
+
+
+@pytest.mark.parametrize("language", ["en", "zh"])
+@pytest.mark.parametrize("method", ALL_METHODS)
+def test_the_form_of_each_method(snap_compare, hub_cache, method, language):
+    names = list(ALL_METHODS)
+    preset, turns = (method, 0) if method in {each.name for each in all_presets()} else ("gsm8k", names.index(method))
+
+    async def run_before(pilot):
+        await User(pilot).sees("addition")
+        pilot.app._set_up(next(each for each in all_presets() if each.name == preset))
+        await pressing(*["right"] * turns, "down", once="New run" if language == "en" else "新")(pilot)
+
+    assert snap_compare(TillerApp(language=language), terminal_size=(80, 24), run_before=run_before)
