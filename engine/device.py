@@ -1,9 +1,9 @@
 """The one place that knows which device MLX runs on, and what follows from it."""
 
 import sys
+from contextlib import AbstractContextManager
 
 import mlx.core as mx
-from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 from engine.blas import load_openblas
 
@@ -29,7 +29,14 @@ def prepare_device() -> None:
         # Compiling there calls a C++ compiler, which takes seconds and may be absent.
         mx.disable_compile()
     else:
+        from mlx_lm.utils import maybe_set_recommended_wired_limit  # Slow to import.
+
         maybe_set_recommended_wired_limit()
+
+
+def double_precision() -> AbstractContextManager[object]:
+    """Where float64 can be computed. Metal has none."""
+    return mx.stream(mx.cpu)
 
 
 def release_thread() -> None:

@@ -1,5 +1,6 @@
 """What a step produces, as plain data."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,6 +8,18 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Figures = dict[str, Any]
 Finish = Literal["stop", "length"]
+_ACTION_NAMES = {"CartPole": "←→", "Acrobot": "←·→", "MountainCar": "←·→", "FrozenLake": "←↓→↑", "CliffWalking": "↑→↓←"}
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
+
+
+def action_names(environment: str, count: int) -> list[str]:
+    """Their numbers, unless the environment is a familiar one."""
+    names = _ACTION_NAMES.get(environment.partition("-")[0], "")
+    return list(names) if len(names) == count else [str(action) for action in range(count)]
 
 
 def as_turns(prompt: Prompt) -> list[Message]:

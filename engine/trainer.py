@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from engine.events import Event
 from engine.records import Figures, StepResult
 from engine.settings import Settings
+from engine.training.trainers import trainer_class
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -51,6 +52,8 @@ class State:
 
 
 class Trainer(Protocol):
+    def __init__(self, settings: Settings, control: Control) -> None: ...
+
     def step(self, control: Control) -> StepResult:
         """Train one step. If this raises, `restore` the earlier state before going on."""
 
@@ -67,22 +70,20 @@ class Trainer(Protocol):
     def export(self, folder: Path) -> Figures:
         """Write what has been learned to `folder`, check it by loading it back, and describe it."""
 
+    @staticmethod
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+        """As `export`, from a stored state. It needs no data."""
+
     def close(self) -> None: ...
 
 
 def build_trainer(settings: Settings, control: Control) -> Trainer:
-    from engine.training.trainers import TRAINERS
-
-    trainer = next(trainer for method, trainer in TRAINERS.items() if isinstance(settings.method, method))
-    return trainer(settings, control)
+    return _class_for(settings)(settings, control)
 
 
 def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
-    """As `Trainer.export`, from a stored state. Needs no data."""
-    from engine.models.choice import load_policy
-    from engine.models.export import export_policy
-    from engine.training.optimizer import Optimizer
+    return _class_for(settings).export_state(settings, state, folder, control)
 
-    policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
-    Optimizer(policy).restore(state.arrays)
-    return export_policy(policy, folder)
+
+def _class_for(settings: Settings) -> type[Trainer]:
+    return trainer_class(settings.method)

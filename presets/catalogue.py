@@ -1,13 +1,11 @@
 """Finds presets, and turns `bundled:NAME` into the path of a bundled file."""
 
-import os
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from platformdirs import user_data_path
-
 from engine.errors import InputError, nearest
+from engine.home import home
 from engine.settings import Settings
 from engine.settings.loading import BUNDLED_PREFIX, changed, other_models
 from engine.text_files import read_text
@@ -33,10 +31,6 @@ def all_presets() -> list[Preset]:
     own = sorted(own_presets_folder().glob("*.toml"), key=lambda path: path.stem)
     bundled = sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)
     return [Preset(path.stem, path, _opening_comment(path)) for path in [*bundled, *own]]
-
-
-def home() -> Path:
-    return Path(os.environ.get("TILLER_HOME") or user_data_path("tiller")).expanduser()
 
 
 def own_presets_folder() -> Path:
@@ -65,7 +59,7 @@ def is_bundled(path: Path) -> bool:
 def with_bundled_paths(settings: Settings) -> Settings:
     """Sessions keep the `bundled:` names, which outlast a reinstall. The engine gets paths."""
     named = {"model.name": settings.model.name, "data.source": settings.data.source, **other_models(settings)}
-    return changed(settings, {key: bundled_path(name) for key, name in named.items()})
+    return changed(settings, {key: bundled_path(name) for key, name in named.items() if name})
 
 
 def bundled_path(name: str) -> str:

@@ -7,15 +7,16 @@ from engine.data.bandit import check_target
 from engine.errors import InputError, RewardError
 from engine.events import Notice
 from engine.records import Group
-from engine.rewards.scorer import Scorer
+from engine.rewards.transitions import scorer_for
 from engine.settings import Settings
 from engine.settings.declaration import Change
-from engine.settings.keys import change_needed
+from engine.settings.keys import Changes, change_needed
 from engine.trainer import Control
 from sessions.outside_edits import hand_edits
 from sessions.revisions import Edit, Proposal, propose, with_reward_folder
 from sessions.reward_code import as_folder
 from sessions.session import Session
+from sessions.sweep import Sweep
 from sessions.writer import Writer
 
 _TRIAL_STEPS = 2
@@ -44,11 +45,13 @@ def check_edit(
     _check_allowed(session, proposal, allowed)
     same_data = revision.settings.data == old.settings.data
     if same_data and (last := session.metrics.last()):
-        check_target(revision.settings.curriculum, list(last["buckets"]))
+        check_target(revision.settings.curriculum, list(last.get("buckets", ())))
     summary = f"From step {revision.first_step}: {proposal.describe() or 'no change to the rewards'}."
     if revision.reward_version != old.reward_version and revision.settings.reward_names:
         batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
-        batches = [batch for batch in [unfinished, *batches] if batch and same_data and old.settings.reward_names]
+        batches = [
+            batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.takes_rewards
+        ]
         with as_folder(proposal.code) as folder:
             outcome = _try_rewards(with_reward_folder(revision.settings, folder), batches, control)
         summary = f"Rewards v{revision.reward_version}. {summary} {outcome}"
@@ -66,9 +69,17 @@ def reopen(writer: Writer, edit: Edit, control: Control) -> CheckedEdit | None:
     return checked
 
 
+def check_not_varied(sweep: Sweep, changes: Changes) -> None:
+    if key := next((key for key in changes if key in sweep.varied or key.partition(".")[0] == "sweep"), None):
+        raise InputError(
+            f"{key}: that is what {sweep.name} varies. Change it in one of its runs, or start a new sweep."
+        )
+
+
 def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> None:
-    for key, value in proposal.changes.items():
-        if change_needed(key) is Change.NEW_RUN:
+    fits = session.settings.method.shares_checkpoints_with(type(proposal.revision.settings.method))
+    for key, value in proposal.changes.items() if fits else [("method.name", None)]:
+        if change_needed(key) is Change.NEW_RUN or not fits:
             raise InputError(
                 f"{key} cannot change, even in a fork: the checkpoints would not fit. "
                 "Put it back as it was, or start a new run with `tiller run`."
@@ -87,7 +98,7 @@ def _try_rewards(settings: Settings, batches: list[list[Group]], control: Contro
     for reward in settings.rewards:
         if reward.needs_answer and any(group.answer is None for group in groups):
             raise InputError(f"Reward '{reward.name}' compares with an answer, and this data has rows with none.")
-    scorer = Scorer(settings)
+    scorer = scorer_for(settings)
     try:
         scorer.load(control)
         rescored = [group for batch in batches for group in scorer.score(batch, control)]

@@ -3,27 +3,53 @@
 import shutil
 from pathlib import Path
 
+from engine.errors import InputError
 from engine.records import Group
 from engine.settings.declaration import Change
 from engine.settings.keys import Changes
 from engine.trainer import Control
 from sessions.atomic import new_folder
-from sessions.editing import check_edit
+from sessions.editing import check_edit, check_not_varied
 from sessions.home import remember
 from sessions.revisions import Edit
 from sessions.reward_code import write_folder
 from sessions.session import Session
+from sessions.sweep import Sweep
 from sessions.writer import Writer
 
 
 def fork_session(parent: Session, step: int | None, folder: Path, changes: Changes, control: Control) -> Session:
     step = parent.checkpoints.require(step)
+    with new_folder(folder) as partial:
+        _fill(Session(partial), parent, step, changes, control)
+    session = Session(folder)
+    remember(session)
+    return session
+
+
+def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, control: Control) -> Sweep:
+    """A fork of each of its sessions. One that has not come as far as `step` is forked where it stands."""
+    check_not_varied(parent, changes)
+    sessions = parent.sessions
+    if step is not None and step > (furthest := max((session.steps_done for session in sessions), default=0)):
+        raise InputError(f"--step {step}: no run of {parent.name} is past step {furthest}.")
+    with new_folder(folder) as partial:
+        for session in sessions:
+            own = step if step is not None and step <= session.steps_done else None
+            own = session.checkpoints.require(own) if session.checkpoints.steps() else 0
+            (partial / session.folder.name).mkdir()
+            _fill(Session(partial / session.folder.name), session, own, changes, control)
+        Sweep(partial).describe(parent.varied, [session.folder.name for session in sessions])
+    remember(sweep := Sweep(folder))
+    return sweep
+
+
+def _fill(child: Session, parent: Session, step: int, changes: Changes, control: Control) -> None:
     revision = parent.revision_at(step)
     if revision.settings.train.steps <= step:
         # The parent was extended right here. Without the same extension the fork would have nothing to do.
         changes = {"train.steps": parent.settings.train.steps} | changes
-    with new_folder(folder) as partial, Writer(Session(partial)) as writer:
-        child = writer.session
+    with Writer(child) as writer:
         child.journal.append(entry for entry in parent.entries if "settings" in entry and entry["step"] <= step)
         for version in range(1, revision.reward_version + 1):
             if parent.reward_folder(version).exists():
@@ -39,9 +65,6 @@ def fork_session(parent: Session, step: int | None, folder: Path, changes: Chang
             writer.commit(checked.proposal)
         if (child.settings.data, child.settings.method.name) != (revision.settings.data, revision.settings.method.name):
             _check_data(child, control)
-    session = Session(folder)
-    remember(session)
-    return session
 
 
 def _copy_images(parent: Session, child: Session) -> None:

@@ -8,8 +8,9 @@ from itertools import count
 from pathlib import Path
 
 from engine.errors import InputError, nearest
-from presets.catalogue import home
-from sessions.session import Session
+from engine.home import home
+from sessions.session import SWEEP_FILE, Session
+from sessions.sweep import Run, Sweep
 
 
 def unused_folder(stem: str) -> Path:
@@ -18,18 +19,20 @@ def unused_folder(stem: str) -> Path:
     return next(folder for folder in folders if not folder.exists())
 
 
-def remember(session: Session) -> None:
-    """Link to a session kept elsewhere, so that it is listed. It runs just as well if that fails."""
-    if session.folder.parent != (home() / "sessions").resolve():
-        link = home() / "elsewhere" / hashlib.sha256(bytes(session.folder)).hexdigest()[:16]
+def remember(session: Run) -> None:
+    """Link to a run kept elsewhere, so that it is listed. It runs just as well if that fails."""
+    folder = session.folder.parent if isinstance(session, Session) and session.is_in_sweep else session.folder
+    if folder.parent != (home() / "sessions").resolve():
+        link = home() / "elsewhere" / hashlib.sha256(bytes(folder)).hexdigest()[:16]
         with contextlib.suppress(OSError):
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(session.folder)
+            link.symlink_to(folder)
 
 
 def all_sessions() -> list[Session]:
     """The most recently active first."""
     folders = [*home().glob("sessions/[!.]*"), *home().glob("elsewhere/*")]
+    folders += [inner for folder in folders if _is_sweep(folder) for inner in folder.glob("[!.]*/")]
     sessions = [Session(folder) for folder in {folder.resolve() for folder in folders}]
     found = [session for session in sessions if os.path.isfile(session.journal.path)]  # noqa: PTH113 (never raises)
     return sorted(found, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
@@ -37,13 +40,38 @@ def all_sessions() -> list[Session]:
 
 def find_session(folder_or_name: str | None) -> Session:
     """None finds the latest."""
+    found = _find(folder_or_name)
+    if isinstance(found, Sweep):
+        names = ", ".join(session.name for session in found.sessions)
+        raise InputError(
+            f"{found.name} is a sweep. Use `tiller compare {found.name}`, or name one of its runs: {names}."
+        )
+    return found
+
+
+def find_run(folder_or_name: str | None) -> Run:
+    """A session or a sweep. None finds the latest session, or the sweep that it is part of."""
+    found = _find(folder_or_name)
+    sweep = Sweep.around(found) if folder_or_name is None and isinstance(found, Session) else None
+    return sweep if sweep and any(each.folder == found.folder for each in sweep.sessions) else found
+
+
+def _is_sweep(folder: Path) -> bool:
+    return os.path.isfile(folder / SWEEP_FILE)  # noqa: PTH113 (never raises)
+
+
+def _find(folder_or_name: str | None) -> Run:
     if folder_or_name is not None:
         path = Path(folder_or_name).expanduser()
+        if _is_sweep(path):
+            return Sweep(path)
         session = Session(path.parent if path.name == "session.toml" else path)
         if session.journal.path.is_file():
             return session
     sessions = all_sessions()
-    matches = sessions[:1] if folder_or_name is None else [each for each in sessions if each.name == folder_or_name]
+    sweeps = {sweep.folder: sweep for sweep in map(Sweep.around, sessions) if sweep}
+    runs: list[Run] = [*sessions, *sweeps.values()]
+    matches = runs[:1] if folder_or_name is None else [each for each in runs if each.name == folder_or_name]
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -51,5 +79,5 @@ def find_session(folder_or_name: str | None) -> Session:
         raise InputError(f"Several sessions are named '{folder_or_name}'. Give one of their folders: {folders}.")
     if folder_or_name is None:
         raise InputError("There are no sessions yet. Start one with `tiller run addition`.")
-    hint = f"The nearest is {nearest(folder_or_name, (each.name for each in sessions))}; " if sessions else ""
+    hint = f"The nearest is {nearest(folder_or_name, (each.name for each in runs))}; " if sessions else ""
     raise InputError(f"'{folder_or_name}' is not a session's folder or name. {hint}`tiller list` shows them.")

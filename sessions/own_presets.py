@@ -37,6 +37,6 @@ def save_preset(name: str, settings: Settings, session: Session | None = None) -
             continue
         settings = changed(settings, {f"rewards.{reward.name}.file": f"{copies}/{kept}"})
     write_folder(path.parent / copies, code)
-    summary = f"# Your own: {settings.method.name} on {Path(settings.model.name).name!r}.\n\n"
+    summary = f"# Your own: {settings.method.name} on {Path(settings.subject).name!r}.\n\n"
     write_file(path, (summary + as_toml(settings)).encode())
     return path

@@ -1,12 +1,13 @@
 """Evaluates or exports a stored checkpoint. The session is only read, so it may be training meanwhile."""
 
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
 from engine.errors import InputError
 from engine.records import Figures
 from engine.trainer import Control, build_trainer, export_state
-from sessions.atomic import new_folder
+from sessions.atomic import new_folder, write_file
 from sessions.session import Session
 
 
@@ -24,8 +25,16 @@ def evaluate_checkpoint(session: Session, step: int | None, control: Control) ->
 
 
 def export_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Figures:
-    step = session.checkpoints.require(step)
+    """An export that is one file goes in the folder `target`, or is `target` if that has the file's suffix."""
+    step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
+    state, name = session.checkpoints.load(step), settings.method.export_file
+    if name and target.suffix == Path(name).suffix and not target.is_dir():
+        if target.exists():
+            raise InputError(f"{target} already exists. Choose another.")
+        with tempfile.TemporaryDirectory() as scratch:
+            figures = export_state(settings, state, Path(scratch), control)
+            write_file(target, (Path(scratch) / name).read_bytes())
+        return {"step": step, "folder": str(target.parent), "file": str(target), **figures}
     with new_folder(target) as folder:
-        state = session.checkpoints.load(step)
-        figures = export_state(session.engine_settings(session.revision), state, folder, control)
-    return {"step": step, "folder": str(target), **figures}
+        figures = export_state(settings, state, folder, control)
+    return {"step": step, "folder": str(target), **({"file": str(target / name)} if name else {}), **figures}

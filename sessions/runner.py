@@ -143,7 +143,9 @@ class Runner(Control):
             self._enter("stopped", RunState.FINISHED, "reached train.steps")
         elif progression.advance():
             self._unfinished = []
-            if self._single_step and progression.steps_done < self._session.settings.train.steps:
+            train, done = self._session.settings.train, progression.steps_done
+            is_scheduled = self._attended and train.pause_every and done % train.pause_every == 0
+            if (self._single_step or is_scheduled) and done < train.steps:
                 self._obey(Pause())
 
     def _obey(self, command: Command) -> None:

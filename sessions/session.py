@@ -1,5 +1,6 @@
 """A session folder, for reading. Nothing here writes, runs the session's code or loads MLX."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,6 +16,8 @@ from sessions.checkpoints import Checkpoints
 from sessions.logs import Log, Row, StepLog
 from sessions.revisions import WORKING_COPY, Revision, with_reward_folder
 from sessions.reward_code import Code, read_folder
+
+SWEEP_FILE = "tiller-sweep.json"
 
 
 class RunState(StrEnum):
@@ -36,7 +39,8 @@ class Status:
 class Session:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
-        self.name = self.folder.name
+        self.is_in_sweep = os.path.isfile(self.folder.parent / SWEEP_FILE)  # noqa: PTH113 (never raises)
+        self.name = f"{self.folder.parent.name}/" * self.is_in_sweep + self.folder.name
         self.toml_path = self.folder / "session.toml"
         self.lock_path = self.folder / ".lock"
         self.reward_log_path = self.folder / "rewards.log"
@@ -106,19 +110,12 @@ class Session:
             yield row | ({"eval": evaluations[row["step"]]} if row["step"] in evaluations else {})
 
     def best_step(self) -> int | None:
-        """The highest held-out reward, or where there is none the lowest loss.
-
-        Rewards of different versions do not compare, nor do the losses of different methods, so the last decides.
-        """
-        rows = list(self.evaluations.rows())
+        """By the method's held-out figure. Those of other reward versions or methods do not compare with the last."""
+        rows, (figure, sign) = list(self.evaluations.rows()), self.settings.method.merit
         alike = [
             row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
         ]
-        merits = {
-            row["step"]: row["reward"] if "reward" in row else -row["loss"]
-            for row in alike
-            if row.get("loss", 0) is not None
-        }
+        merits = {row["step"]: sign * row[figure] for row in alike if row.get(figure) is not None}
         return max(merits, key=merits.__getitem__, default=None)
 
     def status(self) -> Status:

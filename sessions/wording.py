@@ -10,6 +10,8 @@ _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 _OWN_FIGURES = {
     **{"cer": "CER", "wer": "WER", "exact_match": "exact", "value_loss": "value loss"},
     **{name: name for name in ("accuracy", "margin", "perplexity", "divergence")},
+    **{"episode_return": "return", "objective": "objective", "exact_expected_reward": "expected reward"},
+    "flat_fraction": "flat",
 }
 _DETAILS = {
     "margin": "margin",
@@ -18,6 +20,8 @@ _DETAILS = {
     "divergence": "divergence",
     "kl": "KL",
     "value": "value",
+    "ratio": "ratio",
+    "episode_return": "return so far",
 }
 
 
@@ -63,7 +67,9 @@ def own_figures(figures: Figures) -> str:
 
 def describe_evaluation(figures: Figures) -> str:
     if "reward" not in figures:
-        return f"held-out loss {number(figures['loss'], '.4f')}{own_figures(figures)}"
+        loss = f"held-out loss {number(figures['loss'], '.4f')}" if "loss" in figures else "evaluation"
+        episodes = f" over {figures['episodes']} episodes" if "episodes" in figures else ""
+        return f"{loss}{own_figures(figures)}{episodes}"
     return (
         f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
         f"{own_figures(figures)}  pass@1: {named_figures(figures['pass_at_1']) or 'n/a'}"

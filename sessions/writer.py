@@ -36,9 +36,13 @@ def create_session(settings: Settings, folder: Path) -> Session:
     return session
 
 
+def is_unstarted(session: Session) -> bool:
+    return not session.checkpoints.steps() and len(session.revisions) == 1 and not session.steps_done
+
+
 def discard_if_unstarted(session: Session) -> bool:
     """Remove a new session that failed to load, so that its folder can be used again."""
-    if unstarted := not session.checkpoints.steps() and len(session.revisions) == 1 and not session.steps_done:
+    if unstarted := is_unstarted(session):
         shutil.rmtree(session.folder)
     return unstarted
 

@@ -14,7 +14,7 @@ from tiller.cli import app
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TILLER_HOME", str(tmp_path / "home"))
-    for name in ("NO_COLOR", "TILLER_TRACEBACK", "VISUAL", "LANG", "LC_ALL", "LC_MESSAGES"):
+    for name in ("NO_COLOR", "TILLER_TRACEBACK", "TILLER_DISCO_WEIGHTS", "VISUAL", "LANG", "LC_ALL", "LC_MESSAGES"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -30,12 +30,21 @@ def vision_model(tmp_path_factory):
     return write_vision_model(tmp_path_factory.mktemp("vision-model"))
 
 
+def shared(name):
+    folder = Path(__file__).parents[2] / "shared" / name
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"../shared/{name} is absent")
+    return folder
+
+
 @pytest.fixture
 def shared_inputs():
-    folder = Path(__file__).parents[2] / "shared" / "inputs"
-    if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the real inputs in ../shared are absent")
-    return folder
+    return shared("inputs")
+
+
+@pytest.fixture
+def shared_reference():
+    return shared("reference")
 
 
 class CommandLine:

@@ -11,7 +11,7 @@ import typer
 
 from engine.errors import InputError, TillerError, explain
 from sessions.wording import printable
-from tiller.commands import doctor, reading, results, training
+from tiller.commands import comparing, doctor, reading, results, training
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -25,6 +25,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "presets": reading.list_presets,
     "metrics": reading.metrics,
     "rollouts": reading.rollouts,
+    "compare": comparing.compare_runs,
     "eval": results.evaluate,
     "export": results.export,
     "doctor": doctor.doctor,

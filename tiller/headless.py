@@ -14,6 +14,7 @@ from sessions.outside_edits import changed_originals
 from sessions.runner import Runner
 from sessions.session import RunState, Session
 from sessions.signals import on_termination
+from sessions.sweep import Sweep
 from sessions.wording import describe_evaluation, number, own_figures, printable, remark_on_step
 
 _SECONDS_BETWEEN_LOOKS = 2.0
@@ -22,10 +23,11 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 def describe_step(metrics: Figures, steps: int) -> str:
     reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
     kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
+    length = f"  length {metrics['length']:.1f}" if "length" in metrics else ""
     tied = f"  tied {metrics['tied_fraction']:.0%}" if "tied_fraction" in metrics else ""
     return (
         f"step {metrics['step']}/{steps}{reward}  loss {number(metrics['loss'], 'z.4f')}{own_figures(metrics)}"
-        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}  length {metrics['length']:.1f}{tied}"
+        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}{length}{tied}"
         f"  {metrics['seconds']:.2f} s"
     )
 
@@ -54,11 +56,19 @@ class Printer(Control):
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
 
 
-def train_headless(session: Session) -> None:
+def sweep_headless(sweep: Sweep) -> None:
+    printer, folders = Printer(), [session.folder for session in sweep.sessions]
+    for session in sweep.unfinished:
+        printer.say(f"Run {folders.index(session.folder) + 1} of {len(folders)}.")
+        train_headless(session, sweep)
+    printer.say(f"{sweep.name} is finished. See it with: tiller compare {sweep.folder}")
+
+
+def train_headless(session: Session, sweep: Sweep | None = None) -> None:
     """Printing is on this thread and training on the runner's, so a stalled reader does not stall the run."""
     printer, runner = Printer(), Runner(session, attended=False)
     settings = session.settings
-    printer.say(f"{session.name}: {settings.method.name} on {settings.model.name}, in {session.folder}")
+    printer.say(f"{session.name}: {settings.method.name} on {settings.subject}, in {session.folder}")
     with on_termination(lambda signal_name: runner.send(Stop(f"stopped by {signal_name}"))):
         runner.start()
         try:
@@ -70,7 +80,7 @@ def train_headless(session: Session) -> None:
     if isinstance(runner.error, InputError):
         raise runner.error
     saved = max(session.checkpoints.steps(), default=0)
-    going_on = f"Saved at step {saved}. Go on with: tiller resume {session.folder}"
+    going_on = f"Saved at step {saved}. Go on with: tiller resume {(sweep or session).folder}"
     if runner.error:
         mend = " --reload-rewards" if session.revision.origins and isinstance(runner.error, RewardError) else ""
         raise TillerError(f"{runner.error}\n{going_on}{mend}") from runner.error

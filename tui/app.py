@@ -17,7 +17,9 @@ from presets import Preset, all_presets
 from sessions.home import unused_folder
 from sessions.messages import Checkpoint, Command, EditAnswered, Pause, Resume, StatusChanged, Step, Stop
 from sessions.session import RunState, Session
-from sessions.writer import create_session, discard_if_unstarted
+from sessions.starting import create_run, discard_unstarted_run
+from sessions.sweep import Run, Sweep
+from tui.compare.screen import CompareScreen
 from tui.editors.dialog import Dialog
 from tui.editors.rewards import RewardEditor
 from tui.editors.settings import SettingsEditor
@@ -50,6 +52,7 @@ class TillerApp(App[None]):
         Binding("e", "rewards", "rewards"),
         Binding("s", "settings", "settings"),
         Binding("p", "library", "presets"),
+        Binding("v", "compare", "compare"),
         Binding("c", "next_curves", show=False),
         Binding("z", "zoom", show=False),
         Binding("ctrl+t", "next_language", show=False, priority=True),
@@ -59,7 +62,7 @@ class TillerApp(App[None]):
     ]
 
     def __init__(
-        self, session: Session | None = None, train: bool = False, is_new: bool = False, language: str | None = None
+        self, session: Run | None = None, train: bool = False, is_new: bool = False, language: str | None = None
     ) -> None:
         """`is_new` says that the command line has just made the session, and is where a failure to load it belongs."""
         super().__init__()
@@ -68,9 +71,12 @@ class TillerApp(App[None]):
         self.followed: FollowedRun | None = None
         self._first = session, train
         self._made_by_command = session if is_new else None
-        self._made_here: Session | None = None
+        self._made_here: Run | None = None
+        # What the followed session was opened as. A sweep goes on to its next session.
+        self.opened: Run | None = None
+        self._finish_seen: tuple[FollowedRun, int] | None = None
         self._is_leaving = False
-        self._next: tuple[Session | NewRun, bool] | None = None
+        self._next: tuple[Run | NewRun, bool] | None = None
         self._drafts: dict[Path, Draft] = {}
         self._said: set[str] = set()
         self._bindings_for: object = None
@@ -94,6 +100,10 @@ class TillerApp(App[None]):
             self.followed.send(Stop(reason))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "compare":
+            if self.workbench.has_class("browsing"):
+                return isinstance(self.workbench.library.entry, Session | Sweep)
+            return bool(self.followed and self.followed.session.is_in_sweep)
         if action not in _RUN_ACTIONS:
             return True
         run = self.followed
@@ -137,6 +147,14 @@ class TillerApp(App[None]):
     def action_library(self) -> None:
         self.workbench.browse(not self.workbench.has_class("browsing"))
 
+    def action_compare(self) -> None:
+        run, is_browsing = self.followed, self.workbench.has_class("browsing")
+        try:
+            sweep = Sweep.around(run.session) if run and not is_browsing else None
+            self.push_screen(CompareScreen(sweep.sessions if sweep else self.workbench.library.to_compare()))
+        except (InputError, OSError) as error:
+            self._announce(str(error))
+
     def action_next_curves(self) -> None:
         self.workbench.curves.action_page(1)
 
@@ -151,6 +169,8 @@ class TillerApp(App[None]):
                 screen.change_language()
             elif isinstance(screen, HelpScreen | Inspector):
                 screen.refresh(recompose=True)
+            elif isinstance(screen, CompareScreen):
+                screen.catch_up()
             screen.refresh_bindings()
 
     def action_help(self) -> None:
@@ -165,7 +185,12 @@ class TillerApp(App[None]):
 
     def _choose(self, entry: Entry, train: bool) -> None:
         run = self.followed
-        if run and isinstance(entry, Session) and entry.folder == run.session.folder:
+        if (
+            run
+            and self.opened
+            and not isinstance(entry, Preset)
+            and entry.folder in (run.session.folder, self.opened.folder)
+        ):
             self.workbench.browse(False)
             if train and self.check_action("resume", ()):
                 self._send(Resume())
@@ -190,22 +215,23 @@ class TillerApp(App[None]):
             NewRunForm(preset.name, draft, lambda chosen: self._leave_for(NewRun(preset.name, chosen), True))
         )
 
-    def _leave_for(self, entry: Session | NewRun, train: bool) -> None:
+    def _leave_for(self, entry: Run | NewRun, train: bool) -> None:
         self._send(Stop("left for another session"))
         self._next = entry, train
 
-    def _open(self, entry: Session | NewRun, train: bool) -> None:
+    def _open(self, entry: Run | NewRun, train: bool) -> None:
         try:
             if isinstance(entry, NewRun):
-                entry = self._made_here = create_session(entry.settings, unused_folder(entry.name))
-            self.followed = FollowedRun(entry)
+                entry = self._made_here = create_run(entry.settings, unused_folder(entry.name))
+            self.followed = FollowedRun(entry.current if isinstance(entry, Sweep) else entry)
+            self.opened = entry
         except (InputError, OSError) as error:
             self._announce(str(error))
             return
         self._said.clear()
         self.workbench.show(self.followed)
         self.workbench.browse(False)
-        self.workbench.library.highlight(entry)
+        self.workbench.library.highlight(self.followed.session)
         if train and self.check_action("resume", ()):
             self._send(Resume())
 
@@ -229,14 +255,27 @@ class TillerApp(App[None]):
         for event in run.refresh() if run else []:
             self._react(event)
         if run and isinstance(run.load_error, InputError):
-            self._is_leaving |= run.session is self._made_by_command
-            if run.session is self._made_here and discard_if_unstarted(run.session):
+            self._is_leaving |= self.opened is self._made_by_command
+            if self._made_here and self.opened is self._made_here and discard_unstarted_run(self._made_here):
                 self._go_back_to_library(str(run.load_error))
         run = self.followed
+        if run and run.status.state is RunState.FINISHED:
+            self._go_on_with_sweep(run)
         self.workbench.show(run)
         if self._bindings_for != (bindings_for := run and (run.status.state, run.has_runner)):
             self._bindings_for = bindings_for
             self.workbench.refresh_bindings()
+
+    def _go_on_with_sweep(self, run: FollowedRun) -> None:
+        """Not from under an editor, whose typing is for this session."""
+        is_editing = any(isinstance(screen, Dialog) for screen in self.screen_stack)
+        if not isinstance(self.opened, Sweep) or self._next or is_editing or self._finish_seen == (run, run.steps_done):
+            return
+        self._finish_seen = run, run.steps_done
+        if self.opened.unfinished:
+            self._leave_for(self.opened, train=run.has_run)
+        else:
+            self._announce(say("Every run of the sweep is finished. Press v to compare them."))
 
     def _go_back_to_library(self, error: str) -> None:
         self.followed = None

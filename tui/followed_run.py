@@ -39,7 +39,7 @@ class FollowedRun:
         self.session = session
         self.status = session.status()
         # Key hints ask at any moment, when the folder may be gone.
-        self.has_rewards = bool(session.settings.reward_names)
+        self.has_rewards = session.settings.method.takes_rewards
         self.progress = Progress("")
         self.unfinished: list[Group] = []
         self.peak_memory_bytes = 0

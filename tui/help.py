@@ -26,6 +26,7 @@ _SECTIONS = {
     },
     "The screen": {
         "p": "Presets and sessions. Enter sets one up or resumes it; o only looks.",
+        "m  v": "Mark sessions in that list; compare them, or the runs of a sweep.",
         "c": "The next curves. A vertical line marks an edit.",
         "tab  z": "Move to the next pane; let it fill the screen, or put it back.",
         "ctrl+t": "English or Chinese.",
@@ -50,6 +51,7 @@ COMMANDS = {
     "settings": ("Edit settings", "Change the learning rate, temperature and more."),
     "checkpoint": ("Save a checkpoint", "Of the last whole step."),
     "library": ("Presets and sessions", "Show or hide the list."),
+    "compare": ("Compare", "Set a sweep's runs, or the marked sessions, side by side."),
     "next_curves": ("Next curves", "Page through the curves."),
     "zoom": ("Zoom", "Let the pane in focus fill the screen, or put it back."),
     "help": ("Help", "The keys, and how to read the panes."),

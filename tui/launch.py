@@ -4,15 +4,16 @@ import os
 import threading
 
 from engine.errors import TillerError
-from sessions.session import RunState, Session
+from sessions.session import RunState
 from sessions.signals import on_termination
+from sessions.sweep import Run, Sweep
 from tui.app import TillerApp
 
 # Textual never finishes closing a terminal that has gone away.
 _SECONDS_TO_CLOSE_THE_SCREEN = 2.0
 
 
-def launch(session: Session | None, train: bool, is_new: bool, language: str | None = None) -> str:
+def launch(session: Run | None, train: bool, is_new: bool, language: str | None = None) -> str:
     """What to tell the user once the screen is gone."""
     app = TillerApp(session, train, is_new, language)
     ended = threading.Event()
@@ -41,6 +42,10 @@ def launch(session: Session | None, train: bool, is_new: bool, language: str | N
         return ""
     if run.load_error:
         raise run.load_error
+    if isinstance(sweep := app.opened, Sweep):
+        if sweep.unfinished:
+            return f"{sweep.name} is saved. Go on with: tiller resume {sweep.name}"
+        return f"{sweep.name} is finished. See it with: tiller compare {sweep.name}"
     name, step = run.session.name, run.session.steps_done
     if run.session.status().state is RunState.FINISHED:
         return f"{name} is finished at step {step}. Take it away with: tiller export {name} --to DIR"

@@ -1,4 +1,4 @@
-"""The main screen: where the four panes go, and which of them have room."""
+"""The main screen: where the panes go, and which of them have room."""
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
@@ -6,6 +6,7 @@ from textual.screen import Screen
 
 from tui.buckets.pane import BucketsPane
 from tui.curves.pane import CurvesPane
+from tui.episodes.pane import ActionsPane
 from tui.followed_run import FollowedRun
 from tui.language import KeyHints
 from tui.library.pane import LibraryPane
@@ -27,6 +28,7 @@ class Workbench(Screen[None]):
         self.status_line, self.message_line = StatusLine(), MessageLine()
         self.library, self.preview = LibraryPane(), Preview(classes="pane")
         self.rollouts, self.buckets, self.curves = RolloutsPane(), BucketsPane(), CurvesPane()
+        self.actions = ActionsPane()
 
     def compose(self) -> ComposeResult:
         yield self.status_line
@@ -37,6 +39,7 @@ class Workbench(Screen[None]):
                 yield self.rollouts
                 with Horizontal(id="figures"):
                     yield self.buckets
+                    yield self.actions
                     yield self.curves
         with Vertical(id="bottom"):
             yield self.message_line
@@ -51,7 +54,7 @@ class Workbench(Screen[None]):
             self.library.reload()
 
     def show(self, run: FollowedRun | None) -> None:
-        for part in (self.status_line, self.message_line, self.rollouts, self.buckets, self.curves):
+        for part in (self.status_line, self.message_line, self.rollouts, self.buckets, self.actions, self.curves):
             part.show(run)
         cursor = self.rollouts.cursor
         self.set_class(bool(cursor and any(group.images for group in cursor.groups)), "pictured")

@@ -40,17 +40,24 @@ def load(path: Path) -> ModuleType:
     return module
 
 
-def find(module: ModuleType, name: str) -> Callable[..., Any]:
+def find(module: ModuleType, name: str, takes: str) -> Callable[..., Any]:
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise Unusable(f"the file defines no function '{name}' (it has: {', '.join(own) or 'none'})")
-    if not takes_batch(function):
-        try:
-            inspect.signature(function).bind("response", "ground_truth")
-        except TypeError:
-            raise Unusable("it must take (response, ground_truth) or (prompts, completions, **columns)") from None
+    if takes == "transitions" and not (accepts(function, 3) or accepts(function, 4)):
+        raise Unusable("it must take (observation, action, reward), and may take next_observation after them")
+    if takes == "completions" and not (takes_batch(function) or accepts(function, 2)):
+        raise Unusable("it must take (response, ground_truth) or (prompts, completions, **columns)")
     return function
+
+
+def accepts(function: Callable[..., Any], arguments: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
 
 
 def takes_batch(function: Callable[..., Any]) -> bool:
@@ -87,7 +94,7 @@ def awaited(result: Any) -> Any:
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
-def as_score(value: Any, completion: str) -> float | None:
+def as_score(value: Any, completion: object) -> float | None:
     if value is None:
         return None
     try:
@@ -101,6 +108,11 @@ def as_score(value: Any, completion: str) -> float | None:
 
 def scores(function: Callable[..., Any], request: Request) -> Iterator[list[float | None]]:
     """The scores of each call. Each is sent as it comes, since the time limit is for one call."""
+    if "transitions" in request:  # There are hundreds, and quick, so they share one time limit.
+        wants_next = "next_observation" in inspect.signature(function).parameters or not accepts(function, 3)
+        columns = list(request["transitions"].values())[: 3 + wants_next]
+        yield [as_score(awaited(function(*row)), row[:3]) for row in zip(*columns, strict=True)]
+        return
     completions = request["completions"]
     if not takes_batch(function):
         for completion, answer in zip(completions, request["answers"], strict=True):
@@ -155,8 +167,8 @@ def serve(path: Path, requests: int, replies: int) -> None:
             try:
                 seed(request["seed"])
                 module = module or load(path)
-                function = find(module, request["function"])
-                for batch in scores(function, request) if "completions" in request else [[]]:
+                function = find(module, request["function"], request["takes"])
+                for batch in scores(function, request) if request["takes"] in request else [[]]:
                     print(json.dumps({"scores": batch}), file=writer)
             except BaseException as error:
                 print(json.dumps({"error": describe(error, path.parent)}), file=writer)

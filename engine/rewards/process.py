@@ -26,7 +26,8 @@ _POLL_SECONDS = 0.05
 class RewardProcess:
     """Any failure ends the process, since its state is then unknown. Check `alive` before reusing one."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, takes: str = "completions") -> None:
+        self._takes = takes
         self._resources = contextlib.ExitStack()
         self._output = self._resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
         child_requests, requests = os.pipe()
@@ -71,7 +72,9 @@ class RewardProcess:
         self, reward: RewardSettings, request: dict[str, Any], seconds: float, control: Control
     ) -> list[float | None]:
         try:
-            unsent = memoryview(json.dumps(request | {"function": reward.callee}).encode() + b"\n")
+            unsent = memoryview(
+                json.dumps(request | {"function": reward.callee, "takes": self._takes}).encode() + b"\n"
+            )
             with contextlib.suppress(BrokenPipeError):  # Waiting for the reply then says how it died.
                 while unsent:
                     unsent = unsent[self._requests.write(unsent) :]

@@ -19,6 +19,9 @@ from engine.trainer import Control
 
 
 class Scorer:
+    # What its reward functions are given.
+    takes = "completions"
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._processes: dict[str, RewardProcess] = {}
@@ -32,7 +35,7 @@ class Scorer:
         """Import the reward files now, so that a broken one shows before anything slow begins."""
         for reward in self._settings.rewards:
             if reward.file:
-                with _blaming(reward):
+                with blaming(reward):
                     self._process(reward, reward.file, control).load(reward, control)
 
     def score(self, groups: list[Group], control: Control) -> list[Group]:
@@ -40,7 +43,7 @@ class Scorer:
         names, method = self._settings.reward_names, self._settings.method
         by_reward = []
         for reward in self._settings.rewards:
-            with _blaming(reward):
+            with blaming(reward):
                 by_reward.append(self._scores(reward, groups, control))
         if self._settings.reward_model:
             # The trainer has put that score in already, so stored groups can be rescored with no model.
@@ -82,9 +85,12 @@ class Scorer:
             raise RewardError(f"The weighted sum of the scores {scores} is not finite. Scale them down.")
         return total
 
+    def _seed(self, step: int, group: int) -> int:
+        return derive_seed(self._settings.seed, "reward", step, group)
+
     def _process(self, reward: RewardSettings, file: str, control: Control) -> RewardProcess:
         if file not in self._processes or not self._processes[file].alive:
-            self._processes[file] = RewardProcess(Path(file))
+            self._processes[file] = RewardProcess(Path(file), self.takes)
             self._processes[file].load(reward, control)
         return self._processes[file]
 
@@ -94,7 +100,7 @@ class Scorer:
             function = built_in(reward)
             return [function(rollout.completion, group.answer) for group, rollout in pairs]
         request = {
-            "seed": derive_seed(self._settings.seed, "reward", groups[0].step, groups[0].group),
+            "seed": self._seed(groups[0].step, groups[0].group),
             "step": groups[0].step,
             "steps": self._settings.train.steps,
             "prompts": [group.prompt for group, _ in pairs],
@@ -107,7 +113,7 @@ class Scorer:
 
 
 @contextmanager
-def _blaming(reward: RewardSettings) -> Iterator[None]:
+def blaming(reward: RewardSettings) -> Iterator[None]:
     try:
         yield
     except (RewardError, ValueError, TypeError, TimeoutError) as error:

@@ -21,11 +21,19 @@ class Table(BaseModel):
 
 
 def setting(
-    default: Any, label: str, label_zh: str, help: str, usual: tuple[float, float] | None = None, **limits: Any
+    default: Any,
+    label: str,
+    label_zh: str,
+    help: str,
+    usual: tuple[float, float] | None = None,
+    change: Change | None = None,
+    **limits: Any,
 ) -> Any:
     """A field with its English and Chinese labels. A `default` of `...` makes it required.
 
-    `limits` refuse what has no meaning. `usual` is a range that is only suggested.
+    `limits` refuse what has no meaning. `usual` is a range that is only suggested. `change` is given where it is not
+    that of the field's table.
     """
     extra: dict[str, Any] = {"label_zh": label_zh} | ({"usual": list(usual)} if usual else {})
+    extra |= {} if change is None else {"change": change}
     return Field(default, title=label, description=help, json_schema_extra=extra, **limits)

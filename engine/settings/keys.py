@@ -9,10 +9,11 @@ from pydantic.fields import FieldInfo
 
 from engine.errors import InputError, nearest
 from engine.settings.declaration import Change, Table
-from engine.settings.method_bases import RewardedMethod
 from engine.settings.methods import ALL_METHODS, GroupMethod
+from engine.settings.ranges import extra
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
+    MODEL_TABLES,
     Columns,
     CurriculumSettings,
     DataSettings,
@@ -21,6 +22,8 @@ from engine.settings.tables import (
     Name,
     Settings,
     TrainSettings,
+    dotted,
+    method_of,
 )
 
 Document = dict[str, Any]
@@ -70,6 +73,8 @@ for _table, _declared in TABLES.items():
 def change_needed(key: str) -> Change:
     if key == "method.name" or key.removesuffix("_type") in OTHER_MODELS:
         return Change.FORK
+    if key in FIELDS and (own := extra(FIELDS[key], "change")) is not None:
+        return Change(own)
     table = key.split(".")[0]
     return TABLES.get("rewards.NAME" if table == "rewards" else table, Settings).change
 
@@ -135,6 +140,10 @@ def with_changes(document: Document, changes: Changes) -> Document:
         if path == ["rewards"] and value is None:
             changed["rewards"].remove(_reward(changed, name, changes))
             continue
+        if path[:1] == ["sweep"] and isinstance(changed.get("sweep", {}), dict):
+            varied = dotted(changed.get("sweep", {})) | {key.removeprefix("sweep."): value}
+            changed["sweep"] = {swept: values for swept, values in varied.items() if values is not None}
+            continue
         table: Any = changed
         if path[:1] == ["rewards"]:
             if len(path) != 2:
@@ -170,17 +179,19 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
 
 def _leave_method(document: Document, next_name: str) -> None:
     """Drop what another method has no use for, and the defaults that a resolved session spells out."""
-    method = document.get("method")
-    old = ALL_METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
-    if old is None or not isinstance(method, dict):
+    if (old := method_of(document)) is None:
         return
-    new = ALL_METHODS.get(next_name, old)
+    method, new = document["method"], ALL_METHODS.get(next_name, old)
+    if not old.shares_checkpoints_with(new):
+        for table in (*MODEL_TABLES, "train", "rewards"):
+            document.pop(table, None)
+        method.clear()
     # Outside the group methods, each `beta` is a different quantity.
     keeps_beta = new is old or (issubclass(old, GroupMethod) and issubclass(new, GroupMethod))
     for name, field in old.model_fields.items():
         is_foreign = name not in new.model_fields or (name == "beta" and not keeps_beta)
         if name in method and (is_foreign or method[name] == field.default):
             del method[name]
-    if issubclass(old, RewardedMethod) and not issubclass(new, RewardedMethod):
+    if old.takes_rewards and not new.takes_rewards:
         document.pop("rewards", None)
         document.pop("curriculum", None)

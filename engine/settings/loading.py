@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,23 @@ from pydantic_core import ErrorDetails
 
 from engine.data import addition
 from engine.errors import InputError, nearest
+from engine.settings.experiments import RANDOM_RULE
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, nearest_key, with_changes
 from engine.settings.methods import ALL_METHODS
-from engine.settings.tables import FORMAT, Settings
+from engine.settings.tables import FORMAT, Settings, dotted
 from engine.text_files import read_text
 
 BUNDLED_PREFIX = "bundled:"
-_PATH_KEY = re.compile(r"model\.adapter|rewards\.[^.]+\.file")
+_PATH_KEY = re.compile(r"model\.adapter|method\.weights|rewards\.[^.]+\.file")
+_NOT_PATHS = (("data.source", addition.NAME), ("method.weights", RANDOM_RULE))
 _PATH_OR_ID_KEYS = ("model.name", "data.source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
 
 
 def load_settings(path: Path, changes: Changes | None = None) -> Settings:
     """The file's settings with `changes` on top, and every path made absolute."""
-    document = with_changes(read_document(path), anchor_changes(changes or {}, path.parent))
+    document, changes = read_document(path), anchor_changes(changes or {}, path.parent)
+    document = _with_a_first_arm(with_changes(document, _unswept(document, changes) | changes))
     _adopt_adapter_shape(document, path.parent)
     return anchor(validate(document, str(path)), path.parent)
 
@@ -59,10 +63,13 @@ def anchor(settings: Settings, folder: Path) -> Settings:
         "model.name": settings.model.name,
         "model.adapter": settings.model.adapter,
         "data.source": settings.data.source,
+        "method.weights": getattr(settings.method, "weights", None),
         **other_models(settings),
         **{f"rewards.{reward.name}.file": reward.file for reward in settings.rewards},
     }
-    return changed(settings, {key: _anchored(key, value, folder) for key, value in paths.items() if value})
+    named: Changes = {key: value for key, value in paths.items() if value}
+    named |= {f"sweep.{key}": values for key, values in (settings.sweep or {}).items()}
+    return changed(settings, {key: _each_path(key, value, lambda _: folder) for key, value in named.items()})
 
 
 def other_models(settings: Settings) -> dict[str, str]:
@@ -73,13 +80,36 @@ def other_models(settings: Settings) -> dict[str, str]:
 def anchor_changes(changes: Changes, fallback: Path) -> Changes:
     """A path typed on the command line starts at the working directory, unless only `fallback` has it."""
 
-    def anchored(key: str, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        only_in_fallback = _exists(fallback / value) and not _exists(Path(value))
-        return _anchored(key, value, fallback if only_in_fallback else Path.cwd())
+    def start_of(value: str) -> Path:
+        return fallback if _exists(fallback / value) and not _exists(Path(value)) else Path.cwd()
 
-    return {key: anchored(key, value) for key, value in changes.items()}
+    return {key: _each_path(key, value, start_of) for key, value in changes.items()}
+
+
+def _each_path(key: str, value: Any, start_of: Callable[[str], Path]) -> Any:
+    if key == "sweep" and isinstance(value, dict):
+        return {swept: _each_path(f"sweep.{swept}", values, start_of) for swept, values in dotted(value).items()}
+    if key.startswith("sweep.") and isinstance(value, list):
+        return [_each_path(key.removeprefix("sweep."), each, start_of) for each in value]
+    return _anchored(key, value, start_of(value)) if isinstance(value, str) else value
+
+
+def _swept(document: Document) -> dict[str, Any]:
+    return dotted(document["sweep"]) if isinstance(document.get("sweep"), dict) else {}
+
+
+def _unswept(document: Document, changes: Changes) -> Changes:
+    """A setting that is given one value is no longer varied."""
+    return {f"sweep.{key}": None for key in _swept(document) if key in changes}
+
+
+def _with_a_first_arm(document: Document) -> Document:
+    """A setting that is required may be given in the sweep alone."""
+    given, varied = dotted(document), _swept(document)
+    lacking = [key for key in varied if key in FIELDS and FIELDS[key].is_required() and key not in given]
+    return with_changes(
+        document, {key: varied[key][0] for key in lacking if varied[key] and isinstance(varied[key], list)}
+    )
 
 
 def _exists(path: Path) -> bool:
@@ -90,7 +120,7 @@ def _exists(path: Path) -> bool:
 
 
 def _anchored(key: str, value: str, folder: Path) -> str:
-    if value.startswith((BUNDLED_PREFIX, "/")) or (key, value) == ("data.source", addition.NAME):
+    if value.startswith((BUNDLED_PREFIX, "/")) or (key, value) in _NOT_PATHS:
         return value
     is_path = _PATH_KEY.fullmatch(key) or (
         key in _PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))

@@ -65,12 +65,31 @@ def ref_model() -> Any:
 
 
 class MethodSettings(Table):
+    # Without one there is no `[model]`, `[lora]`, `[data]` or `[curriculum]`.
+    takes_model: ClassVar[bool] = True
+    takes_rewards: ClassVar[bool] = False
+    # The `[train]` settings that it reads, if not all, and where it has defaults of its own.
+    train_keys: ClassVar[tuple[str, ...] | None] = None
+    train_defaults: ClassVar[dict[str, Any]] = {}
+    # The held-out figure by which a checkpoint is the best, and whether more of it is better (1) or worse (-1).
+    merit: ClassVar[tuple[str, int]] = ("loss", -1)
+    # The name of its export, where that is a single file.
+    export_file: ClassVar[str | None] = None
     needs: ClassVar[Need]
     takes_images: ClassVar[bool] = True
     # A scalar head that trains with the model, by the name that it has in checkpoints and exports.
     head: ClassVar[str | None] = None
 
     name: str = setting(..., "Method", "方法", "What the model is trained on, and with which loss.")
+
+    @property
+    def subject(self) -> str:
+        """What it trains on, if it has no model."""
+        return ""
+
+    @classmethod
+    def shares_checkpoints_with(cls, other: type["MethodSettings"]) -> bool:
+        return cls is other or (cls.takes_model and other.takes_model)
 
 
 class WeightedMethod(MethodSettings):
@@ -91,6 +110,8 @@ class RewardedMethod(WeightedMethod):
     """It samples completions, and learns from their rewards."""
 
     needs = Need.PROMPTS
+    takes_rewards = True
+    merit = ("reward", 1)
 
     temperature: float
     num_generations: int

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from engine.settings.alignment_methods import Cpo, Dpo, Gkd, Kto, Orpo, Ppo, Reward, Sft, Simpo
+from engine.settings.experiments import Disco, GspoLab
 from engine.settings.group_methods import Dapo, DrGrpo, GroupMethod, Grpo, Gspo
 from engine.settings.method_bases import MethodSettings
 
@@ -15,8 +16,9 @@ ALL_METHODS: dict[str, type[MethodSettings]] = {
     **METHODS,
     **{"sft": Sft, "dpo": Dpo, "cpo": Cpo, "simpo": Simpo, "orpo": Orpo},
     **{"kto": Kto, "gkd": Gkd, "ppo": Ppo, "reward": Reward},
+    **{"disco": Disco, "gspo_lab": GspoLab},
 }
 Method = Annotated[
-    Grpo | Gspo | Dapo | DrGrpo | Sft | Dpo | Cpo | Simpo | Orpo | Kto | Gkd | Ppo | Reward,
+    Grpo | Gspo | Dapo | DrGrpo | Sft | Dpo | Cpo | Simpo | Orpo | Kto | Gkd | Ppo | Reward | Disco | GspoLab,
     Field(discriminator="name"),
 ]

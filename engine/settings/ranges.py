@@ -29,7 +29,7 @@ def bounds(field: FieldInfo) -> str:
 
 
 def extra(field: FieldInfo, name: str) -> Any:
-    """What `setting` adds to a field: `label_zh`, and perhaps `usual`."""
+    """What `setting` adds to a field: `label_zh`, and perhaps `usual` and `change`."""
     return field.json_schema_extra.get(name) if isinstance(field.json_schema_extra, dict) else None
 
 

@@ -7,6 +7,7 @@ from pydantic.fields import FieldInfo
 
 from engine.settings.declaration import Change
 from engine.settings.keys import FIELDS, TABLES, change_needed, method_fields
+from engine.settings.method_bases import MethodSettings
 from engine.settings.methods import ALL_METHODS, METHODS
 from engine.settings.ranges import describe_values
 
@@ -15,6 +16,7 @@ _INTRODUCTION = """# Settings
 <!-- Written by `python -m engine.settings.reference > docs/settings.md`. Edit the declarations, not this page. -->
 
 A run needs `model.name`, `data.source`, `method.name` and, if its method samples completions to score, a reward.
+`disco` and `gspo_lab` need only the method's name.
 Relative paths start at the TOML's folder. The last column says what it takes to change a setting once a run has begun:
 an edit (`s` in the app, or `resume --set`), a fork, or a new run. Without a `[curriculum]` table there is no bandit.
 """
@@ -35,7 +37,14 @@ def reference_page() -> str:
             fields = {key: field for key, field in method_fields(family[0]).items() if key != "method.name"}
             lines.append(f"### {', '.join(f'`{name}`' for name in family)}\n")
             lines += _table(fields, family[1:]) if fields else ["It has no settings of its own.\n"]
+            lines += _train_note(ALL_METHODS[family[0]])
     return "\n".join(lines)
+
+
+def _train_note(method: type[MethodSettings]) -> list[str]:
+    own = method.train_defaults
+    keys = [f"`{key}`" + (f" (default {_spelled(own[key])})" if key in own else "") for key in method.train_keys or ()]
+    return [f"Of `[train]` it reads only {', '.join(keys)}.\n"] if keys else []
 
 
 def _table(fields: dict[str, FieldInfo], related_methods: list[str]) -> list[str]:

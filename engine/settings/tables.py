@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from engine.settings.declaration import Change, Table, setting
-from engine.settings.method_bases import REWARD_MODEL, RewardedMethod, model_type
-from engine.settings.methods import Method
+from engine.settings.experiments import Disco
+from engine.settings.method_bases import REWARD_MODEL, MethodSettings, RewardedMethod, model_type
+from engine.settings.methods import ALL_METHODS, Method
 from engine.settings.rewards import RewardSettings
 
 FORMAT = 1
+MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 # Buckets and columns may be named by a number, which TOML and `--set` read as one.
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
@@ -120,7 +122,7 @@ class DataSettings(Table):
 
 
 class TrainSettings(Table):
-    learning_rate: float = setting(1e-5, "Learning rate", "学习率", "AdamW's peak rate.", ge=0)
+    learning_rate: float = setting(1e-5, "Learning rate", "学习率", "The optimiser's peak rate.", ge=0)
     steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", ge=1)
     batch_size: int = setting(4, "Batch size", "批大小", "Prompts or rows per step.", ge=1)
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
@@ -153,12 +155,15 @@ class TrainSettings(Table):
         ge=0,
     )
     eval_every: int = setting(50, "Evaluate every", "评估间隔", "Steps between evaluations. 0 turns them off.", ge=0)
+    pause_every: int = setting(
+        0, "Pause every", "暂停间隔", "Steps between pauses, in the app. At 0, and headless, there are none.", ge=0
+    )
     eval_samples: int = setting(1, "Evaluation samples", "评估采样数", "Completions per held-out row.", ge=1)
     eval_temperature: float | None = setting(
         None,
         "Evaluation temperature",
         "评估温度",
-        "0 is greedy. Unset, it follows `method.temperature`.",
+        "0 is greedy. Unset, it is that of training.",
         ge=0,
     )
 
@@ -205,18 +210,60 @@ class Settings(Table):
     train: TrainSettings = TrainSettings()
     curriculum: CurriculumSettings | None = None
     rewards: list[RewardSettings] = Field(default=[])
+    sweep: dict[str, Any] | None = setting(
+        None,
+        "Sweep",
+        "参数扫描",
+        "A run for each combination of these values: `{ seed = [0, 1], train.learning_rate = [1e-5, 1e-4] }`.",
+        change=Change.NEW_RUN,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_the_method(cls, written: Any) -> Any:
+        """A method with no model gets blank tables for it, which are never written out."""
+        method = method_of(written)
+        if method is None or method.takes_model:
+            return written
+        train = written.get("train", {})
+        unused = [table for table in MODEL_TABLES if written.get(table)]
+        if isinstance(train, dict):
+            unread = TrainSettings.model_fields.keys() - set(method.train_keys or TrainSettings.model_fields)
+            unused, train = unused + [f"train.{key}" for key in train if key in unread], method.train_defaults | train
+        if unused:
+            raise ValueError(f"{unused[0]}: {written['method']['name']} has no use for this. Remove it")
+        blanks = {"model": ModelSettings.model_construct(name=""), "data": DataSettings.model_construct(source="")}
+        return {key: value for key, value in written.items() if key not in MODEL_TABLES} | blanks | {"train": train}
+
+    @field_validator("sweep")
+    @classmethod
+    def _check_sweep(cls, written: dict[str, Any] | None) -> dict[str, Any] | None:
+        varied = dotted(written or {})
+        for key, values in varied.items():
+            if key.partition(".")[0] in ("sweep", "format"):
+                raise ValueError(f"{key} cannot be varied")
+            if not isinstance(values, list) or not values:
+                raise ValueError(f"{key} needs a list of the values to try, not {values!r}")
+            if len(set(map(repr, values))) < len(values):
+                raise ValueError(f"{key} has a value twice")
+        return varied or None
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         names = self.reward_names
-        if not isinstance(self.method, RewardedMethod):
+        if not self.method.takes_rewards:
             if self.curriculum and self.curriculum.mode == "learnability":
                 raise ValueError(
                     f"curriculum.mode: {self.method.name} has no rewards to measure learnability by. "
                     "Use uniform or target-only"
                 )
             return self
-        if not names:
+        if isinstance(self.method, Disco) and (built_in := [each.name for each in self.rewards if not each.file]):
+            raise ValueError(
+                f"rewards.{built_in[0]}: the built-ins score text. Set `file` to a Python file with a function of "
+                "(observation, action, reward)"
+            )
+        if not names and self.method.takes_model:
             raise ValueError(
                 f'rewards: {self.method.name} needs one. Add [[rewards]] with name = "exact_match", '
                 "or set method.reward_model"
@@ -234,15 +281,37 @@ class Settings(Table):
     @property
     def reward_weights(self) -> list[tuple[str, float]]:
         """Of everything that scores a completion. None does under a method that samples no rewards."""
-        if not isinstance(self.method, RewardedMethod):
-            return []
-        of_model = [(REWARD_MODEL, self.method.reward_model_weight)] if self.reward_model else []
-        return [(reward.name, reward.weight) for reward in self.rewards] + of_model
+        weights = [(reward.name, reward.weight) for reward in self.rewards if self.method.takes_rewards]
+        if isinstance(self.method, RewardedMethod) and self.reward_model:
+            weights.append((REWARD_MODEL, self.method.reward_model_weight))
+        return weights
 
     @property
     def reward_names(self) -> list[str]:
         return [name for name, _ in self.reward_weights]
 
+    @property
+    def subject(self) -> str:
+        """What is trained, or trained in."""
+        return self.method.subject or self.model.name
+
     def to_document(self) -> dict[str, Any]:
-        """As TOML holds it: an unset setting is left out."""
-        return self.model_dump(exclude_none=True)
+        """As TOML holds it: a setting that is unset, or that the method has no use for, is left out."""
+        document = self.model_dump(exclude_none=True, exclude=None if self.method.takes_model else set(MODEL_TABLES))
+        read = self.method.train_keys
+        return document | {"train": {key: each for key, each in document["train"].items() if not read or key in read}}
+
+
+def method_of(document: Any) -> type[MethodSettings] | None:
+    method = document.get("method") if isinstance(document, dict) else None
+    return ALL_METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
+
+
+def dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads `train.steps = …` as a table in a table, and `"train.steps" = …` as one key. Both mean the same."""
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        flat |= (
+            {f"{name}.{key}": each for key, each in dotted(value).items()} if isinstance(value, dict) else {name: value}
+        )
+    return flat

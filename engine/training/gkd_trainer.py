@@ -12,12 +12,12 @@ from engine.events import Progress
 from engine.models.frozen import load_frozen
 from engine.objectives.distillation import gkd_loss
 from engine.randomness import Key, stream
-from engine.records import Figures, Group, Rollout
+from engine.records import Figures, Group, Rollout, finite
 from engine.settings import Settings
 from engine.settings.alignment_methods import Gkd
 from engine.trainer import Control
 from engine.training.generation import Task, generate, prepare_task, sampled_weights
-from engine.training.gradients import Arrays, Measured, finite
+from engine.training.gradients import Arrays, Measured
 from engine.training.response_trainer import Batch, Objective, ResponseTrainer
 from engine.training.responses import Row, Target
 

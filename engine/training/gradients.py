@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 
 from engine.events import Notice, Progress
 from engine.models.policy import Policy, Weights
-from engine.records import Figures
+from engine.records import Figures, finite
 from engine.settings import TrainSettings
 from engine.trainer import Control
 from engine.training.optimizer import Optimizer
@@ -54,8 +54,3 @@ def descend(
     if norm is None:
         control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
     return {"loss": finite(loss), "grad_norm": norm}
-
-
-def finite(value: float) -> float | None:
-    """JSON has no NaN."""
-    return value if math.isfinite(value) else None

@@ -17,7 +17,8 @@ from engine.randomness import Key
 from engine.records import Figures, Group, StepResult
 from engine.settings import Settings
 from engine.trainer import Control, State
-from engine.training.optimizer import Optimizer, learning_rate
+from engine.training.optimizer import Optimizer
+from engine.training.schedule import learning_rate
 
 Prepared = TypeVar("Prepared")
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
@@ -66,6 +67,12 @@ class LanguageTrainer(ABC):
 
     def export(self, folder: Path) -> Figures:
         return export_policy(self.policy, folder)
+
+    @staticmethod
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+        policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
+        Optimizer(policy).restore(state.arrays)
+        return export_policy(policy, folder)
 
     def close(self) -> None:
         mx.clear_cache()

@@ -8,11 +8,11 @@ import numpy as np
 
 from engine.events import GroupsUpdated, Progress
 from engine.objectives.ppo import Floats, generalised_advantages, ppo_loss, token_rewards, whitened
-from engine.records import Figures, Group, Rollout
+from engine.records import Figures, Group, Rollout, finite
 from engine.settings.alignment_methods import Ppo
 from engine.trainer import Control
 from engine.training.generation import Task, sampled_weights
-from engine.training.gradients import Measured, accumulate, descend, finite
+from engine.training.gradients import Measured, accumulate, descend
 from engine.training.micro_batches import MicroBatch, plan_micro_batches
 from engine.training.reference import Reference
 from engine.training.rewarded_trainer import RewardedTrainer

@@ -13,11 +13,11 @@ from engine.data.examples import Examples
 from engine.events import GroupsUpdated, Progress
 from engine.objectives.likelihood import Likelihood
 from engine.randomness import Key
-from engine.records import Figures, Group, StepResult
+from engine.records import Figures, Group, StepResult, finite
 from engine.settings.method_bases import WeightedMethod
 from engine.trainer import Control
 from engine.training.generation import show_images
-from engine.training.gradients import Arrays, Measured, accumulate, descend, finite
+from engine.training.gradients import Arrays, Measured, accumulate, descend
 from engine.training.language_trainer import LanguageTrainer
 from engine.training.micro_batches import MicroBatch, plan_micro_batches
 from engine.training.responses import Row, Target, prepare_row

@@ -7,11 +7,11 @@ import mlx.core as mx
 from engine.events import Progress
 from engine.models.policy import Policy, Weights
 from engine.objectives.group import StepSize, group_loss, kl_estimate
-from engine.records import Figures, Group, Rollout
+from engine.records import Figures, Group, Rollout, finite
 from engine.settings import GroupMethod, Settings
 from engine.trainer import Control
 from engine.training.generation import sampled_weights
-from engine.training.gradients import Measured, accumulate, descend, finite
+from engine.training.gradients import Measured, accumulate, descend
 from engine.training.micro_batches import MicroBatch, plan_micro_batches
 from engine.training.optimizer import Optimizer
 

@@ -13,7 +13,7 @@ from engine.settings.methods import ALL_METHODS
 from presets import all_presets, find_toml
 from sessions.home import find_session
 from sessions.own_presets import own_preset_path
-from tests.alignment_builders import PAIRS, write_teacher
+from tests.alignment_builders import NAMES, PAIRS, write_teacher
 from tests.builders import write_rows
 from tests.tui.driving import User, screen_text, using
 from tests.tui.test_snapshots import pressing
@@ -186,7 +186,7 @@ async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
 @pytest.mark.parametrize("method", ALL_METHODS)
 def test_the_form_of_each_method(snap_compare, hub_cache, method, language):
     names = list(ALL_METHODS)
-    preset, turns = (method, 0) if method in {each.name for each in all_presets()} else ("gsm8k", names.index(method))
+    preset, turns = (method, 0) if method in NAMES else ("gsm8k", names.index(method))
 
     async def run_before(pilot):
         await User(pilot).sees("addition")

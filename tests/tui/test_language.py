@@ -8,16 +8,19 @@ import tui
 from engine.events import STEP_PHASES
 from engine.settings.keys import FIELDS, method_fields
 from engine.settings.methods import ALL_METHODS
+from sessions.comparison import HELD_OUT, TRAINING, USAGE
 from sessions.session import RunState
 from tests.builders import bare_settings
 from tests.tui.driving import screen_text, using
 from tui import help as help_screen
 from tui import status_lines
 from tui.curves import plot, series
+from tui.episodes.pane import LOSS_TERMS
 from tui.form import rows
 from tui.form.draft import Draft
 from tui.language import chinese, language_of_locale
 from tui.rollouts import contents, diff, inspector
+from tui.rollouts.layouts import LAYOUTS
 
 
 def written_in_the_code():
@@ -42,6 +45,9 @@ def all_english():
         *help_screen._SECTIONS,
         *Draft(bare_settings()).sections(),
         *(*RunState, *STEP_PHASES, *contents.STANDINGS),
+        *(layout.title for layout in LAYOUTS.values()),
+        *LOSS_TERMS.values(),
+        *(TRAINING, HELD_OUT, USAGE, "seeds", "steps done", "sweep", "reward code"),
     ]
 
 
@@ -85,7 +91,7 @@ async def test_a_key_changes_every_pane_and_keeps_what_was_typed(session):
         await user.press("ctrl+t")
         await user.sees("预设", "采样", "分桶", "曲线", "退出")
         await user.press("s", *"7e-4")
-        await user.sees("学习率", "AdamW 的峰值学习率", "需分叉")
+        await user.sees("学习率", "优化器的峰值学习率", "需分叉")
         await user.press("ctrl+t")
         await user.sees("Learning rate", "7e-4", "save preset")
         assert not re.search("[\u4e00-\u9fff]", screen_text(user.app))

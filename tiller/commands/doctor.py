@@ -13,7 +13,7 @@ import psutil
 import typer
 
 from engine.blas import INSTALL_HINT, load_openblas
-from presets.catalogue import home
+from engine.home import home
 from tiller.commands.options import AsJson
 
 _PACKAGES = ("mlx-tiller", "mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "textual")

@@ -26,7 +26,7 @@ def list_sessions(as_json: AsJson = False) -> None:
         table = [
             [row["name"], row["state"], f"{row['step']}/{row['steps']}", row["method"], row["reason"]] for row in rows
         ]
-        _print_table([["NAME", "STATE", "STEP", "METHOD", "WHY"], *table])
+        print_table([["NAME", "STATE", "STEP", "METHOD", "WHY"], *table])
     else:
         print("There are no sessions yet. Start one with `tiller run addition`.")
 
@@ -37,7 +37,7 @@ def list_presets(as_json: AsJson = False) -> None:
         for preset in all_presets():
             print(json.dumps({"name": preset.name, "description": preset.description, "path": str(preset.path)}))
     else:
-        _print_table([[preset.name, preset.summary] for preset in all_presets()])
+        print_table([[preset.name, preset.summary] for preset in all_presets()])
 
 
 def metrics(name: Run, as_json: AsJson = False) -> None:
@@ -116,7 +116,7 @@ def _session_row(session: Session) -> dict[str, Any]:
         }
 
 
-def _print_table(rows: list[list[str]]) -> None:
+def print_table(rows: list[list[str]]) -> None:
     rows = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

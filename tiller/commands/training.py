@@ -10,16 +10,18 @@ from engine.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes, load_settings
 from presets import find_toml
-from sessions.editing import reopen
-from sessions.fork import fork_session
-from sessions.home import find_session, remember, unused_folder
+from sessions.editing import check_edit, check_not_varied, reopen
+from sessions.fork import fork_session, fork_sweep
+from sessions.home import find_run, remember, unused_folder
 from sessions.outside_edits import changed_originals
 from sessions.revisions import Edit
 from sessions.session import RunState, Session
+from sessions.starting import create_run, discard_unstarted_run
+from sessions.sweep import Sweep, sessions_of
 from sessions.wording import printable
-from sessions.writer import Writer, create_session, discard_if_unstarted
+from sessions.writer import Writer
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, Run
-from tiller.headless import Printer, train_headless
+from tiller.headless import Printer, sweep_headless, train_headless
 
 Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
 
@@ -31,14 +33,14 @@ def run(
     headless: Headless = False,
     language: Language = None,
 ) -> None:
-    """Start a session from a preset or a TOML file."""
+    """Start a session, or a sweep of them, from a preset or a TOML file."""
     toml = find_toml(source)
     settings = load_settings(toml, parse_assignments(assignments or []))
-    session = create_session(settings, folder or unused_folder(toml.stem))
+    made = create_run(settings, folder or unused_folder(toml.stem))
     try:
-        _train(session, headless, language, is_new=True)
+        _train(made, headless, language, is_new=True)
     except InputError:
-        discard_if_unstarted(session)
+        discard_unstarted_run(made)
         raise
 
 
@@ -51,39 +53,47 @@ def resume(
     ] = False,
     language: Language = None,
 ) -> None:
-    """Continue a session exactly where it stopped."""
-    session, printer = find_session(name), Printer(sys.stdout)
-    edit = Edit(anchor_changes(parse_assignments(assignments or []), session.folder))
-    if reload_rewards:
-        edit = changed_originals(session).edit | edit
-    with Writer(session) as writer:
-        if checked := reopen(writer, edit, printer):
-            printer.say(checked.summary)
-    if session.status().state is RunState.FINISHED:
-        printer.say(f"{session.name} is finished at step {session.steps_done}. To go on, raise train.steps with --set.")
+    """Continue a session or a sweep exactly where it stopped."""
+    found, printer = find_run(name), Printer(sys.stdout)
+    changes, sessions = anchor_changes(parse_assignments(assignments or []), found.folder), sessions_of(found)
+    edits = [(changed_originals(session).edit if reload_rewards else Edit()) | Edit(changes) for session in sessions]
+    if isinstance(found, Sweep):
+        check_not_varied(found, changes)
+        for session, edit in zip(sessions, edits, strict=True):  # So that it applies to all of them, or to none.
+            if edit:
+                check_edit(session, edit, printer)
+    for session, edit in zip(sessions, edits, strict=True):
+        with Writer(session) as writer:
+            if checked := reopen(writer, edit, printer):
+                printer.say(f"{session.name}: " * (session is not found) + checked.summary)
+    if all(session.status().state is RunState.FINISHED for session in sessions):
+        step = max((session.steps_done for session in sessions), default=0)
+        printer.say(f"{found.name} is finished at step {step}. To go on, raise train.steps with --set.")
         return
-    remember(session)
-    _train(session, headless, language)
+    remember(found)
+    _train(found, headless, language)
 
 
 def open_session(name: Run, language: Language = None) -> None:
-    """Look at a session, live or finished, without loading a model."""
-    show_app(find_session(name), train=False, language=language)
+    """Look at a session or a sweep, live or finished, without loading a model."""
+    show_app(find_run(name), train=False, language=language)
 
 
 def fork(name: Run, step: CheckpointStep = None, folder: Folder = None, assignments: Assignments = None) -> None:
-    """Make a new session from an earlier checkpoint, ready to resume."""
-    parent = find_session(name)
+    """Make a new session from an earlier checkpoint, ready to resume. A sweep gives a new sweep."""
+    parent = find_run(name)
     changes = anchor_changes(parse_assignments(assignments or []), parent.folder)
-    folder = folder or unused_folder(f"{parent.name}-fork")
-    child = fork_session(parent, step, folder, changes, Printer(sys.stderr))
-    more = " --set train.steps=N" if child.steps_done >= child.settings.train.steps else ""
-    print(printable(f"Forked {parent.name} at step {child.steps_done}. Go on with: tiller resume {child.folder}{more}"))
+    given = step, folder or unused_folder(f"{parent.name}-fork"), changes, Printer(sys.stderr)
+    child = fork_sweep(parent, *given) if isinstance(parent, Sweep) else fork_session(parent, *given)
+    sessions = sessions_of(child)
+    more = " --set train.steps=N" * all(each.steps_done >= each.settings.train.steps for each in sessions)
+    at = max((each.steps_done for each in sessions), default=0)
+    print(printable(f"Forked {parent.name} at step {at}. Go on with: tiller resume {child.folder}{more}"))
 
 
-def show_app(session: Session | None, train: bool, is_new: bool = False, language: str | None = None) -> None:
-    if session:
-        session.status()  # A session that cannot be read is an error here, not inside the app.
+def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False, language: str | None = None) -> None:
+    if session:  # One that cannot be read is an error here, not inside the app.
+        (session.current if isinstance(session, Sweep) else session).status()
     if not _has_terminal():
         raise InputError(
             "The workbench needs a terminal; over SSH, use `ssh -t`. "
@@ -95,11 +105,13 @@ def show_app(session: Session | None, train: bool, is_new: bool = False, languag
         print(printable(farewell))
 
 
-def _train(session: Session, headless: bool, language: str | None, is_new: bool = False) -> None:
-    if headless or not _has_terminal():
-        train_headless(session)
+def _train(found: Session | Sweep, headless: bool, language: str | None, is_new: bool = False) -> None:
+    if not headless and _has_terminal():
+        show_app(found, train=True, is_new=is_new, language=language)
+    elif isinstance(found, Sweep):
+        sweep_headless(found)
     else:
-        show_app(session, train=True, is_new=is_new, language=language)
+        train_headless(found)
 
 
 def _has_terminal() -> bool:

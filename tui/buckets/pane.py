@@ -16,7 +16,9 @@ _WIDE_HEADING = " pass@1"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-class BucketsPane(VerticalScroll):
+class TablePane(VerticalScroll):
+    """A few lines beside the curves."""
+
     ALLOW_MAXIMIZE = True
 
     def __init__(self) -> None:
@@ -26,22 +28,28 @@ class BucketsPane(VerticalScroll):
     def compose(self) -> ComposeResult:
         yield self._table
 
-    def show(self, run: FollowedRun | None) -> None:
-        metrics = run.last_metrics if run else None
-        # Data with no buckets leaves the room to the curves.
-        self.display = metrics is None or bool(metrics["buckets"])
-        curriculum = run.session.settings.curriculum if run else None
-        if self.border_title != (title := say("Buckets") + (f" · {curriculum.mode}" if curriculum else "")):
+    def set_table(self, title: str, text: Text) -> None:
+        if self.border_title != title:
             self.border_title = title
-        if run and metrics and metrics["buckets"]:
-            passed = run.last_evaluation["pass_at_1"] if run.last_evaluation else {}
-            text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)
-        else:
-            text = Text(say("The bandit's choices."), "dim")
         if text != self._table.content:
             self._table.update(text)
             # An automatic height goes stale when the text changes while the pane is hidden.
             self._table.styles.height = text.plain.count("\n") + 1
+
+
+class BucketsPane(TablePane):
+    def show(self, run: FollowedRun | None) -> None:
+        metrics = run.last_metrics if run else None
+        settings = run.session.settings if run else None
+        # Data with no buckets leaves the room to the curves.
+        self.display = bool(metrics.get("buckets")) if metrics else not settings or settings.method.takes_model
+        if run and metrics and self.display:
+            passed = run.last_evaluation.get("pass_at_1", {}) if run.last_evaluation else {}
+            text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)
+        else:
+            text = Text(say("The bandit's choices."), "dim")
+        mode = f" · {settings.curriculum.mode}" if settings and settings.curriculum else ""
+        self.set_table(say("Buckets") + mode, text)
 
 
 def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:
@@ -55,11 +63,11 @@ def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:
     for name, bucket in buckets.items():
         figures = f"{bucket['groups'] / max(1, sum(counts)):5.0%}{bucket['score']:6.2f}{bucket['probability']:6.0%}"
         figures += f"{number(bucket['success']):>6}" + (f"{number(passed.get(name)):>7}" if is_wide else "")
-        bar = _bar(bucket["groups"] / max(1, *counts), bar_width)
-        lines.append(Text.assemble(set_cell_size(names[name], name_width), (bar, "cyan"), figures))
+        used = bar(bucket["groups"] / max(1, *counts), bar_width)
+        lines.append(Text.assemble(set_cell_size(names[name], name_width), (used, "cyan"), figures))
     return Text("\n", no_wrap=True).join(lines)
 
 
-def _bar(share: float, width: int) -> str:
+def bar(share: float, width: int) -> str:
     full, eighths = divmod(round(share * max(0, width - 1) * 8), 8)
     return set_cell_size(f" {'█' * full}{_EIGHTHS[eighths]}", width)

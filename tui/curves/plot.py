@@ -10,6 +10,7 @@ from tui.language import language, say
 WHY_EMPTY = {
     "kl": "KL is measured when method.beta is above 0, or method.track_kl is on.",
     **dict.fromkeys(HELD_OUT, "Evaluation needs held-out rows, and train.eval_every above 0."),
+    "evaluated_return": "Evaluation needs train.eval_every above 0.",
 }
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 _FLAT_RANGE = 1e-6

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from engine.records import Figures
 from engine.settings.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
+from engine.settings.experiments import Disco, GspoLab
 from engine.settings.method_bases import MethodSettings
 
 EVALUATION = "evaluation"
@@ -16,11 +17,14 @@ _OF_STEPS = {
     **{key: key.replace("_", " ") for key in ("clipped_fraction", "tied_fraction", "perplexity", "divergence")},
     **{key: key.replace("_", " ") for key in ("chosen_reward", "rejected_reward", "value_loss", "policy_loss")},
     **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "explained_variance": "explained variance"},
+    **{key: key.replace("_", " ") for key in ("episode_return", "step_reward", "y_loss", "z_loss", "next_policy_loss")},
+    **{"objective": "objective", "exact_expected_reward": "expected reward", "flat_fraction": "flat fraction"},
 }
 # An evaluation's, with the figure that each is drawn from.
 HELD_OUT = {
     EVALUATION: ("reward", "held-out reward"),
     "cer": ("cer", "held-out CER"),
+    "evaluated_return": ("episode_return", "evaluated return"),
     "wer": ("wer", "held-out WER"),
     "exact_match": ("exact_match", "held-out exact match"),
     **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
@@ -41,6 +45,11 @@ _BY_METHOD: dict[type[MethodSettings], list[str]] = {
     Kto: [*_OF_PREFERENCES, "z"],
     Gkd: ["divergence", "held_out_divergence", "length", "grad_norm"],
     Ppo: ["reward", "value_loss", EVALUATION, *_OF_SAMPLES, "value", "explained_variance", "policy_loss"],
+    Disco: [
+        *("episode_return", "loss", "evaluated_return", "entropy", "value", "step_reward", "grad_norm"),
+        *("policy_loss", "value_loss", "y_loss", "z_loss", "next_policy_loss"),
+    ],
+    GspoLab: ["objective", "exact_expected_reward", "flat_fraction", "grad_norm"],
 }
 
 

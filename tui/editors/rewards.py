@@ -11,6 +11,7 @@ from textual.widgets import Input, Label, TextArea
 
 from engine.errors import InputError
 from engine.settings import RewardSettings
+from engine.settings.experiments import Disco
 from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
 from sessions.outside_edits import changed_originals, changed_working_copy
 from sessions.revisions import WORKING_COPY, Edit, stored_files
@@ -25,6 +26,10 @@ _FIRST_FILE = "rewards.py"
 _NEW_FUNCTION = '''def {name}(response: str, ground_truth: str) -> float | None:
     """Higher is better. None means that it does not apply."""
     return None
+'''
+_NEW_SHAPING = '''def {name}(observation: list[float], action: int, reward: float) -> float:
+    """The agent is trained on the sum of these, in place of the environment's reward."""
+    return reward
 '''
 
 
@@ -61,7 +66,7 @@ class RewardEditor(EditDialog):
 
     def on_mount(self) -> None:
         self._open(self._file)
-        (self._area if self._code else self.query(SettingInput).first()).focus()
+        (self._area if self._code else next(iter(self.query(SettingInput)), self.query_one("#add"))).focus()
         self.change_language()
 
     def change_language(self) -> None:
@@ -139,7 +144,8 @@ class RewardEditor(EditDialog):
         is_built_in = name in BUILT_IN_OPTIONS and not is_defined
         if not is_built_in and not is_defined:
             ready = EDITABLE_FILES.get(name)
-            function = ready.read_text(encoding="utf-8") if ready else _NEW_FUNCTION.format(name=name)
+            blank = _NEW_SHAPING if isinstance(self.followed.session.settings.method, Disco) else _NEW_FUNCTION
+            function = ready.read_text(encoding="utf-8") if ready else blank.format(name=name)
             self._code[file] = f"{text.rstrip()}\n\n\n{function}".lstrip()
             self._open(file)
         # Unchecked until it is applied, since a built-in's options are yet to be typed.

@@ -12,10 +12,11 @@ from engine.errors import InputError
 from engine.settings import Settings
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, flatten, method_fields, parse_value, with_changes
 from engine.settings.loading import anchor_changes, changed
-from engine.settings.method_bases import RewardedMethod
 from engine.settings.methods import ALL_METHODS
 from engine.settings.ranges import choices
 from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
+from engine.settings.sweeps import arms_of
+from engine.settings.tables import dotted
 from tui.editors.reward_row import REMOVE
 from tui.form.models import architecture_of
 
@@ -39,7 +40,7 @@ class Draft:
 
     @property
     def has_rewards(self) -> bool:
-        return issubclass(ALL_METHODS[self.method], RewardedMethod)
+        return ALL_METHODS[self.method].takes_rewards
 
     def sections(self) -> dict[str, list[str]]:
         """The keys that apply to the method as it stands."""
@@ -47,11 +48,13 @@ class Draft:
         def under(*tables: str) -> list[str]:
             return [key for key in FIELDS if key.partition(".")[0] in tables]
 
+        method = ALL_METHODS[self.method]
+        train = [key for key in under("train") if not method.train_keys or key.partition(".")[2] in method.train_keys]
+        bandit = (under("curriculum") if self._has_bandit else [_BANDIT]) if method.takes_model else []
         return {
             "Method": list(method_fields(self.method)),
-            "Model": under("model", "lora"),
-            "Data": under("data"),
-            "Training": [*under("train"), "seed", *(under("curriculum") if self._has_bandit else [_BANDIT])],
+            **({"Model": under("model", "lora"), "Data": under("data")} if method.takes_model else {}),
+            "Training": [*train, "seed", *bandit, "sweep"],
             "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
         }
 
@@ -69,7 +72,8 @@ class Draft:
     def texts(self) -> dict[str, str]:
         """What each key shows: what was typed, or else what follows from the rest."""
         switch = {key: value for key, value in self.changes().items() if key in ("method.name", *self._added)}
-        values = flatten(with_changes(self._document, switch | self._beta_reset()))
+        values = {f"train.{key}": value for key, value in ALL_METHODS[self.method].train_defaults.items()}
+        values |= flatten(with_changes(self._document, switch | self._beta_reset()))
         texts: dict[str, str] = {}
         for key in (key for keys in self.sections().values() for key in keys):
             field = self.field(key)
@@ -79,6 +83,10 @@ class Draft:
             if type_key in texts and type_key not in self._typed and not (texts[type_key] and key not in self._typed):
                 texts[type_key] = architecture_of(texts[key].strip())
         return texts
+
+    def is_swept(self, key: str) -> bool:
+        sweep = parse_value("sweep", self._typed["sweep"]) if "sweep" in self._typed else self.start.sweep
+        return isinstance(sweep, dict) and key in dotted(sweep)
 
     def type(self, key: str, text: str) -> None:
         self._typed[key] = text
@@ -116,14 +124,14 @@ class Draft:
     def problems(self) -> dict[str, str]:
         """By the key that each begins with."""
         try:
-            self.settings()
+            arms_of(self.settings())
         except InputError as error:
             return {line.partition(":")[0]: line for line in reversed(str(error).splitlines())}
         return {}
 
     @property
     def _has_bandit(self) -> bool:
-        kept = self.start.curriculum and (self.has_rewards or not isinstance(self.start.method, RewardedMethod))
+        kept = self.start.curriculum and (self.has_rewards or not self.start.method.takes_rewards)
         return self._typed[_BANDIT] != _NO_BANDIT if _BANDIT in self._typed else bool(kept)
 
     def _beta_reset(self) -> Changes:
@@ -131,7 +139,8 @@ class Draft:
         return {"method.beta": None} if self.method != self.start.method.name else {}
 
     def _rewards(self) -> dict[str, dict[str, Any]]:
-        return {reward["name"]: reward for reward in with_changes(self._document, self._added)["rewards"]}
+        switch = {"method.name": self.method} if self.method != self.start.method.name else {}
+        return {each["name"]: each for each in with_changes(self._document, switch | self._added).get("rewards", [])}
 
     def _reward_keys(self) -> list[str]:
         keys = []

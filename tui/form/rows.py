@@ -90,6 +90,8 @@ def _label(draft: Draft, key: str) -> str:
 
 def _range(draft: Draft, key: str) -> str:
     field = draft.field(key)
+    if draft.is_swept(key):
+        return say("set by sweep")
     if usual := extra(field, "usual"):
         return say("usually {low:g}–{high:g}", low=usual[0], high=usual[1])
     return "←→" if draft.choices(key) else bounds(field)

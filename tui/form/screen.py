@@ -119,7 +119,7 @@ class Form(Dialog):
                 self.tell(say("Saved. It is in the list, and `tiller run {name}` starts it.", name=name), "bold green")
 
         if self.is_ready():
-            name = self.subject if self.subject.startswith("my-") else f"my-{self.subject}"
+            name = self.subject if self.subject.startswith("my-") else f"my-{self.subject}".replace("/", "-")
             self.app.push_screen(SavePreset(self.draft.settings(), name, self.session), saved)
 
     def change_language(self) -> None:

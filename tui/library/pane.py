@@ -1,5 +1,6 @@
 """The list of presets and saved sessions."""
 
+import contextlib
 from dataclasses import dataclass
 
 from rich.text import Text
@@ -12,17 +13,19 @@ from engine.errors import InputError
 from presets import Preset, all_presets
 from sessions.home import all_sessions
 from sessions.session import RunState, Session
+from sessions.sweep import Sweep, sessions_of
 from sessions.wording import one_line
 from tui.language import language, say
 from tui.status_lines import STATE_MARKS
 
-Entry = Preset | Session
+Entry = Preset | Session | Sweep
 
 
 class LibraryPane(OptionList):
     BINDINGS = [
         Binding("enter", "select", "choose"),
         Binding("o", "open", "open"),
+        Binding("m", "mark", "mark"),
         Binding("j", "cursor_down", show=False),
         Binding("k", "cursor_up", show=False),
     ]
@@ -37,6 +40,7 @@ class LibraryPane(OptionList):
         self._entries: dict[str, Entry] = {}
         self._labels: dict[str, Text] = {}
         self._language = ""
+        self._marked: set[str] = set()
 
     @property
     def entry(self) -> Entry | None:
@@ -45,13 +49,14 @@ class LibraryPane(OptionList):
 
     def reload(self) -> None:
         presets, sessions = all_presets(), all_sessions()
+        runs = _under_their_sweeps(sessions)
         labels = {str(preset.path): Text(one_line(preset.name)) for preset in presets}
-        labels |= {str(session.folder): _label(session) for session in sessions}
+        labels |= {key: Text("*" * (key in self._marked), "bold") + _label(run) for key, run in runs.items()}
         if list(labels.items()) == list(self._labels.items()) and language() == self._language:
             return
         self._language, self.border_title = language(), say("Presets")
         highlighted = self.highlighted_option.id if self.highlighted_option else None
-        self._labels, self._entries = labels, dict(zip(labels, [*presets, *sessions], strict=True))
+        self._labels, self._entries = labels, dict(zip(labels, [*presets, *runs.values()], strict=True))
         options = [Option(label, id=key) for key, label in labels.items()]
         heading = Text("\n" + (say("Sessions") if sessions else say("No sessions yet")), "bold")
         options.insert(len(presets), Option(heading, disabled=True))
@@ -63,7 +68,17 @@ class LibraryPane(OptionList):
             self.highlighted = self.get_option_index(str(session.folder))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "open" or isinstance(self.entry, Session)
+        return action not in ("open", "mark") or isinstance(self.entry, Session | Sweep)
+
+    def to_compare(self) -> list[Session]:
+        """Those that are marked, and the highlighted one."""
+        entries = [*(entry for key, entry in self._entries.items() if key in self._marked), self.entry]
+        return [session for entry in entries if isinstance(entry, Session | Sweep) for session in sessions_of(entry)]
+
+    def action_mark(self) -> None:
+        if isinstance(self.entry, Session | Sweep):
+            self._marked ^= {str(self.entry.folder)}
+            self.reload()
 
     def on_option_list_option_selected(self) -> None:
         if self.entry:
@@ -74,9 +89,21 @@ class LibraryPane(OptionList):
             self.post_message(self.Chosen(self.entry, train=False))
 
 
-def _label(session: Session) -> Text:
+def _under_their_sweeps(sessions: list[Session]) -> dict[str, Session | Sweep]:
+    runs: dict[str, Session | Sweep] = {}
+    for session in sessions:
+        if (sweep := Sweep.around(session)) and str(sweep.folder) not in runs:
+            with contextlib.suppress(InputError, OSError):  # Its sessions are listed even so.
+                runs |= {str(sweep.folder): sweep} | {str(each.folder): each for each in sweep.sessions}
+        runs.setdefault(str(session.folder), session)
+    return runs
+
+
+def _label(run: Session | Sweep) -> Text:
+    if isinstance(run, Sweep):
+        return Text(f"≡ {one_line(run.name)}")
     try:
-        state = session.status().state
+        state = run.status().state
     except (InputError, OSError):
         state = RunState.FAILED
-    return Text.assemble(STATE_MARKS[state], " ", one_line(session.name))
+    return Text.assemble(" " * run.is_in_sweep, STATE_MARKS[state], " ", one_line(run.folder.name))

@@ -29,6 +29,8 @@ class View:
     images: list[Path] = field(default_factory=list)
     diff: Diff = Diff.OFF
     in_colour: bool = True
+    # The share of a step's play that has been shown.
+    played: float = 1.0
 
 
 def draw_group(
@@ -66,7 +68,7 @@ def draw_group(
         text = _shortened(texts[index], room, most, is_growing=contents[index].rollout.finish is None)
         text = with_marks_beneath(text)[:text_height] if view.diff is Diff.MARKED else text
         body = _filled(text, text_height) + _filled(scores[index], score_height)
-        return _card(contents[index].headline, body, room + 1, is_selected=index == selected)
+        return framed(contents[index].headline, body, room + 1, is_selected=index == selected)
 
     for row in range(first_row, first_row + visible):
         cards = map(card, range(row * columns, min(count, (row + 1) * columns)))
@@ -135,7 +137,7 @@ def _filled(lines: list[Text], height: int) -> list[Text]:
     return lines + [Text() for _ in range(height - len(lines))]
 
 
-def _card(headline: Text, body: list[Text], width: int, is_selected: bool) -> list[Text]:
+def framed(headline: Text, body: list[Text], width: int, is_selected: bool) -> list[Text]:
     corner, rule, side, style = ("┏", "━", "┃", "bold cyan") if is_selected else ("┌", "─", "│", "dim")
     title = Text.assemble((corner, style), " ", headline, " ", (rule * width, style))
     lines = [title, *(Text.assemble((side, style), line) for line in body)]

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from engine.records import Group, Rollout
 from sessions.wording import number, one_line, rollout_scores, standing
+from tui.episodes.steps import actions_of, spelled_observation
 from tui.language import say
 from tui.rollouts.diff import Diff, with_edits
 
@@ -27,6 +28,7 @@ class Card:
     text: Text
     scores: dict[str, float | None]
     notes: list[Text] = field(default_factory=list)
+    is_text: bool = True
 
 
 def card_count(group: Group) -> int:
@@ -37,6 +39,8 @@ def card_count(group: Group) -> int:
 def cards_of(group: Group, diff: Diff, spell: Callable[[str], str]) -> list[Card]:
     if card_count(group) > len(group.rollouts):
         return [_distilled(group.rollouts[0], model, spell) for model in ("student", "teacher")]
+    if "observations" in group.rollouts[0].details:
+        return [_played(rollout, spell) for rollout in group.rollouts]
     return [
         Card(each, headline(each), with_edits(each, group.answer, diff, spell), rollout_scores(each))
         for each in group.rollouts
@@ -60,6 +64,16 @@ def headline(rollout: Rollout) -> Text:
     colour = "green" if advantage > 0 else "red" if advantage < 0 else ""
     shown = "" if rollout.advantage is None else f" {say('adv')} {number(advantage, '+.2f') if advantage else '0'}"
     return Text.assemble((number(rollout.reward), "bold"), (shown, colour))
+
+
+def _played(rollout: Rollout, spell: Callable[[str], str]) -> Card:
+    """A line for each step: what the agent saw, what it did, and the environment's reward."""
+    details, lines = rollout.details, []
+    for step, name in enumerate(actions_of(rollout)):
+        seen, reward = spelled_observation(details["observations"][step]), details["environment_rewards"][step]
+        end = f"  {say('end of the episode')}" * (step in details["ends"])
+        lines.append(Text.assemble((f"{seen}  ", "dim"), (spell(name), "cyan"), f"  {number(reward, '+.4g')}{end}"))
+    return Card(rollout, headline(rollout), Text("\n").join(lines), rollout_scores(rollout), is_text=False)
 
 
 def _distilled(rollout: Rollout, model: str, spell: Callable[[str], str]) -> Card:

@@ -21,6 +21,13 @@ class Cursor:
     def group(self) -> Group | None:
         return self.groups[min(self._index, len(self.groups) - 1)] if self.groups else None
 
+    @property
+    def played(self) -> float:
+        """How much of its time on screen the group has had, while others are waiting to follow it."""
+        if not (self.following and self._run.is_training):
+            return 1.0
+        return min(1.0, max(0.0, 1 - (self._hold_until - time.monotonic()) / _READING_SECONDS))
+
     def refresh(self) -> None:
         run = self._run
         if not self.following:

@@ -65,7 +65,7 @@ def _completion(index: int, card: Card, text: Text) -> Static:
     length = say(
         "{count} tokens, {ending}", count=len(card.rollout.token_ids), ending=say(ENDINGS[card.rollout.finish])
     )
-    facts = Text(f"{named_figures(card.scores)}  {length}".strip(), "dim")
+    facts = Text(f"{named_figures(card.scores)}  {length * card.is_text}".strip(), "dim")
     shown = Static(Text("\n").join([text, *card.notes, facts]), classes="completion")
     shown.border_title = Text.assemble(f"{index + 1} · ", card.headline)
     return shown

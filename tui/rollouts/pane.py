@@ -9,11 +9,12 @@ from engine.records import Group
 from sessions.wording import one_line
 from tui.followed_run import FollowedRun
 from tui.language import language, say
-from tui.rollouts.cards import View, draw_group
+from tui.rollouts.cards import View
 from tui.rollouts.contents import card_count
 from tui.rollouts.cursor import Cursor
 from tui.rollouts.diff import Diff, is_transcription, legend
 from tui.rollouts.inspector import Inspector
+from tui.rollouts.layouts import layout_for
 
 
 class RolloutsPane(Widget, can_focus=True):
@@ -37,18 +38,20 @@ class RolloutsPane(Widget, can_focus=True):
         self._drawn: tuple[Group | None, int, bool, View] = (None, 0, True, View())
         self._selected, self._language = 0, ""
         self._chosen_diff: Diff | None = None
+        self._kind = layout_for(None)
 
     def show(self, run: FollowedRun | None) -> None:
         if run is not self._run:
             self._run, self.cursor, self._selected = run, Cursor(run) if run else None, 0
-            self._chosen_diff = None
+            self._chosen_diff, self._language = None, ""
+            self._kind = layout_for(run.session.settings.method if run else None)
         self._redraw()
 
     def render(self) -> Text:
         group, selected, _, view = self._drawn
         if group is None:
-            return Text(say("Each prompt's completions will appear here, side by side."), "dim")
-        return draw_group(self.app.console, group, selected, self.size.width, self.size.height, view)
+            return Text(say("Each prompt's completions will appear here, side by side.") * self._kind.has_groups, "dim")
+        return self._kind.draw(self.app.console, group, selected, self.size.width, self.size.height, view)
 
     def action_inspect(self) -> None:
         group, selected, _, view = self._drawn
@@ -96,19 +99,20 @@ class RolloutsPane(Widget, can_focus=True):
         if (drawn, language()) == (self._drawn, self._language):
             return
         self._drawn, self._language = drawn, language()
-        parts, hints = [say("Rollouts")], ""
+        parts, hints = [say(self._kind.title)], ""
         if cursor and group:
             is_tied = all(rollout.advantage == 0 for rollout in group.rollouts)
             parts += [
                 say("step {step}", step=group.step),
-                say("group {group}", group=f"{group.group + 1}/{len(cursor.groups)}"),
+                say("group {group}", group=f"{group.group + 1}/{len(cursor.groups)}") * self._kind.has_groups,
             ]
             parts += [
                 one_line(group.bucket or ""),
                 say("tied") if is_tied else "",
                 say("following") if cursor.following else say("held"),
             ]
-            hints = f"←→ {selected + 1}/{card_count(group)} · {say('↑↓ group · [ ] step')}"
+            moves = say("↑↓ group · [ ] step" if self._kind.has_groups else "[ ] step")
+            hints = f"←→ {selected + 1}/{card_count(group)} · {moves}"
             hints += "" if cursor.following else f" · {say('l follow')}"
         self.border_title = Text(" · ".join(filter(None, parts)))
         self.border_subtitle = self._subtitle(hints, view.diff)
@@ -119,7 +123,8 @@ class RolloutsPane(Widget, can_focus=True):
             return View()
         usual = Diff.MARKED if self.app.no_color else Diff.COLOURED
         diff = self._chosen_diff or (usual if is_transcription(group) else Diff.OFF)
-        return View(self._run.session.image_paths(group), diff, not self.app.no_color)
+        played = self.cursor.played if self.cursor and self._kind.moves else 1.0
+        return View(self._run.session.image_paths(group), diff, not self.app.no_color, played)
 
     def _subtitle(self, hints: str, diff: Diff) -> Text:
         if diff is Diff.OFF:

@@ -38,7 +38,7 @@ def draw_picture(path: Path, width: int, height: int, in_colour: bool) -> tuple[
     if in_colour:
         return tuple(_half_blocks(_fitted(image, width, 2 * height)))
     dithered = ImageOps.autocontrast(_fitted(image, 2 * width, 4 * height).convert("L")).convert("1")
-    return tuple(_braille(np.asarray(dithered)))
+    return tuple(braille(np.asarray(dithered)))
 
 
 def _ink(image: Image.Image) -> Image.Image | None:
@@ -65,9 +65,9 @@ def _writing(ink: Image.Image, width: int, height: int) -> list[Text]:
     while dots.shape[1] > 2 * width:
         earliest = math.ceil(1.6 * width)
         cut = 2 * width - int(dots[:, earliest : 2 * width + 1].sum(axis=0)[::-1].argmin())
-        lines += _braille(np.pad(dots[:, :cut], [(0, _GAP_DOTS), (0, 0)]))
+        lines += braille(np.pad(dots[:, :cut], [(0, _GAP_DOTS), (0, 0)]))
         dots = dots[:, cut:]
-    return lines + _braille(dots)
+    return lines + braille(dots)
 
 
 def _dots(ink: Image.Image) -> NDArray[np.bool_]:
@@ -77,7 +77,7 @@ def _dots(ink: Image.Image) -> NDArray[np.bool_]:
     return dots
 
 
-def _braille(dots: NDArray[np.bool_]) -> list[Text]:
+def braille(dots: NDArray[np.bool_]) -> list[Text]:
     padded = np.pad(dots, [(0, -dots.shape[0] % 4), (0, -dots.shape[1] % 2)])
     cells = padded.reshape(len(padded) // 4, 4, -1, 2).transpose(0, 2, 1, 3)
     values = (cells * _DOT_VALUES).sum(axis=(2, 3))

@@ -1,0 +1,68 @@
+"""`tiller compare`. It loads no model, and runs none of a session's code."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from engine.errors import InputError
+from sessions.atomic import write_file
+from sessions.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
+from sessions.comparison_table import comparison_rows
+from sessions.home import find_run
+from sessions.sweep import sessions_of
+from sessions.wording import printable
+from tiller.commands.options import AsJson
+from tiller.commands.reading import print_table
+
+
+def compare_runs(
+    names: Annotated[list[str], typer.Argument(metavar="RUN...", help="Sessions, or sweeps.")],
+    png: Annotated[Path | None, typer.Option("--png", metavar="FILE", help="Save the curves as a picture.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set runs side by side: the settings that differ, their figures, and their use of buckets."""
+    arms = compare(session for name in names for session in sessions_of(find_run(name)))
+    if not arms:
+        raise InputError(f"{', '.join(names)}: there are no sessions in it.")
+    if png:
+        _save_picture(arms, png)
+    if as_json:
+        for arm in arms:
+            print(json.dumps(_as_json(arm)))
+    else:
+        print_table([["", *(arm.label for arm in arms)], *comparison_rows(arms)])
+
+
+def _save_picture(arms: list[Arm], path: Path) -> None:
+    from tiller.figure import comparison_png  # matplotlib is slow to import.
+
+    if not any(arm.curves for arm in arms):
+        raise InputError("--png: these runs have no steps yet, so there is nothing to draw.")
+    if path.exists() and (path.is_dir() or path.suffix.lower() != ".png"):
+        raise InputError(f"--png {path}: that exists, and is not a .png file. Choose another name.")
+    try:
+        write_file(path, comparison_png(arms))
+    except OSError as error:
+        raise InputError(f"--png {path}: it cannot be written: {error.strerror}.") from error
+    print(printable(f"Saved {path}."), file=sys.stderr)
+
+
+def _as_json(arm: Arm) -> dict[str, Any]:
+    def points(kind: str) -> dict[str, list[dict[str, Any]]]:
+        return {
+            name[1]: [vars(each) | {"mean": each.mean, "deviation": each.deviation} for each in arm.curves[name]]
+            for name in curve_names([arm], kind)
+        }
+
+    return {
+        "arm": arm.label,
+        "runs": [str(session.folder) for session in arm.sessions],
+        "seeds": [session.settings.seed for session in arm.sessions],
+        "settings": arm.settings,
+        "held_out": points(HELD_OUT),
+        "pass_at_1": points(PASS_AT_1),
+        "usage": {name[1]: arm.curves[name][-1].mean for name in curve_names([arm], USAGE)},
+    }

@@ -1,0 +1,111 @@
+"""A table with a column for each arm, above their curves. It follows runs that are still training."""
+
+from rich.color import Color
+from rich.style import Style
+from rich.table import Table
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.screen import ModalScreen
+from textual.widgets import Static
+
+from engine.errors import InputError
+from sessions.comparison import HELD_OUT, PASS_AT_1, TRAINING, Arm, Name, compare, curve_names, title_of
+from sessions.comparison_table import comparison_rows
+from sessions.session import Session
+from sessions.wording import one_line, printable
+from tui.compare.plot import COLOURS, ArmsPlot
+from tui.language import KeyHints, language, say
+
+_SECONDS_BETWEEN_READS = 3.0
+_PLOT_WIDTH, _MOST_PLOTS = 25, 6
+_ARM_WIDTH, _NAMES_WIDTH = 19, 17
+
+
+class CompareScreen(ModalScreen[None]):
+    BINDINGS = [
+        Binding("escape,v,q", "dismiss", "close"),
+        Binding("c", "next_curves", "next curves"),
+        Binding("right", "shift(1)", "more arms", key_display="←→", priority=True),
+        Binding("left", "shift(-1)", show=False, priority=True),
+    ]
+
+    def __init__(self, sessions: list[Session]) -> None:
+        super().__init__()
+        self._sessions, self._arms = sessions, list[Arm]()
+        self._read_at: object = None
+        self._first_curve = self._first_arm = 0
+        self._table, self._plots = Static(), [ArmsPlot() for _ in range(_MOST_PLOTS)]
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog"):
+            yield VerticalScroll(self._table)
+            yield Horizontal(*self._plots)
+        yield KeyHints()
+
+    def on_mount(self) -> None:
+        self.set_interval(_SECONDS_BETWEEN_READS, self.catch_up)
+        self.catch_up()
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "shift" or len(self._arms) > self._arms_across
+
+    def action_next_curves(self) -> None:
+        self._first_curve += self._plots_across
+        self._draw()
+
+    def action_shift(self, change: int) -> None:
+        self._first_arm = max(0, min(self._first_arm + change, len(self._arms) - self._arms_across))
+        self._draw()
+
+    def catch_up(self) -> None:
+        logs = [log for session in self._sessions for log in (session.journal, session.metrics, session.evaluations)]
+        if (read_at := ([log.size() for log in logs], language())) == self._read_at:
+            return
+        try:
+            self._read_at, self._arms = read_at, compare(self._sessions)
+        except (InputError, OSError) as error:
+            self._arms = []
+            self._table.update(Text(printable(error), "bold red"))
+        self._draw()
+
+    @property
+    def _plots_across(self) -> int:
+        return max(1, min(_MOST_PLOTS, (self.app.size.width - 4) // _PLOT_WIDTH))
+
+    @property
+    def _arms_across(self) -> int:
+        return max(1, (self.app.size.width - 5 - _NAMES_WIDTH) // _ARM_WIDTH)
+
+    def _draw(self) -> None:
+        arms, dialog = self._arms, self.query_one(".dialog")
+        names = curve_names(arms, PASS_AT_1, HELD_OUT, TRAINING)
+        for index, plot in enumerate(self._plots):
+            plot.display = index < min(self._plots_across, len(names))
+            if plot.display:
+                name = names[(self._first_curve + index) % len(names)]
+                plot.show(one_line(_titled(name)), [arm.curves.get(name, []) for arm in arms])
+        dialog.border_title = say("Compare")
+        if arms:
+            self._table.update(self._as_table())
+            dialog.border_subtitle = say("first → last, ± over seeds")
+        self.refresh_bindings()
+
+    def _as_table(self) -> Table:
+        shown = range(len(self._arms))[self._first_arm : self._first_arm + self._arms_across]
+        table = Table("", box=None, padding=(0, 1, 0, 0))
+        for index in shown:
+            style = Style(color=Color.from_rgb(*COLOURS[index % len(COLOURS)]), bold=True)
+            table.add_column(Text(f"{index + 1} {one_line(self._arms[index].label)}", style), overflow="fold")
+        for title, *cells in comparison_rows(self._arms, _titled):
+            table.add_row(Text(say(title), "dim"), *(Text(cells[index]) for index in shown))
+        return table
+
+
+def _titled(name: Name) -> str:
+    kind, _, figure = title_of(name).partition(" ")
+    return f"{say(kind)} {say(figure) if kind in (HELD_OUT, TRAINING) else figure}"

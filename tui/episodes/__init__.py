@@ -1,0 +1,1 @@
+"""What the panes show of an agent in its environments."""

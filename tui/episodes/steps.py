@@ -1,0 +1,16 @@
+"""An agent's observations and actions as text."""
+
+from engine.records import Rollout
+from sessions.wording import number
+from tui.language import say
+
+
+def spelled_observation(observation: list[float]) -> str:
+    """A one-hot is the number of its state."""
+    if len(observation) > 2 and sorted(set(observation)) == [0, 1] and sum(observation) == 1:
+        return say("state {number}", number=observation.index(1))
+    return " ".join(number(value, "+z.2f") for value in observation)
+
+
+def actions_of(rollout: Rollout) -> list[str]:
+    return rollout.completion.split() if " " in rollout.completion else list(rollout.completion)

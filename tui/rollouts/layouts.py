@@ -1,0 +1,35 @@
+"""How each method's groups are laid out in the pane."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.text import Text
+
+from engine.records import Group
+from engine.settings.experiments import Disco, GspoLab
+from engine.settings.method_bases import MethodSettings
+from tui.episodes.cards import draw_episodes
+from tui.rollouts.cards import View, draw_group
+from tui.rollouts.lab import draw_lab
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One that `moves` is drawn at each moment of its step in turn."""
+
+    title: str
+    draw: Callable[[Console, Group, int, int, int, View], Text]
+    has_groups: bool = False
+    moves: bool = False
+
+
+LAYOUTS: dict[type[MethodSettings], Layout] = {
+    Disco: Layout("Episodes", draw_episodes, moves=True),
+    GspoLab: Layout("Ratios", draw_lab),
+    MethodSettings: Layout("Rollouts", draw_group, has_groups=True),
+}
+
+
+def layout_for(method: MethodSettings | None) -> Layout:
+    return next((layout for kind, layout in LAYOUTS.items() if isinstance(method, kind)), LAYOUTS[MethodSettings])
