@@ -4,6 +4,7 @@ import sys
 from contextlib import AbstractContextManager
 
 import mlx.core as mx
+import psutil
 
 from engine.blas import load_openblas
 
@@ -21,6 +22,14 @@ def lacks_fast_blas() -> bool:
 
 def peak_memory_bytes() -> int:
     return int(mx.get_peak_memory())
+
+
+def memory_limit_bytes() -> int:
+    """What the device should be asked to hold. A Mac lets its GPU use only part of its memory."""
+    info = {} if on_cpu() else mx.device_info()
+    return int(
+        info.get("max_recommended_working_set_size") or info.get("total_memory") or psutil.virtual_memory().total
+    )
 
 
 def prepare_device() -> None:

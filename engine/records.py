@@ -8,6 +8,7 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Figures = dict[str, Any]
 Finish = Literal["stop", "length"]
+_LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input")
 _ACTION_NAMES = {"CartPole": "←→", "Acrobot": "←·→", "MountainCar": "←·→", "FrozenLake": "←↓→↑", "CliffWalking": "↑→↓←"}
 
 
@@ -31,7 +32,8 @@ class Rollout:
     """One completion, or one response from the data.
 
     `finish` is None while it is being written, and `reward` until it is scored. `details` holds what only some
-    methods know of it, such as whether it is a pair's chosen one.
+    methods know of it, such as whether it is a pair's chosen one. `token_texts` is what each token adds to the
+    text, and `printed` what each reward function printed while it scored this one.
     """
 
     completion: str
@@ -42,13 +44,16 @@ class Rollout:
     reward: float | None = None
     advantage: float | None = None
     details: Figures = field(default_factory=dict)
+    token_texts: list[str] = field(default_factory=list)
+    printed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Group:
     """The completions of one prompt. `columns` is the rest of its row, which rewards may read.
 
-    `images` names the copies that the session keeps of the prompt's images.
+    `images` names the copies that the session keeps of the prompt's images. `model_input` is the prompt as the model
+    saw it. A step's first group has in `printed` what the rewards that score a whole step at once printed.
     """
 
     step: int
@@ -60,13 +65,28 @@ class Group:
     rollouts: list[Rollout]
     reward_version: int = 0
     images: list[str] = field(default_factory=list)
+    model_input: str = ""
+    printed: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "rollouts": [vars(rollout) for rollout in self.rollouts]}
+        return _stored(self) | {"rollouts": list(map(_stored, self.rollouts))}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Group":
         return cls(**{**stored, "rollouts": [Rollout(**rollout) for rollout in stored["rollouts"]]})
+
+
+def _stored(record: Group | Rollout) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if value or name not in _LEFT_OUT_IF_EMPTY}
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt that the user typed, with an image's path. Another `attempt` draws other samples."""
+
+    text: str
+    image: str = ""
+    attempt: int = 0
 
 
 @dataclass

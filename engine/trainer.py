@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from engine.events import Event
-from engine.records import Figures, StepResult
+from engine.records import Figures, Question, Rollout, StepResult
 from engine.settings import Settings
 from engine.training.trainers import trainer_class
 
@@ -77,12 +77,28 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Answering(Protocol):
+    """A trainer whose model can be given a prompt."""
+
+    def answer(self, question: Question, control: Control) -> list[Rollout]:
+        """As the policy is now, and as it began. The state does not change."""
+
+
 def build_trainer(settings: Settings, control: Control) -> Trainer:
     return _class_for(settings)(settings, control)
 
 
 def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
     return _class_for(settings).export_state(settings, state, folder, control)
+
+
+def fuse_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    """As `export_state`, but always a whole model."""
+    from engine.models.fusing import export_fused
+    from engine.training.language_trainer import stored_policy
+
+    return export_fused(stored_policy(settings, state, control), folder)
 
 
 def _class_for(settings: Settings) -> type[Trainer]:

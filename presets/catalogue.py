@@ -7,6 +7,7 @@ from pathlib import Path
 from engine.errors import InputError, nearest
 from engine.home import home
 from engine.settings import Settings
+from engine.settings.keys import Changes
 from engine.settings.loading import BUNDLED_PREFIX, changed, other_models
 from engine.text_files import read_text
 
@@ -59,7 +60,10 @@ def is_bundled(path: Path) -> bool:
 def with_bundled_paths(settings: Settings) -> Settings:
     """Sessions keep the `bundled:` names, which outlast a reinstall. The engine gets paths."""
     named = {"model.name": settings.model.name, "data.source": settings.data.source, **other_models(settings)}
-    return changed(settings, {key: bundled_path(name) for key, name in named.items() if name})
+    changes: Changes = {key: bundled_path(name) for key, name in named.items() if name}
+    swept = {key: values for key, values in (settings.sweep or {}).items() if key in named}
+    changes |= {f"sweep.{key}": [bundled_path(str(name)) for name in names] for key, names in swept.items()}
+    return changed(settings, changes)
 
 
 def bundled_path(name: str) -> str:

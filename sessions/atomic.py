@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from engine.errors import InputError
 
@@ -26,6 +27,24 @@ def write_file(path: Path, content: bytes) -> None:
     partial.write_bytes(content)
     sync(partial)
     partial.replace(path)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[TextIO]:
+    """As `write_file`, for text that is too large to hold."""
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except OSError as error:
+        raise InputError(f"{path} cannot be created: {error.strerror}.") from error
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager

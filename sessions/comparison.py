@@ -10,6 +10,7 @@ from typing import Any
 from engine.settings import Settings
 from engine.settings.keys import flatten
 from engine.settings.sweeps import describe_values
+from sessions.diagnoses import overall_pass_at_1
 from sessions.logs import Row
 from sessions.reward_code import digest, read_folder
 from sessions.session import Session
@@ -119,4 +120,5 @@ def _of_step(metrics: Row) -> Iterator[tuple[Name, float | None]]:
 
 def _of_evaluation(figures: Row) -> Iterator[tuple[Name, float | None]]:
     yield from (((HELD_OUT, figure), figures.get(figure)) for figure in _HELD_OUT_FIGURES)
+    yield (HELD_OUT, "pass@1"), overall_pass_at_1(figures) if len(figures.get("pass_at_1", ())) > 1 else None
     yield from (((PASS_AT_1, bucket), value) for bucket, value in figures.get("pass_at_1", {}).items())

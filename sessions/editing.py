@@ -76,6 +76,12 @@ def check_not_varied(sweep: Sweep, changes: Changes) -> None:
         )
 
 
+def check_answers_are_there(settings: Settings, groups: list[Group]) -> None:
+    for reward in settings.rewards:
+        if reward.needs_answer and any(group.answer is None for group in groups):
+            raise InputError(f"Reward '{reward.name}' compares with an answer, and this data has rows with none.")
+
+
 def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> None:
     fits = session.settings.method.shares_checkpoints_with(type(proposal.revision.settings.method))
     for key, value in proposal.changes.items() if fits else [("method.name", None)]:
@@ -95,9 +101,7 @@ def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> Non
 
 def _try_rewards(settings: Settings, batches: list[list[Group]], control: Control) -> str:
     groups = [group for batch in batches for group in batch]
-    for reward in settings.rewards:
-        if reward.needs_answer and any(group.answer is None for group in groups):
-            raise InputError(f"Reward '{reward.name}' compares with an answer, and this data has rows with none.")
+    check_answers_are_there(settings, groups)
     scorer = scorer_for(settings)
     try:
         scorer.load(control)

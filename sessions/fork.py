@@ -12,16 +12,19 @@ from sessions.atomic import new_folder
 from sessions.editing import check_edit, check_not_varied
 from sessions.home import remember
 from sessions.revisions import Edit
-from sessions.reward_code import write_folder
+from sessions.reward_code import Code, write_folder
 from sessions.session import Session
 from sessions.sweep import Sweep
 from sessions.writer import Writer
 
 
-def fork_session(parent: Session, step: int | None, folder: Path, changes: Changes, control: Control) -> Session:
+def fork_session(
+    parent: Session, step: int | None, folder: Path, changes: Changes, control: Control, code: Code | None = None
+) -> Session:
+    """`code` holds reward files that take the place of those in force at that step."""
     step = parent.checkpoints.require(step)
     with new_folder(folder) as partial:
-        _fill(Session(partial), parent, step, changes, control)
+        _fill(Session(partial), parent, step, Edit(changes, code or {}), control)
     session = Session(folder)
     remember(session)
     return session
@@ -38,17 +41,17 @@ def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, 
             own = step if step is not None and step <= session.steps_done else None
             own = session.checkpoints.require(own) if session.checkpoints.steps() else 0
             (partial / session.folder.name).mkdir()
-            _fill(Session(partial / session.folder.name), session, own, changes, control)
+            _fill(Session(partial / session.folder.name), session, own, Edit(changes), control)
         Sweep(partial).describe(parent.varied, [session.folder.name for session in sessions])
     remember(sweep := Sweep(folder))
     return sweep
 
 
-def _fill(child: Session, parent: Session, step: int, changes: Changes, control: Control) -> None:
+def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Control) -> None:
     revision = parent.revision_at(step)
     if revision.settings.train.steps <= step:
         # The parent was extended right here. Without the same extension the fork would have nothing to do.
-        changes = {"train.steps": parent.settings.train.steps} | changes
+        edit = Edit({"train.steps": parent.settings.train.steps}) | edit
     with Writer(child) as writer:
         child.journal.append(entry for entry in parent.entries if "settings" in entry and entry["step"] <= step)
         for version in range(1, revision.reward_version + 1):
@@ -61,7 +64,7 @@ def _fill(child: Session, parent: Session, step: int, changes: Changes, control:
         parent.checkpoints.copy_through(step, child.checkpoints)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
-        if checked := check_edit(child, Edit(changes), control, allowed=Change.FORK):
+        if checked := check_edit(child, edit, control, allowed=Change.FORK):
             writer.commit(checked.proposal)
         if (child.settings.data, child.settings.method.name) != (revision.settings.data, revision.settings.method.name):
             _check_data(child, control)

@@ -38,6 +38,22 @@ def all_sessions() -> list[Session]:
     return sorted(found, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
 
 
+def parent_of(session: Session) -> Session | None:
+    """None if it is no fork, or if either cannot be read."""
+    with contextlib.suppress(InputError, OSError):
+        if (origin := session.fork_point) and origin[0].entries:
+            return origin[0]
+    return None
+
+
+def family_of(session: Session) -> list[Session]:
+    """What it is most worth comparing with: its sweep, or else its parent and its forks."""
+    if sweep := Sweep.around(session):
+        return sweep.sessions
+    forks = [each for each in all_sessions() if (parent := parent_of(each)) and parent.folder == session.folder]
+    return [*filter(None, [parent_of(session)]), session, *forks]
+
+
 def find_session(folder_or_name: str | None) -> Session:
     """None finds the latest."""
     found = _find(folder_or_name)

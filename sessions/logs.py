@@ -4,7 +4,8 @@ import bisect
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +13,7 @@ from engine.errors import InputError
 
 Row = dict[str, Any]
 
-_BLOCK = 1 << 16
+_BLOCK, _SEARCH_BLOCK = 1 << 16, 1 << 18
 
 
 class Log:
@@ -76,6 +77,22 @@ class StepLog(Log):
             if row["step"] != step:
                 return
             yield row
+
+    def between(
+        self, first: int | None, last: int | None, containing: str = "", poll: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Row, int]]:
+        """With their offsets. Only lines that hold `containing`, in any case, are parsed, which is most of the cost."""
+        offset, clue = self._offset_of(first or 0), containing.lower().encode()
+        end = self._offset_of(sys.maxsize if last is None else last + 1)
+        with self._open() as file:
+            file.seek(offset)
+            while offset < end and (block := file.read(min(_SEARCH_BLOCK, end - offset) - 1) + file.readline()):
+                poll()
+                folded, start = block.lower() if clue else block, 0
+                while start < len(block) and (found := folded.find(clue, start)) >= 0:
+                    begin, start = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found) + 1 or len(block)
+                    yield self._parse(block[begin:start]), offset + begin
+                offset += len(block)
 
     def drop_after(self, step: int) -> bool:
         return self._truncate(self._offset_of(step + 1))

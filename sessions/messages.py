@@ -5,7 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from engine.events import Event, GroupsUpdated, Progress
-from engine.records import Figures
+from engine.records import Figures, Question, Rollout
+from sessions.diagnoses import Finding
 from sessions.revisions import Edit
 from sessions.session import Status
 
@@ -35,7 +36,7 @@ class Stop:
     reason: str = "quit"
 
 
-Command = Pause | Resume | Step | Checkpoint | Stop | Edit
+Command = Pause | Resume | Step | Checkpoint | Stop | Edit | Question
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,21 @@ class Evaluated(Event):
 class EditAnswered(Event):
     accepted: bool
     text: str
+
+
+@dataclass(frozen=True)
+class Diagnosed(Event):
+    step: int
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Answered(Event):
+    """The policy's answer as it is now and as it began, or else why there is none."""
+
+    question: Question
+    rollouts: list[Rollout]
+    error: str = ""
 
 
 class Mailbox:

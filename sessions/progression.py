@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from engine.errors import InputError
 from engine.events import Notice, Progress
-from engine.trainer import Control, State, Trainer, build_trainer
-from sessions.messages import Evaluated, StepFinished
+from engine.records import Figures, Question, Rollout
+from engine.trainer import Answering, Control, State, Trainer, build_trainer
+from sessions.messages import Diagnosed, Evaluated, StepFinished
 from sessions.revisions import Revision
+from sessions.watching import Onsets
 from sessions.writer import Writer
 
 
@@ -21,6 +24,8 @@ class Progression:
         self._trainer: Trainer | None = None
         self._configured: Revision | None = None
         self._last_whole_state: State | None = None
+        self._onsets = Onsets()
+        self._onsets.catch_up(self._session)
 
     @property
     def is_loaded(self) -> bool:
@@ -39,11 +44,9 @@ class Progression:
         # Looking it up for each step is also what replays, after a crash, the edits made since the checkpoint.
         revision = self._session.revision_at(self.steps_done + 1)
         if self._trainer is None:
-            self._load(revision)
+            self._load(revision, self._control)
             return False
-        if revision != self._configured:
-            self._trainer.configure(self._session.engine_settings(revision))
-            self._configured = revision
+        self._configure(self._trainer, revision)
         if self._evaluation_due():
             self._evaluate(self._trainer, revision)
             return False
@@ -52,6 +55,17 @@ class Progression:
             return False
         self._step(self._trainer, revision)
         return True
+
+    def answer(self, question: Question, control: Control) -> list[Rollout]:
+        """Between steps only."""
+        revision = self._session.revision_at(self.steps_done + 1)
+        if self._trainer is None:
+            self._load(revision, control)
+        trainer = self._trainer
+        if not (trainer and revision.settings.method.writes and isinstance(trainer, Answering)):
+            raise InputError(f"What {revision.settings.method.name} trains does not answer prompts.")
+        self._configure(trainer, revision)
+        return trainer.answer(question, control)
 
     def abandon_step(self) -> None:
         """Go back to the end of the last whole step."""
@@ -69,9 +83,18 @@ class Progression:
             self._trainer.close()
         self._trainer = self._last_whole_state = None
 
-    def _load(self, revision: Revision) -> None:
-        self._control.emit(Progress("starting MLX"))
-        trainer = build_trainer(self._session.engine_settings(revision), self._control)
+    def _configure(self, trainer: Trainer, revision: Revision) -> None:
+        if revision != self._configured:
+            trainer.configure(self._session.engine_settings(revision))
+            self._configured = revision
+
+    def _diagnose(self, row: Figures, is_evaluation: bool) -> None:
+        for finding in self._onsets.add(row, is_evaluation):
+            self._control.emit(Diagnosed(row["step"], finding))
+
+    def _load(self, revision: Revision, control: Control) -> None:
+        control.emit(Progress("starting MLX"))
+        trainer = build_trainer(self._session.engine_settings(revision), control)
         try:
             if self._session.checkpoints.steps():
                 trainer.restore(self._session.checkpoints.load(self.steps_done))
@@ -105,6 +128,7 @@ class Progression:
         self._session.evaluations.append([row])
         self._evaluated_step = self.steps_done
         self._control.emit(Evaluated(row))
+        self._diagnose(row, is_evaluation=True)
         if self._session.best_step() == self.steps_done:
             self.checkpoint()
 
@@ -122,6 +146,7 @@ class Progression:
         self._writer.append_step(metrics, [replace(group, reward_version=version) for group in result.groups])
         self.steps_done, self._last_whole_state = step, trainer.state()
         self._control.emit(StepFinished(metrics, peak_memory_bytes()))
+        self._diagnose(metrics, is_evaluation=False)
         every = revision.settings.train.checkpoint_every
         if every and step % every == 0:
             self.checkpoint()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.errors import InputError
 from engine.records import Figures
-from engine.trainer import Control, build_trainer, export_state
+from engine.trainer import Control, build_trainer, export_state, fuse_state
 from sessions.atomic import new_folder, write_file
 from sessions.session import Session
 
@@ -22,6 +22,15 @@ def evaluate_checkpoint(session: Session, step: int | None, control: Control) ->
             f"{session.name} has no held-out rows to evaluate on. Set data.holdout or data.eval_split in a new run."
         )
     return {"step": step, **figures, "reward_version": revision.reward_version}
+
+
+def fuse_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Figures:
+    step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
+    if not settings.method.takes_model:
+        raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
+    with new_folder(target) as folder:
+        figures = fuse_state(settings, session.checkpoints.load(step), folder, control)
+    return {"step": step, "folder": str(target), **figures}
 
 
 def export_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Figures:

@@ -9,12 +9,15 @@ import traceback
 
 from engine.errors import InputError, TillerError, explain
 from engine.events import Event, GroupsUpdated, ImageShown, Notice, Printed, Progress
-from engine.records import Group
+from engine.records import Group, Question
 from engine.trainer import Control, Interrupted
+from sessions.diagnoses import Finding
 from sessions.editing import CheckedEdit, check_edit, reopen
 from sessions.messages import (
+    Answered,
     Checkpoint,
     Command,
+    Diagnosed,
     EditAnswered,
     Mailbox,
     Pause,
@@ -35,10 +38,10 @@ _STACK_BYTES = 64 << 20
 class Runner(Control):
     """An `attended` runner waits for commands when it fails or finishes; another ends.
 
-    `first` is what it does first: train on, take one step, or only apply an edit and wait.
+    `first` is what it does first: train on, take one step, or only apply an edit or answer a question, and wait.
     """
 
-    def __init__(self, session: Session, attended: bool, first: Resume | Step | Edit | None = None) -> None:
+    def __init__(self, session: Session, attended: bool, first: Resume | Step | Edit | Question | None = None) -> None:
         self.events = Mailbox()
         self.error: TillerError | None = None
         self._session, self._attended = session, attended
@@ -50,6 +53,8 @@ class Runner(Control):
         self._status = Status(RunState.READY)
         self._stop: Stop | None = None
         self._accepted: CheckedEdit | None = None
+        self._question = first if isinstance(first, Question) else None
+        self._diagnosed: list[Finding] = []
         self._unfinished: list[Group] = []
         self._single_step = False
         self._seconds_held = 0.0
@@ -76,6 +81,8 @@ class Runner(Control):
             return
         if isinstance(event, Printed):
             self._writer.append_printed(self._session.steps_done + 1, event)
+        elif isinstance(event, Diagnosed):
+            self._diagnosed.append(event.finding)
         elif isinstance(event, GroupsUpdated) and all(each.finish for group in event.groups for each in group.rollouts):
             self._unfinished = event.groups
         self.events.put(event)
@@ -106,7 +113,7 @@ class Runner(Control):
         checked = reopen(self._writer, edit, _TrialControl(self))
         if checked or edit is self._first:
             self.emit(EditAnswered(True, checked.summary if checked else "Nothing changed."))
-        if edit is self._first:
+        if edit is self._first or self._question:
             self._status = self._session.status()
             if self._status.state is RunState.TRAINING:  # A crashed run's last word.
                 self._status = Status(RunState.PAUSED)
@@ -118,6 +125,7 @@ class Runner(Control):
     def _drive(self) -> None:
         while True:
             try:
+                self._answer_question()
                 self.poll()
                 self._work()
             except Interrupted:
@@ -147,6 +155,25 @@ class Runner(Control):
             is_scheduled = self._attended and train.pause_every and done % train.pause_every == 0
             if (self._single_step or is_scheduled) and done < train.steps:
                 self._obey(Pause())
+        self._pause_if_diagnosed()
+
+    def _pause_if_diagnosed(self) -> None:
+        found, self._diagnosed = self._diagnosed, []
+        wanted = self._session.settings.train.pause_on or []
+        finding = next((each for each in found if each.name in wanted or "all" in wanted), None)
+        if finding and not self._progression.is_finished:
+            self._progression.checkpoint()
+            self._enter("paused", RunState.PAUSED, " ".join(finding.sentences()[:2]))
+
+    def _answer_question(self) -> None:
+        if question := self._question:
+            self._question = None
+            self.emit(GroupsUpdated([]))
+            try:
+                self.emit(Answered(question, self._progression.answer(question, _TrialControl(self))))
+            except Exception as error:  # The run is none the worse for it.
+                self.emit(Answered(question, [], explain(error)))
+            self.emit(Progress(""))
 
     def _obey(self, command: Command) -> None:
         is_training = self._status.state is RunState.TRAINING
@@ -166,6 +193,9 @@ class Runner(Control):
                 self.emit(Notice(f"Saved step {self._progression.steps_done}."))
             case Edit():
                 self._consider(command)
+            case Question():
+                self._question = command
+                raise Interrupted  # The step in hand may have the model half way through something.
 
     def _consider(self, edit: Edit) -> None:
         """A refused edit leaves the step in hand as it is. An accepted one abandons it."""
@@ -216,7 +246,7 @@ class Runner(Control):
 
 
 class _TrialControl(Control):
-    """While an edit is tried, other commands wait their turn. Only a stop cuts in."""
+    """While an edit is tried or a question answered, other commands wait their turn. Only a stop cuts in."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

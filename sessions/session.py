@@ -79,6 +79,12 @@ class Session:
     def steps_done(self) -> int:
         return self.metrics.last_step() or 0
 
+    @property
+    def fork_point(self) -> tuple["Session", int] | None:
+        """The session that this was forked from, which may be gone, and the step."""
+        entry = next((entry for entry in reversed(self.entries) if entry["event"] == "forked"), None)
+        return (Session(Path(entry["parent"])), entry["step"]) if entry else None
+
     def revision_at(self, step: int) -> Revision:
         return next(revision for revision in reversed(self.revisions) if revision.first_step <= step)
 

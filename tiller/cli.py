@@ -11,12 +11,13 @@ import typer
 
 from engine.errors import InputError, TillerError, explain
 from sessions.wording import printable
-from tiller.commands import comparing, doctor, reading, results, training
+from tiller.commands import comparing, doctor, reading, repairing, results, training
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "check": repairing.check,
     "run": training.run,
     "resume": training.resume,
     "open": training.open_session,
@@ -25,6 +26,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "presets": reading.list_presets,
     "metrics": reading.metrics,
     "rollouts": reading.rollouts,
+    "diagnose": repairing.diagnose,
+    "rewards": repairing.list_rewards,
+    "rescore": repairing.rescore_run,
     "compare": comparing.compare_runs,
     "eval": results.evaluate,
     "export": results.export,

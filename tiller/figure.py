@@ -20,6 +20,8 @@ _MARKERS = "os^Dv<>P"
 def comparison_png(arms: list[Arm]) -> bytes:
     """A panel for each curve, with a band from the lowest seed to the highest, and one for each arm's bucket usage."""
     names = curve_names(arms, PASS_AT_1, HELD_OUT, TRAINING)[-_MOST_PANELS:]
+    if all(_means(arm, (HELD_OUT, "reward")) == _means(arm, (HELD_OUT, "pass@1")) for arm in arms):
+        names = [name for name in names if name != (HELD_OUT, "pass@1")]
     using = [arm for arm in arms if curve_names([arm], USAGE)][:_MOST_PANELS]
     columns = min(_MOST_ACROSS, len(names) + len(using))
     rows = math.ceil((len(names) + len(using)) / columns)
@@ -36,6 +38,10 @@ def comparison_png(arms: list[Arm]) -> bytes:
         figure.legend(keys, labels, loc="outside upper center", ncols=min(len(arms), columns), frameon=False)
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
     return picture.getvalue()
+
+
+def _means(arm: Arm, name: Name) -> list[float]:
+    return [round(point.mean, 6) for point in arm.curves.get(name, [])]
 
 
 def _marker(arm: int) -> str:

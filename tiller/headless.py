@@ -9,7 +9,7 @@ from engine.errors import InputError, RewardError, TillerError
 from engine.events import Event, Notice, Printed, Progress
 from engine.records import Figures
 from engine.trainer import Control
-from sessions.messages import EditAnswered, Evaluated, StepFinished, Stop
+from sessions.messages import Diagnosed, EditAnswered, Evaluated, StepFinished, Stop
 from sessions.outside_edits import changed_originals
 from sessions.runner import Runner
 from sessions.session import RunState, Session
@@ -52,6 +52,8 @@ class Printer(Control):
                 self.say_once(text)
             case Progress(activity, done, total) if event.is_loading:
                 self.say_once(f"{activity}: {10 * done // total * 10}% of {total}" if total else activity)
+            case Diagnosed(step, finding):
+                self.say(f"! step {step}  {' '.join(finding.sentences())}")
             case Evaluated(figures):
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
 
@@ -84,6 +86,8 @@ def train_headless(session: Session, sweep: Sweep | None = None) -> None:
     if runner.error:
         mend = " --reload-rewards" if session.revision.origins and isinstance(runner.error, RewardError) else ""
         raise TillerError(f"{runner.error}\n{going_on}{mend}") from runner.error
+    if status.state is RunState.PAUSED:
+        raise TillerError(f"Paused, as train.pause_on asks. {status.reason}\n{going_on}")
     if status.state is not RunState.FINISHED:
         raise TillerError(f"The run was {status.reason or 'stopped'}. {going_on}")
     printer.say(f"Finished at step {session.steps_done}.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from textual.actions import parse as parse_action
 from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
@@ -14,14 +15,13 @@ from engine.events import Event, Notice, Printed
 from engine.settings import Settings
 from engine.settings.loading import load_settings
 from presets import Preset, all_presets
-from sessions.home import unused_folder
+from sessions.home import family_of, unused_folder
 from sessions.messages import Checkpoint, Command, EditAnswered, Pause, Resume, StatusChanged, Step, Stop
 from sessions.session import RunState, Session
 from sessions.starting import create_run, discard_unstarted_run
 from sessions.sweep import Run, Sweep
 from tui.compare.screen import CompareScreen
 from tui.editors.dialog import Dialog
-from tui.editors.rewards import RewardEditor
 from tui.editors.settings import SettingsEditor
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
@@ -29,6 +29,8 @@ from tui.form.new_run import NewRunForm
 from tui.help import COMMANDS, HelpScreen
 from tui.language import LANGUAGES, language, language_of_locale, say, use_language
 from tui.library.pane import Entry, LibraryPane
+from tui.page import Page
+from tui.repair.tools import Tools
 from tui.rollouts.inspector import Inspector
 from tui.workbench import Workbench
 
@@ -52,12 +54,19 @@ class TillerApp(App[None]):
         Binding("e", "rewards", "rewards"),
         Binding("s", "settings", "settings"),
         Binding("p", "library", "presets"),
-        Binding("v", "compare", "compare"),
         Binding("c", "next_curves", show=False),
         Binding("z", "zoom", show=False),
         Binding("ctrl+t", "next_language", show=False, priority=True),
         Binding("question_mark", "help", "help"),
         Binding("q", "quit", "quit"),
+        Binding("slash", "tool('search')", "search"),
+        Binding("f", "tool('fork')", "fork"),
+        Binding("t", "tool('try_model')", "try"),
+        Binding("v", "compare", "compare"),
+        Binding("exclamation_mark", "tool('diagnose')", "diagnose"),
+        Binding("h", "tool('versions')", show=False),
+        Binding("w", "tool('follow_prompt')", show=False),
+        Binding("r", "redraw", show=False),
         Binding("ctrl+c", "quit", show=False),
     ]
 
@@ -100,10 +109,12 @@ class TillerApp(App[None]):
             self.followed.send(Stop(reason))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "compare":
-            if self.workbench.has_class("browsing"):
-                return isinstance(self.workbench.library.entry, Session | Sweep)
-            return bool(self.followed and self.followed.session.is_in_sweep)
+        if action == "compare" and self.workbench.has_class("browsing"):
+            return isinstance(self.workbench.library.entry, Session | Sweep)
+        if action in ("compare", "redraw"):
+            return bool(self.followed and (action == "compare" or (self.followed.has_rewards and self.followed.writes)))
+        if action == "tool":
+            return bool(self.followed and self._tools.offers(str(parameters[0])))
         if action not in _RUN_ACTIONS:
             return True
         run = self.followed
@@ -117,7 +128,8 @@ class TillerApp(App[None]):
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         for action, (title, meaning) in COMMANDS.items():
-            if self.check_action(action, ()) and (screen is self.workbench or action == "quit"):
+            name, parameters = parse_action(action)[1:]
+            if self.check_action(name, parameters) and (screen is self.workbench or action == "quit"):
                 yield SystemCommand(say(title), say(meaning), partial(self.run_action, action))
         for preset in all_presets() if screen is self.workbench else []:
             yield SystemCommand(
@@ -137,8 +149,16 @@ class TillerApp(App[None]):
         self._send(Checkpoint())
 
     def action_rewards(self) -> None:
-        if self.followed:
-            self.push_screen(RewardEditor(self.followed))
+        self.action_tool("edit_rewards")
+
+    def action_tool(self, name: str) -> None:
+        try:
+            getattr(self._tools, name)()
+        except (InputError, OSError) as error:
+            self._announce(str(error))
+
+    def action_redraw(self) -> None:
+        self.workbench.curves.toggle_redrawn()
 
     def action_settings(self) -> None:
         if self.followed:
@@ -150,8 +170,8 @@ class TillerApp(App[None]):
     def action_compare(self) -> None:
         run, is_browsing = self.followed, self.workbench.has_class("browsing")
         try:
-            sweep = Sweep.around(run.session) if run and not is_browsing else None
-            self.push_screen(CompareScreen(sweep.sessions if sweep else self.workbench.library.to_compare()))
+            sessions = family_of(run.session) if run and not is_browsing else self.workbench.library.to_compare()
+            self.push_screen(CompareScreen(sessions))
         except (InputError, OSError) as error:
             self._announce(str(error))
 
@@ -228,6 +248,7 @@ class TillerApp(App[None]):
         except (InputError, OSError) as error:
             self._announce(str(error))
             return
+        self._tools = Tools(self, self.workbench, self.followed, partial(self._leave_for, train=True))
         self._said.clear()
         self.workbench.show(self.followed)
         self.workbench.browse(False)
@@ -267,8 +288,8 @@ class TillerApp(App[None]):
             self.workbench.refresh_bindings()
 
     def _go_on_with_sweep(self, run: FollowedRun) -> None:
-        """Not from under an editor, whose typing is for this session."""
-        is_editing = any(isinstance(screen, Dialog) for screen in self.screen_stack)
+        """Not from under a screen that is about this session."""
+        is_editing = any(isinstance(screen, Dialog | Page) for screen in self.screen_stack)
         if not isinstance(self.opened, Sweep) or self._next or is_editing or self._finish_seen == (run, run.steps_done):
             return
         self._finish_seen = run, run.steps_done
@@ -279,6 +300,8 @@ class TillerApp(App[None]):
 
     def _go_back_to_library(self, error: str) -> None:
         self.followed = None
+        while len(self.screen_stack) > 1:  # Each is about the session that is gone.
+            self.pop_screen()
         self.workbench.browse(True)
         self._announce(error)
         self.workbench.call_after_refresh(self.workbench.preview.show_error, error)

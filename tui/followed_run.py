@@ -6,16 +6,19 @@ in another, or not at all. A runner's events add what is not on disk yet.
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from statistics import median
 
 from engine.errors import TillerError
 from engine.events import Event, GroupsUpdated, Progress
-from engine.records import Figures, Group
+from engine.records import Figures, Group, Question
+from sessions.diagnoses import Finding, Watch
 from sessions.logs import Log, Row
-from sessions.messages import Command, EditAnswered, Pause, Resume, StatusChanged, Step, StepFinished, Stop
+from sessions.messages import Answered, Command, EditAnswered, Pause, Resume, StatusChanged, Step, StepFinished, Stop
 from sessions.revisions import Edit
 from sessions.runner import Runner
 from sessions.session import RunState, Session, Status
+from sessions.watching import in_order
 from tui.curves.series import History
 
 _SECONDS_BETWEEN_STATUS_CHECKS = 1.0
@@ -28,10 +31,9 @@ class _Tail:
     def was_cut(self) -> bool:
         return self._log.size() < self._offset
 
-    def new_rows(self) -> list[Row]:
-        found = list(self._log.rows_with_ends(self._offset))
-        self._offset = found[-1][1] if found else self._offset
-        return [row for row, _ in found]
+    def new_rows(self) -> Iterator[Row]:
+        for row, self._offset in self._log.rows_with_ends(self._offset):  # noqa: B020 (it is read only at the start)
+            yield row
 
 
 class FollowedRun:
@@ -39,7 +41,8 @@ class FollowedRun:
         self.session = session
         self.status = session.status()
         # Key hints ask at any moment, when the folder may be gone.
-        self.has_rewards = session.settings.method.takes_rewards
+        self.has_rewards, self.writes = session.settings.method.takes_rewards, session.settings.method.writes
+        self.answered: Answered | None = None
         self.progress = Progress("")
         self.unfinished: list[Group] = []
         self.peak_memory_bytes = 0
@@ -71,15 +74,16 @@ class FollowedRun:
     def send(self, command: Command) -> None:
         """A stored session gets a runner with the first command that needs one."""
         self._awaits_answer |= isinstance(command, Edit)
+        self.answered = None if isinstance(command, Question) else self.answered
         if isinstance(command, Pause | Resume | Step):
             self.wants_pause = isinstance(command, Pause)
         if self._runner:
             self._runner.send(command)
-        elif isinstance(command, Resume | Step | Edit):
+        elif isinstance(command, Resume | Step | Edit | Question):
             self.has_run, self.load_error = True, None
             self._runner = Runner(self.session, attended=True, first=command)
             self._runner.start()
-            if not isinstance(command, Edit):
+            if isinstance(command, Resume | Step):
                 self.status, self.progress = Status(RunState.TRAINING), Progress("opening the session")
 
     def refresh(self) -> list[Event]:
@@ -93,6 +97,8 @@ class FollowedRun:
                     self.progress = event
                 case GroupsUpdated(groups):
                     self.unfinished = groups
+                case Answered():
+                    self.answered = event
                 case StepFinished(_, memory):
                     self.peak_memory_bytes = memory
         self._read_logs()
@@ -126,7 +132,8 @@ class FollowedRun:
 
     def _forget_logs(self) -> None:
         self._metrics, self._evaluations = _Tail(self.session.metrics), _Tail(self.session.evaluations)
-        self.history = History()
+        self.history, self._watch = History(), Watch()
+        self.findings: list[Finding] = []
         self.last_metrics: Figures | None = None
         self.last_evaluation: Figures | None = None
         self._recent_seconds: deque[float] = deque(maxlen=9)
@@ -134,10 +141,17 @@ class FollowedRun:
     def _read_logs(self) -> None:
         if self._metrics.was_cut() or self._evaluations.was_cut():  # Recovery from a crash went back.
             self._forget_logs()
-        for row in self._metrics.new_rows():
-            self.history.add_step(row)
-            self._recent_seconds.append(row["seconds"])
-            self.last_metrics = row
-        for row in self._evaluations.new_rows():
-            self.history.add_evaluation(row)
-            self.last_evaluation = row
+        # Evaluations first: one is written after its step, which is then sure to be read too.
+        evaluations, row = list(self._evaluations.new_rows()), None
+        for row, is_evaluation in in_order(self._metrics.new_rows(), iter(evaluations)):
+            if is_evaluation:
+                self.history.add_evaluation(row)
+                self._watch.add_evaluation(row)
+                self.last_evaluation = row
+            else:
+                self.history.add_step(row)
+                self._watch.add_step(row)
+                self._recent_seconds.append(row["seconds"])
+                self.last_metrics = row
+        if row:
+            self.findings = self._watch.findings()

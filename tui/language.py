@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from pydantic.fields import FieldInfo
+from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.widgets import Footer
 
@@ -59,7 +60,14 @@ class KeyHints(Footer):
         super().__init__(show_command_palette=False, compact=True)
 
     def compose(self) -> ComposeResult:
+        """Those that come last are left out where there is no room."""
+        room = self.app.size.width
         for key in super().compose():
             if description := getattr(key, "description", ""):
                 key.description = say(description)  # type: ignore[attr-defined]
-            yield key
+                room -= cell_len(f"{getattr(key, 'key_display', '')} {say(description)} ")
+            if room >= 0:
+                yield key
+
+    def on_resize(self) -> None:
+        self.screen.refresh_bindings()

@@ -105,7 +105,10 @@ class MessageLine(_Line):
             )
         if not lines or (run and run.is_training and run.progress.is_loading):
             lines.append(_situation(run))
-        self.set_text(Text("\n").join(lines))
+        if run and run.findings:
+            more = f" (+{len(run.findings) - 1})" * (len(run.findings) > 1)
+            lines.append(Text(f"{run.findings[0].sentences(say)[0]}{more} {say('Press ! for why.')}", "bold yellow"))
+        self.set_text(Text("\n").join(filter(None, lines)))
 
 
 def _situation(run: FollowedRun | None) -> Text:

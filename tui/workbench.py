@@ -54,8 +54,12 @@ class Workbench(Screen[None]):
             self.library.reload()
 
     def show(self, run: FollowedRun | None) -> None:
-        for part in (self.status_line, self.message_line, self.rollouts, self.buckets, self.actions, self.curves):
+        for part in (self.status_line, self.message_line, self.rollouts, self.buckets, self.actions):
             part.show(run)
+        self.curves.show(run, self.rollouts.held_step)
+        if error := self.curves.redraw_error:
+            self.message_line.announce(error)
+            self.curves.toggle_redrawn()
         cursor = self.rollouts.cursor
         self.set_class(bool(cursor and any(group.images for group in cursor.groups)), "pictured")
         # With no run, the preview has the rollouts' place whatever is in focus.
@@ -79,6 +83,9 @@ class Workbench(Screen[None]):
             self.minimize()
         elif self.focused:
             self.maximize(self.focused, container=False)
+
+    def on_curves_pane_cursor_moved(self, moved: CurvesPane.CursorMoved) -> None:
+        self.rollouts.go_to(moved.step)
 
     def on_descendant_focus(self) -> None:
         self.set_class(self.focused is self.library, "browsing")

@@ -90,6 +90,15 @@ class Examples:
         return replace(example, answer=answer, columns=columns)
 
     @property
+    def roles(self) -> dict[str, str]:
+        """The column that plays each role which the method reads."""
+        shape = self._shape
+        given = ("completion", "chosen", "rejected", "label", "text") if shape.need else ()
+        roles = ["prompt", "alpaca_input", "history", "image", *given, "system", "tools", "bucket"]
+        roles += ["answer"] * (not shape.need or not (shape.completion or shape.chosen))
+        return {role.removeprefix("alpaca_"): column for role in roles if (column := getattr(shape, role))}
+
+    @property
     def usable(self) -> list[int]:
         return [index for index in range(self.size) if index not in self.unwanted]
 

@@ -29,7 +29,7 @@ class Experience(NamedTuple):
 
     @property
     def ended(self) -> NDArray[Any]:
-        return self.terminated | self.truncated
+        return np.asarray(self.terminated | self.truncated)
 
     @property
     def trajectories(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Chat:
         self._tokenizer = self._load_tokenizer(folder, config, settings)
         self._templated = settings.data.chat_template and self._tokenizer.has_chat_template
         self._options = settings.data.template_options or {}
+        self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
         self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
 
@@ -73,6 +75,21 @@ class Chat:
             pieces.append("" if is_partial else text[len(known) :])
             anchor, start = (anchor, start) if is_partial else (start, end)
         return pieces
+
+    def token_texts(self, token_ids: list[int]) -> list[str]:
+        """As `pieces`, but quickly where each token reads the same alone, as most do."""
+        self._alone |= {token: self._text([token]) for token in set(token_ids) - self._alone.keys()}
+        alone = [self._alone[token] for token in token_ids]
+        return alone if "".join(alone) == self._text(token_ids) else self.pieces(token_ids)
+
+    def as_seen(self, token_ids: list[int]) -> str:
+        """With every special token, and an image's slots counted instead of spelled out."""
+        runs = groupby(token_ids, lambda token: token if token in self.image_tokens else None)
+        parts = ((slot, list(run)) for slot, run in runs)
+        return "".join(
+            self._text(run) if slot is None or len(run) == 1 else f"{self._text(run[:1])}×{len(run)}"
+            for slot, run in parts
+        )
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())

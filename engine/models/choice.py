@@ -20,30 +20,36 @@ _VISION_KEY = re.compile("vision|visual|^im(g|age)_|^vit_")
 
 
 def load_policy(settings: Settings, control: Control, with_images: bool, trains: bool = True) -> Policy:
-    """A vision model that will be shown no image loads without its tower, if mlx-lm has its language model."""
     folder = model_folder(settings.model.name, control)
-    config = _read_config(folder) | ({"model_type": settings.model.type} if settings.model.type else {})
+    if not needs_mlx_vlm(read_config(folder, settings), settings, with_images, trains):
+        return Policy(settings, control, folder, trains)
+    from engine.vision.policy import VisionPolicy  # Takes seconds, which text runs need not pay.
+
+    return VisionPolicy(settings, control, folder, trains)
+
+
+def needs_mlx_vlm(config: dict[str, Any], settings: Settings, with_images: bool, trains: bool) -> bool:
+    """A vision model that will be shown no image loads without its tower, if mlx-lm has its language model."""
     if not _has_vision(config):
         if with_images:
             raise InputError(
                 f"model.name: {settings.model.name} is a text model, and {settings.data.source} has images. "
                 "Choose a vision model, or set data.images = false to train on the text alone."
             )
-        return Policy(settings, control, folder, trains)
+        return False
     if not (with_images or settings.lora.vision or _starts_from_vision_adapter(settings)) and _mlx_lm_has(config):
-        return Policy(settings, control, folder, trains)
+        return False
     if trains and settings.method.head:
         raise InputError(f"model.name: {settings.method.name} needs a model that mlx-lm loads, with lora.vision off.")
-    from engine.vision.policy import VisionPolicy  # Takes seconds, which text runs need not pay.
-
-    return VisionPolicy(settings, control, folder, trains)
+    return True
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path, settings: Settings) -> dict[str, Any]:
     try:
-        return dict(json.loads(read_text(folder / "config.json")))
+        config = dict(json.loads(read_text(folder / "config.json")))
     except (ValueError, TypeError) as error:
         raise InputError(f"model.name: {folder / 'config.json'} is not a JSON object: {error}.") from error
+    return config | ({"model_type": settings.model.type} if settings.model.type else {})
 
 
 def _has_vision(config: dict[str, Any]) -> bool:

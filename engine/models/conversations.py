@@ -6,7 +6,9 @@ from typing import Any
 
 from PIL import Image
 
+from engine.data.examples import Examples
 from engine.data.messages import image_parts
+from engine.data.shapes import Example
 from engine.models.chat import Chat
 from engine.models.loss_scale import modifier_weights
 from engine.records import Message
@@ -23,6 +25,19 @@ class Conversation:
     @property
     def first_trained(self) -> int:
         return next(index for index, weight in enumerate(self.weights) if weight)
+
+
+def encode_responses(
+    chat: Chat, examples: Examples, example: Example, images: Sequence[Image.Image], base: str, modifiers: list[str]
+) -> list[Conversation]:
+    return [
+        encode_conversation(
+            chat, examples.conversation(example, response.turns), images, example.tools, base, modifiers
+        )
+        if example.prompt
+        else encode_plain_text(chat, response.text, modifiers)
+        for response in example.responses
+    ]
 
 
 def encode_conversation(

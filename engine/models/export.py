@@ -29,7 +29,7 @@ def export_policy(policy: Policy, folder: Path) -> Figures:
     # Full weights were unpacked for training, and no longer fit a quantised base.
     is_adapter = not (is_whole_model and "quantization" in policy.config)
     if is_whole_model:
-        _write_model(policy, folder)
+        write_model(policy, folder)
     if is_adapter:
         if is_whole_model:
             _link_or_copy(folder / "model.safetensors", adapter_file)
@@ -37,20 +37,18 @@ def export_policy(policy: Policy, folder: Path) -> Figures:
             mx.save_safetensors(str(adapter_file), policy.adapter_weights())
         config = {"model": settings.model.name, **policy.adapter_config}
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    if policy.head_name:
-        # mlx-lm refuses an adapter that holds other tensors.
-        policy.network[policy.head_name].save_weights(str(folder / f"{policy.head_name}.safetensors"))
+    write_head(policy, folder)
 
     # Only now that the folder is complete, since one file can change how another loads.
     ways_to_load = [(folder, None)] * is_whole_model + [(policy.folder, folder)] * is_adapter
-    trained = _logits(policy.network, policy)
-    difference = max(_largest(_logits(policy.load_plainly(*way), policy) - trained) for way in ways_to_load)
-    if not difference <= _RELATIVE_TOLERANCE * _largest(trained):
+    trained = probe(policy.network, policy)
+    difference = max(largest(probe(policy.load_plainly(*way), policy) - trained) for way in ways_to_load)
+    if not difference <= _RELATIVE_TOLERANCE * largest(trained):
         raise TillerError(f"Loaded back, the export's logits differ from the policy's by {difference:.3g}.")
     if policy.head_name == Reward.head:
         _check_scores(policy, folder)
     with policy.as_reference():
-        change = _largest(_logits(policy.network, policy) - trained)
+        change = largest(probe(policy.network, policy) - trained)
     return {
         "base_model": settings.model.name,
         "library": policy.library,
@@ -67,12 +65,18 @@ def _check_scores(policy: Policy, folder: Path) -> None:
     user = policy.settings.model_copy(update={"method": Ppo(name="ppo", reward_model=str(folder.resolve()))})
     tokens = policy.sample_tokens
     trained = policy.logprobs_and_head([tokens[:1]], [[*tokens[1:], 0]], 1.0)[1][0, len(tokens) - 1]
-    difference = _largest(RewardModel(user, Control()).score_tokens([tokens]) - trained)
-    if not difference <= tolerance_for(policy.network) * max(1.0, _largest(trained)):
+    difference = largest(RewardModel(user, Control()).score_tokens([tokens]) - trained)
+    if not difference <= tolerance_for(policy.network) * max(1.0, largest(trained)):
         raise TillerError(f"Loaded back, the export's score differs from the trained one by {difference:.3g}.")
 
 
-def _write_model(policy: Policy, folder: Path) -> None:
+def write_head(policy: Policy, folder: Path) -> None:
+    """In a file of its own, since mlx-lm refuses an adapter that holds other tensors."""
+    if policy.head_name:
+        policy.network[policy.head_name].save_weights(str(folder / f"{policy.head_name}.safetensors"))
+
+
+def write_model(policy: Policy, folder: Path) -> None:
     for pattern in DEFAULT_ALLOW_PATTERNS:
         for file in policy.folder.glob(pattern):
             if ".safetensors" not in file.name and file.name != "adapter_config.json":
@@ -95,12 +99,12 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _logits(network: nn.Module, policy: Policy) -> mx.array:
+def probe(network: nn.Module, policy: Policy) -> mx.array:
     network.eval()
     logits = policy.probe_logits(network).astype(mx.float32)
     mx.eval(logits)
     return logits
 
 
-def _largest(values: mx.array) -> float:
+def largest(values: mx.array) -> float:
     return float(mx.abs(values).max())

@@ -27,8 +27,9 @@ class LoadedModel:
     adapter_config: dict[str, Any]
 
 
-def model_folder(name: str, control: Control) -> Path:
-    folder = Path(name) if Path(name).is_absolute() else download_model(name, DEFAULT_ALLOW_PATTERNS, control)
+def model_folder(name: str, control: Control, with_weights: bool = True) -> Path:
+    patterns = [pattern for pattern in DEFAULT_ALLOW_PATTERNS if with_weights or not pattern.endswith(".safetensors")]
+    folder = Path(name) if Path(name).is_absolute() else download_model(name, patterns, control)
     if not (folder / "config.json").is_file():
         problem = "has no config.json" if folder.exists() else "does not exist"
         raise InputError(f"model.name: {name} {problem}. Give a hub id, or a folder that mlx-lm or mlx-vlm loads.")

@@ -160,7 +160,7 @@ def serve(path: Path, requests: int, replies: int) -> None:
     threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
     for descriptor in (requests, replies):
         os.set_inheritable(descriptor, False)
-    module = None
+    module, output = None, os.dup(sys.stdout.fileno())
     with os.fdopen(requests) as reader, os.fdopen(replies, "w", buffering=1) as writer:
         for line in reader:
             request = json.loads(line)
@@ -169,7 +169,9 @@ def serve(path: Path, requests: int, replies: int) -> None:
                 module = module or load(path)
                 function = find(module, request["function"], request["takes"])
                 for batch in scores(function, request) if request["takes"] in request else [[]]:
-                    print(json.dumps({"scores": batch}), file=writer)
+                    # The output is a file, so its position says which call printed what.
+                    position = None if takes_batch(function) else os.lseek(output, 0, os.SEEK_CUR)
+                    print(json.dumps({"scores": batch, "printed_to": position}), file=writer)
             except BaseException as error:
                 print(json.dumps({"error": describe(error, path.parent)}), file=writer)
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from engine.trainer import Control
 # Importing a large package takes longer than any sensible limit on one call.
 _LEAST_SECONDS_TO_LOAD = 60.0
 _MOST_PRINTED_BYTES = 1 << 16
+_MOST_KEPT_WITH_A_ROLLOUT = 2000
 _POLL_SECONDS = 0.05
 
 
@@ -35,6 +37,9 @@ class RewardProcess:
         self._requests = self._resources.enter_context(os.fdopen(requests, "wb", buffering=0))
         self._resources.callback(os.close, self._replies)
         self._unread = b""
+        # Of the last request: all that it printed, and that of each call if there was one for each completion.
+        self.printed, self.printed_by_call = "", list[str]()
+        self._positions: list[int | None] = []
         program = Path(__file__).with_name("child.py")
         try:
             # A fresh interpreter, as forking after Metal has started is unsafe; and a session of its own,
@@ -71,6 +76,7 @@ class RewardProcess:
     def _call(
         self, reward: RewardSettings, request: dict[str, Any], seconds: float, control: Control
     ) -> list[float | None]:
+        self._positions = []
         try:
             unsent = memoryview(
                 json.dumps(request | {"function": reward.callee, "takes": self._takes}).encode() + b"\n"
@@ -105,6 +111,7 @@ class RewardProcess:
         reply = json.loads(line)
         if "error" in reply:
             raise RewardError(reply["error"])
+        self._positions.append(reply["printed_to"])
         return list(reply["scores"])
 
     def _exit_status(self) -> int | str:
@@ -115,8 +122,18 @@ class RewardProcess:
 
     def _report_output(self, reward: RewardSettings, control: Control) -> None:
         self._output.seek(0)
-        if printed := self._output.read(_MOST_PRINTED_BYTES):
+        printed = self._output.read(_MOST_PRINTED_BYTES)
+        ends = [position for position in self._positions if position is not None]
+        self.printed = _kept(printed)
+        self.printed_by_call = [_kept(printed[start:end]) for start, end in pairwise([0, *ends])]
+        if printed:
             more = "\n[more was printed]" if self._output.read(1) else ""
             self._output.seek(0)  # The child shares this position.
             self._output.truncate()
             control.emit(Printed(reward.name, printed.decode(errors="replace") + more))
+
+
+def _kept(printed: bytes) -> str:
+    return printed[:_MOST_KEPT_WITH_A_ROLLOUT].decode(errors="replace") + "…" * (
+        len(printed) > _MOST_KEPT_WITH_A_ROLLOUT
+    )

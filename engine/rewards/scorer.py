@@ -41,15 +41,22 @@ class Scorer:
     def score(self, groups: list[Group], control: Control) -> list[Group]:
         """Copies of the groups, with each reward's score, the weighted total and the advantage."""
         names, method = self._settings.reward_names, self._settings.method
-        by_reward = []
+        by_reward, of_step = [], {}
+        of_rollouts: list[dict[str, str]] = [{} for group in groups for _ in group.rollouts]
         for reward in self._settings.rewards:
             with blaming(reward):
                 by_reward.append(self._scores(reward, groups, control))
+            if (process := self._processes.get(reward.file or "")) and process.printed:
+                if len(process.printed_by_call) != len(of_rollouts):
+                    of_step[reward.name] = process.printed
+                    continue
+                for printed, text in zip(of_rollouts, process.printed_by_call, strict=True):
+                    printed |= {reward.name: text} if text else {}
         if self._settings.reward_model:
             # The trainer has put that score in already, so stored groups can be rescored with no model.
             by_reward.append([rollout.rewards.get(REWARD_MODEL) for group in groups for rollout in group.rollouts])
-        by_rollout = zip(*by_reward, strict=True)
-        scored = []
+        by_rollout, prints = zip(*by_reward, strict=True), iter(of_rollouts)
+        scored: list[Group] = []
         for group in groups:
             scores = [dict(zip(names, next(by_rollout), strict=True)) for _ in group.rollouts]
             totals = [self._total(each) for each in scores]
@@ -57,10 +64,10 @@ class Scorer:
             if isinstance(method, GroupMethod):
                 advantages = group_advantages(totals, method.scale_rewards)
             rollouts = [
-                replace(rollout, rewards=each, reward=total, advantage=advantage)
+                replace(rollout, rewards=each, reward=total, advantage=advantage, printed=next(prints))
                 for rollout, each, total, advantage in zip(group.rollouts, scores, totals, advantages, strict=True)
             ]
-            scored.append(replace(group, rollouts=rollouts))
+            scored.append(replace(group, rollouts=rollouts, printed={} if scored else of_step))
         return scored
 
     def success(self, rollout: Rollout) -> float | None:

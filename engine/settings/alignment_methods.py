@@ -126,6 +126,7 @@ class Ppo(RewardedMethod):
 class Reward(MethodSettings):
     needs = Need.PAIRS
     takes_images = False
+    writes = False
     head = "score_head"
 
     name: Literal["reward"]

@@ -17,6 +17,7 @@ class Experiment(MethodSettings):
 
     takes_model = False
     takes_rewards = True
+    writes = False
     export_file: ClassVar[str]
 
 

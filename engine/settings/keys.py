@@ -154,7 +154,7 @@ def with_changes(document: Document, changes: Changes) -> Document:
             if not isinstance(table, dict):
                 raise InputError(f"{key}: `{part}` is not a table. The nearest setting is {nearest_key(key)}.")
         if value is not None:
-            table[name] = value
+            table[name] = copy.deepcopy(value)
         elif table.pop(name, None) is None and key not in FIELDS and key not in TABLES and key != nearest_key(key):
             raise InputError(f"{key}: unknown setting. The nearest is {nearest_key(key)}.")
     return changed

@@ -68,6 +68,8 @@ class MethodSettings(Table):
     # Without one there is no `[model]`, `[lora]`, `[data]` or `[curriculum]`.
     takes_model: ClassVar[bool] = True
     takes_rewards: ClassVar[bool] = False
+    # Whether what it trains can answer a prompt.
+    writes: ClassVar[bool] = True
     # The `[train]` settings that it reads, if not all, and where it has defaults of its own.
     train_keys: ClassVar[tuple[str, ...] | None] = None
     train_defaults: ClassVar[dict[str, Any]] = {}

@@ -15,6 +15,12 @@ MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 # Buckets and columns may be named by a number, which TOML and `--set` read as one.
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
+Diagnosis = Literal["all", "ties", "cut", "entropy", "kl", "constant", "length", "held_out", "stalled"]
+
+
+def _as_list(written: Any) -> Any:
+    """`--set train.pause_on=ties,kl` saves quoting a list for the shell."""
+    return [name.strip() for name in written.strip("[]").split(",")] if isinstance(written, str) else written
 
 
 class ModelSettings(Table):
@@ -157,6 +163,12 @@ class TrainSettings(Table):
     eval_every: int = setting(50, "Evaluate every", "评估间隔", "Steps between evaluations. 0 turns them off.", ge=0)
     pause_every: int = setting(
         0, "Pause every", "暂停间隔", "Steps between pauses, in the app. At 0, and headless, there are none.", ge=0
+    )
+    pause_on: Annotated[list[Diagnosis] | None, BeforeValidator(_as_list)] = setting(
+        None,
+        "Pause on",
+        "诊断暂停",
+        "Diagnoses that pause it: `all`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, `stalled`.",
     )
     eval_samples: int = setting(1, "Evaluation samples", "评估采样数", "Completions per held-out row.", ge=1)
     eval_temperature: float | None = setting(

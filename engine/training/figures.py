@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from statistics import fmean
 
-from engine.records import Figures, Group, Rollout
+import numpy as np
+
+from engine.records import Figures, Group, Rollout, finite
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
 from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
 
@@ -19,6 +21,23 @@ def rollout_figures(groups: list[Group]) -> Figures:
         "length": fmean(len(rollout.token_ids) for rollout in rollouts),
         "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),
         "unscored_fraction": fmean(set(rollout.rewards.values()) == {None} for rollout in rollouts),
+    }
+
+
+def spread_figures(groups: list[Group]) -> Figures:
+    """Whether each reward varies, and how closely reward follows length among completions that compete."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    known = {
+        name: [score for each in rollouts if (score := each.rewards[name]) is not None] for name in rollouts[0].rewards
+    }
+    rivals = [group.rollouts for group in groups] if len(groups[0].rollouts) > 1 else [rollouts]
+    pairs = np.array([[(each.reward or 0.0, len(each.token_ids)) for each in group] for group in rivals], float)
+    centred = (pairs - pairs.mean(axis=1, keepdims=True)).reshape(-1, 2)
+    rewards, lengths = (centred / np.maximum(np.abs(centred).max(axis=0), _TIED_MARGIN)).T
+    varies = min(np.abs(rewards).max(), np.abs(lengths).max()) == 1
+    return {
+        "reward_ranges": {name: [min(scores), max(scores)] if scores else None for name, scores in known.items()},
+        "length_correlation": finite(float(np.corrcoef(rewards, lengths)[0, 1])) if varies else None,
     }
 
 

@@ -89,6 +89,13 @@ def sampled_weights(chat: Chat, rollout: Rollout, modifiers: list[str]) -> list[
     return reply_weights(chat, rollout.token_ids, modifiers, opened)
 
 
+def spell_out(chat: Chat, group: Group, prompt: list[int]) -> None:
+    """Adds to a group what it takes to inspect it with no tokenizer."""
+    group.model_input = chat.as_seen(prompt)
+    for rollout in group.rollouts:
+        rollout.token_texts = chat.token_texts(rollout.token_ids)
+
+
 def show_images(images: tuple[Image.Image, ...], control: Control) -> list[str]:
     """Hands over a copy of each, and gives their names."""
     shown = [ImageShown(*preview(image)) for image in images]

@@ -49,8 +49,12 @@ def accumulate(
 def descend(
     optimizer: Optimizer, loss: float, gradient: Weights, train: TrainSettings, step: int, control: Control
 ) -> Figures:
-    """`loss` and `grad_norm`. The latter is None if the update was skipped."""
+    """`loss`, `weight_change` and `grad_norm`, which is None if the update was skipped."""
     norm = optimizer.update(gradient, train, step) if math.isfinite(loss) else None
     if norm is None:
         control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
-    return {"loss": finite(loss), "grad_norm": norm}
+    return {
+        "loss": finite(loss),
+        "grad_norm": norm,
+        "weight_change": 0.0 if norm is None else finite(optimizer.last_change),
+    }

@@ -13,12 +13,14 @@ from engine.errors import InputError
 from engine.events import Notice, Progress
 from engine.models.choice import load_policy
 from engine.models.export import export_policy
+from engine.models.policy import Policy
 from engine.randomness import Key
-from engine.records import Figures, Group, StepResult
+from engine.records import Figures, Group, Question, Rollout, StepResult
 from engine.settings import Settings
 from engine.trainer import Control, State
 from engine.training.optimizer import Optimizer
 from engine.training.schedule import learning_rate
+from engine.training.trying import answer_both_ways
 
 Prepared = TypeVar("Prepared")
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
@@ -70,9 +72,10 @@ class LanguageTrainer(ABC):
 
     @staticmethod
     def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
-        policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
-        Optimizer(policy).restore(state.arrays)
-        return export_policy(policy, folder)
+        return export_policy(stored_policy(settings, state, control), folder)
+
+    def answer(self, question: Question, control: Control) -> list[Rollout]:
+        return answer_both_ways(self.policy, self._settings, question, control)
 
     def close(self) -> None:
         mx.clear_cache()
@@ -125,3 +128,9 @@ class LanguageTrainer(ABC):
 
     def _success(self, group: Group) -> float | None:
         return None
+
+
+def stored_policy(settings: Settings, state: State, control: Control) -> Policy:
+    policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
+    Optimizer(policy).restore(state.arrays)
+    return policy

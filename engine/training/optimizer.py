@@ -20,6 +20,8 @@ class Optimizer:
         self._master = {name: weight.astype(mx.float32) for name, weight in policy.weights().items()}
         self._adam = AdamW(learning_rate=0.0, bias_correction=True)
         self._adam.init(self._master)
+        # The root mean square of what the last update did to the weights.
+        self.last_change = 0.0
 
     def update(self, gradients: Weights, train: TrainSettings, step: int) -> float | None:
         """The gradient's norm before clipping, or None if it is not finite and nothing was changed."""
@@ -30,7 +32,10 @@ class Optimizer:
             gradients = {name: gradient * (train.max_grad_norm / norm) for name, gradient in gradients.items()}
         self._adam.learning_rate = learning_rate(train, step)
         self._adam.weight_decay = train.weight_decay
-        self._adopt(self._adam.apply_gradients(gradients, self._master))
+        before = self._master
+        self._adopt(self._adam.apply_gradients(gradients, before))
+        moved = mx.stack([(self._master[name] - weight).square().sum() for name, weight in before.items()]).sum()
+        self.last_change = math.sqrt(float(moved) / sum(weight.size for weight in before.values()))
         return norm
 
     def state(self) -> Weights:

@@ -16,7 +16,7 @@ from engine.randomness import Key
 from engine.records import Figures, Group, StepResult, finite
 from engine.settings.method_bases import WeightedMethod
 from engine.trainer import Control
-from engine.training.generation import show_images
+from engine.training.generation import show_images, spell_out
 from engine.training.gradients import Arrays, Measured, accumulate, descend
 from engine.training.language_trainer import LanguageTrainer
 from engine.training.micro_batches import MicroBatch, plan_micro_batches
@@ -43,6 +43,8 @@ class ResponseTrainer(LanguageTrainer):
         step = self._steps_done + 1
         rows, skipped = self._draw_rows(control)
         groups = [row.as_group(step, number, show_images(row.images, control)) for number, row in enumerate(rows)]
+        for row, group in zip(rows, groups, strict=True):
+            spell_out(self.policy.chat, group, row.conversations[0].context if row.conversations else row.prompt)
         control.emit(GroupsUpdated(copy.deepcopy(groups)))  # Their figures are yet to be written in.
         batches = self._plan(rows)
         total = accumulate(self.policy, batches, self._objective(rows, batches, control), control)

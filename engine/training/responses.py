@@ -6,7 +6,7 @@ from PIL import Image
 
 from engine.data.examples import Examples
 from engine.data.shapes import Example
-from engine.models.conversations import Conversation, encode_conversation, encode_plain_text, shared_length
+from engine.models.conversations import Conversation, encode_responses, shared_length
 from engine.models.policy import Policy
 from engine.records import Group, Rollout
 from engine.settings.method_bases import WeightedMethod
@@ -48,12 +48,7 @@ def prepare_row(policy: Policy, method: WeightedMethod, examples: Examples, inde
     example, chat, scale = examples[index], policy.chat, (method.loss_base, method.loss_modifiers)
     with examples.naming_row(index):
         images = examples.load_images(example)
-        conversations = [
-            encode_conversation(chat, examples.conversation(example, response.turns), images, example.tools, *scale)
-            if example.prompt
-            else encode_plain_text(chat, response.text, method.loss_modifiers)
-            for response in example.responses
-        ]
+        conversations = encode_responses(chat, examples, example, images, *scale)
         context = conversations[0].context
         if isinstance(context, PromptWithImages) and any(each.context != context for each in conversations):
             raise ValueError("with an image, its conversations may differ only in their last reply")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from engine.data.examples import Examples
+from engine.data.examples import Dataset, Examples
 from engine.errors import InputError, RewardError
 from engine.events import GroupsUpdated, Progress
 from engine.models.reward_model import RewardModel
@@ -14,8 +14,8 @@ from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.settings.method_bases import REWARD_MODEL, RewardedMethod
 from engine.trainer import Control
-from engine.training.figures import pass_at_1, rollout_figures, transcription_figures
-from engine.training.generation import Task, generate, prepare_task
+from engine.training.figures import pass_at_1, rollout_figures, spread_figures, transcription_figures
+from engine.training.generation import Task, generate, prepare_task, spell_out
 from engine.training.language_trainer import LanguageTrainer
 
 
@@ -47,12 +47,15 @@ class RewardedTrainer(LanguageTrainer):
             limit=method.max_completion_length,
             streamed=True,
         )
+        for task, group in zip(tasks, written.groups, strict=True):
+            spell_out(self.policy.chat, group, task.prompt.token_ids)
         control.emit(GroupsUpdated(written.groups))
         control.emit(Progress("scoring"))
         groups = self._score(self._dataset.train.examples, tasks, written.groups, control)
         control.emit(GroupsUpdated(groups))
         metrics, groups = self._learn(tasks, groups, control)
-        return self._finish_step(metrics | rollout_figures(groups) | {"entropy": written.entropy}, groups, skipped)
+        metrics |= rollout_figures(groups) | spread_figures(groups) | {"entropy": written.entropy}
+        return self._finish_step(metrics, groups, skipped)
 
     def evaluate(self, control: Control) -> Figures | None:
         settings, method, train, held_out = self._settings, self._sampling, self._settings.train, self._dataset.held_out
@@ -122,11 +125,15 @@ class RewardedTrainer(LanguageTrainer):
         self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None
 
     def _check_data(self, settings: Settings) -> None:
-        comparing = [reward.name for reward in settings.rewards if reward.needs_answer]
-        for examples in (self._dataset.train.examples, self._dataset.held_out.examples):
-            if comparing and examples.first_without_answer is not None:
-                raise InputError(
-                    f"{settings.data.source}, row {examples.first_without_answer + 1}: there is no answer for the "
-                    f"reward '{comparing[0]}' to compare with. The columns are {', '.join(examples.column_names)}. "
-                    'Fill it in, or name its column under [data.columns]: answer = "…".'
-                )
+        check_answers(settings, self._dataset)
+
+
+def check_answers(settings: Settings, dataset: Dataset) -> None:
+    comparing = [reward.name for reward in settings.rewards if reward.needs_answer]
+    for examples in (dataset.train.examples, dataset.held_out.examples):
+        if comparing and examples.first_without_answer is not None:
+            raise InputError(
+                f"{settings.data.source}, row {examples.first_without_answer + 1}: there is no answer for the "
+                f"reward '{comparing[0]}' to compare with. The columns are {', '.join(examples.column_names)}. "
+                'Fill it in, or name its column under [data.columns]: answer = "…".'
+            )

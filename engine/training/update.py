@@ -62,7 +62,7 @@ def learn(
             each.reference_BT = policy.logprobs(each.batch.prompts, each.batch.completions, method.temperature)
             mx.eval(each.reference_BT)
 
-    figures: Figures = {"loss": 0.0, "grad_norm": 0.0, "updates": 0}
+    figures: Figures = {"loss": 0.0, "grad_norm": 0.0, "weight_change": 0.0, "updates": 0}
     clipped_tokens = 0
     for iteration in range(method.num_iterations if passes else 0):
         gradient = accumulate_gradient(policy, method, passes, size, control)

@@ -42,7 +42,7 @@ def test_each_alignment_method_has_a_preset_of_its_name(name):
 
 def test_presets_are_listed_with_a_summary(tiller):
     names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers", *NAMES]
-    names += ["addition-arms", "disco-cartpole", "gspo-lab"]
+    names += ["addition-arms", "disco-cartpole", "gspo-lab", "reward-hacking"]
     assert [row["name"] for row in tiller.json("presets")] == sorted(names)
     assert "No download" in tiller("presets").stdout
 

@@ -8,6 +8,7 @@ import tui
 from engine.events import STEP_PHASES
 from engine.settings.keys import FIELDS, method_fields
 from engine.settings.methods import ALL_METHODS
+from sessions import check_wording, diagnoses, rescoring
 from sessions.comparison import HELD_OUT, TRAINING, USAGE
 from sessions.session import RunState
 from tests.builders import bare_settings
@@ -47,6 +48,9 @@ def all_english():
         *(*RunState, *STEP_PHASES, *contents.STANDINGS),
         *(layout.title for layout in LAYOUTS.values()),
         *LOSS_TERMS.values(),
+        *(sentence for sentences in diagnoses.SENTENCES.values() for sentence in sentences),
+        *(*rescoring.SENTENCES, *check_wording.SENTENCES.values(), *check_wording.HEADINGS),
+        *("printed", "printed for the whole step", "fork of", "step", "weights", "optimiser", "activations", "logits"),
         *(TRAINING, HELD_OUT, USAGE, "seeds", "steps done", "sweep", "reward code"),
     ]
 

@@ -18,3 +18,8 @@ CheckpointStep = Annotated[
 Language = Annotated[
     Literal["en", "zh"] | None, typer.Option("--lang", help="The language of the screen. Default: the locale's.")
 ]
+Steps = Annotated[str | None, typer.Option("--steps", metavar="A-B", help="Only these steps: 10-20, 10- or -20.")]
+MinReward = Annotated[float | None, typer.Option("--min-reward", help="Only those with at least this reward.")]
+RestoredRewards = Annotated[
+    int | None, typer.Option("--reward-version", metavar="N", help="Use that version of the rewards from here on.")
+]

@@ -1,6 +1,9 @@
 """Commands that print what is stored. None loads MLX or runs a session's code."""
 
 import json
+import sys
+from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,11 +11,15 @@ from rich.cells import cell_len, set_cell_size
 
 from engine.errors import InputError
 from engine.records import Group
+from engine.trainer import Control
 from presets import all_presets
 from sessions.home import all_sessions, find_session
+from sessions.query_words import parse_group_id, parse_steps
+from sessions.search import Query, search
 from sessions.session import Session
+from sessions.takeaway import write_metrics_csv
 from sessions.wording import describe_evaluation, named_figures, number, one_line, question, rollout_scores, standing
-from tiller.commands.options import AsJson, Run
+from tiller.commands.options import AsJson, MinReward, Run, Steps
 from tiller.headless import describe_step
 
 
@@ -23,9 +30,7 @@ def list_sessions(as_json: AsJson = False) -> None:
         for row in rows:
             print(json.dumps(row))
     elif rows:
-        table = [
-            [row["name"], row["state"], f"{row['step']}/{row['steps']}", row["method"], row["reason"]] for row in rows
-        ]
+        table = [[row["name"], row["state"], f"{row['step']}/{row['steps']}", row["method"], _why(row)] for row in rows]
         print_table([["NAME", "STATE", "STEP", "METHOD", "WHY"], *table])
     else:
         print("There are no sessions yet. Start one with `tiller run addition`.")
@@ -40,10 +45,17 @@ def list_presets(as_json: AsJson = False) -> None:
         print_table([[preset.name, preset.summary] for preset in all_presets()])
 
 
-def metrics(name: Run, as_json: AsJson = False) -> None:
+def metrics(
+    name: Run,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a CSV table.")] = False,
+) -> None:
     """Print each training step's figures."""
     session = find_session(name)
     steps = session.settings.train.steps
+    if as_csv:
+        write_metrics_csv(session, sys.stdout)
+        return
     for row in session.metrics_with_evaluations():
         print(json.dumps(row) if as_json else describe_step(row, steps))
         if "eval" in row and not as_json:
@@ -54,6 +66,21 @@ def rollouts(
     name: Run,
     step: Annotated[int | None, typer.Option("--step", help="Only this step.")] = None,
     as_json: AsJson = False,
+    steps: Steps = None,
+    text: Annotated[str, typer.Option("--search", metavar="TEXT", help="In the completion, prompt or answer.")] = "",
+    pattern: Annotated[str, typer.Option("--regex", help="As --search, with a regular expression.")] = "",
+    bucket: Annotated[str | None, typer.Option("--bucket", help="Only this bucket.")] = None,
+    least: MinReward = None,
+    most: Annotated[float | None, typer.Option("--max-reward", help="Only those with at most this reward.")] = None,
+    cut: Annotated[bool | None, typer.Option("--cut/--not-cut", help="By whether it reached the limit.")] = None,
+    tied: Annotated[bool | None, typer.Option("--tied/--not-tied", help="By whether its group tied.")] = None,
+    same: Annotated[
+        str | None, typer.Option("--same-prompt", metavar="ID", help="Follow that rollout's prompt.")
+    ] = None,
+    sort: Annotated[
+        str, typer.Option("--sort", help="step, reward, advantage or length. -reward is highest first.")
+    ] = "step",
+    limit: Annotated[int | None, typer.Option("--limit", min=1, help="Print at most this many.")] = None,
 ) -> None:
     """Print the completions that were trained on, with their rewards."""
     session = find_session(name)
@@ -61,13 +88,19 @@ def rollouts(
     if step is not None and not 1 <= step <= session.steps_done:
         stored = f"steps 1 to {session.steps_done}" if session.steps_done else "no steps yet"
         raise InputError(f"--step {step}: {session.name} has {stored}.")
-    for row in session.rollouts.rows() if step is None else session.rollouts.at(step):
-        group = Group.from_json(row)
-        (_print_group_as_json if as_json else _print_group)(group, list(map(str, session.image_paths(group))))
+    if step is not None and steps is not None:
+        raise InputError("Give --step or --steps, not both.")
+    wanted = parse_steps(steps) if steps else (step, step)
+    query = Query(text, pattern, wanted, bucket, (least, most), cut, tied, parse_group_id(same) if same else None, sort)
+    for _, together in groupby(search(session, query, Control(), limit), lambda hit: (hit.group.step, hit.group.group)):
+        hits = list(together)
+        images = list(map(str, session.image_paths(hits[0].group)))
+        (_print_group_as_json if as_json else _print_group)(hits[0].group, [hit.index for hit in hits], images)
 
 
-def _print_group_as_json(group: Group, images: list[str]) -> None:
-    for index, rollout in enumerate(group.rollouts):
+def _print_group_as_json(group: Group, indices: list[int], images: list[str]) -> None:
+    for index in indices:
+        rollout = group.rollouts[index]
         record = {
             "id": f"{group.step}-{group.group}-{index}",
             **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
@@ -75,17 +108,18 @@ def _print_group_as_json(group: Group, images: list[str]) -> None:
             **rollout.details,
             "tokens": len(rollout.token_ids),
             "images": images,
+            "model_input": group.model_input,
         }
         print(json.dumps(record))
 
 
-def _print_group(group: Group, images: list[str]) -> None:
+def _print_group(group: Group, indices: list[int], images: list[str]) -> None:
     bucket = f" [{group.bucket}]" if group.bucket else ""
     answer = "" if group.answer is None else f"  answer: {group.answer}"
     print(one_line(f"step {group.step} group {group.group}{bucket}  {question(group.prompt)}{answer}"))
     for image in images:
         print(one_line(f"  image: {image}"))
-    for rollout in group.rollouts:
+    for rollout in (group.rollouts[index] for index in indices):
         cut = " (cut)" if rollout.finish == "length" else ""
         reward = "" if rollout.reward is None else number(rollout.reward)
         advantage = "" if rollout.advantage is None else f"adv {number(rollout.advantage, '+.2f')}"
@@ -93,11 +127,17 @@ def _print_group(group: Group, images: list[str]) -> None:
         print(f"  {scores}  | {one_line(rollout.completion)}{cut}")
 
 
+def _why(row: dict[str, Any]) -> str:
+    origin = f"(forked from {Session(Path(row['parent'])).name} at step {row['forked_at']})" if row["parent"] else ""
+    return f"{row['reason']} {origin}".strip()
+
+
 def _session_row(session: Session) -> dict[str, Any]:
-    row = {"name": session.name, "folder": str(session.folder)}
+    row = {"name": session.name, "folder": str(session.folder), "parent": None, "forked_at": None}
     try:
-        status, settings = session.status(), session.settings
+        status, settings, origin = session.status(), session.settings, session.fork_point
         return row | {
+            **({"parent": str(origin[0].folder), "forked_at": origin[1]} if origin else {}),
             "state": status.state.value,
             "reason": status.reason,
             "step": session.steps_done,

@@ -3,15 +3,18 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from engine.errors import InputError
 from engine.settings.alignment_methods import Reward
 from sessions.home import find_session
-from sessions.results import evaluate_checkpoint, export_checkpoint
+from sessions.query_words import parse_steps
+from sessions.results import evaluate_checkpoint, export_checkpoint, fuse_checkpoint
+from sessions.takeaway import export_table
 from sessions.wording import describe_evaluation, printable
-from tiller.commands.options import AsJson, CheckpointStep, Run
+from tiller.commands.options import AsJson, CheckpointStep, MinReward, Run, Steps
 from tiller.headless import Printer
 
 
@@ -23,12 +26,31 @@ def evaluate(name: Run, step: CheckpointStep = None, as_json: AsJson = False) ->
 
 def export(
     name: Run,
-    target: Annotated[Path, typer.Option("--to", metavar="DIR", help="A new or empty folder.")],
+    target: Annotated[
+        Path, typer.Option("--to", metavar="DIR", help="A new or empty folder; for rows or a table, a new file.")
+    ],
     step: CheckpointStep = None,
     as_json: AsJson = False,
+    kind: Annotated[
+        Literal["adapter", "fused", "pairs", "sft", "csv"],
+        typer.Option("--as", help="A whole model; the stored groups as rows for dpo or sft; or the metrics."),
+    ] = "adapter",
+    steps: Steps = None,
+    least: MinReward = None,
 ) -> None:
     """Write the adapter for mlx-lm or mlx-vlm, checked by loading it back; or an agent, or the lab's report."""
-    report = export_checkpoint(find_session(name), step, target, Printer(sys.stderr))
+    session, takes_rows = find_session(name), kind in ("pairs", "sft")
+    if not takes_rows and (steps or least is not None):
+        raise InputError("--steps and --min-reward choose the rows of --as pairs and --as sft only.")
+    if takes_rows or kind == "csv":
+        count = export_table(session, kind, target, parse_steps(steps) if steps else (step, step), least)
+        print(
+            json.dumps({"file": str(target), "rows": count})
+            if as_json
+            else printable(f"Wrote {count} rows to {target}.")
+        )
+        return
+    report = (fuse_checkpoint if kind == "fused" else export_checkpoint)(session, step, target, Printer(sys.stderr))
     if as_json:
         print(json.dumps(report))
         return

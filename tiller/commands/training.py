@@ -12,15 +12,16 @@ from engine.settings.loading import anchor_changes, load_settings
 from presets import find_toml
 from sessions.editing import check_edit, check_not_varied, reopen
 from sessions.fork import fork_session, fork_sweep
-from sessions.home import find_run, remember, unused_folder
+from sessions.home import find_run, find_session, remember, unused_folder
 from sessions.outside_edits import changed_originals
 from sessions.revisions import Edit
+from sessions.reward_versions import find_version
 from sessions.session import RunState, Session
 from sessions.starting import create_run, discard_unstarted_run
 from sessions.sweep import Sweep, sessions_of
 from sessions.wording import printable
 from sessions.writer import Writer
-from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, Run
+from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
 from tiller.headless import Printer, sweep_headless, train_headless
 
 Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
@@ -52,11 +53,15 @@ def resume(
         bool, typer.Option("--reload-rewards", help="Take up changes to the original reward files.")
     ] = False,
     language: Language = None,
+    version: RestoredRewards = None,
 ) -> None:
     """Continue a session or a sweep exactly where it stopped."""
     found, printer = find_run(name), Printer(sys.stdout)
     changes, sessions = anchor_changes(parse_assignments(assignments or []), found.folder), sessions_of(found)
-    edits = [(changed_originals(session).edit if reload_rewards else Edit()) | Edit(changes) for session in sessions]
+    edits = [
+        _restoring(session, version) | (changed_originals(session).edit if reload_rewards else Edit()) | Edit(changes)
+        for session in sessions
+    ]
     if isinstance(found, Sweep):
         check_not_varied(found, changes)
         for session, edit in zip(sessions, edits, strict=True):  # So that it applies to all of them, or to none.
@@ -79,12 +84,22 @@ def open_session(name: Run, language: Language = None) -> None:
     show_app(find_run(name), train=False, language=language)
 
 
-def fork(name: Run, step: CheckpointStep = None, folder: Folder = None, assignments: Assignments = None) -> None:
+def fork(
+    name: Run,
+    step: CheckpointStep = None,
+    folder: Folder = None,
+    assignments: Assignments = None,
+    version: RestoredRewards = None,
+) -> None:
     """Make a new session from an earlier checkpoint, ready to resume. A sweep gives a new sweep."""
-    parent = find_run(name)
+    parent = find_run(name) if version is None else find_session(name)
     changes = anchor_changes(parse_assignments(assignments or []), parent.folder)
-    given = step, folder or unused_folder(f"{parent.name}-fork"), changes, Printer(sys.stderr)
-    child = fork_sweep(parent, *given) if isinstance(parent, Sweep) else fork_session(parent, *given)
+    folder, printer = folder or unused_folder(f"{parent.name}-fork"), Printer(sys.stderr)
+    if isinstance(parent, Sweep):
+        child: Session | Sweep = fork_sweep(parent, step, folder, changes, printer)
+    else:
+        edit = _restoring(parent, version) | Edit(changes)
+        child = fork_session(parent, step, folder, edit.changes, printer, edit.code)
     sessions = sessions_of(child)
     more = " --set train.steps=N" * all(each.steps_done >= each.settings.train.steps for each in sessions)
     at = max((each.steps_done for each in sessions), default=0)
@@ -103,6 +118,10 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
 
     if farewell := launch(session, train, is_new, language):
         print(printable(farewell))
+
+
+def _restoring(session: Session, version: int | None) -> Edit:
+    return Edit() if version is None else find_version(session, version).restoring()
 
 
 def _train(found: Session | Sweep, headless: bool, language: str | None, is_new: bool = False) -> None:

@@ -83,7 +83,7 @@ class CompareScreen(ModalScreen[None]):
 
     def _draw(self) -> None:
         arms, dialog = self._arms, self.query_one(".dialog")
-        names = curve_names(arms, PASS_AT_1, HELD_OUT, TRAINING)
+        names = curve_names(arms, HELD_OUT, PASS_AT_1, TRAINING)
         for index, plot in enumerate(self._plots):
             plot.display = index < min(self._plots_across, len(names))
             if plot.display:

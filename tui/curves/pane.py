@@ -2,25 +2,40 @@
 
 import math
 import time
+from dataclasses import dataclass
 
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Grid
+from textual.events import Click
+from textual.message import Message
 
-from tui.curves.plot import CurvePlot
+from tui.curves.plot import CurvePlot, Marks
+from tui.curves.redrawn import Redrawn
 from tui.curves.series import History
 from tui.followed_run import FollowedRun
 from tui.language import say
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
 _MOST_ACROSS = 3
+_MOVES_ACROSS = 25
 # Plotting is the costliest thing the app does, and it shares the interpreter with training.
 _SECONDS_BETWEEN_DRAWS = 1.0
 
 
 class CurvesPane(Grid, can_focus=True):
     ALLOW_MAXIMIZE = True
-    BINDINGS = [Binding("left", "page(-1)", show=False), Binding("right", "page(1)", show=False)]
+    BINDINGS = [
+        Binding("right", "move(1)", "go through the steps", key_display="←→"),
+        Binding("left", "move(-1)", show=False),
+        Binding("shift+right,right_square_bracket", "nudge(1)", show=False),
+        Binding("shift+left,left_square_bracket", "nudge(-1)", show=False),
+        Binding("enter", "screen.focus('RolloutsPane')", show=False),
+    ]
+
+    @dataclass
+    class CursorMoved(Message):
+        step: int
 
     def __init__(self) -> None:
         super().__init__(classes="pane")
@@ -29,6 +44,8 @@ class CurvesPane(Grid, can_focus=True):
         self._no_history = History()
         self._first, self._visible = 0, 1
         self._next_draw = 0.0
+        self._cursor: int | None = None
+        self._redrawn: Redrawn | None = None
 
     @property
     def _history(self) -> History:
@@ -41,9 +58,46 @@ class CurvesPane(Grid, can_focus=True):
     def compose(self) -> ComposeResult:
         yield from self._plots
 
-    def show(self, run: FollowedRun | None) -> None:
-        if run is not self._run or not (run and run.is_training) or time.monotonic() >= self._next_draw:
-            self._run = run
+    def show(self, run: FollowedRun | None, cursor: int | None = None) -> None:
+        has_moved = run is not self._run or cursor != self._cursor
+        self._run, self._cursor = run, cursor
+        if (redrawn := self._redrawn) and (
+            redrawn.run is not run or redrawn.version != run.session.revision.reward_version
+        ):
+            self.toggle_redrawn()
+            if redrawn.run is run:
+                self.toggle_redrawn()
+        if has_moved or not (run and run.is_training) or time.monotonic() >= self._next_draw:
+            self._draw()
+
+    @property
+    def redraw_error(self) -> str:
+        return self._redrawn.job.error if self._redrawn else ""
+
+    def toggle_redrawn(self) -> None:
+        if self._redrawn:
+            self._redrawn.job.cancel()
+        self._redrawn = Redrawn(self._run) if self._run and not self._redrawn else None
+        self._first, self._next_draw = 0, 0.0
+
+    def on_unmount(self) -> None:
+        if self._redrawn:
+            self._redrawn.job.cancel()
+
+    def on_click(self, event: Click) -> None:
+        if isinstance(event.widget, CurvePlot):
+            self._go_to(event.widget.step_at(event.screen_x - event.widget.content_region.x))
+
+    def action_move(self, change: int) -> None:
+        self.action_nudge(change * max(1, (self._run.steps_done if self._run else 0) // _MOVES_ACROSS))
+
+    def action_nudge(self, change: int) -> None:
+        self._go_to((self._cursor or (self._run.steps_done if self._run else 0)) + change)
+
+    def _go_to(self, step: int) -> None:
+        if self._run and self._run.steps_done:
+            self._cursor = max(1, min(step, self._run.steps_done))
+            self.post_message(self.CursorMoved(self._cursor))
             self._draw()
 
     def on_resize(self) -> None:
@@ -67,10 +121,14 @@ class CurvesPane(Grid, can_focus=True):
         keys = self._keys
         self._lay_out(len(keys))
         edits = sorted({revision.first_step for revision in run.session.revisions[1:]}) if run else []
+        marks, redrawn = Marks(run.steps_done if run else 0, edits, self._cursor), self._redrawn
+        rescored, note = (redrawn.series(), f" (v{redrawn.version})") if redrawn else ({}, "")
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
-            plot.show(key, history.series[key], run.steps_done if run else 0, edits)
+            plot.show(key, rescored.get(key, history.series[key]), marks, note * (key in rescored))
+        was_edited = bool(run and run.session.revision.reward_version > 1 and "reward" in keys)
         hints = [
+            say("r as scored") if redrawn else say("r redraw") * was_edited,
             say("│ edit") if edits else "",
             f"{say('c next')} ({self._first % len(keys) + 1}/{len(keys)})" if self._visible < len(keys) else "",
         ]

@@ -1,6 +1,7 @@
 """The figures that are plotted, kept compactly and thinned to what a plot can show."""
 
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
@@ -9,6 +10,7 @@ from engine.records import Figures
 from engine.settings.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
 from engine.settings.experiments import Disco, GspoLab
 from engine.settings.method_bases import MethodSettings
+from sessions.diagnoses import overall_pass_at_1
 
 EVALUATION = "evaluation"
 # A step's figures, by key, with their titles.
@@ -23,6 +25,7 @@ _OF_STEPS = {
 # An evaluation's, with the figure that each is drawn from.
 HELD_OUT = {
     EVALUATION: ("reward", "held-out reward"),
+    "pass_at_1": ("pass_at_1", "held-out pass@1"),
     "cer": ("cer", "held-out CER"),
     "evaluated_return": ("episode_return", "evaluated return"),
     "wer": ("wer", "held-out WER"),
@@ -63,6 +66,10 @@ class Series:
             self.steps.append(step)
             self.values.append(value)
 
+    def at(self, step: int) -> float:
+        """The last value up to that step, or else the first."""
+        return self.values[max(0, bisect_right(self.steps, step) - 1)]
+
     def thinned(self, points: int) -> tuple[list[float], list[float]]:
         """Means over equal stretches."""
         points = min(points, len(self.steps))
@@ -78,6 +85,8 @@ class History:
 
     def curves(self, method: MethodSettings | None) -> list[str]:
         keys = next((keys for kind, keys in _BY_METHOD.items() if isinstance(method, kind)), list(CURVES))
+        if self.series["pass_at_1"].steps and EVALUATION in keys:
+            keys = [*keys[: keys.index(EVALUATION)], "pass_at_1", *keys[keys.index(EVALUATION) :]]
         return [keys[0], "cer", *keys[1:], "wer", "exact_match"] if self.series["cer"].steps else keys
 
     def add_step(self, metrics: Figures) -> None:
@@ -85,5 +94,6 @@ class History:
             self.series[key].add(metrics["step"], metrics.get(key))
 
     def add_evaluation(self, figures: Figures) -> None:
+        figures = figures | {"pass_at_1": overall_pass_at_1(figures)}
         for key, (figure, _) in HELD_OUT.items():
             self.series[key].add(figures["step"], figures.get(figure))

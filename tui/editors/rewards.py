@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from collections.abc import Callable
 
 from rich.text import Text
 from textual.app import ComposeResult, SuspendNotSupported
@@ -12,6 +13,7 @@ from textual.widgets import Input, Label, TextArea
 from engine.errors import InputError
 from engine.settings import RewardSettings
 from engine.settings.experiments import Disco
+from engine.settings.loading import changed
 from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
 from sessions.outside_edits import changed_originals, changed_working_copy
 from sessions.revisions import WORKING_COPY, Edit, stored_files
@@ -21,6 +23,7 @@ from tui.editors.external import edit_externally
 from tui.editors.reward_row import REMOVE, RewardRow
 from tui.followed_run import FollowedRun
 from tui.language import KeyHints, say
+from tui.repair.preview import EditPreview, Verdict
 
 _FIRST_FILE = "rewards.py"
 _NEW_FUNCTION = '''def {name}(response: str, ground_truth: str) -> float | None:
@@ -35,18 +38,27 @@ _NEW_SHAPING = '''def {name}(observation: list[float], action: int, reward: floa
 
 class RewardEditor(EditDialog):
     BINDINGS = [
-        Binding("ctrl+o", "external", "open in $EDITOR", priority=True),
+        Binding("ctrl+g", "preview", "preview", priority=True),
+        Binding("ctrl+o", "external", "$EDITOR", priority=True),
         Binding("ctrl+n", "next_file", "next file", priority=True),
         Binding("ctrl+r", "decline", "keep old code", priority=True),
     ]
 
-    def __init__(self, run: FollowedRun) -> None:
+    def __init__(
+        self,
+        run: FollowedRun,
+        begun: Edit | None = None,
+        keep: Callable[[Edit], None] | None = None,
+        fork: Callable[[Edit], None] | None = None,
+    ) -> None:
+        """It starts from `begun`. With `keep`, the edit goes there and not to the run."""
         super().__init__(run)
+        self._begun, self._keep, self._fork = begun or Edit(), keep, fork or keep
         offers = changed_working_copy(run.session), changed_originals(run.session)
         self._offered = offers[0].edit | offers[1].edit
         self._offered_paths = [path for offer in offers for path in offer.paths]
         self._stored = run.session.reward_code()
-        self._code = self._stored | self._offered.code
+        self._code = self._stored | self._offered.code | self._begun.code
         self._reward_files = list(stored_files(run.session.settings)) or [_FIRST_FILE]
         modified = [name for name in self._code if self._code[name] != self._stored.get(name)]
         self._file = (modified or self._reward_files)[0]
@@ -59,7 +71,7 @@ class RewardEditor(EditDialog):
                 with Horizontal(classes="field"):
                     yield Label(classes="label note", id="add-label")
                     yield Input(compact=True, id="add")
-                yield from map(RewardRow, self.followed.session.settings.rewards)
+                yield from map(RewardRow, changed(self.followed.session.settings, self._begun.changes).rewards)
             yield self._area
             yield self.verdict
         yield KeyHints()
@@ -88,14 +100,35 @@ class RewardEditor(EditDialog):
         self._keep_typing()
         changes = {key: value for row in self.query(RewardRow) for key, value in row.changes().items()}
         code = {name: text for name, text in self._code.items() if text != self._stored.get(name)}
-        return Edit(changes, code, self._offered.taken)
+        return Edit(self._begun.changes | changes, code, self._offered.taken)
 
     def action_apply(self) -> None:
         self._keep_typing()
         if self._code and not any(row.reward.file for row in self.query(RewardRow)):
             self.tell(say("No reward calls this code. Give its function's name under 'add a reward'."), "bold red")
+        elif self._keep:
+            self._hand_over(self._keep)
         else:
             super().action_apply()
+
+    def action_preview(self) -> None:
+        def decide(verdict: Verdict | None) -> None:
+            if verdict == "apply":
+                self.action_apply()
+            elif verdict and self._fork:
+                self._hand_over(self._fork)
+
+        self.app.push_screen(EditPreview(self.followed.session, self.typed_edit()), decide)
+
+    def _hand_over(self, take: Callable[[Edit], None]) -> None:
+        edit = self.typed_edit()
+        try:
+            changed(self.followed.session.settings, edit.changes)
+        except InputError as error:
+            self.tell(str(error), "bold red")
+        else:
+            self.dismiss()
+            take(edit)
 
     def action_decline(self) -> None:
         self._code = dict(self._stored)

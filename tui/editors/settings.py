@@ -23,8 +23,11 @@ class SettingsEditor(Form):
 
     def locked_because(self) -> str:
         if change_needed(self.key) is Change.NEW_RUN:
-            return say("The checkpoints would not fit another. Save a preset, change it there, and start a new run.")
-        return say("To change it, fork: {command}", command=f"tiller fork {self.subject} --set {self.key}=…")
+            return super().locked_because()
+        return say(
+            "To change it, leave this and press f, or: {command}",
+            command=f"tiller fork {self.subject} --set {self.key}=…",
+        )
 
     def action_apply(self) -> None:
         if self.is_ready():

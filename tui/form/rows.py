@@ -31,7 +31,8 @@ class Line:
         return self.label + value + self.note
 
 
-def lines_of(draft: Draft, texts: dict[str, str], faulty: set[str], current: str, is_running: bool) -> list[Line]:
+def lines_of(draft: Draft, texts: dict[str, str], faulty: set[str], current: str, allowed: Change | None) -> list[Line]:
+    """`allowed` is None before a run has begun."""
     lines = []
     for section, keys in draft.sections().items():
         unused = "" if keys else say("{method} learns from its data, and has none.", method=draft.method)
@@ -39,7 +40,7 @@ def lines_of(draft: Draft, texts: dict[str, str], faulty: set[str], current: str
         heading.truncate(LABEL_WIDTH, pad=True)
         lines.append(Line(None, heading, Text(unused, "dim"), Text()))
         for key in keys:
-            is_locked = is_running and change_needed(key) is not Change.LIVE
+            is_locked = allowed is not None and change_needed(key) > allowed
             mark = "✗" if key in faulty else "›" if key == current else " "
             style = "bold red" if key in faulty else "bold" if key == current else "dim" if is_locked else ""
             label = Text(set_cell_size(f"{mark} {one_line(_label(draft, key))}", LABEL_WIDTH - 1) + " ", style)
@@ -48,7 +49,7 @@ def lines_of(draft: Draft, texts: dict[str, str], faulty: set[str], current: str
                 if texts[key]
                 else Text(placeholder(draft, key), "dim")
             )
-            note = say(CHANGES[change_needed(key)]) if is_running else _range(draft, key)
+            note = say(CHANGES[change_needed(key)]) if is_locked or allowed is Change.LIVE else _range(draft, key)
             lines.append(Line(key, label, value, Text(set_cell_size(f" {note}", NOTE_WIDTH), "dim")))
     return lines
 

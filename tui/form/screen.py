@@ -44,6 +44,8 @@ class _Entry(Input):
 class Form(Dialog):
     """Subclasses say what applying it does."""
 
+    # The most that may be changed of a session here.
+    allowed = Change.LIVE
     BINDINGS = [
         Binding("down", "move(1)", "move", key_display="↑↓"),
         Binding("pagedown", "move_section(1)", "section", key_display="pgdn"),
@@ -130,7 +132,7 @@ class Form(Dialog):
         draft, (width, height) = self.draft, self._page.size
         texts, problems = draft.texts(), draft.problems()
         faulty = {key for key in texts if _is_at_fault(key, problems)}
-        self._lines = lines = lines_of(draft, texts, faulty, self.key, self.session is not None)
+        self._lines = lines = lines_of(draft, texts, faulty, self.key, self.allowed if self.session else None)
         at, height = next(index for index, line in enumerate(lines) if line.key == self.key), max(1, height)
         first = min(max(self._first_line, at - height + 2), max(0, at - 1), max(0, len(lines) - height))
         self._first_line = first = max(first, at - height + 1) if width else self._first_line
@@ -149,8 +151,8 @@ class Form(Dialog):
         raise NotImplementedError
 
     def locked_because(self) -> str:
-        """Why the current setting cannot be edited here, if it cannot."""
-        return ""
+        """Why the current setting cannot be edited here."""
+        return say("The checkpoints would not fit another. Save a preset, change it there, and start a new run.")
 
     @property
     def session(self) -> Session | None:
@@ -158,7 +160,7 @@ class Form(Dialog):
 
     @property
     def _is_locked(self) -> bool:
-        return self.session is not None and change_needed(self.key) is not Change.LIVE
+        return self.session is not None and change_needed(self.key) > self.allowed
 
     @property
     def _suggests(self) -> bool:

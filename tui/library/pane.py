@@ -1,6 +1,5 @@
 """The list of presets and saved sessions."""
 
-import contextlib
 from dataclasses import dataclass
 
 from rich.text import Text
@@ -9,14 +8,13 @@ from textual.message import Message
 from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
-from engine.errors import InputError
 from presets import Preset, all_presets
-from sessions.home import all_sessions
-from sessions.session import RunState, Session
+from sessions.home import all_sessions, family_of
+from sessions.session import Session
 from sessions.sweep import Sweep, sessions_of
 from sessions.wording import one_line
 from tui.language import language, say
-from tui.status_lines import STATE_MARKS
+from tui.library.lineage import in_lineage
 
 Entry = Preset | Session | Sweep
 
@@ -49,14 +47,17 @@ class LibraryPane(OptionList):
 
     def reload(self) -> None:
         presets, sessions = all_presets(), all_sessions()
-        runs = _under_their_sweeps(sessions)
+        runs = {str(run.folder): (run, label) for run, label in in_lineage(sessions)}
         labels = {str(preset.path): Text(one_line(preset.name)) for preset in presets}
-        labels |= {key: Text("*" * (key in self._marked), "bold") + _label(run) for key, run in runs.items()}
+        labels |= {key: Text("*" * (key in self._marked), "bold") + label for key, (_, label) in runs.items()}
         if list(labels.items()) == list(self._labels.items()) and language() == self._language:
             return
         self._language, self.border_title = language(), say("Presets")
         highlighted = self.highlighted_option.id if self.highlighted_option else None
-        self._labels, self._entries = labels, dict(zip(labels, [*presets, *runs.values()], strict=True))
+        self._labels, self._entries = (
+            labels,
+            dict(zip(labels, [*presets, *(run for run, _ in runs.values())], strict=True)),
+        )
         options = [Option(label, id=key) for key, label in labels.items()]
         heading = Text("\n" + (say("Sessions") if sessions else say("No sessions yet")), "bold")
         options.insert(len(presets), Option(heading, disabled=True))
@@ -71,7 +72,9 @@ class LibraryPane(OptionList):
         return action not in ("open", "mark") or isinstance(self.entry, Session | Sweep)
 
     def to_compare(self) -> list[Session]:
-        """Those that are marked, and the highlighted one."""
+        """Those that are marked, and the highlighted one. With none marked, its family."""
+        if isinstance(self.entry, Session) and not self._marked:
+            return family_of(self.entry)
         entries = [*(entry for key, entry in self._entries.items() if key in self._marked), self.entry]
         return [session for entry in entries if isinstance(entry, Session | Sweep) for session in sessions_of(entry)]
 
@@ -87,23 +90,3 @@ class LibraryPane(OptionList):
     def action_open(self) -> None:
         if self.entry:
             self.post_message(self.Chosen(self.entry, train=False))
-
-
-def _under_their_sweeps(sessions: list[Session]) -> dict[str, Session | Sweep]:
-    runs: dict[str, Session | Sweep] = {}
-    for session in sessions:
-        if (sweep := Sweep.around(session)) and str(sweep.folder) not in runs:
-            with contextlib.suppress(InputError, OSError):  # Its sessions are listed even so.
-                runs |= {str(sweep.folder): sweep} | {str(each.folder): each for each in sweep.sessions}
-        runs.setdefault(str(session.folder), session)
-    return runs
-
-
-def _label(run: Session | Sweep) -> Text:
-    if isinstance(run, Sweep):
-        return Text(f"≡ {one_line(run.name)}")
-    try:
-        state = run.status().state
-    except (InputError, OSError):
-        state = RunState.FAILED
-    return Text.assemble(" " * run.is_in_sweep, STATE_MARKS[state], " ", one_line(run.folder.name))

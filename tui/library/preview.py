@@ -53,6 +53,8 @@ class Preview(Static):
         facts = {"state": _place(session)}
         if status.reason and not is_finished:
             facts["why"] = status.reason
+        if origin := session.fork_point:
+            facts["fork of"] = say("{name} at step {step}", name=origin[0].name, step=origin[1])
         if evaluations:
             facts["held-out"] = _change(evaluations[0], evaluations[-1])
         return _table(facts | _summary(settings) | {"folder": str(session.folder)})

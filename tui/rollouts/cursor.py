@@ -62,6 +62,10 @@ class Cursor:
             self.following = False
             self._show(max(1, self._step + change))
 
+    def go_to(self, step: int, group: int | None = None) -> None:
+        self.following, self._index = False, self._index if group is None else group
+        self._show(step)
+
     def go_to_first_step(self) -> None:
         self.move_by_steps(-self._step)
 

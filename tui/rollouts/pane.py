@@ -15,11 +15,13 @@ from tui.rollouts.cursor import Cursor
 from tui.rollouts.diff import Diff, is_transcription, legend
 from tui.rollouts.inspector import Inspector
 from tui.rollouts.layouts import layout_for
+from tui.rollouts.tokens import TokenView
 
 
 class RolloutsPane(Widget, can_focus=True):
     BINDINGS = [
         Binding("enter", "inspect", "inspect"),
+        Binding("i", "tokens", show=False),
         Binding("d", "next_diff", show=False),
         Binding("left", "select(-1)", show=False),
         Binding("right", "select(1)", show=False),
@@ -57,6 +59,22 @@ class RolloutsPane(Widget, can_focus=True):
         group, selected, _, view = self._drawn
         if group:
             self.app.push_screen(Inspector(group, selected, view))
+
+    @property
+    def held_step(self) -> int | None:
+        cursor = self.cursor
+        return cursor.group.step if cursor and cursor.group and not cursor.following else None
+
+    def go_to(self, step: int, group: int | None = None, selected: int = 0) -> None:
+        if self.cursor:
+            self.cursor.go_to(step, group)
+            self._selected = selected
+        self._redraw()
+
+    def action_tokens(self) -> None:
+        group, selected, *_ = self._drawn
+        if group and self.cursor and self._kind.has_groups:
+            self.app.push_screen(TokenView(group, selected, self.cursor.groups[0].printed))
 
     def action_next_diff(self) -> None:
         choices = [diff for diff in Diff if diff is not Diff.COLOURED or not self.app.no_color]
@@ -113,6 +131,7 @@ class RolloutsPane(Widget, can_focus=True):
             ]
             moves = say("↑↓ group · [ ] step" if self._kind.has_groups else "[ ] step")
             hints = f"←→ {selected + 1}/{card_count(group)} · {moves}"
+            hints += f" · {say('i tokens')}" * self._kind.has_groups
             hints += "" if cursor.following else f" · {say('l follow')}"
         self.border_title = Text(" · ".join(filter(None, parts)))
         self.border_subtitle = self._subtitle(hints, view.diff)

@@ -1,0 +1,1 @@
+"""What a run would train on and need, found out without its weights."""

@@ -1,0 +1,55 @@
+"""A model without its weights: its chat template, and a network whose arrays are never computed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlx import nn
+from mlx_lm.utils import _get_classes
+
+from engine.models.chat import Chat
+from engine.models.choice import needs_mlx_vlm, read_config
+from engine.models.loading import model_folder, unloadable
+from engine.settings import Settings
+from engine.trainer import Control
+
+
+@dataclass(frozen=True)
+class Outline:
+    network: nn.Module
+    config: dict[str, Any]
+    chat: Chat
+
+
+def outline_of(settings: Settings, with_images: bool, control: Control, trains: bool = True) -> Outline:
+    folder = model_folder(settings.model.name, control, with_weights=False)
+    config = read_config(folder, settings)
+    sees = needs_mlx_vlm(config, settings, with_images, trains)
+    try:
+        network = _vision_network(folder) if sees else _text_network(config)
+    except (ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+        raise unloadable("mlx-vlm" if sees else "mlx-lm", settings.model, error) from error
+    if not sees:
+        return Outline(network, config, Chat(folder, config, settings))
+    from engine.vision.chat import VisionChat
+
+    return Outline(network, config, VisionChat(folder, network.config, settings))
+
+
+def _text_network(config: dict[str, Any]) -> nn.Module:
+    model_class, arguments = _get_classes(config)
+    network: nn.Module = model_class(arguments.from_dict(config))
+    return network
+
+
+def _vision_network(folder: Path) -> nn.Module:
+    from mlx_vlm.utils import get_model_and_args, load_config, update_module_configs
+
+    config = load_config(folder)
+    module, _ = get_model_and_args(config=config)
+    config = {"text_config": config.get("llm_config", {}), "vision_config": {}, "audio_config": {}} | config
+    parts = ["text", "vision", "perceiver", "projector", "audio"]
+    network: nn.Module = module.Model(
+        update_module_configs(module.ModelConfig.from_dict(config), module, config, parts)
+    )
+    return network

@@ -1,0 +1,139 @@
+"""The report itself, as plain data. `python -m engine.checking.report` reads settings as JSON, and prints it."""
+
+import json
+import sys
+from contextlib import closing
+from statistics import fmean, median
+
+from engine.checking.memory import Load, training_bytes, weight_bytes
+from engine.checking.outline import Outline, outline_of
+from engine.checking.rows import Measured, measure_rows, spans
+from engine.data.examples import Dataset, load_dataset
+from engine.data.feed import Feed
+from engine.device import memory_limit_bytes
+from engine.errors import InputError, RewardError, explain
+from engine.models.frozen import naming, settings_for
+from engine.records import Figures, Group, Rollout
+from engine.rewards.scorer import Scorer
+from engine.settings import Settings
+from engine.settings.loading import other_models, validate
+from engine.settings.method_bases import REWARD_MODEL, RewardedMethod
+from engine.settings.sweeps import arms_of
+from engine.trainer import Control, build_trainer
+from engine.training.rewarded_trainer import check_answers
+
+_ROWS_REWARDED = 16
+TRIED = ("the answer", "another row's", "nothing")
+
+
+def check(settings: Settings, control: Control) -> Figures:
+    if arms := arms_of(settings):
+        return check(arms[0].settings, control) | {"sweep": [arm.name for arm in arms]}
+    about = {"method": settings.method.name, "subject": settings.subject}
+    if not settings.method.takes_model:
+        with closing(build_trainer(settings, control)) as trainer:
+            step = trainer.step(control)
+        return about | {"trial_step": {key: value for key, value in step.metrics.items() if type(value) is float}}
+    dataset = load_dataset(settings.data, control, settings.method)
+    Feed(dataset, settings.seed, settings.curriculum)
+    outline = outline_of(settings, dataset.has_images, control)
+    rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
+    return about | {
+        "columns": dataset.train.examples.roles,
+        "unused_columns": [
+            name for name in dataset.train.examples.column_names if name not in dataset.train.examples.roles.values()
+        ],
+        "rows": len(dataset.train.indices),
+        "held_out_rows": len(dataset.held_out.indices),
+        "buckets": dataset.bucket_order,
+        "example": _example(outline, rows[0]),
+        "tokens": _lengths(settings, rows),
+        "rewards": _rewards(settings, dataset, rows, control) if settings.method.takes_rewards else {},
+        "memory": _memory(settings, outline, dataset, rows, control),
+    }
+
+
+def _example(outline: Outline, row: Measured) -> Figures:
+    """A list of (text, weight) for each response. One that is yet to be sampled has no text."""
+    sampled = [[(outline.chat.as_seen(row.prompt), 0.0), (None, 1.0)]]
+    return {"row": row.index + 1, "spans": [spans(outline.chat, each) for each in row.responses] or sampled}
+
+
+def _lengths(settings: Settings, rows: list[Measured]) -> Figures:
+    data, limit = settings.data, getattr(settings.method, "max_completion_length", None)
+    counted = {
+        "prompt": ([len(row.prompt) for row in rows], "data.max_prompt_length", data.max_prompt_length),
+        "whole": (
+            [max(len(each.weights) for each in row.responses) for row in rows if row.responses],
+            "data.max_length",
+            data.max_length,
+        ),
+        "answer": ([len(row.answer) for row in rows if row.answer], "method.max_completion_length", limit),
+    }
+    return {
+        part: {"rows": len(lengths), "least": min(lengths), "median": median(lengths), "most": max(lengths)}
+        | {"setting": key, "limit": most, "over": sum(length > most for length in lengths)}
+        for part, (lengths, key, most) in counted.items()
+        if lengths and most
+    }
+
+
+def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control: Control) -> Figures:
+    """Each reward's mean score for a row's own answer, for a different one, and for an empty completion."""
+    check_answers(settings, dataset)
+    examples = [dataset.train.examples[row.index] for row in rows[:: max(1, len(rows) // _ROWS_REWARDED)]]
+    answers = [each.answer[0] if isinstance(each.answer, list) and each.answer else each.answer for each in examples]
+    texts = ["" if answer is None else str(answer) for answer in answers]
+    groups = []
+    for number, example in enumerate(examples):
+        wrong = next((text for text in texts[number + 1 :] + texts if text != texts[number]), "?")
+        rollouts = [Rollout(text, [], [], "stop") for text in (texts[number], wrong, "")]
+        groups.append(Group(1, number, example.prompt, example.answer, example.bucket, example.columns, rollouts))
+    with closing(Scorer(settings)) as scorer:
+        try:
+            scored = scorer.score(groups, control)
+        except RewardError as error:
+            raise InputError(str(error)) from error
+
+    def of_reward(name: str, weight: float) -> Figures:
+        scores = [[rollout.rewards[name] for rollout in group.rollouts] for group in scored]
+        known = ([score for score in column if score is not None] for column in zip(*scores, strict=True))
+        means = {tried: fmean(column) if column else None for tried, column in zip(TRIED, known, strict=True)}
+        beaten = (
+            sum(weight * (wrong or 0) > weight * (right or 0) for right, wrong, _ in scores) if any(texts) else None
+        )
+        return {"weight": weight, "means": means, "rows": len(scores), "wrong_wins": beaten}
+
+    return {name: of_reward(name, weight) for name, weight in settings.reward_weights if name != REWARD_MODEL}
+
+
+def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[Measured], control: Control) -> Figures:
+    parts = training_bytes(outline, settings, _load(settings, rows, dataset.has_images))
+    for key in (key.removeprefix("method.") for key in other_models(settings)):
+        with naming(key):
+            own = settings_for(settings, key)
+            other = outline_of(own, dataset.has_images and key == "ref_model", control, trains=False)
+        parts[key.replace("_", " ")] = weight_bytes(other, own, trains=False)
+    return {"parts": parts, "estimate": sum(parts.values()), "available": memory_limit_bytes()}
+
+
+def _load(settings: Settings, rows: list[Measured], has_images: bool) -> Load:
+    """As if every row were the longest, and every completion reached its limit."""
+    method, data, budget = settings.method, settings.data, settings.train.micro_batch_tokens
+    prompt = min(max(len(row.prompt) for row in rows), data.max_prompt_length)
+    given = max((len(row.responses) * len(each.reply) for row in rows for each in row.responses), default=0)
+    limit, copies = (
+        getattr(method, "max_completion_length", 0),
+        method.num_generations if isinstance(method, RewardedMethod) else 1,
+    )
+    written = max(min(given, 2 * data.max_length), min(copies * limit, max(limit, budget - prompt)))
+    groups = 1 if has_images else max(1, min(settings.train.batch_size, budget // (prompt + written)))
+    return Load(groups * prompt, groups * written, max(row.image_patches for row in rows))
+
+
+if __name__ == "__main__":
+    try:
+        found = check(validate(json.load(sys.stdin)), Control())
+    except Exception as error:
+        found = {"error": explain(error)}
+    print(f"\n{json.dumps(found)}")  # On a line of its own, whatever a library printed.

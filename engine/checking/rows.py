@@ -1,0 +1,60 @@
+"""How a sample of the rows comes out as tokens."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from engine.data.examples import Examples
+from engine.models.chat import Chat
+from engine.models.conversations import Conversation, encode_responses
+from engine.settings import Settings
+from engine.settings.method_bases import WeightedMethod
+from engine.vision.prompts import PromptWithImages
+
+_ROWS_MEASURED, _ROWS_WITH_IMAGES_MEASURED = 500, 12
+# The usual patch of a vision tower, in colour.
+_NUMBERS_PER_PATCH = 3 * 16 * 16
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`responses` are those that the row gives, and `answer` is what a completion would have to be as long as."""
+
+    index: int
+    prompt: list[int]
+    responses: list[Conversation]
+    answer: list[int] | None
+
+    @property
+    def image_patches(self) -> int:
+        return (
+            self.prompt.inputs["pixel_values"].size // _NUMBERS_PER_PATCH
+            if isinstance(self.prompt, PromptWithImages)
+            else 0
+        )
+
+
+def measure_rows(chat: Chat, settings: Settings, examples: Examples, indices: list[int]) -> list[Measured]:
+    """Evenly spread, since data is often sorted."""
+    count = min(len(indices), _ROWS_WITH_IMAGES_MEASURED if examples.has_images else _ROWS_MEASURED)
+    return [_measure(chat, settings, examples, indices[place * len(indices) // count]) for place in range(count)]
+
+
+def spans(chat: Chat, conversation: Conversation) -> list[tuple[str, float]]:
+    """Its text, in stretches of equal weight."""
+    tokens = zip([*conversation.context, *conversation.reply], conversation.weights, strict=True)
+    return [
+        (chat.as_seen([token for token, _ in run]), weight) for weight, run in groupby(tokens, lambda each: each[1])
+    ]
+
+
+def _measure(chat: Chat, settings: Settings, examples: Examples, index: int) -> Measured:
+    example, method = examples[index], settings.method
+    scale = (method.loss_base, method.loss_modifiers) if isinstance(method, WeightedMethod) else ("last_round", [])
+    with examples.naming_row(index):
+        images = examples.load_images(example)
+        if responses := encode_responses(chat, examples, example, images, *scale):
+            return Measured(index, responses[0].context, responses, None)
+        prompt = chat.encode(examples.model_input(example), images, example.tools).token_ids
+        turns = examples.conversation(example, [{"role": "assistant", "content": example.answer}])
+        answer = chat.encode_reply(turns, len(images), example.tools) if isinstance(example.answer, str) else None
+    return Measured(index, prompt, [], answer)

@@ -1,0 +1,48 @@
+"""Answers a typed prompt with the policy as it is, and as it began. No state of the run changes."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.data.images import image_source
+from engine.data.messages import with_image_places
+from engine.data.pixels import bounded
+from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
+from engine.errors import InputError
+from engine.models.policy import Policy
+from engine.records import Question, Rollout, as_turns
+from engine.settings import Settings
+from engine.trainer import Control
+from engine.training.generation import Task, generate
+
+_TOKENS_WHERE_THE_METHOD_SAMPLES_NONE = 128
+
+
+def answer_both_ways(policy: Policy, settings: Settings, question: Question, control: Control) -> list[Rollout]:
+    """Both draw the same random numbers, so they differ by what was learned and not by luck."""
+    task, method = _task(policy, settings, question), settings.method
+    options: dict[str, Any] = {
+        "temperature": getattr(method, "temperature", 0.0),
+        "limit": getattr(method, "max_completion_length", _TOKENS_WHERE_THE_METHOD_SAMPLES_NONE),
+    }
+
+    def answer() -> Rollout:
+        return generate(policy, [task], control, step=0, copies=1, streamed=False, **options).groups[0].rollouts[0]
+
+    current = answer()
+    with policy.as_reference():
+        return [current, answer()]
+
+
+def _task(policy: Policy, settings: Settings, question: Question) -> Task:
+    data = settings.data
+    text = question.text or (data.instruction or DEFAULT_IMAGE_INSTRUCTION if question.image else "")
+    try:
+        sources = [image_source(str(Path(question.image).expanduser()), Path.cwd())] if question.image else []
+        images = [bounded(source.load(), data.max_pixels) for source in sources]
+        system = [{"role": "system", "content": data.system}] if data.system else []
+        prompt = policy.chat.encode([*system, *as_turns(with_image_places(text, 1) if images else text)], images)
+    except ValueError as error:
+        raise InputError(f"That prompt cannot be tried: {error}.") from error
+    if not (text.strip() and 0 < len(prompt.token_ids) <= data.max_prompt_length):
+        raise InputError(f"A prompt needs some text, and at most {data.max_prompt_length} tokens.")
+    return Task(Example(text, None, None, {}), prompt, (settings.seed, "try", question.attempt), tuple(images))

@@ -1,0 +1,29 @@
+"""The reward curves as they would read if the latest rewards had scored every step."""
+
+from sessions.rescoring import Rescored, rescore
+from sessions.revisions import Edit
+from tui.curves.series import EVALUATION, Series
+from tui.followed_run import FollowedRun
+from tui.jobs import Job
+
+
+class Redrawn:
+    def __init__(self, run: FollowedRun) -> None:
+        self.run, self.version = run, run.session.revision.reward_version
+        self._since = next(each.first_step for each in run.session.revisions if each.reward_version == self.version)
+        older = range(min(self._since - 1, run.steps_done), 0, -1)
+        self.job = Job[Rescored](lambda control: rescore(run.session, Edit(), older, control))
+        self._made: tuple[object, dict[str, Series]] = (None, {})
+
+    def series(self) -> dict[str, Series]:
+        """Evaluations keep no completions, so those under earlier rewards are left out."""
+        stored, means = self.run.history.series, dict(self.job.items[0].means) if self.job.items else {}
+        if (sizes := (len(means), len(stored["reward"].steps), len(stored[EVALUATION].steps))) != self._made[0]:
+            made = {"reward": Series(), EVALUATION: Series()}
+            for step in sorted(means):
+                made["reward"].add(step, means[step][1])
+            for key, series in made.items():
+                for at, value in zip(stored[key].steps, stored[key].values, strict=True):
+                    series.add(int(at), value if at >= self._since else None)
+            self._made = sizes, made
+        return self._made[1]

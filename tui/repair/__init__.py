@@ -1,0 +1,1 @@
+"""The screens that find out why a run went wrong, and mend it."""

@@ -1,0 +1,115 @@
+"""Every stored rollout, narrowed as a query is typed."""
+
+from itertools import islice
+
+from rich.cells import set_cell_size
+from rich.text import Text
+from textual.binding import Binding
+from textual.containers import Vertical
+from textual.widgets import Input, OptionList
+
+from sessions.query_words import parse_query
+from sessions.search import Hit, has_tied, search
+from sessions.session import Session
+from sessions.wording import number, one_line, question
+from tui.jobs import Job
+from tui.language import say
+from tui.page import Page
+
+_PAGE, _LONGEST_LINE = 200, 300
+SYNTAX = "words  /regex/  step:10-20  bucket:NAME  reward:>0.5  is:cut  is:tied  not:tied  same:12-0  sort:-reward"
+
+
+class Browser(Page[tuple[str, Hit | None]]):
+    """It ends with the query, and the rollout that was chosen."""
+
+    BINDINGS = [
+        Binding("enter", "choose", "go to it", priority=True),
+        Binding("down", "move(1)", "move", key_display="↑↓", priority=True),
+        Binding("up", "move(-1)", show=False, priority=True),
+        Binding("pagedown", "move(15)", show=False, priority=True),
+        Binding("pageup", "move(-15)", show=False, priority=True),
+        Binding("ctrl+o", "follow_prompt", "follow its prompt", priority=True),
+        Binding("escape", "leave", "close"),
+    ]
+
+    def __init__(self, session: Session, query: str) -> None:
+        super().__init__()
+        self._session, self._query = session, query
+        self._entry, self._list = Input(query, compact=True), OptionList(compact=True)
+        self._list.can_focus = False
+        self.frame = Vertical(self._entry, self.text, self._list, classes="dialog")
+        self._job = self._start()
+
+    def on_unmount(self) -> None:
+        self._job.cancel()
+
+    def on_option_list_option_selected(self) -> None:
+        self.action_choose()
+
+    def action_leave(self) -> None:
+        self.dismiss((self._entry.value, None))
+
+    def action_choose(self) -> None:
+        self.catch_up()
+        if hit := self._highlighted:
+            self.dismiss((self._entry.value, hit))
+
+    def action_move(self, change: int) -> None:
+        if self._list.option_count:
+            self._list.highlighted = max(0, min((self._list.highlighted or 0) + change, self._list.option_count - 1))
+
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        if event.option_index >= self._list.option_count - _PAGE // 4:
+            self._job.want(max(_PAGE, event.option_index + _PAGE))
+
+    def action_follow_prompt(self) -> None:
+        if hit := self._highlighted:
+            self._entry.value = f"same:{hit.group.step}-{hit.group.group} "
+            self._entry.action_end()
+
+    def situation(self) -> object:
+        if self._entry.value != self._query:
+            self._query = self._entry.value
+            self._job.cancel()
+            self._job = self._start()
+            self._list.clear_options()
+        return self._job, len(self._job.items), self._job.is_done
+
+    def draw(self) -> Text:
+        job, shown = self._job, self._list.option_count
+        self._list.add_options(map(_line, list(islice(job.items.copy(), shown, None))))
+        if self._list.option_count and not shown:
+            self._list.highlighted = 0
+        self.frame.border_title = Text(f"{say('Search')} · {one_line(self._session.name)}")
+        count = self._list.option_count
+        state = say("{count} found", count=count) if job.is_done else say("{count} so far", count=count)
+        self.frame.border_subtitle = state
+        self._entry.placeholder = say("Type to search and filter.")
+        heading = "".join(set_cell_size(say(name), width) for name, width in (("step", 8), ("reward", 9), ("adv", 7)))
+        advice = Text(one_line(job.error), "bold red") if job.error else Text(SYNTAX, "dim")
+        return Text("\n").join([advice, Text(heading + say("prompt → completion"), "bold")])
+
+    @property
+    def _highlighted(self) -> Hit | None:
+        return None if self._list.highlighted is None else self._job.items[self._list.highlighted]
+
+    def _start(self) -> Job[Hit]:
+        query = self._query
+        return Job(lambda control: search(self._session, parse_query(query), control), _PAGE)
+
+
+def _line(hit: Hit) -> Text:
+    group, rollout = hit.group, hit.rollout
+    advantage = (
+        say("tied") if has_tied(group) else "" if rollout.advantage is None else number(rollout.advantage, "+.2f")
+    )
+    asked = Text(one_line(question(group.prompt)[-_LONGEST_LINE:]), "dim")
+    asked.truncate(26, overflow="ellipsis")
+    return Text.assemble(
+        f"{group.step:<7} {number(rollout.reward):<8} {set_cell_size(advantage, 7)}",
+        asked,
+        (" → ", "dim"),
+        one_line(rollout.completion[:_LONGEST_LINE]),
+        (f" {say('[cut]')}" * (rollout.finish == "length"), "yellow"),
+    )

@@ -1,0 +1,37 @@
+"""What looks wrong with a run now, and what did before."""
+
+from rich.text import Text
+
+from sessions.diagnoses import Finding
+from sessions.watching import Onsets
+from sessions.wording import printable
+from tui.followed_run import FollowedRun
+from tui.jobs import Job
+from tui.language import say
+from tui.page import Page
+
+
+class DiagnosesPage(Page[None]):
+    def __init__(self, run: FollowedRun) -> None:
+        super().__init__()
+        self._run, self._history = run, Job(lambda _: [Onsets().replay(run.session)])
+
+    def situation(self) -> object:
+        return self._run.findings, self._history.is_done
+
+    def draw(self) -> Text:
+        self.frame.border_title = say("Diagnoses")
+        self.frame.border_subtitle = say("train.pause_on pauses the run for any of them")
+        now = {finding.name: _described(finding, "", "bold yellow") for finding in self._run.findings}
+        earlier = [
+            _described(finding, say("At step {step}, but no longer: ", step=step), "bold")
+            for begun in self._history.items
+            for step, finding in reversed(begun)
+            if finding.name not in now
+        ]
+        return Text("\n\n").join([*(now.values() or [Text(say("Nothing looks wrong now."))]), *earlier])
+
+
+def _described(finding: Finding, lead: str, style: str) -> Text:
+    problem, evidence, advice = map(printable, finding.sentences(say))
+    return Text.assemble((lead + problem, style), (f" {finding.name}\n", "dim"), f"{evidence}\n→ {advice}")

@@ -1,0 +1,169 @@
+"""Chooses a checkpoint to go back to, and what to change from there on."""
+
+from rich.text import Text
+from textual.binding import Binding
+from textual.containers import Vertical
+from textual.widgets import OptionList
+
+from engine.errors import InputError
+from engine.settings.declaration import Change
+from engine.settings.keys import Changes
+from engine.settings.loading import changed
+from sessions.diagnoses import overall_pass_at_1
+from sessions.fork import fork_session
+from sessions.home import unused_folder
+from sessions.logs import Row
+from sessions.revisions import Edit
+from sessions.reward_versions import versions_of
+from sessions.session import Session
+from sessions.wording import number, one_line, own_figures, printable
+from tui.editors.rewards import RewardEditor
+from tui.followed_run import FollowedRun
+from tui.form.draft import Draft
+from tui.form.screen import Form
+from tui.jobs import Job
+from tui.language import say
+from tui.page import Page
+
+
+class ForkPage(Page[Session]):
+    """It ends with the fork. `edit` is one of the latest rewards, and `before` the step that is on screen."""
+
+    BINDINGS = [
+        Binding("enter", "fork", "fork and train", priority=True),
+        Binding("e", "rewards", "rewards"),
+        Binding("r", "toggle_rewards", "old/new rewards"),
+        Binding("s", "settings", "settings"),
+    ]
+
+    def __init__(self, run: FollowedRun, edit: Edit, before: int | None) -> None:
+        super().__init__()
+        self._run, self._session, self._edit, self._before = run, run.session, edit, before
+        self._changes: Changes = {}
+        self._takes_latest_rewards = run.has_rewards
+        self._steps: list[int] = []
+        self._job: Job[Session] | None = None
+        self._problem, self._was_warned = "", False
+        self._list = OptionList(compact=True)
+        self.frame = Vertical(self._list, self.text.add_class("verdict"), classes="dialog")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return self._run.has_rewards or action not in ("rewards", "toggle_rewards")
+
+    async def action_dismiss(self, result: Session | None = None) -> None:
+        """An edit that was typed is not dropped at the first asking."""
+        if (self._edit or self._changes) and not self._was_warned:
+            self._was_warned, self._problem = True, say("Your changes are not applied. Escape again drops them.")
+            return
+        if self._job:
+            self._job.cancel()
+        await super().action_dismiss(result)
+
+    def action_toggle_rewards(self) -> None:
+        self._takes_latest_rewards = not self._takes_latest_rewards
+
+    def action_rewards(self) -> None:
+        def keep(edit: Edit) -> None:
+            self._edit, self._takes_latest_rewards = edit, True
+
+        self.app.push_screen(RewardEditor(self._run, self._edit, keep))
+
+    def action_settings(self) -> None:
+        try:
+            if self._step is not None:
+                start = changed(self._session.revision_at(self._step).settings, self._whole_edit.changes)
+                self.app.push_screen(_ForkForm(self._session, Draft(start), self._changes))
+        except InputError as error:
+            self._problem = str(error)
+
+    def action_fork(self) -> None:
+        if self._step is not None and (self._job is None or self._job.is_done):
+            given, edit = (self._session, self._step, unused_folder(f"{self._session.name}-fork")), self._whole_edit
+            self._problem = ""
+            self._job = Job(lambda control: [fork_session(*given, edit.changes, control, edit.code)])
+
+    def catch_up(self) -> None:
+        if self._job and self._job.items and self.is_current:
+            self.dismiss(self._job.items[0])
+        else:
+            super().catch_up()
+
+    def situation(self) -> object:
+        if (steps := self._session.checkpoints.steps()[::-1]) != self._steps:
+            self._list_checkpoints(steps)
+        progress = self._job and (self._job, self._job.is_done)
+        return self._step, self._edit, dict(self._changes), self._takes_latest_rewards, progress, self._problem
+
+    def draw(self) -> Text:
+        self.frame.border_title = Text(say("Fork {name} from", name=one_line(self._session.name)))
+        if self._step is None:
+            return Text(say("There is no checkpoint yet."))
+        version = (
+            self._session.revision if self._takes_latest_rewards else self._session.revision_at(self._step)
+        ).reward_version
+        rewards = say(
+            "It trains with rewards v{version} and your edit."
+            if self._edit and self._takes_latest_rewards
+            else "It trains with rewards v{version}.",
+            version=version,
+        )
+        lines = [Text(say("The original stays as it is. The fork takes the settings of that step."))]
+        lines += [Text(rewards, "bold")] * self._run.has_rewards
+        lines += [Text(one_line(", ".join(f"{key} = {value}" for key, value in self._changes.items())), "bold")]
+        if problem := self._problem or (self._job and self._job.error):
+            lines.append(Text(printable(problem), "bold red"))
+        elif self._job:
+            lines.append(Text(say("Forking…")))
+        return Text("\n").join(filter(None, lines))
+
+    @property
+    def _step(self) -> int | None:
+        return None if self._list.highlighted is None else self._steps[self._list.highlighted]
+
+    @property
+    def _whole_edit(self) -> Edit:
+        rewards = versions_of(self._session)[-1].restoring() | self._edit if self._takes_latest_rewards else Edit()
+        return rewards | Edit(self._changes)
+
+    def _list_checkpoints(self, steps: list[int]) -> None:
+        """It starts at the last one before the step on screen, and else follows the newest until one is chosen."""
+        chosen = (
+            self._step if self._list.highlighted else None if self._steps or self._before is None else self._before - 1
+        )
+        evaluations = {row["step"]: row for row in self._session.evaluations.rows()}
+        self._steps = steps
+        self._list.set_options(_line(step, evaluations.get(step)) for step in steps)
+        self._list.highlighted = next(
+            (index for index, step in enumerate(steps) if chosen is None or step <= chosen), None
+        )
+
+
+class _ForkForm(Form):
+    allowed = Change.FORK
+
+    def __init__(self, session: Session, draft: Draft, changes: Changes) -> None:
+        super().__init__(session.name, draft, "train.learning_rate")
+        self._session, self._changes = session, changes
+
+    @property
+    def session(self) -> Session:
+        return self._session
+
+    def heading(self) -> str:
+        return say("Settings of the fork · {name}", name=self.subject)
+
+    def action_apply(self) -> None:
+        if self.is_ready():
+            self._changes |= self.draft.changes()
+            self.dismiss()
+
+
+def _line(step: int, figures: Row | None) -> Text:
+    known = (
+        {"reward": figures.get("reward"), "pass@1": overall_pass_at_1(figures), "loss": figures.get("loss")}
+        if figures
+        else {}
+    )
+    named = "".join(f"  {say(name)} {number(value)}" for name, value in known.items() if value is not None)
+    held_out = f"  {say('held-out')}{named}{own_figures(figures)}" if figures else ""
+    return Text.assemble((say("step {step}", step=f"{step:<5}"), "bold"), held_out)

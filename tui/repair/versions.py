@@ -1,0 +1,52 @@
+"""Each version of the rewards, against the one in force."""
+
+from rich.text import Text
+from textual.binding import Binding
+
+from sessions.revisions import Edit
+from sessions.reward_versions import difference, versions_of
+from sessions.session import Session
+from sessions.wording import one_line, printable
+from tui.language import say
+from tui.page import Page
+
+_STYLES = {"+": "green", "-": "red", "@": "dim"}
+
+
+class VersionsPage(Page[Edit]):
+    """It ends with the edit that would bring the chosen one back."""
+
+    BINDINGS = [
+        Binding("enter", "choose", "preview and restore", priority=True),
+        Binding("left", "shift(-1)", "version", key_display="←→", priority=True),
+        Binding("right", "shift(1)", show=False, priority=True),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._versions = versions_of(session)
+        self._index = max(0, len(self._versions) - 2)
+
+    def action_shift(self, change: int) -> None:
+        self._index = (self._index + change) % len(self._versions)
+        self.catch_up()
+
+    def action_choose(self) -> None:
+        self.dismiss(self._versions[self._index].restoring())
+
+    def situation(self) -> object:
+        return self._index
+
+    def draw(self) -> Text:
+        chosen, latest = self._versions[self._index], self._versions[-1]
+        self.frame.border_title, self.frame.border_subtitle = say("Reward versions"), say("↑↓ scroll")
+        listed = [
+            Text(
+                f"{'›' if each is chosen else ' '} v{each.number}  {say('from step {step}', step=each.first_step)}  "
+                + one_line(each.weights),
+                "bold" if each is chosen else "",
+            )
+            for each in self._versions
+        ]
+        changed = [Text(printable(line), _STYLES.get(line[:1], "")) for line in difference(chosen, latest)]
+        return Text("\n").join([*listed, Text(), *(changed or [Text(say("It is the same as the one in force."))])])
