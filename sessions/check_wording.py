@@ -9,7 +9,7 @@ from sessions.wording import named_figures, number, one_line, printable
 _LONGEST_SPAN = 1200
 SENTENCES = {
     "rows": "{rows} to train on, and {held_out_rows} held out.",
-    "unused": "Not used, but given to reward functions: {columns}",
+    "unused": "Other columns: {columns}",
     "sampled": "the completion",
     "prompt": "Prompts: {least} to {most} tokens, {median:g} in the middle.",
     "whole": "With their responses: {least} to {most} tokens, {median:g} in the middle.",

@@ -87,6 +87,7 @@ def test_addition_learns_and_leaves_the_hopeless_bucket(tiller, seed):
     assert list(before) == list(after) == ["1+1", "2+1", "1+2", "2+2", "3+1"]
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
     assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1")) < 0.1
+    assert tiller.json("diagnose", "addition-1") == []
 
 
 @pytest.mark.slow

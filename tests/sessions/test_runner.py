@@ -5,8 +5,9 @@ import time
 import pytest
 
 from engine.events import GroupsUpdated, Notice
+from engine.records import Question
 from engine.training import generation
-from sessions.messages import Checkpoint, EditAnswered, Mailbox, Pause, Resume, Step, Stop
+from sessions.messages import Answered, Checkpoint, EditAnswered, Mailbox, Pause, Resume, Step, Stop
 from sessions.revisions import Edit
 from sessions.runner import Runner
 from sessions.session import RunState
@@ -160,3 +161,20 @@ def test_uncollected_progress_does_not_pile_up():
         mailbox.put(GroupsUpdated([None] * size))
     assert mailbox.collect() == [GroupsUpdated([None] * 99)]
     assert mailbox.collect() == []
+
+
+def test_a_question_in_the_middle_of_a_step_leaves_the_run_as_it_would_have_been(start, straight, tiller):
+    session, runner = start(Pause())
+    reach(session, RunState.PAUSED, 2)
+    for question in (Question("say 1?"), Question("say 1?", attempt=1), Question("say", "absent.png"), Question(" ")):
+        runner.send(question)
+        wait_until(lambda asked=question: any(getattr(event, "question", None) == asked for event in runner.seen))
+    first, again, pictured, blank = (event for event in runner.seen if isinstance(event, Answered))
+    now, at_start = first.rollouts
+    assert now.logprobs != at_start.logprobs
+    assert again.rollouts[0].token_ids != now.token_ids
+    assert ("absent.png" in pictured.error, "needs some text" in blank.error) == (True, True)
+    assert session.status().state is RunState.PAUSED
+    runner.send(Resume())
+    reach(session, RunState.FINISHED, 4)
+    assert tiller.history(session.folder) == straight

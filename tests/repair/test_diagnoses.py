@@ -1,0 +1,63 @@
+"""Each diagnosis, on a real run of the addition student that is built to have its fault."""
+
+import pytest
+
+SMALL = ["train.batch_size=8", "train.eval_every=0", "train.checkpoint_every=0", "method.track_kl=false"]
+
+
+def diagnosed(tiller, name="addition-1"):
+    return {row["name"]: row for row in tiller.json("diagnose", name)}
+
+
+def rewarding(tmp_path, expression):
+    (tmp_path / "faulty.py").write_text(f"def faulty(response, truth): return {expression}")
+    return [f"rewards=[{{ name = 'faulty', file = '{tmp_path / 'faulty.py'}' }}]", "curriculum="]
+
+
+def test_a_hopeless_bucket_ties_gives_a_constant_reward_and_moves_nothing(tiller):
+    output = tiller("run", "addition", set=[*SMALL, "train.steps=12", "curriculum.mode=target-only"]).stdout
+    found = diagnosed(tiller)
+    assert {name: row["step"] for name, row in found.items()} == {"ties": 5, "stalled": 5, "constant": 10}
+    assert "exact_match gave 0" in found["constant"]["evidence"]
+    assert "there were 0 updates" in found["stalled"]["evidence"]
+    assert output.count("Most groups tie. 100% did") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("stalled", ["train.learning_rate=1e-12"]), ("cut", ["method.max_completion_length=2"])]
+)
+def test_a_wrong_setting(tiller, name, changes):
+    tiller("run", "addition", set=[*SMALL, "train.steps=6", *changes])
+    assert list(diagnosed(tiller)) == [name]
+
+
+def test_entropy_collapses_on_one_rewarded_answer(tiller, tmp_path):
+    faulty = rewarding(tmp_path, "response.count('1') - len(response)")
+    tiller("run", "addition", set=[*SMALL, *faulty, "train.steps=30", "train.learning_rate=3e-3"])
+    assert "entropy" in diagnosed(tiller)
+
+
+def test_reward_follows_length(tiller, tmp_path):
+    longer = ["method.max_completion_length=12", "method.temperature=1.5", "train.learning_rate=1e-3"]
+    tiller("run", "addition", set=[*SMALL, *rewarding(tmp_path, "len(response)"), *longer, "train.steps=25"])
+    assert "length" in diagnosed(tiller)
+
+
+def test_kl_jumps_with_the_learning_rate(tiller):
+    tiller("run", "addition", set=[*SMALL, "method.track_kl=true", "train.steps=8"])
+    assert diagnosed(tiller) == {}
+    tiller("resume", set=["train.learning_rate=1e-2", "train.steps=11"])
+    assert "at step 10" in diagnosed(tiller)["kl"]["evidence"]
+
+
+def test_a_hacked_reward_pauses_the_run_once(tiller):
+    output = tiller("run", "reward-hacking", set=["train.pause_on=held_out,kl", "train.steps=26"], status=1).output
+    assert "Paused, as train.pause_on asks. Training reward rises while the held-out figure falls." in output
+    [listed] = tiller.json("list")
+    assert (listed["state"], listed["step"], "held-out pass@1 from 0.3" in listed["reason"]) == ("paused", 24, True)
+    assert "Finished at step 26" in tiller("resume").stdout
+    assert diagnosed(tiller, "reward-hacking-1")["held_out"]["lasts"]
+
+
+def test_an_unknown_diagnosis_is_refused(tiller):
+    assert "'stalled'" in tiller("run", "addition", set=["train.pause_on=tie"], status=2).output
