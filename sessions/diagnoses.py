@@ -85,14 +85,14 @@ class Watch:
     _evaluations: list[tuple[Figures, float | None]] = field(default_factory=list)
 
     def add_step(self, metrics: Figures) -> None:
-        if self._recent and self._recent[-1]["reward_version"] != metrics["reward_version"]:
+        if self._recent and self._recent[-1].get("reward_version") != metrics.get("reward_version"):
             self._first_of_version, self._evaluations = [], []
         self._recent.append(metrics)
         for firsts in (self._first, self._first_of_version):
             firsts += [metrics] * (len(firsts) < _FEWEST_STEPS)
 
     def add_evaluation(self, figures: Figures) -> None:
-        if self._evaluations and self._evaluations[-1][0]["reward_version"] != figures["reward_version"]:
+        if self._evaluations and self._evaluations[-1][0].get("reward_version") != figures.get("reward_version"):
             self._evaluations = []
         self._evaluations.append((figures, _mean(self._window[-_FEWEST_STEPS:], "reward")))
 
@@ -104,8 +104,8 @@ class Watch:
     @property
     def _window(self) -> list[Figures]:
         """Steps under other rewards say nothing of these."""
-        version = self._recent[-1]["reward_version"] if self._recent else None
-        return [*takewhile(lambda row: row["reward_version"] == version, reversed(self._recent))][:WINDOW][::-1]
+        version = self._recent[-1].get("reward_version") if self._recent else None
+        return [*takewhile(lambda row: row.get("reward_version") == version, reversed(self._recent))][:WINDOW][::-1]
 
     def _ties(self) -> Figures | None:
         share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}
@@ -166,7 +166,7 @@ class Watch:
                 if figure != "reward"
                 else abs(best) / 2
             )
-            noise = max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures["rows"]))
+            noise = max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures.get("rows", 1)))
             if sign * (best - now) > noise and reward_then is not None and reward_now > reward_then:
                 rewards = {"reward_then": reward_then, "reward_now": reward_now}
                 return {"since": figures["step"], "figure": figure, "then": best, "now": now} | rewards

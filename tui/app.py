@@ -304,7 +304,8 @@ class TillerApp(App[None]):
             self.pop_screen()
         self.workbench.browse(True)
         self._announce(error)
-        self.workbench.call_after_refresh(self.workbench.preview.show_error, error)
+        self.workbench.preview.show_error(error)
+        self.workbench.preview.holds_error = True
 
     def _react(self, event: Event) -> None:
         match event:

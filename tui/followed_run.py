@@ -12,10 +12,11 @@ from statistics import median
 from engine.errors import TillerError
 from engine.events import Event, GroupsUpdated, Progress
 from engine.records import Figures, Group, Question
+from engine.settings import Settings
 from sessions.diagnoses import Finding, Watch
 from sessions.logs import Log, Row
 from sessions.messages import Answered, Command, EditAnswered, Pause, Resume, StatusChanged, Step, StepFinished, Stop
-from sessions.revisions import Edit
+from sessions.revisions import Edit, Revision
 from sessions.runner import Runner
 from sessions.session import RunState, Session, Status
 from sessions.watching import in_order
@@ -40,7 +41,8 @@ class FollowedRun:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.status = session.status()
-        # Key hints ask at any moment, when the folder may be gone.
+        # As of the last refresh. Panes are also drawn between refreshes, when the folder may be gone.
+        self.revisions = session.revisions
         self.has_rewards, self.writes = session.settings.method.takes_rewards, session.settings.method.writes
         self.answered: Answered | None = None
         self.progress = Progress("")
@@ -54,6 +56,14 @@ class FollowedRun:
         self._next_status_check = 0.0
         self._forget_logs()
         self._read_logs()
+
+    @property
+    def revision(self) -> Revision:
+        return self.revisions[-1]
+
+    @property
+    def settings(self) -> Settings:
+        return self.revision.settings
 
     @property
     def steps_done(self) -> int:
@@ -101,6 +111,7 @@ class FollowedRun:
                     self.answered = event
                 case StepFinished(_, memory):
                     self.peak_memory_bytes = memory
+        self.revisions = self.session.revisions
         self._read_logs()
         if self.unfinished and self.unfinished[0].step <= self.steps_done:
             self.unfinished = []

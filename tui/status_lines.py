@@ -48,7 +48,7 @@ class StatusLine(_Line):
         if run is None:
             self.set_text(Text.assemble((" tiller", "bold"), f"  {say('a workbench for training on MLX')}"))
             return
-        steps, seconds = run.session.settings.train.steps, run.seconds_per_step
+        steps, seconds = run.settings.train.steps, run.seconds_per_step
         mark, colour = STATE_MARKS[run.status.state]
         name = Text(one_line(run.session.name), "bold")
         name.truncate(max(12, self.size.width - 58), overflow="ellipsis")
@@ -58,8 +58,8 @@ class StatusLine(_Line):
             Text(say("step {step}", step=f"{run.steps_done}/{steps}")),
         ]
         # In order of importance, for as long as there is room.
-        version = say("rewards v{version}", version=run.session.revision.reward_version)
-        extras = [version if run.session.settings.reward_names else run.session.settings.method.name]
+        version = say("rewards v{version}", version=run.revision.reward_version)
+        extras = [version if run.settings.reward_names else run.settings.method.name]
         if seconds:
             extras.append(say("{seconds} s/step", seconds=f"{seconds:.{2 if seconds < 1 else 1}f}"))
         if seconds and run.is_training:

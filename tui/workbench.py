@@ -87,6 +87,11 @@ class Workbench(Screen[None]):
     def on_curves_pane_cursor_moved(self, moved: CurvesPane.CursorMoved) -> None:
         self.rollouts.go_to(moved.step)
 
+    def on_key(self) -> None:
+        if self.preview.holds_error:
+            self.preview.holds_error = False
+            self.preview.show(self.library.entry)
+
     def on_descendant_focus(self) -> None:
         self.set_class(self.focused is self.library, "browsing")
 

@@ -4,7 +4,6 @@ import pytest
 from textual.widgets import TextArea
 
 from engine.settings.loading import load_settings
-from presets import all_presets
 from sessions.home import find_run, find_session
 from sessions.writer import create_session
 from tests.builders import write_project
@@ -87,7 +86,7 @@ async def test_marked_sessions_are_compared(tiller):
     for epsilon in (0.1, 0.2, 0.3):
         tiller("run", "gspo-lab", set=[f"method.epsilon={epsilon}"])
     async with using() as user:
-        await user.press(*["down"] * len(all_presets()), "m", "down", "down", "v")
+        await user.press("right", "m", "down", "down", "v")
         await user.sees("1 epsilon=0.3", "2 epsilon=0.1")
         assert "epsilon=0.2" not in screen_text(user.app)
 

@@ -5,7 +5,6 @@ import sys
 import pytest
 from textual.widgets import TextArea
 
-from presets import all_presets
 from sessions.home import find_session
 from sessions.messages import Stop
 from sessions.runner import Runner
@@ -43,7 +42,8 @@ async def test_start_pause_edit_continue_quit_and_resume():
     assert ":#ok" in session.reward_code()["addition.py"]
 
     async with using() as user:
-        await user.press(*["down"] * len(all_presets()))
+        await user.sees("→ sessions: 1")
+        await user.press("right")
         await user.sees(f"stopped at step {saved}")
         await user.press("enter")
         await user.trains_to(saved + 1)
@@ -163,6 +163,10 @@ async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypa
     async with using() as user:
         await user.press("enter", "enter")
         await user.sees("model.name:", "No sessions yet")
+        await user.pilot.pause(0.3)
+        assert "model.name:" in str(user.app.workbench.preview.content)
+        await user.press("down")
+        await user.sees("Preview · addition-arms")
     assert tiller.json("list") == []
 
 
@@ -207,6 +211,7 @@ async def test_help_the_palette_and_every_curve(session, tiller):
     tiller("resume", session.folder, set=["train.steps=2", "train.eval_every=1"])
     async with using(session) as user:
         for title in (
+            "held-out pass@1",
             "held-out reward",
             "loss",
             "KL",
@@ -230,4 +235,5 @@ async def test_a_session_removed_under_the_app(session):
     async with using(session) as user:
         await user.sees("○ ready")
         shutil.rmtree(session.folder)
+        user.app.workbench.curves.on_resize()
         await user.sees("is not a session", "No sessions yet")

@@ -40,7 +40,7 @@ class TablePane(VerticalScroll):
 class BucketsPane(TablePane):
     def show(self, run: FollowedRun | None) -> None:
         metrics = run.last_metrics if run else None
-        settings = run.session.settings if run else None
+        settings = run.settings if run else None
         # Data with no buckets leaves the room to the curves.
         self.display = bool(metrics.get("buckets")) if metrics else not settings or settings.method.takes_model
         if run and metrics and self.display:

@@ -53,7 +53,7 @@ class CurvesPane(Grid, can_focus=True):
 
     @property
     def _keys(self) -> list[str]:
-        return self._history.curves(self._run.session.settings.method if self._run else None)
+        return self._history.curves(self._run.settings.method if self._run else None)
 
     def compose(self) -> ComposeResult:
         yield from self._plots
@@ -61,9 +61,7 @@ class CurvesPane(Grid, can_focus=True):
     def show(self, run: FollowedRun | None, cursor: int | None = None) -> None:
         has_moved = run is not self._run or cursor != self._cursor
         self._run, self._cursor = run, cursor
-        if (redrawn := self._redrawn) and (
-            redrawn.run is not run or redrawn.version != run.session.revision.reward_version
-        ):
+        if (redrawn := self._redrawn) and (redrawn.run is not run or redrawn.version != run.revision.reward_version):
             self.toggle_redrawn()
             if redrawn.run is run:
                 self.toggle_redrawn()
@@ -120,13 +118,13 @@ class CurvesPane(Grid, can_focus=True):
         run, history = self._run, self._history
         keys = self._keys
         self._lay_out(len(keys))
-        edits = sorted({revision.first_step for revision in run.session.revisions[1:]}) if run else []
+        edits = sorted({revision.first_step for revision in run.revisions[1:]}) if run else []
         marks, redrawn = Marks(run.steps_done if run else 0, edits, self._cursor), self._redrawn
         rescored, note = (redrawn.series(), f" (v{redrawn.version})") if redrawn else ({}, "")
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
             plot.show(key, rescored.get(key, history.series[key]), marks, note * (key in rescored))
-        was_edited = bool(run and run.session.revision.reward_version > 1 and "reward" in keys)
+        was_edited = bool(run and run.revision.reward_version > 1 and "reward" in keys)
         hints = [
             say("r as scored") if redrawn else say("r redraw") * was_edited,
             say("│ edit") if edits else "",

@@ -9,8 +9,8 @@ from tui.jobs import Job
 
 class Redrawn:
     def __init__(self, run: FollowedRun) -> None:
-        self.run, self.version = run, run.session.revision.reward_version
-        self._since = next(each.first_step for each in run.session.revisions if each.reward_version == self.version)
+        self.run, self.version = run, run.revision.reward_version
+        self._since = next(each.first_step for each in run.revisions if each.reward_version == self.version)
         older = range(min(self._since - 1, run.steps_done), 0, -1)
         self.job = Job[Rescored](lambda control: rescore(run.session, Edit(), older, control))
         self._made: tuple[object, dict[str, Series]] = (None, {})

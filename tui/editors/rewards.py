@@ -59,7 +59,7 @@ class RewardEditor(EditDialog):
         self._offered_paths = [path for offer in offers for path in offer.paths]
         self._stored = run.session.reward_code()
         self._code = self._stored | self._offered.code | self._begun.code
-        self._reward_files = list(stored_files(run.session.settings)) or [_FIRST_FILE]
+        self._reward_files = list(stored_files(run.settings)) or [_FIRST_FILE]
         modified = [name for name in self._code if self._code[name] != self._stored.get(name)]
         self._file = (modified or self._reward_files)[0]
         self._area = TextArea.code_editor(language="python", theme="css", soft_wrap=True)
@@ -71,7 +71,7 @@ class RewardEditor(EditDialog):
                 with Horizontal(classes="field"):
                     yield Label(classes="label note", id="add-label")
                     yield Input(compact=True, id="add")
-                yield from map(RewardRow, changed(self.followed.session.settings, self._begun.changes).rewards)
+                yield from map(RewardRow, changed(self.followed.settings, self._begun.changes).rewards)
             yield self._area
             yield self.verdict
         yield KeyHints()
@@ -82,7 +82,7 @@ class RewardEditor(EditDialog):
         self.change_language()
 
     def change_language(self) -> None:
-        self.query_one(".dialog").border_title = f"{say('Rewards')} · v{self.followed.session.revision.reward_version}"
+        self.query_one(".dialog").border_title = f"{say('Rewards')} · v{self.followed.revision.reward_version}"
         self.query_one("#add-label", Label).update(say("add a reward"))
         self.query_one("#add", Input).placeholder = say("name a built-in or a new function, then enter")
         for row in self.query(RewardRow):
@@ -123,7 +123,7 @@ class RewardEditor(EditDialog):
     def _hand_over(self, take: Callable[[Edit], None]) -> None:
         edit = self.typed_edit()
         try:
-            changed(self.followed.session.settings, edit.changes)
+            changed(self.followed.settings, edit.changes)
         except InputError as error:
             self.tell(str(error), "bold red")
         else:
@@ -177,7 +177,7 @@ class RewardEditor(EditDialog):
         is_built_in = name in BUILT_IN_OPTIONS and not is_defined
         if not is_built_in and not is_defined:
             ready = EDITABLE_FILES.get(name)
-            blank = _NEW_SHAPING if isinstance(self.followed.session.settings.method, Disco) else _NEW_FUNCTION
+            blank = _NEW_SHAPING if isinstance(self.followed.settings.method, Disco) else _NEW_FUNCTION
             function = ready.read_text(encoding="utf-8") if ready else blank.format(name=name)
             self._code[file] = f"{text.rstrip()}\n\n\n{function}".lstrip()
             self._open(file)

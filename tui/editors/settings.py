@@ -11,7 +11,7 @@ from tui.language import say
 
 class SettingsEditor(Form):
     def __init__(self, run: FollowedRun) -> None:
-        super().__init__(run.session.name, Draft(run.session.settings), "train.learning_rate")
+        super().__init__(run.session.name, Draft(run.settings), "train.learning_rate")
         self.followed = run
 
     @property

@@ -21,7 +21,7 @@ LOSS_TERMS = {
 
 class ActionsPane(TablePane):
     def show(self, run: FollowedRun | None) -> None:
-        method = run.session.settings.method if run else None
+        method = run.settings.method if run else None
         self.display = isinstance(method, Disco)
         if run and isinstance(method, Disco):
             metrics, width = run.last_metrics, self.scrollable_content_region.width

@@ -24,6 +24,7 @@ class LibraryPane(OptionList):
         Binding("enter", "select", "choose"),
         Binding("o", "open", "open"),
         Binding("m", "mark", "mark"),
+        Binding("right,left", "other_part", show=False),
         Binding("j", "cursor_down", show=False),
         Binding("k", "cursor_up", show=False),
     ]
@@ -53,14 +54,15 @@ class LibraryPane(OptionList):
         if list(labels.items()) == list(self._labels.items()) and language() == self._language:
             return
         self._language, self.border_title = language(), say("Presets")
+        self.border_subtitle = say("→ sessions: {count}", count=len(sessions)) if sessions else say("No sessions yet")
         highlighted = self.highlighted_option.id if self.highlighted_option else None
         self._labels, self._entries = (
             labels,
             dict(zip(labels, [*presets, *(run for run, _ in runs.values())], strict=True)),
         )
         options = [Option(label, id=key) for key, label in labels.items()]
-        heading = Text("\n" + (say("Sessions") if sessions else say("No sessions yet")), "bold")
-        options.insert(len(presets), Option(heading, disabled=True))
+        if sessions:
+            options.insert(len(presets), Option(Text(f"\n{say('Sessions')}", "bold"), disabled=True))
         self.set_options(options)
         self.highlighted = self.get_option_index(highlighted) if highlighted in labels else 0
 
@@ -77,6 +79,14 @@ class LibraryPane(OptionList):
             return family_of(self.entry)
         entries = [*(entry for key, entry in self._entries.items() if key in self._marked), self.entry]
         return [session for entry in entries if isinstance(entry, Session | Sweep) for session in sessions_of(entry)]
+
+    def action_other_part(self) -> None:
+        """On a short screen the presets alone fill the list."""
+        is_preset = isinstance(self.entry, Preset)
+        first = next((key for key, entry in self._entries.items() if isinstance(entry, Preset) != is_preset), None)
+        if first:
+            self.highlighted = self.get_option_index(first)
+            self.scroll_to_highlight(top=True)
 
     def action_mark(self) -> None:
         if isinstance(self.entry, Session | Sweep):

@@ -24,8 +24,11 @@ _SHOWN_FIGURES = {
 
 
 class Preview(Static):
+    # Why a run could not start stays up until a key is pressed, however the list changes beneath it.
+    holds_error = False
+
     def show(self, entry: Entry | None) -> None:
-        if entry is None:
+        if entry is None or self.holds_error:
             return
         self.border_title = Text(f"{say('Preview')} · {one_line(entry.name)}")
         self.border_subtitle = say("enter sets it up")

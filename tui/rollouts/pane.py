@@ -46,7 +46,7 @@ class RolloutsPane(Widget, can_focus=True):
         if run is not self._run:
             self._run, self.cursor, self._selected = run, Cursor(run) if run else None, 0
             self._chosen_diff, self._language = None, ""
-            self._kind = layout_for(run.session.settings.method if run else None)
+            self._kind = layout_for(run.settings.method if run else None)
         self._redraw()
 
     def render(self) -> Text:
