@@ -162,7 +162,7 @@ async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypa
     monkeypatch.setattr("presets.catalogue._BUNDLED", tmp_path / "nowhere")
     async with using() as user:
         await user.press("enter", "enter")
-        await user.sees("model.name:", "No sessions yet")
+        await user.sees("model.name:", "no sessions")
         await user.pilot.pause(0.3)
         assert "model.name:" in str(user.app.workbench.preview.content)
         await user.press("down")
@@ -236,4 +236,4 @@ async def test_a_session_removed_under_the_app(session):
         await user.sees("○ ready")
         shutil.rmtree(session.folder)
         user.app.workbench.curves.on_resize()
-        await user.sees("is not a session", "No sessions yet")
+        await user.sees("is not a session", "no sessions")

@@ -54,7 +54,7 @@ class LibraryPane(OptionList):
         if list(labels.items()) == list(self._labels.items()) and language() == self._language:
             return
         self._language, self.border_title = language(), say("Presets")
-        self.border_subtitle = say("→ sessions: {count}", count=len(sessions)) if sessions else say("No sessions yet")
+        self.border_subtitle = say("→ sessions: {count}", count=len(sessions)) if sessions else say("no sessions")
         highlighted = self.highlighted_option.id if self.highlighted_option else None
         self._labels, self._entries = (
             labels,
