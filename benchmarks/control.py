@@ -49,7 +49,9 @@ def main() -> None:
     rows["median"] = {column: median(row[column] for row in rows.values()) for column in columns}
     print(f"| run | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
     for name, row in rows.items():
-        print(f"| {name} | {' | '.join(f'{value:.0f}' for value in row.values())} |")
+        print(
+            f"| {name} | {' | '.join(format(value, '.0f' if abs(value) >= 10 else '.2g') for value in row.values())} |"
+        )
 
 
 if __name__ == "__main__":
