@@ -116,6 +116,8 @@ class Watch:
         return {"share": share, "steps": len(self._window)} if share > _MOST_CUT else None
 
     def _entropy(self) -> Figures | None:
+        if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.
+            return None
         then, now = _mean(self._first[:2], "entropy"), _mean(self._window[-_FEWEST_STEPS:], "entropy")
         has_collapsed = then is not None and now is not None and now < min(_COLLAPSED_NATS, _COLLAPSED_SHARE * then)
         return {"then": then, "now": now} if has_collapsed else None

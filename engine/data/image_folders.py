@@ -21,7 +21,7 @@ def image_folder_splits(folder: Path) -> dict[str, list[Row]]:
         if not any(looks_like_image(path.name) for path in file.parent.rglob("*")):
             continue  # It describes some other kind of data set.
         rows = (read_json_rows if suffix in JSON_SUFFIXES else read_csv_rows)(file, str(file))
-        if not any(looks_like_image(value) for row in rows for value in row.values()):
+        if rows and not any(looks_like_image(value) for row in rows for value in row.values()):
             continue
         split = next((_SPLIT_FOLDERS[part.lower()] for part in subfolder.parts if part.lower() in _SPLIT_FOLDERS), "")
         splits.setdefault(split or "train", []).extend(_from_top(row, subfolder) for row in rows)

@@ -40,7 +40,7 @@ def load(path: Path) -> ModuleType:
     return module
 
 
-def find(module: ModuleType, name: str, takes: str) -> Callable[..., Any]:
+def find(module: ModuleType, name: str, takes: str = "completions") -> Callable[..., Any]:
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]

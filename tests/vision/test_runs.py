@@ -202,3 +202,11 @@ def test_the_latex_ocr_preset_runs_as_written_but_for_its_downloads(tiller, tmp_
     assert {key.partition(".")[0] for key in keys} == {"language_model", "vision_tower"}
     assert "def latex" in (run / "rewards/current/latex.py").read_text()
     assert load_settings(run / "session.toml").lora.alpha == 16
+
+
+@pytest.mark.parametrize(("name", "content"), [("metadata.jsonl", ""), ("metadata.csv", "file_name,text\n")])
+def test_a_metadata_file_with_no_rows_says_so(tiller, tmp_path, vision_model, name, content):
+    toml = write_vision_project(tmp_path, vision_model)
+    (tmp_path / "images/metadata.jsonl").unlink()
+    (tmp_path / "images" / name).write_text(content)
+    assert "there are no rows" in tiller("run", toml, status=2).output

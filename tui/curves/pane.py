@@ -10,7 +10,7 @@ from textual.containers import Grid
 from textual.events import Click
 from textual.message import Message
 
-from tui.curves.plot import CurvePlot, Marks
+from tui.curves.plot import CurvePlot
 from tui.curves.redrawn import Redrawn
 from tui.curves.series import History
 from tui.followed_run import FollowedRun
@@ -119,11 +119,13 @@ class CurvesPane(Grid, can_focus=True):
         keys = self._keys
         self._lay_out(len(keys))
         edits = sorted({revision.first_step for revision in run.revisions[1:]}) if run else []
-        marks, redrawn = Marks(run.steps_done if run else 0, edits, self._cursor), self._redrawn
+        last_step, redrawn = run.steps_done if run else 0, self._redrawn
         rescored, note = (redrawn.series(), f" (v{redrawn.version})") if redrawn else ({}, "")
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
-            plot.show(key, rescored.get(key, history.series[key]), marks, note * (key in rescored))
+            plot.show(
+                key, rescored.get(key, history.series[key]), last_step, edits, self._cursor, note * (key in rescored)
+            )
         was_edited = bool(run and run.revision.reward_version > 1 and "reward" in keys)
         hints = [
             say("r as scored") if redrawn else say("r redraw") * was_edited,

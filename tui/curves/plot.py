@@ -31,7 +31,10 @@ class CurvePlot(PlotextPlot):
         self._marks, self._margin = Marks(0, [], None), 0
         self._drawn: object = None
 
-    def show(self, key: str, series: Series, marks: Marks, note: str = "") -> None:
+    def show(
+        self, key: str, series: Series, last_step: int, edits: list[int], cursor: int | None = None, note: str = ""
+    ) -> None:
+        marks = Marks(last_step, edits, cursor)
         drawn = (key, id(series), len(series.steps), marks, note, language())
         if drawn != self._drawn:
             self._drawn, self._key, self._series, self._marks = drawn, key, series, marks

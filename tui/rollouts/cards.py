@@ -13,6 +13,7 @@ from engine.records import Group, Rollout
 from sessions.wording import number, one_line, printable
 from tui.language import say
 from tui.rollouts.contents import Card, card_count, cards_of
+from tui.rollouts.contents import headline as headline
 from tui.rollouts.diff import Diff, with_marks_beneath
 from tui.rollouts.heading import pictured_heading, prompt_lines
 
@@ -137,9 +138,9 @@ def _filled(lines: list[Text], height: int) -> list[Text]:
     return lines + [Text() for _ in range(height - len(lines))]
 
 
-def framed(headline: Text, body: list[Text], width: int, is_selected: bool) -> list[Text]:
+def framed(heading: Text, body: list[Text], width: int, is_selected: bool) -> list[Text]:
     corner, rule, side, style = ("┏", "━", "┃", "bold cyan") if is_selected else ("┌", "─", "│", "dim")
-    title = Text.assemble((corner, style), " ", headline, " ", (rule * width, style))
+    title = Text.assemble((corner, style), " ", heading, " ", (rule * width, style))
     lines = [title, *(Text.assemble((side, style), line) for line in body)]
     for line in lines:
         line.truncate(width, overflow="crop", pad=True)
