@@ -105,9 +105,8 @@ def main() -> None:
         session = write_session(Path(home) / "sessions" / "long", arguments.rollouts, arguments.per_step)
         command = [sys.executable, __file__, "--measure", str(session.folder)]
         figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        print(
-            f"{session.steps_done} steps, in a log of {session.rollouts.size() / 1e6:.0f} MB\n\n| action | takes |\n|---|---|"
-        )
+        print(f"{session.steps_done} steps, in a log of {session.rollouts.size() / 1e6:.0f} MB\n")
+    print("| action | takes |\n|---|---|")
     print("\n".join(f"| {name} | {value} |" for name, value in figures.items()))
 
 

@@ -123,12 +123,13 @@ class Watch:
         return {"then": then, "now": now} if has_collapsed else None
 
     def _kl(self) -> Figures | None:
-        """A KL that has only begun to leave 0 grows by large factors, so a jump needs steps before it."""
+        """It must last two steps, since one rare token can throw a single step's estimate far off."""
         rows = [row for row in self._recent if row.get("kl") is not None]
-        for index in range(max(_FEWEST_STEPS, len(rows) - _FEWEST_STEPS), len(rows)):
-            now, before = rows[index]["kl"], [row["kl"] for row in rows[max(0, index - WINDOW) : index]]
-            if now > _KL_FACTOR * max(before) and now > max(before) + _LEAST_KL_JUMP:
-                return {"now": now, "then": median(before), "at": rows[index]["step"]}
+        for index in range(max(_FEWEST_STEPS, len(rows) - _FEWEST_STEPS), len(rows) - 1):
+            now = min(row["kl"] for row in rows[index : index + 2])
+            before = sorted(row["kl"] for row in rows[max(0, index - WINDOW) : index])
+            if now > max(_KL_FACTOR * before[-2], before[-2] + _LEAST_KL_JUMP):
+                return {"now": rows[index]["kl"], "then": median(before), "at": rows[index]["step"]}
         return None
 
     def _constant(self) -> Figures | None:

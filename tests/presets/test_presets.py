@@ -12,6 +12,7 @@ from engine.rewards.scorer import Scorer
 from engine.settings.loading import load_settings
 from engine.student import answer_logprobs, build_tokenizer, train_student
 from engine.trainer import Control
+from sessions.home import find_session
 from tests.alignment_builders import NAMES
 from tests.builders import group_of
 
@@ -80,13 +81,14 @@ def test_addition_starts_learning_at_once(tiller):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_addition_learns_and_leaves_the_hopeless_bucket(tiller, seed):
-    tiller("run", "addition", "--headless", set=["train.steps=200", f"seed={seed}", "train.eval_every=0"])
-    before, after = (tiller.json("eval", "addition-1", "--step", step)[0]["pass_at_1"] for step in (0, 200))
+@pytest.mark.parametrize("changes", [[], ["seed=1", "train.steps=200"], ["seed=2", "train.steps=200"]], ids=str)
+def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(tiller, changes):
+    tiller("run", "addition", "--headless", set=changes)
+    evaluations = {row["step"]: row["pass_at_1"] for row in find_session("addition-1").evaluations.rows()}
+    before, after = evaluations[0], evaluations[200]
     assert list(before) == list(after) == ["1+1", "2+1", "1+2", "2+2", "3+1"]
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
-    assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1")) < 0.1
+    assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1", "--steps", "-200")) < 0.1
     assert tiller.json("diagnose", "addition-1") == []
 
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from sessions.diagnoses import Watch
+
 SMALL = ["train.batch_size=8", "train.eval_every=0", "train.checkpoint_every=0", "method.track_kl=false"]
 
 
@@ -48,6 +50,14 @@ def test_kl_jumps_with_the_learning_rate(tiller):
     assert diagnosed(tiller) == {}
     tiller("resume", set=["train.learning_rate=1e-2", "train.steps=11"])
     assert "at step 10" in diagnosed(tiller)["kl"]["evidence"]
+
+
+@pytest.mark.parametrize(("last", "names"), [([3.0, 0.2, 0.2], []), ([3.0, 0.2, 3.0, 4.0], ["kl"])])
+def test_one_steps_kl_is_no_jump_and_hides_none(last, names):
+    watch = Watch()
+    for step, kl in enumerate([0.2] * 10 + last):
+        watch.add_step({"step": step, "kl": kl})
+    assert [finding.name for finding in watch.findings()] == names
 
 
 def test_a_hacked_reward_pauses_the_run_once(tiller):
