@@ -7,15 +7,15 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from textual.widgets import Input, OptionList
+from textual.widgets import Input
 
 from engine.records import Group, Rollout
 from engine.settings.loading import load_settings
@@ -57,31 +57,30 @@ def _group(step: int, number: int, is_rare: bool) -> Group:
 
 
 async def measure(session: Session) -> dict[str, float]:
+    """Each action is timed until its result is drawn."""
     started, app = time.perf_counter(), TillerApp(session)
+
+    async def until_drawn(pattern: str, since: float) -> float:
+        while not any(re.search(pattern, line.text) for line in app.screen._compositor.render_strips()):
+            await asyncio.sleep(0.02)
+        return time.perf_counter() - since
+
+    async def pressing(key: str, pattern: str) -> float:
+        app.simulate_key(key)
+        return await until_drawn(pattern, time.perf_counter())
+
     async with app.run_test(size=(120, 40)) as pilot:
-
-        async def timed(action: Awaitable[None], is_done: Callable[[], object]) -> float:
-            begun = time.perf_counter()
-            await action
-            while not is_done():
-                await asyncio.sleep(0.01)
-            return time.perf_counter() - begun
-
-        async def ask(query: str) -> None:
-            app.screen.query_one(Input).value = query
-            app.screen.query_one(OptionList).clear_options()
-
-        pane = app.workbench.rollouts
-        await timed(pilot.pause(), lambda: pane.cursor and pane.cursor.group)
-        seconds = {"open": time.perf_counter() - started}
-        seconds["jump to the first step"] = await timed(pilot.press("g"), lambda: pane.held_step == 1)
+        seconds = {"open": await until_drawn(f"Rollouts · step {session.steps_done} ", started)}
+        seconds["jump to the first step"] = await pressing("g", "Rollouts · step 1 ")
         app.workbench.curves.focus()
-        seconds["jump along a curve"] = await timed(pilot.press("right"), lambda: pane.held_step != 1)
+        await pilot.pause()
+        seconds["jump along a curve"] = await pressing("right", "Rollouts · step (?!1 )")
         await pilot.press("slash")
         for query in _QUERIES:
-            seconds[f"first hits of `{query}`"] = await timed(
-                ask(query), lambda: app.screen.query_one(OptionList).option_count
-            )
+            app.screen.query_one(Input).value = "is:"  # A mistake, which empties the list.
+            await until_drawn("0 found", 0)
+            app.screen.query_one(Input).value = query
+            seconds[f"first hits of `{query}`"] = await until_drawn("→  word", time.perf_counter())
     return seconds
 
 

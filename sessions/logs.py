@@ -82,17 +82,25 @@ class StepLog(Log):
         self, first: int | None, last: int | None, containing: str = "", poll: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Row, int]]:
         """With their offsets. Only lines that hold `containing`, in any case, are parsed, which is most of the cost."""
-        offset, clue = self._offset_of(first or 0), containing.lower().encode()
+        offset, clue = self._offset_of(first or 0), bytes(_folded(bytearray(containing.encode())))
         end = self._offset_of(sys.maxsize if last is None else last + 1)
         with self._open() as file:
-            file.seek(offset)
-            while offset < end and (block := file.read(min(_SEARCH_BLOCK, end - offset) - 1) + file.readline()):
+            while offset < end:
                 poll()
-                folded, start = block.lower() if clue else block, 0
-                while start < len(block) and (found := folded.find(clue, start)) >= 0:
-                    begin, start = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found) + 1 or len(block)
-                    yield self._parse(block[begin:start]), offset + begin
-                offset += len(block)
+                file.seek(offset)
+                block = bytearray(min(_SEARCH_BLOCK, end - offset) - 1)
+                file.readinto(block)  # type: ignore[attr-defined]
+                block += file.readline()
+                if block and clue in _folded(block):  # Most blocks end here, without a second look.
+                    file.seek(offset)
+                    yield from self._rows_holding(file.read(len(block)), block, clue, offset)
+                offset += len(block) or end
+
+    def _rows_holding(self, block: bytes, folded: bytearray, clue: bytes, offset: int) -> Iterator[tuple[Row, int]]:
+        start = 0
+        while start < len(block) and (found := folded.find(clue, start)) >= 0:
+            begin, start = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found) + 1 or len(block)
+            yield self._parse(block[begin:start]), offset + begin
 
     def drop_after(self, step: int) -> bool:
         return self._truncate(self._offset_of(step + 1))
@@ -112,6 +120,14 @@ class StepLog(Log):
                 return int(self._parse(file.readline())["step"])
 
             return bisect.bisect_left(range(_line_start(file, file.seek(0, os.SEEK_END))), step, key=step_at)
+
+
+def _folded(text: bytearray) -> bytearray:
+    """In place. One bit makes a capital small, several times faster than `lower`. It merges a few other signs too."""
+    import numpy as np  # Commands that search nothing start faster without it.
+
+    np.frombuffer(text, np.uint8)[:] |= 0x20
+    return text
 
 
 def _line_start(file: BinaryIO, offset: int) -> int:

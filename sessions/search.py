@@ -83,7 +83,7 @@ def _matches(session: Session, query: Query, control: Control) -> Iterator[tuple
     """With the offset of each one's group in the log."""
     followed = _group_at(session, *query.same_prompt) if query.same_prompt else None
     wanted, pattern, (low, high) = query.text.lower(), regex.compile(query.pattern), query.rewards
-    clues = [query.text, query.bucket or "", *(_asked(followed)[-1:] if followed else [])]
+    clues = [query.text, *_literals(query.pattern), query.bucket or "", *(_asked(followed)[-1:] if followed else [])]
     clue = max((run for text in clues for run in _PLAIN_RUN.findall(text)), key=len, default="")
 
     def mentions(text: str) -> tuple[bool, bool]:
@@ -107,6 +107,12 @@ def _matches(session: Session, query: Query, control: Control) -> Iterator[tuple
                 continue
             if not around or all(map(any, zip(mentions(rollout.completion), *known, strict=True))):
                 yield Hit(group, index), offset
+
+
+def _literals(pattern: str) -> list[str]:
+    """Text that every match holds. Only what comes before the first group, class or escape is looked at."""
+    simple = "" if "|" in pattern or "(?" in pattern else re.split(r"(?<=[(\[{\\])", pattern)[0]
+    return re.findall(r"(?:[\w ](?![?*{]))+", simple)
 
 
 def _asked(group: Group) -> list[str]:

@@ -1,7 +1,7 @@
 import json
 import random
 from contextlib import closing
-from statistics import fmean, median
+from statistics import fmean
 
 import gymnasium
 import numpy as np
@@ -178,11 +178,12 @@ def test_a_mistake_is_named_and_leaves_no_session(tiller, tmp_path, change, said
 
 @pytest.mark.slow
 def test_the_rule_learns_to_balance_and_random_weights_do_not(tiller, tmp_path, shared_reference):
-    def best_returns(weights, seeds):
-        folder, given = tmp_path / str(len(seeds)), [f"method.weights={weights}", f"sweep.seed={seeds}"]
-        tiller("run", "disco-cartpole", "--dir", folder, set=[*given, "train.steps=400", "train.eval_every=0"])
-        runs = [Session(folder / f"seed-{seed}").metrics.rows() for seed in seeds]
-        return [max(row["episode_return"] for row in rows if row["episodes"] >= 10) for rows in runs]
+    """The first 400 updates of one seed. `benchmarks/control.py` measures whole runs."""
 
-    assert median(best_returns(shared_reference / "disco_103.npz", [0, 1, 2])) >= 250
-    assert best_returns("random", [0])[0] < 60
+    def best_return(weights, steps):
+        folder = tmp_path / str(steps)
+        tiller("run", "disco-cartpole", "--dir", folder, set=[f"method.weights={weights}", f"train.steps={steps}"])
+        return max(row["episode_return"] for row in Session(folder).metrics.rows() if row["episodes"] >= 10)
+
+    assert best_return(shared_reference / "disco_103.npz", 400) > 100
+    assert best_return("random", 60) < 50

@@ -14,6 +14,8 @@ CASES = [
     ("--search reward_version", "reward_version", ""),
     ("--regex '^c+$' --steps 1-2", "/^c+$/ step:-2", "1-0-2"),
     ("--regex 'd$' --search 'Say c'", '"Say c" /d$/', "3-0-1"),
+    ("--regex 'longx? te{1,2}x*'", "/longx? te{1,2}x*/", "2-0-2"),
+    ("--regex 'zzz|cd'", "/zzz|cd/", "3-0-1"),
     ("--bucket y --not-tied", "bucket:y not:tied", "3-0-0 3-0-1 3-0-2"),
     ("--tied", "is:tied", "1-1-0 1-1-1 1-1-2"),
     ("--cut", "is:cut", "2-0-2"),
