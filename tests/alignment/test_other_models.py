@@ -78,6 +78,7 @@ def test_vocabularies_may_differ_by_padding_only(build, tmp_path):
         build("gkd", {"method.teacher_model": str(teacher)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("user", "rank", "steps"), [("ppo", 4, 12), ("grpo", 0, 30)])
 def test_reward_trains_a_model_that_the_sampling_methods_learn_from(tiller, tmp_path, chat_model, user, rank, steps):
     changes = {"train.steps": 12, "train.learning_rate": 3e-3, "train.eval_every": 0, "lora.rank": rank}

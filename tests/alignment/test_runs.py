@@ -53,6 +53,7 @@ def test_a_fork_may_change_the_method_and_a_resume_its_live_settings(tiller, tmp
     assert "value loss" in tiller("resume", tmp_path / "critic").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sft", "dpo", "cpo", "simpo", "orpo", "kto"])
 def test_the_response_methods_train_on_images(tiller, tmp_path, vision_model, name):
     changes = {"method.name": name, "lora.vision": name in ("sft", "dpo", "kto"), "data.source": "images/pairs.jsonl"}

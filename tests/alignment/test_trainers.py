@@ -141,6 +141,7 @@ def test_a_pair_shares_its_prompts_pass(build, monkeypatch):
     assert shapes == [(1, len(group.prompt) + 5), (2, max(len(each.token_ids) for each in group.rollouts))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [4, 0])
 @pytest.mark.parametrize("name", NAMES)
 def test_each_method_moves_its_held_out_figure(build, name, rank):

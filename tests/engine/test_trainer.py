@@ -49,6 +49,7 @@ def flat(weights):
     return np.concatenate([np.ravel(weight.astype(mx.float32)) for weight in weights.values()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("rank", [4, 0])
 def test_each_method_raises_its_reward(build, method, rank):

@@ -130,6 +130,7 @@ def test_a_sweep_that_cannot_load_leaves_nothing(tiller, tmp_path, chat_model):
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_compare_pools_seeds_and_shows_each_bucket(tiller, tmp_path, chat_model):
     toml, bucket = swept(tmp_path, chat_model), "$\\x$[/b]\x1b[2J你"
     rows = [{"prompt": f"say {n}?", "answer": "a", "bucket": [bucket, "y"][n % 2]} for n in range(14)]

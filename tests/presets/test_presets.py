@@ -74,6 +74,7 @@ def test_the_student_starts_where_the_task_says():
     assert unseen < 0.01
 
 
+@pytest.mark.slow
 def test_addition_starts_learning_at_once(tiller):
     tiller("run", "addition", set=["train.steps=20"])
     before, after = (tiller.json("eval", "addition-1", "--step", step)[0]["reward"] for step in (0, 20))

@@ -33,12 +33,14 @@ def test_a_wrong_setting(tiller, name, changes):
     assert list(diagnosed(tiller)) == [name]
 
 
+@pytest.mark.slow
 def test_entropy_collapses_on_one_rewarded_answer(tiller, tmp_path):
     faulty = rewarding(tmp_path, "response.count('1') - len(response)")
     tiller("run", "addition", set=[*SMALL, *faulty, "train.steps=30", "train.learning_rate=3e-3"])
     assert "entropy" in diagnosed(tiller)
 
 
+@pytest.mark.slow
 def test_reward_follows_length(tiller, tmp_path):
     longer = ["method.max_completion_length=12", "method.temperature=1.5", "train.learning_rate=1e-3"]
     tiller("run", "addition", set=[*SMALL, *rewarding(tmp_path, "len(response)"), *longer, "train.steps=25"])
@@ -60,6 +62,7 @@ def test_one_steps_kl_is_no_jump_and_hides_none(last, names):
     assert [finding.name for finding in watch.findings()] == names
 
 
+@pytest.mark.slow
 def test_a_hacked_reward_pauses_the_run_once(tiller):
     output = tiller("run", "reward-hacking", set=["train.pause_on=held_out,kl", "train.steps=26"], status=1).output
     assert "Paused, as train.pause_on asks. Training reward rises while the held-out figure falls." in output

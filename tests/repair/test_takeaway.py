@@ -32,6 +32,7 @@ def test_pairs_and_best_rows_leave_out_what_would_teach_the_wrong_thing(tiller, 
     assert ("no group qualifies" in refused.output, list(tmp_path.glob("none*"))) == (True, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "method"), [("pairs", "dpo"), ("sft", "sft")])
 @pytest.mark.parametrize("sees", [False, True], ids=["text", "images"])
 def test_dpo_and_sft_read_them_back_as_the_same_prompts(tiller, tmp_path, chat_model, vision_model, kind, method, sees):

@@ -32,6 +32,7 @@ def test_ten_steps_and_ten_more_equal_twenty(tiller, tmp_path):
     assert tiller.history(fork) == expected
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_after_a_reward_edit_and_a_fork_takes_no_later_edit(tiller, tmp_path):
     once, twice, plain = (tmp_path / name for name in ("once", "twice", "plain"))
     for run in (once, twice):
@@ -77,6 +78,7 @@ def test_damaged_checkpoints_are_passed_over_and_edits_replayed(tiller, tmp_path
     assert tiller.history(run) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sent", "state"), [(signal.SIGINT, "stopped"), (signal.SIGKILL, "crashed")])
 def test_a_signalled_process_resumes_to_the_same_end(tiller, tmp_path, sent, state):
     run, settings = tmp_path / "run", [part for each in SMALL for part in ("--set", each)]

@@ -67,6 +67,7 @@ async def test_the_lab_is_stepped_through_and_edited():
         await user.sees("Updates made: 4.", "[0.60, 1.40]", "1.331")
 
 
+@pytest.mark.slow
 async def test_a_sweep_goes_from_run_to_run_and_is_compared(tmp_path, chat_model):
     toml = write_project(tmp_path / "project", chat_model, {"sweep.curriculum.mode": ["target-only", "uniform"]})
     (tmp_path / "home/presets").mkdir(parents=True)
@@ -82,6 +83,7 @@ async def test_a_sweep_goes_from_run_to_run_and_is_compared(tmp_path, chat_model
     assert [session.steps_done for session in find_run("mine-1").sessions] == [4, 4]
 
 
+@pytest.mark.slow
 async def test_marked_sessions_are_compared(tiller):
     for epsilon in (0.1, 0.2, 0.3):
         tiller("run", "gspo-lab", set=[f"method.epsilon={epsilon}"])
@@ -91,6 +93,7 @@ async def test_marked_sessions_are_compared(tiller):
         assert "epsilon=0.2" not in screen_text(user.app)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "size"), [("en", (80, 24)), ("zh", (80, 24)), ("en", (140, 40))])
 def test_the_lab_with_flat_responses(snap_compare, tiller, monkeypatch, language, size):
     monkeypatch.setattr("tui.followed_run.FollowedRun.seconds_per_step", None)

@@ -182,6 +182,7 @@ async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
         assert {cell_len(line) for line in screen_text(user.app).splitlines()} == {80}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["en", "zh"])
 @pytest.mark.parametrize("method", ALL_METHODS)
 def test_the_form_of_each_method(snap_compare, hub_cache, method, language):

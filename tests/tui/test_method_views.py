@@ -26,6 +26,7 @@ def critiqued(group):
     return [f"{group.rollouts[0].reward:.2f}", "KL ", "value ", "value loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

@@ -116,6 +116,7 @@ async def test_a_completion_is_shown_token_by_token_and_copied(tiller, tmp_path,
     assert f"\x1b]52;c;{base64.b64encode(completion.encode()).decode()}\a" in sent
 
 
+@pytest.mark.slow
 async def test_an_edit_does_not_pass_for_progress_and_can_be_taken_back(tiller, tmp_path, chat_model):
     session = new_session(tmp_path / "project", chat_model, {"train.steps": 2})
     tiller("resume", session.folder)
@@ -138,6 +139,7 @@ async def test_an_edit_does_not_pass_for_progress_and_can_be_taken_back(tiller, 
     assert (session.settings.rewards[0].weight, [row["reward"] for row in session.metrics.rows()]) == (1, scored)
 
 
+@pytest.mark.slow
 async def test_a_fork_takes_a_checkpoint_rewards_and_settings_and_leaves_its_parent_whole(tiller, tmp_path, chat_model):
     parent = new_session(tmp_path / "project", chat_model)
     tiller("resume", parent.folder)
@@ -159,6 +161,7 @@ async def test_a_fork_takes_a_checkpoint_rewards_and_settings_and_leaves_its_par
     assert (tiller.history(parent.folder), parent.reward_code()) == (before, {"rewards.py": VOWELS})
 
 
+@pytest.mark.slow
 async def test_a_stored_vision_run_is_tried_on_an_image_without_training(tiller, tmp_path, vision_model):
     tiller("run", write_vision_project(tmp_path, vision_model), "--dir", tmp_path / "run")
     session = Session(tmp_path / "run")
@@ -175,6 +178,7 @@ async def test_a_stored_vision_run_is_tried_on_an_image_without_training(tiller,
     assert json.dumps(session.entries) == journal
 
 
+@pytest.mark.slow
 async def test_a_diagnosis_shows_and_pauses(tmp_path, chat_model):
     changes = {"train.steps": 7, "train.pause_on": ["ties"]}
     session = new_session(tmp_path / "project", chat_model, changes, "def vowels(a, b): return 1")
@@ -186,6 +190,7 @@ async def test_a_diagnosis_shows_and_pauses(tmp_path, chat_model):
         await user.trains_to(7)
 
 
+@pytest.mark.slow
 async def test_a_run_is_checked_from_its_form_and_then_started():
     async with using(size=(80, 40)) as user:
         await user.press(*keys_to_open("reward-hacking"), "ctrl+g")

@@ -79,6 +79,7 @@ def test_first_screen(snap_compare, size):
     assert snap_compare(TillerApp(), terminal_size=size, run_before=pressing())
 
 
+@pytest.mark.slow
 @sizes
 @pytest.mark.parametrize("key", ["right", "enter", "e", "s", "question_mark"])
 def test_a_paused_run(snap_compare, stored, size, key):

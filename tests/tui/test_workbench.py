@@ -51,6 +51,7 @@ async def test_start_pause_edit_continue_quit_and_resume():
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.slow
 async def test_stepping_back_holds_a_group_while_training_goes_on(session):
     async with using(session, train=True) as user:
         await user.trains_to(3)
@@ -177,6 +178,7 @@ async def test_a_stored_session_that_cannot_load_is_kept(session):
     assert session.toml_path.exists()
 
 
+@pytest.mark.slow
 async def test_open_follows_a_run_that_another_writer_holds(session):
     runner = Runner(session, attended=False)
     runner.start()
@@ -193,6 +195,7 @@ async def test_open_follows_a_run_that_another_writer_holds(session):
         runner.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(80, 24), (160, 48), (50, 18)])
 async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller, size):
     session, text = new_session(tmp_path / "[b]", chat_model, {"train.steps": 1}), "[/b]\x1b[2J你好"

@@ -53,6 +53,7 @@ def logits_of_the_policy(run):
         return np.array(next(policy.decoders([prompt], 1, 1, lambda: None)).first_logits()[0])
 
 
+@pytest.mark.slow
 def test_each_architecture_trains_its_tower_resumes_exactly_and_exports(tiller, tmp_path, each_model):
     toml, whole, split = (
         write_vision_project(tmp_path, each_model, {"lora.vision": True}),
@@ -187,6 +188,7 @@ def test_prompts_that_never_fit_say_how_to_shrink_the_images(tiller, tmp_path, v
     assert "data.image_splitting = false" in tiller("run", toml, status=2).output
 
 
+@pytest.mark.slow
 def test_the_latex_ocr_preset_runs_as_written_but_for_its_downloads(tiller, tmp_path):
     from datasets import Dataset
 
