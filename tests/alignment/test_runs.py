@@ -20,6 +20,7 @@ OWN_FIELDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_method_resumes_exactly_evaluates_and_exports(tiller, tmp_path, chat_model, name):
     toml, whole, split = write_method_project(tmp_path, chat_model, name), tmp_path / "whole", tmp_path / "split"

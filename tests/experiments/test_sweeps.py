@@ -81,6 +81,7 @@ def test_a_bad_sweep_is_refused_before_anything_runs(assignment, said):
         arms("addition-arms", assignment)
 
 
+@pytest.mark.slow
 def test_its_runs_are_ordinary_sessions_and_it_resumes_in_the_middle(tiller, tmp_path, chat_model, monkeypatch):
     toml, step, steps = swept(tmp_path, chat_model), Progression._step, []
 

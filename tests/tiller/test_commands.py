@@ -66,6 +66,7 @@ def test_resuming_a_finished_run_changes_nothing(tiller, run):
     assert read_folder(run) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [

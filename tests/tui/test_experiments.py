@@ -34,6 +34,7 @@ def test_the_form_of_a_method_with_no_model_has_neither_model_nor_data():
     assert set(draft_of("gspo-lab", {"method.name": "dpo"}).problems()) == {"model.name", "data.source"}
 
 
+@pytest.mark.slow
 async def test_an_agent_is_watched_paused_shaped_and_carried_on(tmp_path):
     toml = write_disco_project(tmp_path, {"train.steps": 100_000, "train.checkpoint_every": 0, "train.eval_every": 0})
     session = create_session(load_settings(toml), tmp_path / "run")
@@ -52,6 +53,7 @@ async def test_an_agent_is_watched_paused_shaped_and_carried_on(tmp_path):
         await user.sees(f"{session.groups(paused_at + 1)[0].rollouts[0].details['observations'][0][0]:+z.2f}", "  +1")
 
 
+@pytest.mark.slow
 async def test_the_lab_is_stepped_through_and_edited():
     async with using() as user:
         await user.press(*keys_to_open("gspo-lab"), "enter")

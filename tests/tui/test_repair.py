@@ -49,6 +49,7 @@ async def test_a_hacked_reward_is_found_mended_and_forked_from(tiller):
     assert ruined < 0.02 < start < overall_pass_at_1(fork.evaluations.last())
 
 
+@pytest.mark.slow
 async def test_searching_previewing_and_trying_leave_the_next_steps_as_they_were(tiller, tmp_path, chat_model):
     noisy = "import random\ndef vowels(response, truth): return random.random() + len(response)"
     straight, looked_at = (new_session(tmp_path / name, chat_model, {"train.pause_every": 2}, noisy) for name in "ab")

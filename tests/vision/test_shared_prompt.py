@@ -88,6 +88,7 @@ def assert_same_gradient(policy, sides):
         assert np.abs(fast_side - plain_side).max() < 1e-4 * np.abs(plain_side).max()
 
 
+@pytest.mark.slow
 def test_logprobs_and_both_sides_gradients_equal_the_plain_ones(policy):
     assert_same_gradient(policy, sides={True, False})
 
