@@ -1,7 +1,8 @@
 """Failures that are told to the user in a sentence, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TillerError(Exception):
@@ -14,6 +15,15 @@ class InputError(TillerError):
 
 class RewardError(TillerError):
     """A reward function could not be loaded, or gave no usable score."""
+
+
+@contextmanager
+def rewards_as_input() -> Iterator[None]:
+    """Where no run is under way, a reward that fails is a mistake in what was given."""
+    try:
+        yield
+    except RewardError as error:
+        raise InputError(str(error)) from error
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

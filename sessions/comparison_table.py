@@ -26,11 +26,14 @@ def comparison_rows(arms: list[Arm], titled: Callable[[Name], str] = title_of) -
     return [[one_line(cell) for cell in row] for row in rows]
 
 
+def equal_stretches(count: int, most: int) -> list[slice]:
+    most = min(most, count)
+    return [slice(*ends) for ends in pairwise(count * index // most for index in range(most + 1))] if count else []
+
+
 def thinned(curve: list[Point], points: int) -> tuple[list[float], list[float]]:
     """Steps and means, each averaged over equal stretches."""
-    points = min(points, len(curve))
-    ends = [len(curve) * index // points for index in range(points + 1)] if curve else []
-    stretches = [curve[start:end] for start, end in pairwise(ends)]
+    stretches = [curve[each] for each in equal_stretches(len(curve), points)]
     return [fmean(p.step for p in each) for each in stretches], [fmean(p.mean for p in each) for each in stretches]
 
 

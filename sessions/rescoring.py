@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from engine.errors import InputError, RewardError
+from engine.errors import InputError, rewards_as_input
 from engine.objectives.advantages import group_advantages, is_tied
 from engine.records import Group
 from engine.rewards.transitions import scorer_for
@@ -94,18 +94,19 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
     )
     if not settings.reward_names:
         raise InputError(f"{session.name} has no rewards to score with.")
-    with as_folder(code) as folder, closing(scorer_for(with_reward_folder(settings, folder))) as scorer:
-        try:
-            scorer.load(control)
-            for step in steps:
-                control.poll()
-                # A fork may begin with the steps of a method that samples nothing.
-                if session.revision_at(step).settings.method.takes_rewards and (groups := session.groups(step)):
-                    check_answers_are_there(settings, groups)
-                    result.add_step(groups, scorer.score(groups, control))
-                    yield result
-        except RewardError as error:
-            raise InputError(str(error)) from error
+    with (
+        as_folder(code) as folder,
+        closing(scorer_for(with_reward_folder(settings, folder))) as scorer,
+        rewards_as_input(),
+    ):
+        scorer.load(control)
+        for step in steps:
+            control.poll()
+            # A fork may begin with the steps of a method that samples nothing.
+            if session.revision_at(step).settings.method.takes_rewards and (groups := session.groups(step)):
+                check_answers_are_there(settings, groups)
+                result.add_step(groups, scorer.score(groups, control))
+                yield result
 
 
 def describe_rescoring(result: Rescored, translate: Callable[[str], str] = str) -> list[str]:

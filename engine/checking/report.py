@@ -11,7 +11,7 @@ from engine.checking.rows import Measured, measure_rows, spans
 from engine.data.examples import Dataset, load_dataset
 from engine.data.feed import Feed
 from engine.device import memory_limit_bytes
-from engine.errors import InputError, RewardError, explain
+from engine.errors import explain, rewards_as_input
 from engine.models.frozen import naming, settings_for
 from engine.records import Figures, Group, Rollout
 from engine.rewards.scorer import Scorer
@@ -89,11 +89,8 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control
         wrong = next((text for text in texts[number + 1 :] + texts if text != texts[number]), "?")
         rollouts = [Rollout(text, [], [], "stop") for text in (texts[number], wrong, "")]
         groups.append(Group(1, number, example.prompt, example.answer, example.bucket, example.columns, rollouts))
-    with closing(Scorer(settings)) as scorer:
-        try:
-            scored = scorer.score(groups, control)
-        except RewardError as error:
-            raise InputError(str(error)) from error
+    with closing(Scorer(settings)) as scorer, rewards_as_input():
+        scored = scorer.score(groups, control)
 
     def of_reward(name: str, weight: float) -> Figures:
         scores = [[rollout.rewards[name] for rollout in group.rollouts] for group in scored]

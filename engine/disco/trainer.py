@@ -19,7 +19,7 @@ from engine.disco.records import as_group, policy_figures
 from engine.disco.rule import Rule
 from engine.disco.values import Batch
 from engine.disco.weights import load_rule_weights
-from engine.errors import InputError, RewardError, TillerError
+from engine.errors import InputError, TillerError, rewards_as_input
 from engine.events import Notice, Progress
 from engine.randomness import stream
 from engine.records import Figures, StepResult, finite
@@ -42,10 +42,8 @@ class DiscoTrainer:
                 resources.enter_context(closing(Player(method, (settings.seed, "episode", index))))
                 for index in range(method.num_environments)
             ]
-            try:
+            with rewards_as_input():
                 self._scorer.load(control)
-            except RewardError as error:
-                raise InputError(str(error)) from error
             self._rule = Rule(load_rule_weights(method.weights, settings.seed, control))
             self._resources = resources.pop_all()
         sizes = self._players[0].inputs, self._players[0].action_count, method.torso, method.lstm_size, method.head_size

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 
 from engine.data.examples import Dataset, Examples
-from engine.errors import InputError, RewardError
+from engine.errors import InputError, rewards_as_input
 from engine.events import GroupsUpdated, Progress
 from engine.models.reward_model import RewardModel
 from engine.records import Figures, Group, StepResult
@@ -116,10 +116,8 @@ class RewardedTrainer(LanguageTrainer):
         return self._scorer.mean_success(group)
 
     def _before_loading(self, control: Control) -> None:
-        try:
+        with rewards_as_input():
             self._scorer.load(control)
-        except RewardError as error:
-            raise InputError(str(error)) from error
 
     def _load_other_models(self, control: Control) -> None:
         self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None

@@ -3,13 +3,13 @@
 from array import array
 from bisect import bisect_right
 from dataclasses import dataclass, field
-from itertools import pairwise
 from statistics import fmean
 
 from engine.records import Figures
 from engine.settings.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
 from engine.settings.experiments import Disco, GspoLab
 from engine.settings.method_bases import MethodSettings
+from sessions.comparison_table import equal_stretches
 from sessions.diagnoses import overall_pass_at_1
 
 EVALUATION = "evaluation"
@@ -72,10 +72,7 @@ class Series:
 
     def thinned(self, points: int) -> tuple[list[float], list[float]]:
         """Means over equal stretches."""
-        points = min(points, len(self.steps))
-        stretches = [
-            slice(*ends) for ends in pairwise(len(self.steps) * index // points for index in range(points + 1))
-        ]
+        stretches = equal_stretches(len(self.steps), points)
         return [fmean(self.steps[each]) for each in stretches], [fmean(self.values[each]) for each in stretches]
 
 
