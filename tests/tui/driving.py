@@ -27,7 +27,8 @@ class User:
         await self.until(lambda: all(text in screen_text(self.app) for text in texts))
 
     async def trains_to(self, step):
-        await self.until(lambda: self.app.followed.steps_done >= step)
+        # A session that was just chosen opens with the next frame.
+        await self.until(lambda: self.app.followed and self.app.followed.steps_done >= step)
 
     async def goes_to(self, key):
         """In the form, by its keys for sections and for lines."""
