@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from engine.events import Event
+from engine.fingerprints import Fingerprints
 from engine.records import Figures, Question, Rollout, StepResult
 from engine.settings import Settings
 from engine.training.trainers import trainer_class
@@ -38,7 +39,14 @@ class State:
     def save(self, folder: Path) -> None:
         import mlx.core as mx
 
-        mx.save_safetensors(str(folder / "arrays.safetensors"), self.arrays)
+        path = folder / "arrays.safetensors"
+        try:
+            mx.save_safetensors(str(path), self.arrays)
+        except RuntimeError:
+            # MLX does not say why it could not write. If the disk is the cause, this raises an error that does.
+            with path.open("ab") as file:
+                file.write(bytes(1 << 20))
+            raise
         (folder / "values.json").write_text(json.dumps(self.values))
 
     @classmethod
@@ -83,6 +91,13 @@ class Answering(Protocol):
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
         """As the policy is now, and as it began. The state does not change."""
+
+
+@runtime_checkable
+class Fingerprinted(Protocol):
+    """A trainer that reads data or models which a session does not hold."""
+
+    fingerprints: Fingerprints
 
 
 def build_trainer(settings: Settings, control: Control) -> Trainer:

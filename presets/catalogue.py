@@ -8,8 +8,7 @@ from engine.errors import InputError, nearest
 from engine.home import home
 from engine.settings import Settings
 from engine.settings.keys import Changes
-from engine.settings.loading import BUNDLED_PREFIX, changed, other_models
-from engine.text_files import read_text
+from engine.settings.loading import BUNDLED_PREFIX, changed, other_models, read_toml_text
 
 _FOLDER = Path(__file__).resolve().parent
 # Stored sessions name these files, so a released one must never change. Add another under a new name.
@@ -74,7 +73,7 @@ def bundled_path(name: str) -> str:
 def _opening_comment(path: Path) -> str:
     """With each paragraph on one line."""
     try:
-        written = read_text(path)
+        written = read_toml_text(path)
     except InputError as error:  # A user's own, which must not hide the others.
         return str(error)
     lines = takewhile(lambda line: line.startswith("#"), written.splitlines())

@@ -13,6 +13,7 @@ from engine.trainer import State
 from sessions.atomic import PARTIAL_SUFFIX, new_folder
 
 _CHECKSUMS = "checksums.json"
+_LOGGED = "logged.json"
 _RECENT_KEPT = 5
 
 
@@ -51,9 +52,15 @@ class Checkpoints:
     def load(self, step: int) -> State:
         return State.load(self._path(step))
 
-    def save(self, step: int, state: State) -> None:
+    def logged(self, step: int) -> dict[str, int]:
+        """What was noted of the logs when it was saved, if anything."""
+        path = self._path(step) / _LOGGED
+        return dict(json.loads(path.read_text())) if path.exists() else {}
+
+    def save(self, step: int, state: State, logged: dict[str, int] | None = None) -> None:
         with new_folder(self._path(step)) as folder:
             state.save(folder)
+            (folder / _LOGGED).write_text(json.dumps(logged or {}))
             (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
 
     def prune(self, pinned: Iterable[int]) -> None:

@@ -12,6 +12,7 @@ from engine.settings import Settings
 from engine.settings.declaration import Change
 from engine.settings.keys import Changes, change_needed
 from engine.trainer import Control
+from sessions.inputs import is_relocation
 from sessions.outside_edits import hand_edits
 from sessions.revisions import Edit, Proposal, propose, with_reward_folder
 from sessions.reward_code import as_folder
@@ -85,6 +86,8 @@ def check_answers_are_there(settings: Settings, groups: list[Group]) -> None:
 def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> None:
     fits = session.settings.method.shares_checkpoints_with(type(proposal.revision.settings.method))
     for key, value in proposal.changes.items() if fits else [("method.name", None)]:
+        if is_relocation(session, key, value):
+            continue
         if change_needed(key) is Change.NEW_RUN or not fits:
             raise InputError(
                 f"{key} cannot change, even in a fork: the checkpoints would not fit. "

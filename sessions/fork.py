@@ -11,6 +11,7 @@ from engine.trainer import Control
 from sessions.atomic import new_folder
 from sessions.editing import check_edit, check_not_varied
 from sessions.home import remember
+from sessions.inputs import inputs_kept, recorded_inputs
 from sessions.revisions import Edit
 from sessions.reward_code import Code, write_folder
 from sessions.session import Session
@@ -64,8 +65,10 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         parent.checkpoints.copy_through(step, child.checkpoints)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
+        writer.record("inputs", step=step, digests=recorded_inputs(parent))
         if checked := check_edit(child, edit, control, allowed=Change.FORK):
             writer.commit(checked.proposal)
+            writer.record("inputs", step=step, digests=inputs_kept(parent, checked.proposal.changes))
         if (child.settings.data, child.settings.method.name) != (revision.settings.data, revision.settings.method.name):
             _check_data(child, control)
 

@@ -1,4 +1,4 @@
-"""Append-only JSON lines. A last line with no line end is one that a writer has not finished, and is ignored."""
+"""Append-only JSON lines. A last line that is not whole is one that a writer did not finish, and is ignored."""
 
 import bisect
 import io
@@ -33,21 +33,21 @@ class Log:
     def rows_with_ends(self, offset: int) -> Iterator[tuple[Row, int]]:
         """Each row from a byte offset on, with the offset of the next."""
         with self._open() as file:
+            end = offset if file.seek(0, os.SEEK_END) == offset else _end_of_whole_rows(file)
             file.seek(offset)
-            for line in file:
-                if line.endswith(b"\n"):
-                    offset += len(line)
-                    yield self._parse(line), offset
+            while offset < end and (line := file.readline()).endswith(b"\n"):
+                offset += len(line)
+                yield self._parse(line), offset
 
     def last(self) -> Row | None:
         with self._open() as file:
-            end = _line_start(file, file.seek(0, os.SEEK_END))
+            end = _end_of_whole_rows(file)
             file.seek(_line_start(file, end - 1) if end else 0)
             return self._parse(file.readline()) if end else None
 
     def drop_torn_line(self) -> bool:
         with self._open() as file:
-            end = _line_start(file, file.seek(0, os.SEEK_END))
+            end = _end_of_whole_rows(file)
         return self._truncate(end)
 
     def _truncate(self, size: int) -> bool:
@@ -119,7 +119,7 @@ class StepLog(Log):
                 file.seek(_line_start(file, offset))
                 return int(self._parse(file.readline())["step"])
 
-            return bisect.bisect_left(range(_line_start(file, file.seek(0, os.SEEK_END))), step, key=step_at)
+            return bisect.bisect_left(range(_end_of_whole_rows(file)), step, key=step_at)
 
 
 def _folded(text: bytearray) -> bytearray:
@@ -128,6 +128,17 @@ def _folded(text: bytearray) -> bytearray:
 
     np.frombuffer(text, np.uint8)[:] |= 0x20
     return text
+
+
+def _end_of_whole_rows(file: BinaryIO) -> int:
+    """After a power cut, a last line may have its line end and not its middle."""
+    end = _line_start(file, file.seek(0, os.SEEK_END))
+    start = file.seek(_line_start(file, end - 1) if end else 0)
+    try:
+        json.loads(file.read(end - start))
+    except ValueError:
+        return start
+    return end
 
 
 def _line_start(file: BinaryIO, offset: int) -> int:

@@ -36,7 +36,14 @@ class Stop:
     reason: str = "quit"
 
 
-Command = Pause | Resume | Step | Checkpoint | Stop | Edit | Question
+@dataclass(frozen=True)
+class Left:
+    """Someone who was watching has gone. If they did not mean to, `train.on_disconnect` says what follows."""
+
+    was_cut_off: bool = False
+
+
+Command = Pause | Resume | Step | Checkpoint | Stop | Edit | Question | Left
 
 
 @dataclass(frozen=True)

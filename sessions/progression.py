@@ -7,6 +7,7 @@ from engine.errors import InputError
 from engine.events import Notice, Progress
 from engine.records import Figures, Question, Rollout
 from engine.trainer import Answering, Control, State, Trainer, build_trainer
+from sessions.inputs import check_inputs
 from sessions.messages import Diagnosed, Evaluated, StepFinished
 from sessions.revisions import Revision
 from sessions.watching import Onsets
@@ -24,6 +25,7 @@ class Progression:
         self._trainer: Trainer | None = None
         self._configured: Revision | None = None
         self._last_whole_state: State | None = None
+        self._saved_at = clock()
         self._onsets = Onsets()
         self._onsets.catch_up(self._session)
 
@@ -77,6 +79,7 @@ class Progression:
         """Save the last whole step. A step in hand is not disturbed."""
         if self._last_whole_state:
             self._writer.checkpoint(self.steps_done, self._last_whole_state)
+            self._saved_at = self._clock()
 
     def close(self) -> None:
         if self._trainer:
@@ -96,6 +99,7 @@ class Progression:
         control.emit(Progress("starting MLX"))
         trainer = build_trainer(self._session.engine_settings(revision), control)
         try:
+            check_inputs(self._writer, trainer)
             if self._session.checkpoints.steps():
                 trainer.restore(self._session.checkpoints.load(self.steps_done))
         except BaseException:
@@ -147,6 +151,6 @@ class Progression:
         self.steps_done, self._last_whole_state = step, trainer.state()
         self._control.emit(StepFinished(metrics, peak_memory_bytes()))
         self._diagnose(metrics, is_evaluation=False)
-        every = revision.settings.train.checkpoint_every
-        if every and step % every == 0:
+        every, minutes = revision.settings.train.checkpoint_every, revision.settings.train.checkpoint_minutes
+        if (every and step % every == 0) or (minutes and self._clock() - self._saved_at >= 60 * minutes):
             self.checkpoint()

@@ -5,9 +5,11 @@ from contextlib import closing
 from pathlib import Path
 
 from engine.errors import InputError
+from engine.events import Notice
 from engine.records import Figures
 from engine.trainer import Control, build_trainer, export_state, fuse_state
 from sessions.atomic import new_folder, write_file
+from sessions.inputs import changed_inputs
 from sessions.session import Session
 
 
@@ -15,6 +17,8 @@ def evaluate_checkpoint(session: Session, step: int | None, control: Control) ->
     """Under the session's latest rewards and settings, so that any two steps can be compared."""
     step, revision = session.checkpoints.require(step), session.revision
     with closing(build_trainer(session.engine_settings(revision), control)) as trainer:
+        if changes := changed_inputs(session, trainer):
+            control.emit(Notice(changes))
         trainer.restore(session.checkpoints.load(step))
         figures = trainer.evaluate(control)
     if figures is None:

@@ -5,8 +5,9 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
+from engine.secrets import check_has_no_token
 from engine.settings import Settings
-from engine.settings.keys import Changes, Document, differences
+from engine.settings.keys import Changes, Document, differences, flatten
 from engine.settings.loading import changed, validate
 from engine.settings.rewards import EDITABLE_FILES
 from presets import is_bundled
@@ -75,6 +76,13 @@ class Proposal:
     code: Code
     changes: Changes
     changed_files: list[str]
+
+    def __post_init__(self) -> None:
+        for name in self.changed_files:
+            check_has_no_token(self.code[name], name)
+        is_first = self.revision.first_step == 0
+        for key, value in (flatten(self.revision.settings.to_document()) if is_first else self.changes).items():
+            check_has_no_token(str(value), key)
 
     def describe(self) -> str:
         parts = [f"{key} unset" if value is None else f"{key} = {value}" for key, value in self.changes.items()]

@@ -6,11 +6,14 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 
 from engine.errors import InputError, TillerError, explain
 from engine.events import Event, GroupsUpdated, ImageShown, Notice, Printed, Progress
 from engine.records import Group, Question
+from engine.secrets import without_secrets
 from engine.trainer import Control, Interrupted
+from sessions.awake import Wakefulness
 from sessions.diagnoses import Finding
 from sessions.editing import CheckedEdit, check_edit, reopen
 from sessions.messages import (
@@ -19,6 +22,7 @@ from sessions.messages import (
     Command,
     Diagnosed,
     EditAnswered,
+    Left,
     Mailbox,
     Pause,
     Resume,
@@ -28,7 +32,9 @@ from sessions.messages import (
 )
 from sessions.progression import Progression
 from sessions.revisions import Edit
-from sessions.session import RunState, Session, Status
+from sessions.serving import Server
+from sessions.session import CUT_OFF, RunState, Session, Status
+from sessions.shortages import shortage
 from sessions.writer import Writer
 
 # MLX walks a step's graph recursively, and macOS gives a thread only a small stack by default.
@@ -36,7 +42,7 @@ _STACK_BYTES = 64 << 20
 
 
 class Runner(Control):
-    """An `attended` runner waits for commands when it fails or finishes; another ends.
+    """An `attended` runner waits for commands when it fails or finishes. Another ends, unless a person paused it.
 
     `first` is what it does first: train on, take one step, or only apply an edit or answer a question, and wait.
     """
@@ -49,6 +55,7 @@ class Runner(Control):
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="tiller-runner")
         self._writer = Writer(session)
+        self._server, self._wakefulness = Server(session, self.send), Wakefulness()
         self._progression: Progression
         self._status = Status(RunState.READY)
         self._stop: Stop | None = None
@@ -56,7 +63,7 @@ class Runner(Control):
         self._question = first if isinstance(first, Question) else None
         self._diagnosed: list[Finding] = []
         self._unfinished: list[Group] = []
-        self._single_step = False
+        self._single_step = self._is_held = self._has_stopped = False
         self._seconds_held = 0.0
 
     def start(self) -> None:
@@ -75,6 +82,11 @@ class Runner(Control):
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
+    def go_on_alone(self) -> None:
+        """Its terminal has gone away. Safe from any thread."""
+        self._attended = False
+        self.send(Left(was_cut_off=True))
+
     def emit(self, event: Event) -> None:
         if isinstance(event, ImageShown):
             self._writer.keep_image(event)
@@ -86,6 +98,7 @@ class Runner(Control):
         elif isinstance(event, GroupsUpdated) and all(each.finish for group in event.groups for each in group.rollouts):
             self._unfinished = event.groups
         self.events.put(event)
+        self._server.publish(event)
 
     def poll(self) -> None:
         held_since = time.perf_counter()
@@ -95,7 +108,7 @@ class Runner(Control):
 
     def _run(self) -> None:
         try:
-            with self._writer:
+            with self._writer, self._serving():
                 self._open()
                 self._progression = Progression(self._writer, self, lambda: time.perf_counter() - self._seconds_held)
                 with contextlib.closing(self._progression):
@@ -104,9 +117,22 @@ class Runner(Control):
             pass
         except Exception as error:
             self._keep_error(error)
-            self.events.put(StatusChanged(Status(RunState.FAILED, str(self.error))))
+            self.emit(StatusChanged(Status(RunState.FAILED, str(self.error))))
+        self._wakefulness.keep(False)
+        self._server.close(self.error)  # Only now, so that whoever hears of it finds the session free.
         if device := sys.modules.get("engine.device"):  # Absent if no model was ever loaded.
             device.release_thread()
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
+        try:
+            self._server.open()
+        except OSError as error:
+            self.emit(Notice(f"Nothing can attach to this run, as its socket could not be made: {error}."))
+        try:
+            yield
+        finally:
+            self._server.stop_accepting()
 
     def _open(self) -> None:
         edit = self._first if isinstance(self._first, Edit) else Edit()
@@ -125,24 +151,35 @@ class Runner(Control):
     def _drive(self) -> None:
         while True:
             try:
-                self._answer_question()
-                self.poll()
-                self._work()
-            except Interrupted:
-                self._progression.abandon_step()
-                self._progression.checkpoint()
-                self._apply_accepted_edit()
-                if self._stop:
-                    # A run that was not training keeps its reason: a failure, or that it is finished.
-                    if self._status.state is RunState.TRAINING or self._status == Status(RunState.PAUSED):
-                        self._enter("stopped", RunState.STOPPED, self._stop.reason)
-                    return
+                try:
+                    self._answer_question()
+                    self.poll()
+                    self._work()
+                except Interrupted:
+                    self._set_step_aside()
             except Exception as error:
                 self._fail(error)
-            if self._status.state is RunState.FAILED:
+            if self._has_stopped or self._status.state is RunState.FAILED or not self._is_needed:
                 return
-            if self._status.state is not RunState.TRAINING and not self._attended:
-                return
+
+    @property
+    def _is_watched(self) -> bool:
+        return self._attended or self._server.has_clients
+
+    @property
+    def _is_needed(self) -> bool:
+        if self._status.state is RunState.FINISHED:
+            return self._attended  # Not for those attached: a sweep has its next run to go on to.
+        return self._status.state is RunState.TRAINING or self._is_watched or self._is_held
+
+    def _set_step_aside(self) -> None:
+        self._has_stopped = (stop := self._stop) is not None
+        self._progression.abandon_step()
+        self._progression.checkpoint()
+        self._apply_accepted_edit()
+        # A run that was not training keeps its reason: a failure, or that it is finished.
+        if stop and (self._is_held or self._status in (Status(RunState.TRAINING), Status(RunState.PAUSED))):
+            self._enter("stopped", RunState.STOPPED, stop.reason)
 
     def _work(self) -> None:
         progression = self._progression
@@ -152,7 +189,7 @@ class Runner(Control):
         elif progression.advance():
             self._unfinished = []
             train, done = self._session.settings.train, progression.steps_done
-            is_scheduled = self._attended and train.pause_every and done % train.pause_every == 0
+            is_scheduled = self._is_watched and train.pause_every and done % train.pause_every == 0
             if (self._single_step or is_scheduled) and done < train.steps:
                 self._obey(Pause())
         self._pause_if_diagnosed()
@@ -181,8 +218,12 @@ class Runner(Control):
             case Stop():
                 raise Interrupted
             case Pause() if is_training:
-                self._enter("paused", RunState.PAUSED)
-                self._progression.checkpoint()
+                self._hold()
+            case Left(was_cut_off) if is_training:
+                if was_cut_off and self._session.settings.train.on_disconnect == "pause":
+                    self._hold(CUT_OFF)
+            case Left() if not self._is_needed:
+                raise Interrupted
             case Resume() | Step():
                 self._single_step = isinstance(command, Step)
                 if not is_training and self._status.state is not RunState.FINISHED:
@@ -197,6 +238,11 @@ class Runner(Control):
                 self._question = command
                 raise Interrupted  # The step in hand may have the model half way through something.
 
+    def _hold(self, reason: str = "") -> None:
+        self._enter("paused", RunState.PAUSED, reason)
+        self._is_held = True
+        self._progression.checkpoint()
+
     def _consider(self, edit: Edit) -> None:
         """A refused edit leaves the step in hand as it is. An accepted one abandons it."""
         try:
@@ -210,17 +256,21 @@ class Runner(Control):
 
     def _apply_accepted_edit(self) -> None:
         if self._accepted:
+            self._writer.commit(self._accepted.proposal)
             checked, self._accepted = self._accepted, None
-            self._writer.commit(checked.proposal)
             self.emit(GroupsUpdated([]))
             self.emit(Progress(""))
             self.emit(EditAnswered(True, checked.summary))
             if self._status.state is not RunState.TRAINING and not self._progression.is_finished:
-                self._enter("paused", RunState.PAUSED)
+                self.error = None
+                self._hold()
 
     def _fail(self, error: Exception) -> None:
         """With a model loaded, the cause can be mended and the run carried on."""
         self._keep_error(error)
+        if self._accepted:
+            self._accepted = None
+            self.emit(EditAnswered(False, f"{self.error} The edit was not applied."))
         self._progression.abandon_step()
         with contextlib.suppress(OSError, RuntimeError, InputError):  # The disk may be the cause.
             self._progression.checkpoint()
@@ -231,11 +281,13 @@ class Runner(Control):
 
     def _keep_error(self, error: Exception) -> None:
         """As text: a traceback's frames would carry this thread's arrays to another."""
-        self.error = (type(error) if isinstance(error, TillerError) else TillerError)(explain(error))
-        self.error.add_note("".join(traceback.format_exception(error)))
+        told = shortage(error, self._session.folder) or error
+        self.error = (type(told) if isinstance(told, TillerError) else TillerError)(without_secrets(explain(told)))
+        self.error.add_note(without_secrets("".join(traceback.format_exception(error))))
 
     def _enter(self, event: str, state: RunState, reason: str = "") -> None:
-        self._status = Status(state, reason)
+        self._status, self._is_held = Status(state, reason), False
+        self._wakefulness.keep(state is RunState.TRAINING)
         with contextlib.suppress(OSError):  # A full disk must not stop a pause.
             self._writer.record_status(event, self._session.steps_done, self._status)
         self.emit(StatusChanged(self._status))

@@ -18,6 +18,7 @@ from sessions.revisions import WORKING_COPY, Revision, with_reward_folder
 from sessions.reward_code import Code, read_folder
 
 SWEEP_FILE = "tiller-sweep.json"
+CUT_OFF = "its terminal went away"
 
 
 class RunState(StrEnum):
@@ -43,6 +44,7 @@ class Session:
         self.name = f"{self.folder.parent.name}/" * self.is_in_sweep + self.folder.name
         self.toml_path = self.folder / "session.toml"
         self.lock_path = self.folder / ".lock"
+        self.address_path = self.folder / ".socket"
         self.reward_log_path = self.folder / "rewards.log"
         self.images_folder = self.folder / "images"
         self.adapter_folder = self.folder / "adapter"
@@ -130,7 +132,7 @@ class Session:
             return Status(RunState.READY)
         state = RunState(last["state"])
         if state is RunState.TRAINING and not self.is_locked():
-            return Status(RunState.CRASHED, "its process ended without saving")
+            return Status(RunState.CRASHED, "its process ended without saving: it was killed, or ran out of memory")
         if state is RunState.FINISHED and self.steps_done < self.settings.train.steps:
             return Status(RunState.READY, "train.steps was raised")
         return Status(state, last.get("reason", ""))

@@ -16,6 +16,7 @@ from sessions.logs import Row
 from sessions.rescoring import best_of, totals
 from sessions.search import has_tied
 from sessions.session import Session
+from sessions.wording import one_line
 
 
 def export_table(
@@ -66,12 +67,14 @@ def write_metrics_csv(session: Session, file: TextIO) -> None:
     """A table within a row gives a column for each of its entries, and a list is written as JSON."""
     columns = dict.fromkeys(name for row in session.metrics_with_evaluations() for name in dotted(row))
     writer = csv.DictWriter(file, list(columns or ["step"]), lineterminator="\n")
-    writer.writeheader()
+    writer.writerow({name: _cell(name) for name in writer.fieldnames})
     for row in session.metrics_with_evaluations():
         writer.writerow({name: _cell(value) for name, value in dotted(row).items()})
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # A spreadsheet would run it, if it began as a formula does.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + one_line(value)
     return json.dumps(value) if isinstance(value, list) else value
 
 

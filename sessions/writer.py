@@ -1,5 +1,7 @@
 """Everything that changes a session folder. One writer holds a session at a time."""
 
+import contextlib
+import os
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,13 +17,15 @@ from engine.settings import Settings
 from engine.trainer import State, Trainer
 from sessions.atomic import new_folder, sync, write_file
 from sessions.home import remember
+from sessions.recovery import logged_by, recover
 from sessions.revisions import Proposal, first_revision
 from sessions.reward_code import write_folder
-from sessions.session import Session, Status
+from sessions.session import RunState, Session, Status
 from sessions.toml_files import as_toml
 
 # Long enough to outlast a reader that is only looking whether the lock is held.
 _LOCK_SECONDS = 0.5
+_RESERVE_BYTES = 1 << 16
 _TOML_HEADER = "# Edit this, or the files in rewards/current, between runs. `tiller resume` takes up the change.\n\n"
 
 
@@ -51,42 +55,28 @@ class Writer:
     def __init__(self, session: Session) -> None:
         self.session = session
         self._lock = FileLock(session.lock_path, timeout=_LOCK_SECONDS)
+        self._reserve = session.folder / ".reserve"
 
     def __enter__(self) -> Self:
         try:
             self._lock.acquire()
         except Timeout:
             raise InputError(
-                f"{self.session.name} is in use by another process. Watch it with `tiller open {self.session.folder}`."
+                f"{self.session.name} is in use by another process. "
+                f"Watch it with `tiller open {self.session.folder}`; if it is yours, `tiller resume` attaches to it."
             ) from None
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        with contextlib.suppress(OSError):
+            self._reserve.unlink()
         self._lock.release()
 
     def recover(self) -> list[str]:
         """Go back to the last whole checkpoint, and say what that took."""
-        session, checkpoints = self.session, self.session.checkpoints
-        steps, logged = checkpoints.steps(), session.steps_done
-        # A checkpoint is of use only with the log that leads up to it.
-        usable = next((step for step in reversed(steps) if step <= logged and checkpoints.is_whole(step)), None)
-        if usable is None and logged:
-            raise InputError(f"{checkpoints.folder} holds no whole checkpoint to resume from. Restore it from a copy.")
-        notes = []
-        for step in steps:
-            if usable is None or step > usable:
-                checkpoints.set_aside(step)
-                notes.append(f"The checkpoint or log of step {step} is damaged, so that checkpoint was set aside.")
-        if session.journal.drop_torn_line():
-            notes.append("The journal's last line was torn, and was dropped.")
-        self.drop_after(usable or 0)
-        if logged > (usable or 0):
-            notes.append(
-                f"Going back from step {logged} to the checkpoint at step {usable}, to redo the steps between."
-            )
-        return notes
+        return recover(self.session)
 
     def drop_after(self, step: int) -> None:
         for log in self.session.step_logs:
@@ -99,7 +89,11 @@ class Writer:
         sync(self.session.journal.path)
 
     def record_status(self, event: str, step: int, status: Status) -> None:
+        """While a run trains, a file holds room for the entry that will say why it stopped, should the disk fill."""
+        self._reserve.unlink(missing_ok=True)
         self.record(event, step=step, state=status.state.value, reason=status.reason)
+        if status.state is RunState.TRAINING:
+            self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
     def commit(self, proposal: Proposal, event: str = "edit") -> None:
         """The journal comes last. Until then the edit looks like one made by hand, and is taken up as one."""
@@ -146,6 +140,6 @@ class Writer:
         for log in session.step_logs:
             if log.size():
                 sync(log.path)
-        session.checkpoints.save(step, state)
+        session.checkpoints.save(step, state, logged_by(session, step))
         before_edits = [revision.first_step - 1 for revision in session.revisions]
         session.checkpoints.prune([*before_edits, session.best_step() or 0])

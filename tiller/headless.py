@@ -1,108 +1,131 @@
 """Training without the app: a line per step."""
 
-import contextlib
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from engine.errors import InputError, RewardError, TillerError
-from engine.events import Event, Notice, Printed, Progress
-from engine.records import Figures
-from engine.trainer import Control
-from sessions.messages import Diagnosed, EditAnswered, Evaluated, StepFinished, Stop
+from engine.events import Printed
+from sessions.attaching import Attachment, attach
+from sessions.messages import Resume, StatusChanged, StepFinished, Stop
 from sessions.outside_edits import changed_originals
 from sessions.runner import Runner
 from sessions.session import RunState, Session
 from sessions.signals import on_termination
 from sessions.sweep import Sweep
-from sessions.wording import describe_evaluation, number, own_figures, printable, remark_on_step
+from sessions.wording import remark_on_step
+from tiller.printing import Printer, UnhurriedPrinter, describe_step
+
+__all__ = ["Printer", "describe_step", "sweep_headless", "train_headless"]
 
 _SECONDS_BETWEEN_LOOKS = 2.0
-
-
-def describe_step(metrics: Figures, steps: int) -> str:
-    reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
-    kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
-    length = f"  length {metrics['length']:.1f}" if "length" in metrics else ""
-    tied = f"  tied {metrics['tied_fraction']:.0%}" if "tied_fraction" in metrics else ""
-    return (
-        f"step {metrics['step']}/{steps}{reward}  loss {number(metrics['loss'], 'z.4f')}{own_figures(metrics)}"
-        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}{length}{tied}"
-        f"  {metrics['seconds']:.2f} s"
-    )
-
-
-class Printer(Control):
-    def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream = stream
-        self._said: set[str] = set()
-
-    def say(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # Whoever was reading has gone; the run need not.
-            print(printable(text), file=self._stream, flush=True)
-
-    def say_once(self, text: str) -> None:
-        if text and text not in self._said:
-            self._said.add(text)
-            self.say(text)
-
-    def emit(self, event: Event) -> None:
-        match event:
-            case Notice(text) | EditAnswered(_, text):
-                self.say_once(text)
-            case Progress(activity, done, total) if event.is_loading:
-                self.say_once(f"{activity}: {10 * done // total * 10}% of {total}" if total else activity)
-            case Diagnosed(step, finding):
-                self.say(f"! step {step}  {' '.join(finding.sentences())}")
-            case Evaluated(figures):
-                self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
+_SECONDS_TO_PRINT_THE_REST = 2.0
+# The process that has a sweep takes a moment to go from one of its runs to the next.
+_SECONDS_BETWEEN_RUNS = 1.0
 
 
 def sweep_headless(sweep: Sweep) -> None:
-    printer, folders = Printer(), [session.folder for session in sweep.sessions]
-    for session in sweep.unfinished:
-        printer.say(f"Run {folders.index(session.folder) + 1} of {len(folders)}.")
-        train_headless(session, sweep)
-    printer.say(f"{sweep.name} is finished. See it with: tiller compare {sweep.folder}")
+    folders, was_attached = [session.folder for session in sweep.sessions], False
+    with _supervised() as supervisor:
+        for session in sweep.unfinished:
+            time.sleep(_SECONDS_BETWEEN_RUNS * was_attached)
+            supervisor.printer.say(f"Run {folders.index(session.folder) + 1} of {len(folders)}.")
+            was_attached = isinstance(supervisor.train(session, sweep), Attachment)
+        supervisor.printer.say(f"{sweep.name} is finished. See it with: tiller compare {sweep.folder}")
 
 
 def train_headless(session: Session, sweep: Sweep | None = None) -> None:
-    """Printing is on this thread and training on the runner's, so a stalled reader does not stall the run."""
-    printer, runner = Printer(), Runner(session, attended=False)
-    settings = session.settings
-    printer.say(f"{session.name}: {settings.method.name} on {settings.subject}, in {session.folder}")
-    with on_termination(lambda signal_name: runner.send(Stop(f"stopped by {signal_name}"))):
-        runner.start()
+    with _supervised() as supervisor:
+        supervisor.train(session, sweep)
+
+
+class _Supervisor:
+    def __init__(self) -> None:
+        self.printer = UnhurriedPrinter()
+        self.signal_name = ""
+        self._driver: Runner | Attachment | None = None
+
+    def train(self, session: Session, sweep: Sweep | None) -> Runner | Attachment:
+        """It attaches, if another process is training the session."""
+        settings, driver = session.settings, attach(session) or Runner(session, attended=False)
+        self.printer.say(f"{session.name}: {settings.method.name} on {settings.subject}, in {session.folder}")
+        self._driver = driver
+        if isinstance(driver, Runner):
+            driver.start()
+        else:
+            self.printer.say("Attached to the process that has it. Ctrl-C saves and stops the run.")
+            driver.send(Resume())
         try:
-            _follow(runner, session, printer)
+            if self.signal_name:
+                self.stop(self.signal_name)
+            _follow(driver, session, self.printer)
         finally:
-            runner.send(Stop())
-            runner.wait()
-    status = session.status()
-    if isinstance(runner.error, InputError):
-        raise runner.error
-    saved = max(session.checkpoints.steps(), default=0)
+            driver.send(Stop()) if isinstance(driver, Runner) else driver.let_go()
+            driver.wait()
+        _check_finished(session, sweep, driver.error)
+        self.printer.say(f"Finished at step {session.steps_done}.")
+        return driver
+
+    def stop(self, signal_name: str) -> None:
+        self.signal_name = signal_name
+        if isinstance(self._driver, Attachment) and signal_name != "SIGINT":
+            self._driver.let_go()  # The signal is for this process, and the run is in another.
+        elif self._driver:
+            self._driver.send(Stop(f"stopped by {signal_name}"))
+
+    def hang_up(self) -> None:
+        if isinstance(self._driver, Attachment):
+            self._driver.let_go()
+        elif self._driver:
+            self._driver.go_on_alone()
+
+
+@contextmanager
+def _supervised() -> Iterator[_Supervisor]:
+    supervisor = _Supervisor()
+    with on_termination(supervisor.stop, supervisor.hang_up):
+        try:
+            yield supervisor
+        finally:
+            while not supervisor.printer.close(_SECONDS_TO_PRINT_THE_REST):
+                if supervisor.signal_name:  # All is saved, and nobody is reading.
+                    os._exit(1)
+
+
+def _check_finished(session: Session, sweep: Sweep | None, error: TillerError | None) -> None:
+    if isinstance(error, InputError):
+        raise error
+    status, saved = session.status(), max(session.checkpoints.steps(), default=0)
     going_on = f"Saved at step {saved}. Go on with: tiller resume {(sweep or session).folder}"
-    if runner.error:
-        mend = " --reload-rewards" if session.revision.origins and isinstance(runner.error, RewardError) else ""
-        raise TillerError(f"{runner.error}\n{going_on}{mend}") from runner.error
+    if error:
+        mend = " --reload-rewards" if session.revision.origins and isinstance(error, RewardError) else ""
+        raise TillerError(f"{error}\n{going_on}{mend}") from error
+    if status.state is RunState.FINISHED:
+        return
+    if session.is_locked():
+        raise TillerError(f"{session.name} is {status.state} in its own process. {status.reason}".strip())
     if status.state is RunState.PAUSED:
         raise TillerError(f"Paused, as train.pause_on asks. {status.reason}\n{going_on}")
-    if status.state is not RunState.FINISHED:
-        raise TillerError(f"The run was {status.reason or 'stopped'}. {going_on}")
-    printer.say(f"Finished at step {session.steps_done}.")
+    raise TillerError(f"The run was {status.reason or 'stopped'}. {going_on}")
 
 
-def _follow(runner: Runner, session: Session, printer: Printer) -> None:
-    next_look, ended = 0.0, False
+def _follow(driver: Runner | Attachment, session: Session, printer: Printer) -> None:
+    next_look, ended, has_trained = 0.0, False, False
     while not ended:
-        ended = runner.wait(0.1)
-        for event in runner.events.collect():
+        ended = driver.wait(0.1)
+        for event in driver.events.collect():
             if isinstance(event, StepFinished):
                 printer.say(describe_step(event.metrics, session.settings.train.steps))
                 printer.say_once(remark_on_step(event.metrics))
             elif isinstance(event, Printed):
                 printer.say_once(f"What rewards print goes to {session.reward_log_path}.")
+            elif isinstance(event, StatusChanged):
+                has_trained |= event.status.state is RunState.TRAINING
+                # The app that has it would wait for a person.
+                is_over = event.status.state is RunState.FINISHED or (has_trained and bool(event.status.reason))
+                ended |= is_over and isinstance(driver, Attachment) and event.status.state is not RunState.STOPPED
             else:
                 printer.emit(event)
         if time.monotonic() >= next_look:

@@ -29,13 +29,13 @@ from tui.form.new_run import NewRunForm
 from tui.help import COMMANDS, HelpScreen
 from tui.language import LANGUAGES, language, language_of_locale, say, use_language
 from tui.library.pane import Entry, LibraryPane
+from tui.pacing import SECONDS_BETWEEN_FRAMES, Pacing, steady_cursor
 from tui.page import Page
 from tui.repair.tools import Tools
 from tui.rollouts.inspector import Inspector
 from tui.workbench import Workbench
 
-_SECONDS_BETWEEN_FRAMES = 0.1
-_RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "library")
+_RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "detach", "library")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class TillerApp(App[None]):
         Binding("ctrl+t", "next_language", show=False, priority=True),
         Binding("question_mark", "help", "help"),
         Binding("q", "quit", "quit"),
+        Binding("b", "detach", "detach"),
         Binding("slash", "tool('search')", "search"),
         Binding("f", "tool('fork')", "fork"),
         Binding("t", "tool('try_model')", "try"),
@@ -84,7 +85,8 @@ class TillerApp(App[None]):
         # What the followed session was opened as. A sweep goes on to its next session.
         self.opened: Run | None = None
         self._finish_seen: tuple[FollowedRun, int] | None = None
-        self._is_leaving = False
+        self._is_leaving = self.is_detaching = False
+        self._pacing = Pacing(self)
         self._next: tuple[Run | NewRun, bool] | None = None
         self._drafts: dict[Path, Draft] = {}
         self._said: set[str] = set()
@@ -100,7 +102,7 @@ class TillerApp(App[None]):
         if session:
             self._open(session, train)
         self._frame()
-        self.set_interval(_SECONDS_BETWEEN_FRAMES, self._frame)
+        self.set_interval(SECONDS_BETWEEN_FRAMES, self._frame)
 
     def leave(self, reason: str) -> None:
         """Save, then exit. The saving does not depend on the screen, so a signal handler can call this."""
@@ -124,7 +126,8 @@ class TillerApp(App[None]):
             return False
         if action == "rewards":
             return run.has_rewards
-        return {"pause": run.is_training, "resume": not run.is_training, "checkpoint": run.has_runner}.get(action, True)
+        needs = {"pause": run.is_training, "resume": not run.is_training, "checkpoint": run.has_runner}
+        return (needs | {"detach": run.is_training or run.is_attached}).get(action, True)
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
         for action, (title, meaning) in COMMANDS.items():
@@ -200,6 +203,14 @@ class TillerApp(App[None]):
         self._announce(say("Saving…"))
         self.leave("quit")
 
+    def action_detach(self) -> None:
+        if self.followed and self.followed.is_attached:
+            self.followed.close()
+        else:
+            self.is_detaching = True
+            self._announce(say("Saving…"))
+        self.leave("detached")
+
     def on_library_pane_chosen(self, chosen: LibraryPane.Chosen) -> None:
         self._choose(chosen.entry, chosen.train)
 
@@ -212,9 +223,10 @@ class TillerApp(App[None]):
             and entry.folder in (run.session.folder, self.opened.folder)
         ):
             self.workbench.browse(False)
+            run.attaches |= train
             if train and self.check_action("resume", ()):
                 self._send(Resume())
-        elif run and run.is_training and run.has_runner:
+        elif run and run.is_training and run.has_runner and not run.is_attached:
             self._announce(say("{name} is training. Pause it with space, then choose again.", name=run.session.name))
         elif isinstance(entry, Preset):
             self._set_up(entry)
@@ -236,14 +248,19 @@ class TillerApp(App[None]):
         )
 
     def _leave_for(self, entry: Run | NewRun, train: bool) -> None:
-        self._send(Stop("left for another session"))
+        if self.followed and self.followed.is_attached:
+            self.followed.close()
+        else:
+            self._send(Stop("left for another session"))
         self._next = entry, train
 
     def _open(self, entry: Run | NewRun, train: bool) -> None:
+        # The process that has a sweep starts its next run itself.
+        is_led_elsewhere = bool(self.followed and self.followed.was_attached and entry is self.opened)
         try:
             if isinstance(entry, NewRun):
                 entry = self._made_here = create_run(entry.settings, unused_folder(entry.name))
-            self.followed = FollowedRun(entry.current if isinstance(entry, Sweep) else entry)
+            self.followed = FollowedRun(entry.current if isinstance(entry, Sweep) else entry, attaches=train)
             self.opened = entry
         except (InputError, OSError) as error:
             self._announce(str(error))
@@ -253,10 +270,12 @@ class TillerApp(App[None]):
         self.workbench.show(self.followed)
         self.workbench.browse(False)
         self.workbench.library.highlight(self.followed.session)
-        if train and self.check_action("resume", ()):
+        if train and not is_led_elsewhere and self.check_action("resume", ()):
             self._send(Resume())
 
     def _frame(self) -> None:
+        self._pacing.look()
+        steady_cursor(self.focused)
         try:
             self._catch_up()
         except (InputError, OSError) as error:  # The folder was removed or damaged under the app.

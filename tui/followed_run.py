@@ -13,6 +13,7 @@ from engine.errors import TillerError
 from engine.events import Event, GroupsUpdated, Progress
 from engine.records import Figures, Group, Question
 from engine.settings import Settings
+from sessions.attaching import Attachment, attach
 from sessions.diagnoses import Finding, Watch
 from sessions.logs import Log, Row
 from sessions.messages import Answered, Command, EditAnswered, Pause, Resume, StatusChanged, Step, StepFinished, Stop
@@ -38,8 +39,9 @@ class _Tail:
 
 
 class FollowedRun:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, attaches: bool = False) -> None:
+        """One that `attaches` takes control of a run in another process, where another only watches."""
+        self.session, self.attaches = session, attaches
         self.status = session.status()
         # As of the last refresh. Panes are also drawn between refreshes, when the folder may be gone.
         self.revisions = session.revisions
@@ -48,14 +50,16 @@ class FollowedRun:
         self.progress = Progress("")
         self.unfinished: list[Group] = []
         self.peak_memory_bytes = 0
-        self.has_run = False
+        self.has_run = self.was_attached = False
         self.wants_pause = False
         self.load_error: TillerError | None = None
-        self._runner: Runner | None = None
+        self._runner: Runner | Attachment | None = None
         self._awaits_answer = False
         self._next_status_check = 0.0
         self._forget_logs()
         self._read_logs()
+        if attaches:
+            self._attach()
 
     @property
     def revision(self) -> Revision:
@@ -81,16 +85,22 @@ class FollowedRun:
     def has_runner(self) -> bool:
         return self._runner is not None
 
+    @property
+    def is_attached(self) -> bool:
+        return isinstance(self._runner, Attachment)
+
     def send(self, command: Command) -> None:
         """A stored session gets a runner with the first command that needs one."""
         self._awaits_answer |= isinstance(command, Edit)
         self.answered = None if isinstance(command, Question) else self.answered
         if isinstance(command, Pause | Resume | Step):
             self.wants_pause = isinstance(command, Pause)
-        if self._runner:
-            self._runner.send(command)
+        if not self._runner and isinstance(command, Resume | Step | Edit | Question):
+            self._attach()
+        if runner := self._runner:
+            runner.send(command)
         elif isinstance(command, Resume | Step | Edit | Question):
-            self.has_run, self.load_error = True, None
+            self.has_run, self.was_attached, self.load_error = True, False, None
             self._runner = Runner(self.session, attended=True, first=command)
             self._runner.start()
             if isinstance(command, Resume | Step):
@@ -118,22 +128,35 @@ class FollowedRun:
         if not self._runner and not self.load_error and time.monotonic() >= self._next_status_check:
             self._next_status_check = time.monotonic() + _SECONDS_BETWEEN_STATUS_CHECKS
             self.status = self.session.status()
+            if self.attaches and self.is_training:
+                self._attach()
         return events
 
     def close(self) -> None:
-        """Stop and save. This waits for the token or micro-batch in hand."""
+        """Stop and save, which waits for the token or micro-batch in hand. A run in another process goes on."""
+        self.attaches = False
         if runner := self._runner:
-            runner.send(Stop())
+            runner.let_go() if isinstance(runner, Attachment) else runner.send(Stop())
             runner.wait()
 
+    def hand_over(self) -> Runner | Attachment | None:
+        """From here on, the runner is the caller's to see to. Safe from any thread."""
+        runner, self._runner, self.attaches = self._runner, None, False
+        return runner
+
+    def _attach(self) -> None:
+        if attachment := attach(self.session):
+            self._runner, self.load_error = attachment, None
+            self.has_run = self.was_attached = True
+
     def _collect_events(self) -> list[Event]:
-        if self._runner is None:
+        if (runner := self._runner) is None:
             return []
-        ended = self._runner.wait(0)
-        events = self._runner.events.collect()
+        ended = runner.wait(0)
+        events = runner.events.collect()
         self._awaits_answer &= not any(isinstance(event, EditAnswered) for event in events)
         if ended:
-            error, self._runner = self._runner.error, None
+            error, self._runner = runner.error, None
             if self._awaits_answer:
                 self._awaits_answer = False
                 return [EditAnswered(False, str(error or "The run has stopped."))]

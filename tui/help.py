@@ -16,6 +16,7 @@ _SECTIONS = {
         ".": "Train one step, then pause.",
         "e": "Edit reward code and weights. An edit is tried before it applies.",
         "s": "Every setting. Those marked live can be changed now.",
+        "b": "Detach: the run goes on in the background, and `tiller resume` comes back to it.",
         "q": "Save and quit. `tiller resume` carries on from the same step.",
     },
     "Rollouts": {
@@ -73,6 +74,7 @@ COMMANDS = {
     "help": ("Help", "The keys, and how to read the panes."),
     "next_language": ("中文 / English", "Change the language."),
     "change_theme": ("Theme", "Change the colours."),
+    "detach": ("Detach", "Leave the run going in the background."),
     "quit": ("Quit", "Save and leave."),
 }
 

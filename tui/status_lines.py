@@ -8,7 +8,7 @@ from textual.widgets import Static
 
 from engine.events import STEP_PHASES
 from sessions.outside_edits import changed_originals, changed_working_copy
-from sessions.session import RunState
+from sessions.session import CUT_OFF, RunState
 from sessions.wording import duration, one_line, printable, remark_on_step
 from tui.followed_run import FollowedRun
 from tui.language import retell, say
@@ -92,7 +92,7 @@ class MessageLine(_Line):
             offers = changed_originals(run.session), changed_working_copy(run.session)
             self._changed_files = [path.name for offer in offers for path in offer.paths]
         lines = []
-        if run and run.status.reason and run.status.state in (RunState.PAUSED, RunState.FAILED):
+        if run and run.status.reason not in ("", CUT_OFF) and run.status.state in (RunState.PAUSED, RunState.FAILED):
             is_paused = run.status.state is RunState.PAUSED
             advice = say("Mend it with e or s, then press space.") if is_paused else say("Space tries again.")
             lines.append(Text.assemble((printable(run.status.reason), "bold red"), f" {advice}"))
@@ -117,7 +117,7 @@ def _situation(run: FollowedRun | None) -> Text:
     if not run.is_training:
         return Text(say(_HINTS.get(run.status.state, "")))
     if not run.has_runner:
-        return Text(say("Watching a run in another process."))
+        return Text(say("Watching a run in another process. `tiller resume` takes control of it."))
     if run.wants_pause:
         return Text(say("Pausing at the next token or micro-batch…"), "bold")
     progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")

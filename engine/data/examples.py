@@ -1,6 +1,8 @@
 """A run's training and held-out examples."""
 
+import hashlib
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -57,16 +59,18 @@ class Examples:
         # Rows labelled false, under a method that would only imitate them.
         self.unwanted: set[int] = set()
         imitates = self._shape.need in (Need.RESPONSES, Need.PROMPTS)
-        answer_types = set()
+        answer_types, of_rows, of_images = set(), hashlib.sha256(), hashlib.sha256()
         for index, row in enumerate(islice(rows, self.size)):
             with self.naming_row(index):
                 example = self._shape.read(row)
                 for image in example.images:
                     image.check(decode=index < _ROWS_WITH_IMAGES_DECODED)
+                    of_images.update(image.digest().encode())
+                of_rows.update(_as_digested(row))
             self.has_images |= bool(example.images)
             if control and example.images:
                 control.poll()
-            self.buckets.append(example.bucket)
+            self.buckets.append(example.bucket and sys.intern(example.bucket))
             answer_types.add(type(row.get(self._shape.answer or "")))
             if example.answer is None and self.first_without_answer is None:
                 self.first_without_answer = index
@@ -74,6 +78,7 @@ class Examples:
                 self.first_without_response = index
             if imitates and example.responses and not example.responses[0].is_desirable:
                 self.unwanted.add(index)
+        self.fingerprints = {"its rows": of_rows.hexdigest()[:16], "its images": of_images.hexdigest()[:16]}
         # TRL-style rewards get a column of plain numbers as numbers, as they would in TRL.
         self._answers_as_text = bool(answer_types & {str, WrittenNumber})
 
@@ -150,6 +155,13 @@ class Dataset:
     def has_images(self) -> bool:
         return self.train.examples.has_images or self.held_out.examples.has_images
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the values, so that saving the same rows in another encoding or layout changes nothing."""
+        train, held_out = self.train.examples, self.held_out.examples
+        others = {} if held_out is train else held_out.fingerprints
+        return train.fingerprints | {f"{part} held out": digest for part, digest in others.items()}
+
 
 def load_dataset(data: DataSettings, control: Control, method: MethodSettings | None = None) -> Dataset:
     examples = Examples(open_split(data, data.split, control), data, data.limit, data.split, control, method)
@@ -173,6 +185,12 @@ def load_dataset(data: DataSettings, control: Control, method: MethodSettings | 
     else:
         train, held_out = _hold_out(examples, data)
     return Dataset(train, held_out, _bucket_order(examples.buckets + held_out.examples.buckets, data))
+
+
+def _as_digested(row: Row) -> bytes:
+    """Images have a digest of their own."""
+    text = json.dumps(row, sort_keys=True, default=lambda value: None if without_pixels(value) is None else str(value))
+    return text.encode()
 
 
 def _hold_out(examples: Examples, data: DataSettings) -> tuple[Selection, Selection]:

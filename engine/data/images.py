@@ -2,8 +2,10 @@
 
 import base64
 import binascii
+import hashlib
 import io
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +16,12 @@ from urllib.parse import unquote
 from PIL import Image, UnidentifiedImageError
 
 from engine.data.pixels import as_seen
+from engine.fingerprints import file_digest
+from engine.limits import MOST_IMAGE_PIXELS
 
+# Pillow's own limit is below a phone's largest photographs. Past this one it only warns, which is made an error.
+Image.MAX_IMAGE_PIXELS = MOST_IMAGE_PIXELS
+_DIGESTED_BYTES = 1 << 14
 _IMAGE_NAME = re.compile(r"\.(png|jpe?g|jfif|gif|bmp|tiff?|webp|avif|hei[cf]|p[bgp]m|jp2)\s*$", re.IGNORECASE)
 # A data URI, or bare base64 that begins as a PNG, JPEG, GIF or WebP does.
 _ENCODED = re.compile(r"data:image/[^,]*;base64,|(?=iVBORw0KGgo|/9j/4|R0lGOD|UklGR)")
@@ -31,6 +38,12 @@ class ImageSource:
             return as_seen(self.content())
         with _opened(self.content) as image:
             return as_seen(image)
+
+    def digest(self) -> str:
+        """Of a file's two ends only, where its header and its last pixels are. A data set may be very large."""
+        if isinstance(self.content, Path):
+            return file_digest(self.content, blocks=2, block_bytes=_DIGESTED_BYTES)
+        return "" if callable(self.content) else hashlib.sha256(self.content).hexdigest()
 
     def check(self, decode: bool) -> None:
         """Without `decode`, only the header is read."""
@@ -104,11 +117,15 @@ def _path(written: str, folder: Path | None) -> Path:
 def _opened(content: Path | bytes) -> Iterator[Image.Image]:
     name = f"its image {content}" if isinstance(content, Path) else "its embedded image"
     try:
-        with Image.open(content if isinstance(content, Path) else io.BytesIO(content)) as image:
+        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
+            image = Image.open(content if isinstance(content, Path) else io.BytesIO(content))
+        with image:
             yield image
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
+        raise ValueError(f"{name} has more than the limit of {MOST_IMAGE_PIXELS // 10**6} million pixels") from error
     except FileNotFoundError as error:
         raise ValueError(f"{name} does not exist") from error
     except UnidentifiedImageError as error:
         raise ValueError(f"{name} is damaged, or in a format that Pillow does not read") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise ValueError(f"{name} cannot be read ({getattr(error, 'strerror', None) or error})") from error

@@ -1,12 +1,12 @@
 """Opens a split of a data source: a bundled task, a file, a folder or a hub data set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from engine.data import addition, formulas
 from engine.data.image_folders import image_folder_splits
-from engine.data.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, read_csv_rows, read_json_rows
+from engine.data.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
 from engine.errors import InputError
 from engine.events import Progress
 from engine.hub import in_background, unreachable
@@ -31,11 +31,9 @@ def open_split(data: DataSettings, split: str, control: Control) -> Rows:
     return in_background(lambda: _open_with_datasets(data, split), lambda: progress, control)
 
 
-def _read_text_file(path: Path) -> list[Row]:
-    if path.suffix.lower() in JSON_SUFFIXES:
-        return read_json_rows(path, str(path))
-    if path.suffix.lower() in CSV_SUFFIXES:
-        return read_csv_rows(path, str(path))
+def _read_text_file(path: Path) -> Rows:
+    if path.suffix.lower() in JSON_SUFFIXES + CSV_SUFFIXES:
+        return StoredRows(row_texts(path, str(path), path.suffix.lower() in CSV_SUFFIXES))
     raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
 
 
@@ -77,22 +75,21 @@ def _leave_images_encoded(feature: Any) -> None:
         _leave_images_encoded(feature.feature)
 
 
-def _text_splits(builder: Any, split: str, source: str) -> dict[str, list[Row]]:
+def _text_splits(builder: Any, split: str, source: str) -> dict[str, Rows]:
     """`datasets` finds and fetches the files of the splits asked for; their values are then read as written."""
     import datasets
 
-    read = read_csv_rows if builder.name == "csv" else read_json_rows
-    wanted = {part.split("[")[0].strip() for part in split.split("+")}
-    splits: dict[str, list[Row]] = {str(name): [] for name in builder.config.data_files}
-    for name in wanted & splits.keys():
+    def texts(name: str) -> Iterator[str]:
         urls = [str(url) for url in builder.config.data_files[name]]
         for url, fetched in zip(urls, datasets.DownloadManager().download_and_extract(urls), strict=True):
-            files = sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]
-            splits[name] += [row for file in files for row in read(file, f"{source} ({Path(url).name})")]
-    return splits
+            for file in sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]:
+                yield from row_texts(file, f"{source} ({Path(url).name})", builder.name == "csv")
+
+    wanted = {part.split("[")[0].strip() for part in split.split("+")}
+    return {str(name): StoredRows(texts(name) if name in wanted else ()) for name in builder.config.data_files}
 
 
-def _sliced(splits: Mapping[str, list[Row]], split: str, source: str) -> list[Row]:
+def _sliced(splits: Mapping[str, Rows], split: str, source: str) -> Rows:
     if split in splits:
         return splits[split]
     from datasets import ReadInstruction
@@ -104,4 +101,6 @@ def _sliced(splits: Mapping[str, list[Row]], split: str, source: str) -> list[Ro
             f"{source}: there is no split '{split}'. In data.split and data.eval_split, "
             f"use {' or '.join(splits)}, or a slice such as train[:100]."
         ) from error
-    return [row for part in parts for row in splits[part.splitname][part.from_ : part.to]]
+    pieces = [splits[part.splitname][part.from_ : part.to] for part in parts]
+    stored = [piece for piece in pieces if isinstance(piece, StoredRows)]
+    return StoredRows.joined(stored) if stored else [row for piece in pieces for row in piece]

@@ -15,6 +15,7 @@ from typing import Any
 
 from engine.errors import RewardError
 from engine.events import Printed
+from engine.secrets import without_secrets
 from engine.settings import RewardSettings
 from engine.trainer import Control
 
@@ -110,7 +111,7 @@ class RewardProcess:
         line, _, self._unread = self._unread.partition(b"\n")
         reply = json.loads(line)
         if "error" in reply:
-            raise RewardError(reply["error"])
+            raise RewardError(without_secrets(reply["error"]))
         self._positions.append(reply["printed_to"])
         return list(reply["scores"])
 
@@ -130,10 +131,13 @@ class RewardProcess:
             more = "\n[more was printed]" if self._output.read(1) else ""
             self._output.seek(0)  # The child shares this position.
             self._output.truncate()
-            control.emit(Printed(reward.name, printed.decode(errors="replace") + more))
+            control.emit(Printed(reward.name, _as_text(printed) + more))
+
+
+def _as_text(printed: bytes) -> str:
+    return without_secrets(printed.decode(errors="replace"))
 
 
 def _kept(printed: bytes) -> str:
-    return printed[:_MOST_KEPT_WITH_A_ROLLOUT].decode(errors="replace") + "…" * (
-        len(printed) > _MOST_KEPT_WITH_A_ROLLOUT
-    )
+    text = _as_text(printed)
+    return text[:_MOST_KEPT_WITH_A_ROLLOUT] + "…" * (len(text) > _MOST_KEPT_WITH_A_ROLLOUT)

@@ -9,7 +9,9 @@ from engine.settings.method_bases import MethodSettings
 
 RANDOM_RULE = "random"
 USUAL_EPISODE_LIMIT = 500
-_SHARED_TRAIN_KEYS = ("learning_rate", "steps", "checkpoint_every", "eval_every", "pause_every")
+_SHARED_TRAIN_KEYS = (
+    *("learning_rate", "steps", "checkpoint_every", "checkpoint_minutes", "on_disconnect", "eval_every", "pause_every"),
+)
 
 
 class Experiment(MethodSettings):

@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from engine.data import addition
 from engine.errors import InputError, nearest
+from engine.limits import MOST_TOML_BYTES
 from engine.settings.experiments import RANDOM_RULE
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, nearest_key, with_changes
 from engine.settings.methods import ALL_METHODS
@@ -33,10 +34,18 @@ def load_settings(path: Path, changes: Changes | None = None) -> Settings:
     return anchor(validate(document, str(path)), path.parent)
 
 
+def read_toml_text(path: Path) -> str:
+    if _exists(path) and path.stat().st_size > MOST_TOML_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MOST_TOML_BYTES // 10**6} MB for settings. Is it data?")
+    return read_text(path)
+
+
 def read_document(path: Path) -> Document:
     try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        document = tomllib.loads(read_toml_text(path))
+    except RecursionError as error:
+        raise InputError(f"{path}: this is not valid TOML: it is nested too deeply.") from error
+    except ValueError as error:
         raise InputError(f"{path}: this is not valid TOML: {error}.") from error
     stated = document.get("format")
     if isinstance(stated, int) and stated > FORMAT:

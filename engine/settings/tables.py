@@ -160,6 +160,12 @@ class TrainSettings(Table):
         "Steps between checkpoints. At 0, pauses, edits and stops still save.",
         ge=0,
     )
+    checkpoint_minutes: float = setting(
+        10.0, "Checkpoint minutes", "保存间隔（分钟）", "Also save after this much training. 0 turns that off.", ge=0
+    )
+    on_disconnect: Literal["continue", "pause"] = setting(
+        "continue", "On disconnect", "断开连接时", "What the run does when its terminal goes away."
+    )
     eval_every: int = setting(50, "Evaluate every", "评估间隔", "Steps between evaluations. 0 turns them off.", ge=0)
     pause_every: int = setting(
         0, "Pause every", "暂停间隔", "Steps between pauses, in the app. At 0, and headless, there are none.", ge=0

@@ -11,6 +11,7 @@ from engine.data.examples import Examples, load_dataset
 from engine.data.feed import Feed
 from engine.errors import InputError
 from engine.events import Notice, Progress
+from engine.fingerprints import model_fingerprints
 from engine.models.choice import load_policy
 from engine.models.export import export_policy
 from engine.models.policy import Policy
@@ -41,6 +42,7 @@ class LanguageTrainer(ABC):
             self._before_loading(control)
             self.policy = load_policy(settings, control, self._dataset.has_images)
             self._load_other_models(control)
+            self.fingerprints = {"data.source": self._dataset.fingerprints, **model_fingerprints(settings)}
         except BaseException:
             self.close()
             raise

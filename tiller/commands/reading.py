@@ -20,7 +20,7 @@ from sessions.session import Session
 from sessions.takeaway import write_metrics_csv
 from sessions.wording import describe_evaluation, named_figures, number, one_line, question, rollout_scores, standing
 from tiller.commands.options import AsJson, MinReward, Run, Steps
-from tiller.headless import describe_step
+from tiller.printing import describe_step
 
 
 def list_sessions(as_json: AsJson = False) -> None:

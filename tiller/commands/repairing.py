@@ -22,7 +22,7 @@ from sessions.watching import Onsets
 from sessions.wording import number, one_line, printable, question
 from tiller.commands.options import AsJson, Assignments, Run, Steps
 from tiller.commands.reading import print_table
-from tiller.headless import Printer
+from tiller.printing import Printer
 
 _CHANGES_PRINTED = 3
 

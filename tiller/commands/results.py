@@ -15,7 +15,7 @@ from sessions.results import evaluate_checkpoint, export_checkpoint, fuse_checkp
 from sessions.takeaway import export_table
 from sessions.wording import describe_evaluation, printable
 from tiller.commands.options import AsJson, CheckpointStep, MinReward, Run, Steps
-from tiller.headless import Printer
+from tiller.printing import Printer
 
 
 def evaluate(name: Run, step: CheckpointStep = None, as_json: AsJson = False) -> None:

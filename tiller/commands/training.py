@@ -10,9 +10,11 @@ from engine.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes, load_settings
 from presets import find_toml
+from sessions.attaching import Attachment, attach
 from sessions.editing import check_edit, check_not_varied, reopen
 from sessions.fork import fork_session, fork_sweep
 from sessions.home import find_run, find_session, remember, unused_folder
+from sessions.inputs import accept_changed_inputs
 from sessions.outside_edits import changed_originals
 from sessions.revisions import Edit
 from sessions.reward_versions import find_version
@@ -22,7 +24,10 @@ from sessions.sweep import Sweep, sessions_of
 from sessions.wording import printable
 from sessions.writer import Writer
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
-from tiller.headless import Printer, sweep_headless, train_headless
+from tiller.headless import sweep_headless, train_headless
+from tiller.printing import Printer
+
+_SECONDS_TO_START_LISTENING = 2.0
 
 Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
 
@@ -54,8 +59,11 @@ def resume(
     ] = False,
     language: Language = None,
     version: RestoredRewards = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Go on though the data or the model has changed.")
+    ] = False,
 ) -> None:
-    """Continue a session or a sweep exactly where it stopped."""
+    """Continue a session or a sweep exactly where it stopped, or attach to it if it is still going."""
     found, printer = find_run(name), Printer(sys.stdout)
     changes, sessions = anchor_changes(parse_assignments(assignments or []), found.folder), sessions_of(found)
     edits = [
@@ -68,9 +76,12 @@ def resume(
             if edit:
                 check_edit(session, edit, printer)
     for session, edit in zip(sessions, edits, strict=True):
-        with Writer(session) as writer:
-            if checked := reopen(writer, edit, printer):
-                printer.say(f"{session.name}: " * (session is not found) + checked.summary)
+        if attachment := attach(session, _SECONDS_TO_START_LISTENING):
+            summary = _edit_live(attachment, edit, accept_changes)
+        else:
+            summary = _edit_stored(session, edit, accept_changes, printer)
+        if summary:
+            printer.say(f"{session.name}: " * (session is not found) + summary)
     if all(session.status().state is RunState.FINISHED for session in sessions):
         step = max((session.steps_done for session in sessions), default=0)
         printer.say(f"{found.name} is finished at step {step}. To go on, raise train.steps with --set.")
@@ -118,6 +129,23 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
 
     if farewell := launch(session, train, is_new, language):
         print(printable(farewell))
+
+
+def _edit_stored(session: Session, edit: Edit, accept_changes: bool, printer: Printer) -> str:
+    with Writer(session) as writer:
+        checked = reopen(writer, edit, printer)
+        if accept_changes:
+            accept_changed_inputs(writer)
+    return checked.summary if checked else ""
+
+
+def _edit_live(attachment: Attachment, edit: Edit, accept_changes: bool) -> str:
+    try:
+        if accept_changes:
+            raise InputError("--accept-changes: the run is still going, with what it read at its start. Stop it first.")
+        return attachment.apply(edit) if edit else ""
+    finally:
+        attachment.let_go()
 
 
 def _restoring(session: Session, version: int | None) -> Edit:
