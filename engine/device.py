@@ -1,7 +1,9 @@
 """The one place that knows which device MLX runs on, and what follows from it."""
 
+import math
 import sys
 from contextlib import AbstractContextManager
+from functools import cache
 
 import mlx.core as mx
 import psutil
@@ -10,6 +12,7 @@ from engine.blas import load_openblas
 
 # Completion lengths differ from step to step, so freed buffers rarely fit again and would pile up.
 BUFFER_CACHE_BYTES = 1 << 30
+_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE = 240e6, 0.25
 
 
 def on_cpu() -> bool:
@@ -24,12 +27,18 @@ def peak_memory_bytes() -> int:
     return int(mx.get_peak_memory())
 
 
+@cache
 def memory_limit_bytes() -> int:
     """What the device should be asked to hold. A Mac lets its GPU use only part of its memory."""
     info = {} if on_cpu() else mx.device_info()
     return int(
         info.get("max_recommended_working_set_size") or info.get("total_memory") or psutil.virtual_memory().total
     )
+
+
+def useful_pass_bytes(weight_bytes: float) -> float:
+    """A GPU is faster the more a backward pass holds. A CPU gains little past a hundred tokens or so."""
+    return max(_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE * weight_bytes) if on_cpu() else math.inf
 
 
 def prepare_device() -> None:

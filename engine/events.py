@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from engine.records import Group
 
-STEP_PHASES = ("sampling", "scoring", "reference", "gradient")
+STEP_PHASES = ("prompt", "sampling", "scoring", "reference", "gradient")
 
 
 class Event:

@@ -1,12 +1,14 @@
 """The contract between a trainer and whatever drives it. MLX is imported only once it is needed."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from engine.events import Event
 from engine.fingerprints import Fingerprints
+from engine.ranks import Ranks
 from engine.records import Figures, Question, Rollout, StepResult
 from engine.settings import Settings
 from engine.training.trainers import trainer_class
@@ -21,6 +23,9 @@ class Interrupted(BaseException):
 
 class Control:
     """How work in progress is watched and steered. This base watches nothing and never interferes."""
+
+    # Those that share the work.
+    ranks: Ranks = Ranks()
 
     def emit(self, event: Event) -> None:
         """Report progress. It never blocks."""
@@ -98,6 +103,9 @@ class Fingerprinted(Protocol):
     """A trainer that reads data or models which a session does not hold."""
 
     fingerprints: Fingerprints
+
+
+Build = Callable[[Settings, Control], Trainer]
 
 
 def build_trainer(settings: Settings, control: Control) -> Trainer:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from engine.errors import InputError
 from engine.events import Notice, Progress
 from engine.records import Figures, Question, Rollout
-from engine.trainer import Answering, Control, State, Trainer, build_trainer
+from engine.trainer import Answering, Build, Control, State, Trainer, build_trainer
 from sessions.inputs import check_inputs
 from sessions.messages import Diagnosed, Evaluated, StepFinished
 from sessions.revisions import Revision
+from sessions.stopwatch import Stopwatch
 from sessions.watching import Onsets
 from sessions.writer import Writer
 
@@ -17,7 +18,10 @@ from sessions.writer import Writer
 class Progression:
     """`clock` gives seconds, and stands still while the run is paused."""
 
-    def __init__(self, writer: Writer, control: Control, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, writer: Writer, control: Control, clock: Callable[[], float], build: Build = build_trainer
+    ) -> None:
+        self._build = build
         self._writer, self._session, self._control, self._clock = writer, writer.session, control, clock
         self.steps_done = self._session.steps_done
         self._evaluated_step = self._session.evaluations.last_step()
@@ -97,7 +101,7 @@ class Progression:
 
     def _load(self, revision: Revision, control: Control) -> None:
         control.emit(Progress("starting MLX"))
-        trainer = build_trainer(self._session.engine_settings(revision), control)
+        trainer = self._build(self._session.engine_settings(revision), control)
         try:
             check_inputs(self._writer, trainer)
             if self._session.checkpoints.steps():
@@ -140,10 +144,11 @@ class Progression:
         from engine.device import peak_memory_bytes  # Loads MLX.
 
         step, started, version = self.steps_done + 1, self._clock(), revision.reward_version
-        result = trainer.step(self._control)
+        result = trainer.step(stopwatch := Stopwatch(self._control, self._clock))
         metrics = {
             "step": step,
             "seconds": self._clock() - started,
+            **({"seconds_by_phase": stopwatch.stop()} if revision.settings.method.takes_model else {}),
             **result.metrics,
             "reward_version": version,
         }

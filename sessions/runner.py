@@ -12,7 +12,7 @@ from engine.errors import InputError, TillerError, explain
 from engine.events import Event, GroupsUpdated, ImageShown, Notice, Printed, Progress
 from engine.records import Group, Question
 from engine.secrets import without_secrets
-from engine.trainer import Control, Interrupted
+from engine.trainer import Build, Control, Interrupted, build_trainer
 from sessions.awake import Wakefulness
 from sessions.diagnoses import Finding
 from sessions.editing import CheckedEdit, check_edit, reopen
@@ -47,7 +47,14 @@ class Runner(Control):
     `first` is what it does first: train on, take one step, or only apply an edit or answer a question, and wait.
     """
 
-    def __init__(self, session: Session, attended: bool, first: Resume | Step | Edit | Question | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        attended: bool,
+        first: Resume | Step | Edit | Question | None = None,
+        build: Build = build_trainer,
+    ) -> None:
+        self._build = build
         self.events = Mailbox()
         self.error: TillerError | None = None
         self._session, self._attended = session, attended
@@ -106,11 +113,14 @@ class Runner(Control):
             self._obey(self._commands.get())
         self._seconds_held += time.perf_counter() - held_since
 
+    def _clock(self) -> float:
+        return time.perf_counter() - self._seconds_held
+
     def _run(self) -> None:
         try:
             with self._writer, self._serving():
                 self._open()
-                self._progression = Progression(self._writer, self, lambda: time.perf_counter() - self._seconds_held)
+                self._progression = Progression(self._writer, self, self._clock, self._build)
                 with contextlib.closing(self._progression):
                     self._drive()
         except Interrupted:

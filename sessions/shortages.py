@@ -21,8 +21,8 @@ def shortage(error: BaseException, folder: Path) -> TillerError | None:
             )
         if isinstance(cause, MemoryError) or (isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause))):
             return TillerError(
-                f"Out of memory ({str(cause) or 'MemoryError':.200}). Lower train.micro_batch_tokens or "
-                "train.decode_batch_tokens, or close other programs."
+                f"Out of memory ({str(cause) or 'MemoryError':.200}). Close other programs, or lower "
+                "train.memory_budget_mb or train.micro_batch_tokens, which makes a step slower but not different."
             )
     return None
 

@@ -61,7 +61,7 @@ class CommandLine:
     def history(self, run):
         """What must be the same in two runs that are the same."""
         metrics = [
-            {key: value for key, value in row.items() if key not in ("seconds", "eval")}
+            {key: value for key, value in row.items() if key not in ("seconds", "seconds_by_phase", "eval")}
             for row in self.json("metrics", run)
         ]
         return metrics, self.json("rollouts", run)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine.errors import InputError, RewardError, TillerError
 from engine.events import Printed
+from engine.trainer import Build, build_trainer
 from sessions.attaching import Attachment, attach
 from sessions.messages import Resume, StatusChanged, StepFinished, Stop
 from sessions.outside_edits import changed_originals
@@ -26,9 +27,9 @@ _SECONDS_TO_PRINT_THE_REST = 2.0
 _SECONDS_BETWEEN_RUNS = 1.0
 
 
-def sweep_headless(sweep: Sweep) -> None:
+def sweep_headless(sweep: Sweep, build: Build = build_trainer) -> None:
     folders, was_attached = [session.folder for session in sweep.sessions], False
-    with _supervised() as supervisor:
+    with _supervised(build) as supervisor:
         for session in sweep.unfinished:
             time.sleep(_SECONDS_BETWEEN_RUNS * was_attached)
             supervisor.printer.say(f"Run {folders.index(session.folder) + 1} of {len(folders)}.")
@@ -36,20 +37,20 @@ def sweep_headless(sweep: Sweep) -> None:
         supervisor.printer.say(f"{sweep.name} is finished. See it with: tiller compare {sweep.folder}")
 
 
-def train_headless(session: Session, sweep: Sweep | None = None) -> None:
-    with _supervised() as supervisor:
+def train_headless(session: Session, sweep: Sweep | None = None, build: Build = build_trainer) -> None:
+    with _supervised(build) as supervisor:
         supervisor.train(session, sweep)
 
 
 class _Supervisor:
-    def __init__(self) -> None:
-        self.printer = UnhurriedPrinter()
+    def __init__(self, build: Build) -> None:
+        self.printer, self._build = UnhurriedPrinter(), build
         self.signal_name = ""
         self._driver: Runner | Attachment | None = None
 
     def train(self, session: Session, sweep: Sweep | None) -> Runner | Attachment:
         """It attaches, if another process is training the session."""
-        settings, driver = session.settings, attach(session) or Runner(session, attended=False)
+        settings, driver = session.settings, attach(session) or Runner(session, attended=False, build=self._build)
         self.printer.say(f"{session.name}: {settings.method.name} on {settings.subject}, in {session.folder}")
         self._driver = driver
         if isinstance(driver, Runner):
@@ -83,8 +84,8 @@ class _Supervisor:
 
 
 @contextmanager
-def _supervised() -> Iterator[_Supervisor]:
-    supervisor = _Supervisor()
+def _supervised(build: Build) -> Iterator[_Supervisor]:
+    supervisor = _Supervisor(build)
     with on_termination(supervisor.stop, supervisor.hang_up):
         try:
             yield supervisor

@@ -141,6 +141,7 @@ class TillerApp(App[None]):
 
     def action_pause(self) -> None:
         self._send(Pause())
+        self.workbench.message_line.show(self.followed)
 
     def action_resume(self) -> None:
         self._send(Resume())

@@ -7,7 +7,7 @@ in another, or not at all. A runner's events add what is not on disk yet.
 import time
 from collections import deque
 from collections.abc import Iterator
-from statistics import median
+from statistics import fmean, median
 
 from engine.errors import TillerError
 from engine.events import Event, GroupsUpdated, Progress
@@ -20,6 +20,7 @@ from sessions.messages import Answered, Command, EditAnswered, Pause, Resume, St
 from sessions.revisions import Edit, Revision
 from sessions.runner import Runner
 from sessions.session import RunState, Session, Status
+from sessions.stopwatch import PHASES
 from sessions.watching import in_order
 from tui.curves.series import History
 
@@ -76,6 +77,13 @@ class FollowedRun:
     @property
     def seconds_per_step(self) -> float | None:
         return median(self._recent_seconds) if self._recent_seconds else None
+
+    @property
+    def seconds_by_phase(self) -> dict[str, float]:
+        """The mean of the last few steps, for the phases that took any time."""
+        recent = [phases for phases in self._recent_phases if phases]
+        means = {name: fmean(phases.get(name, 0) for phases in recent) for name in PHASES.values() if recent}
+        return {name: seconds for name, seconds in means.items() if seconds}
 
     @property
     def is_training(self) -> bool:
@@ -171,6 +179,7 @@ class FollowedRun:
         self.last_metrics: Figures | None = None
         self.last_evaluation: Figures | None = None
         self._recent_seconds: deque[float] = deque(maxlen=9)
+        self._recent_phases: deque[dict[str, float]] = deque(maxlen=9)
 
     def _read_logs(self) -> None:
         if self._metrics.was_cut() or self._evaluations.was_cut():  # Recovery from a crash went back.
@@ -186,6 +195,7 @@ class FollowedRun:
                 self.history.add_step(row)
                 self._watch.add_step(row)
                 self._recent_seconds.append(row["seconds"])
+                self._recent_phases.append(row.get("seconds_by_phase", {}))
                 self.last_metrics = row
         if row:
             self.findings = self._watch.findings()

@@ -8,13 +8,12 @@ from mlx.utils import tree_flatten
 
 from engine.checking.outline import Outline
 from engine.device import compute_dtype
+from engine.models.budget import CHUNK_COPIES, LANGUAGE, Budget, Costs, linear_shapes, vision_side
 from engine.settings import Settings
 
 # For each trained number, in float32: a master, two moments, a gradient and its sum, and an update's new copies.
 _BYTES_PER_TRAINED = 32
-# What a backward pass holds for each token, as multiples of the linear layers' widths, and of the vocabulary.
-_KEPT_PER_WIDTH, _KEPT_PER_LOGIT = 2.0, 4.0
-_LANGUAGE = "language_model"
+_KEPT_WITH_CHECKPOINTS = 0.25
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Load:
     prompt_tokens: int
     response_tokens: int
     image_patches: int = 0
+    # Of its longest sequence.
+    length: int = 0
 
 
 def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
@@ -34,32 +35,31 @@ def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
     return size * _count(outline.network)
 
 
+def budget_of(outline: Outline, settings: Settings) -> Budget:
+    weights, size = weight_bytes(outline, settings, trains=True), _float_bytes(outline.config, settings)
+    return Budget(Costs.of(outline.network, outline.config, weights, size, len(outline.chat.vocabulary())), settings)
+
+
 def training_bytes(outline: Outline, settings: Settings, load: Load) -> dict[str, float]:
-    network, lora = outline.network, settings.lora
-    language = network.get(_LANGUAGE, network)
-    of_language = _linear_shapes(*language.layers)
-    others = [module for module in network.values() if isinstance(module, nn.Module) and module is not language]
-    of_vision = _linear_shapes(*others) if lora.vision and language is not network else []
+    network, lora, budget = outline.network, settings.lora, budget_of(outline, settings)
+    language, others = network.get(LANGUAGE, network), vision_side(network) * lora.vision
     if lora.rank:
-        trained = lora.rank * sum(map(sum, of_language * lora.language + of_vision))
+        trained = lora.rank * sum(map(sum, linear_shapes(*language.layers * lora.language, *others)))
     else:
-        trained = _count(language) * lora.language + sum(map(_count, others)) * bool(of_vision)
-    widths = (load.prompt_tokens + load.response_tokens) * sum(map(sum, of_language))
-    widths += load.image_patches * sum(map(sum, of_vision))
+        trained = _count(language) * lora.language + sum(map(_count, others))
+    tokens = load.prompt_tokens + load.response_tokens
+    size = tokens, load.length or tokens, load.image_patches
+    kept = _KEPT_WITH_CHECKPOINTS if budget.needs_checkpointing(*size) else 1
     return {
-        "weights": weight_bytes(outline, settings, trains=True),
+        "weights": budget.costs.weights,
         "optimiser": _BYTES_PER_TRAINED * trained,
-        "activations": _KEPT_PER_WIDTH * widths * _float_bytes(outline.config, settings),
-        "logits": _KEPT_PER_LOGIT * load.response_tokens * len(outline.chat.vocabulary()) * 4,
+        "activations": kept * budget.pass_bytes(*size),
+        "logits": CHUNK_COPIES * min(budget.chunk_tokens, load.response_tokens) * budget.costs.vocabulary * 4,
     }
 
 
 def _count(module: nn.Module) -> int:
     return sum(array.size for array in dict(tree_flatten(module.parameters())).values())
-
-
-def _linear_shapes(*modules: nn.Module) -> list[tuple[int, ...]]:
-    return [each.weight.shape for module in modules for each in module.modules() if isinstance(each, nn.Linear)]
 
 
 def _float_bytes(config: dict[str, Any], settings: Settings) -> float:

@@ -5,13 +5,14 @@ import sys
 from contextlib import closing
 from statistics import fmean, median
 
-from engine.checking.memory import Load, training_bytes, weight_bytes
+from engine.checking.memory import Load, budget_of, training_bytes, weight_bytes
 from engine.checking.outline import Outline, outline_of
 from engine.checking.rows import Measured, measure_rows, spans
 from engine.data.examples import Dataset, load_dataset
 from engine.data.feed import Feed
 from engine.device import memory_limit_bytes
 from engine.errors import explain, rewards_as_input
+from engine.models.budget import Budget
 from engine.models.frozen import naming, settings_for
 from engine.records import Figures, Group, Rollout
 from engine.rewards.scorer import Scorer
@@ -105,7 +106,7 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control
 
 
 def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[Measured], control: Control) -> Figures:
-    parts = training_bytes(outline, settings, _load(settings, rows, dataset.has_images))
+    parts = training_bytes(outline, settings, _load(budget_of(outline, settings), rows, dataset.has_images))
     for key in (key.removeprefix("method.") for key in other_models(settings)):
         with naming(key):
             own = settings_for(settings, key)
@@ -114,18 +115,21 @@ def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[M
     return {"parts": parts, "estimate": sum(parts.values()), "available": memory_limit_bytes()}
 
 
-def _load(settings: Settings, rows: list[Measured], has_images: bool) -> Load:
+def _load(memory: Budget, rows: list[Measured], has_images: bool) -> Load:
     """As if every row were the longest, and every completion reached its limit."""
-    method, data, budget = settings.method, settings.data, settings.train.micro_batch_tokens
+    settings = memory.settings
+    method, data = settings.method, settings.data
     prompt = min(max(len(row.prompt) for row in rows), data.max_prompt_length)
     given = max((len(row.responses) * len(each.reply) for row in rows for each in row.responses), default=0)
     limit, copies = (
         getattr(method, "max_completion_length", 0),
         method.num_generations if isinstance(method, RewardedMethod) else 1,
     )
+    length = prompt + max(limit, min(given, data.max_length))
+    budget = memory.pass_tokens(length)
     written = max(min(given, 2 * data.max_length), min(copies * limit, max(limit, budget - prompt)))
     groups = 1 if has_images else max(1, min(settings.train.batch_size, budget // (prompt + written)))
-    return Load(groups * prompt, groups * written, max(row.image_patches for row in rows))
+    return Load(groups * prompt, groups * written, max(row.image_patches for row in rows), length)
 
 
 if __name__ == "__main__":

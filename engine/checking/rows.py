@@ -8,11 +8,9 @@ from engine.models.chat import Chat
 from engine.models.conversations import Conversation, encode_responses
 from engine.settings import Settings
 from engine.settings.method_bases import WeightedMethod
-from engine.vision.prompts import PromptWithImages
+from engine.vision.prompts import image_patches
 
 _ROWS_MEASURED, _ROWS_WITH_IMAGES_MEASURED = 500, 12
-# The usual patch of a vision tower, in colour.
-_NUMBERS_PER_PATCH = 3 * 16 * 16
 
 
 @dataclass(frozen=True)
@@ -26,11 +24,7 @@ class Measured:
 
     @property
     def image_patches(self) -> int:
-        return (
-            self.prompt.inputs["pixel_values"].size // _NUMBERS_PER_PATCH
-            if isinstance(self.prompt, PromptWithImages)
-            else 0
-        )
+        return image_patches(self.prompt)
 
 
 def measure_rows(chat: Chat, settings: Settings, examples: Examples, indices: list[int]) -> list[Measured]:

@@ -3,16 +3,18 @@
 import mlx.core as mx
 from mlx import nn
 
-from engine.models.shared_prompt import padded, shared_prompt_cache
+from engine.models.shared_prompt import Cache, padded, read_prompts, spread
 
 # Some recurrent layers switch to a kernel with no gradient when they are given a single token.
 LEAST_WIDTH = 2
 
 
-def shared_prompt_logits(network: nn.Module, prompts: list[list[int]], targets_BT: mx.array) -> mx.array:
+def shared_prompt_logits(
+    network: nn.Module, prompts: list[list[int]], targets_BT: mx.array, read: Cache | None = None
+) -> mx.array:
     """(B, T, V), for an equal number of consecutive completions per prompt. Padding holds no meaning."""
     copies = len(targets_BT) // len(prompts)
-    cache = shared_prompt_cache(network, prompts, copies, room=targets_BT.shape[1])
+    cache = spread(read or read_prompts(network, prompts), copies, room=targets_BT.shape[1])
     last_B1 = mx.repeat(mx.array([prompt[-1:] for prompt in prompts]), copies, axis=0)
     logits_BTV: mx.array = network(mx.concatenate([last_B1, targets_BT[:, :-1]], axis=1), cache=cache)
     return logits_BTV
@@ -45,4 +47,6 @@ def token_logprobs(logits_BTV: mx.array, targets_BT: mx.array, temperature: floa
     logits_BTV = logits_BTV.astype(mx.float32)
     logits_BTV = logits_BTV if temperature == 1 else logits_BTV / temperature
     chosen_BT = mx.take_along_axis(logits_BTV, targets_BT[..., None], axis=-1)[..., 0]
-    return chosen_BT - mx.logsumexp(logits_BTV, axis=-1)
+    # Written out, so that the gradient uses these exponentials again. That of `logsumexp` takes its own.
+    largest_BT1 = mx.stop_gradient(logits_BTV.max(axis=-1, keepdims=True))
+    return chosen_BT - largest_BT1[..., 0] - mx.log(mx.exp(logits_BTV - largest_BT1).sum(axis=-1))

@@ -1,8 +1,11 @@
 """The model being trained, and its starting self as the reference."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
@@ -13,12 +16,17 @@ from mlx_lm.tuner.utils import load_adapters
 from engine.blas import INSTALL_HINT
 from engine.device import lacks_fast_blas, prepare_device
 from engine.events import Notice, Progress
+from engine.models.array_trees import floats_in, same_shapes
 from engine.models.bodies import hidden_states
+from engine.models.budget import Budget, Costs
 from engine.models.chat import Chat
+from engine.models.checkpointing import checkpointed
+from engine.models.chunks import Measure, in_chunks
 from engine.models.decoders import Decoder, TextDecoder
 from engine.models.loading import LoadedModel, load_network, load_trainable, load_untrained, model_folder
 from engine.models.logprobs import LEAST_WIDTH, plain_logits, shared_prompt_logits, token_logprobs
-from engine.models.shared_prompt import padded, shared_prompt_cache
+from engine.models.output_head import find_output_head
+from engine.models.shared_prompt import one_row, padded, read_prompts, repadded, spread, unpadded
 from engine.models.sharing_check import why_prompts_cannot_be_shared
 from engine.settings import Settings
 from engine.settings.alignment_methods import Ppo, Reward
@@ -56,29 +64,80 @@ class Policy:
         self.shares_prompts = obstacle is None
         if obstacle:
             control.emit(Notice(f"This model takes the slower plain path, as it cannot share prompts: {obstacle}"))
+        self.output_head = find_output_head(self.network, self._sample_logits)
+        self.budget = Budget(self._costs(), settings)
+        self._given: Any = None
+        # What sampling made of its prompts, by their identity, for as long as the weights stay as they are.
+        self._sampled: dict[int, tuple[list[int], Callable[[], Any]]] = {}
         self.head_name = settings.method.head if trains else None
         if self.head_name:
             self._add_head(self.head_name)
         # An adapter is small enough to keep. Full weights are read again only if a reference is wanted.
-        self._starting_weights = self.weights() if settings.lora.rank else None
+        self._starting_weights = self._adapter_as_it_starts() if settings.lora.rank else None
 
     def configure(self, settings: Settings) -> None:
-        """Take up changed live settings. A text model has none."""
+        """Take up changed live settings."""
+        self.budget = replace(self.budget, settings=settings)
 
     def weights(self) -> Weights:
         """The trainable ones."""
         return dict(tree_flatten(self.network.trainable_parameters()))
 
     def set_weights(self, weights: Weights) -> None:
+        self._sampled = {}
         self.network.update(tree_unflatten(list(weights.items())))
 
     def logits(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
         """(B, T, V), for an equal number of consecutive completions per prompt."""
-        compute = shared_prompt_logits if self.shares_prompts else plain_logits
-        return self.allowed(compute(self.network, prompts, padded(completions, LEAST_WIDTH)))
+        with self.output_head.bypassed():
+            hidden_BTD = self._outputs(prompts, completions)
+        return self.logits_of(hidden_BTD)
+
+    def hidden(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
+        """(N, D): what the logits of each completion's tokens are made from, with no padding between them."""
+        with self.output_head.bypassed():
+            return unpadded(self._outputs(prompts, completions), completions)
+
+    def logits_of(self, hidden: mx.array) -> mx.array:
+        return self.allowed(self.output_head(hidden))
+
+    def per_token(self, prompts: list[list[int]], completions: list[list[int]], measure: Measure) -> list[mx.array]:
+        """Each (B, T), and 0 at padding. `measure` is given the logits of some of the N tokens."""
+        found = in_chunks(
+            lambda hidden, rows: measure(self.logits_of(hidden), rows),
+            self.hidden(prompts, completions),
+            self.budget.chunk_tokens,
+            self.output_head.layer,
+            with_gradient=self.network.training,
+        )
+        return [repadded(each_N, completions, LEAST_WIDTH) for each_N in found]
 
     def logprobs(self, prompts: list[list[int]], completions: list[list[int]], temperature: float) -> mx.array:
-        return token_logprobs(self.logits(prompts, completions), padded(completions, LEAST_WIDTH), temperature)
+        targets_N = mx.array([token for completion in completions for token in completion])
+        return self.per_token(
+            prompts, completions, lambda logits, rows: [token_logprobs(logits, targets_N[rows], temperature)]
+        )[0]
+
+    def read_prompt(self, prompt: list[int]) -> Any:
+        """All that its completions need of it, not yet evaluated. Only where prompts are shared."""
+        return read_prompts(self.network, [prompt])
+
+    def prompt_as_read(self, prompt: list[int]) -> Any:
+        """The same, evaluated. Sampling's pass is used again, unless padding has left it in another shape."""
+        sampled = self._sampled[id(prompt)][1]() if id(prompt) in self._sampled else None
+        if sampled is None or (self.prompts_per_pass != 1 and not same_shapes(sampled, self.read_prompt(prompt))):
+            sampled = self.read_prompt(prompt)
+        mx.eval(floats_in(sampled))
+        return sampled
+
+    @contextmanager
+    def given(self, read: Any) -> Iterator[None]:
+        """Passes over completions of one prompt start from this reading of it, unless that is None."""
+        self._given = read
+        try:
+            yield
+        finally:
+            self._given = None
 
     def logprobs_and_head(
         self, prompts: list[list[int]], completions: list[list[int]], temperature: float
@@ -103,7 +162,10 @@ class Policy:
     ) -> Iterator[Decoder]:
         """Batches that hold `copies` rows of each prompt, in order. Finish one before taking the next."""
         if self.shares_prompts:
-            cache = shared_prompt_cache(self.network, prompts, copies, room)
+            read = read_prompts(self.network, prompts)
+            mx.eval([layer.state for layer in read])
+            self._sampled = {id(each): (each, partial(one_row, read, row)) for row, each in enumerate(prompts)}
+            cache = spread(read, copies, room)
             last_B1 = mx.repeat(mx.array([prompt[-1:] for prompt in prompts]), copies, axis=0)
             yield TextDecoder(self.network, cache, last_B1, can_drop_rows=True)
             return
@@ -113,11 +175,12 @@ class Policy:
             yield TextDecoder(self.network, cache, mx.array([prompt] * copies), can_drop_rows=False)
 
     @contextmanager
-    def differentiable(self) -> Iterator[None]:
+    def differentiable(self, with_checkpoints: bool = False) -> Iterator[None]:
         """Outside training mode, recurrent layers use Metal kernels that have no gradient."""
         self.network.train()
         try:
-            yield
+            with checkpointed(self.network) if with_checkpoints else nullcontext():
+                yield
         finally:
             self.network.eval()
 
@@ -127,12 +190,13 @@ class Policy:
         if self._starting_weights is None:
             network = self._load_trainable().network
             self._starting_weights = dict(tree_flatten(network.trainable_parameters()))
-        current = self.weights()
+        current, sampled = self.weights(), self._sampled
         self.set_weights(self._starting_weights)
         try:
             yield
         finally:
             self.set_weights(current)
+            self._sampled = sampled
 
     def adapter_weights(self) -> Weights:
         return {name: weight for name, weight in self.weights().items() if not is_head(name)}
@@ -146,6 +210,30 @@ class Policy:
         """Of a fixed input, from this policy's network or one like it."""
         logits_1TV: mx.array = network(mx.array([self.sample_tokens]))
         return logits_1TV
+
+    def _outputs(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
+        targets_BT = padded(completions, LEAST_WIDTH)
+        if self.shares_prompts:
+            return shared_prompt_logits(self.network, prompts, targets_BT, self._given)
+        return plain_logits(self.network, prompts, targets_BT)
+
+    def _sample_logits(self) -> mx.array:
+        logits_1TV: mx.array = self.network(mx.array([self.sample_tokens[:LEAST_WIDTH]]))
+        return logits_1TV
+
+    def _costs(self) -> Costs:
+        logits, weights = self._sample_logits(), dict(tree_flatten(self.network.parameters()))
+        weight_bytes = sum(weight.nbytes for weight in weights.values())
+        return Costs.of(self.network, self.config, weight_bytes, logits.dtype.size, logits.shape[-1])
+
+    def _adapter_as_it_starts(self) -> Weights:
+        """A new adapter adds nothing, which needs no copy to say."""
+        weights = self.weights()
+        if self.settings.model.adapter:
+            return weights
+        heads = {name: weight for name, weight in weights.items() if is_head(name)}
+        halves = {name: weight for name, weight in weights.items() if name.endswith(".lora_b")}
+        return heads | {name: mx.broadcast_to(mx.array(0, each.dtype), each.shape) for name, each in halves.items()}
 
     def _load_trainable(self) -> LoadedModel:
         return (load_trainable if self.trains else load_untrained)(self.folder, self.settings)

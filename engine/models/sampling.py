@@ -38,11 +38,22 @@ def decode(
     temperature: float,
     limit: int,
     between_tokens: Callable[[], None],
+    between_prompts: Callable[[], None] | None = None,
 ) -> None:
     """Write `samples`, an equal number in a row for each prompt, up to an end token or `limit` tokens."""
-    waiting = iter(samples)
-    for decoder in policy.decoders(prompts, len(samples) // len(prompts), min(limit, _RESERVED_TOKENS), between_tokens):
-        _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), temperature, limit, between_tokens)
+    waiting, between_prompts = iter(samples), between_prompts or between_tokens
+    most_rows = policy.budget.decoding_rows(max(map(len, prompts)) + limit)
+    for together, copies in _waves(prompts, len(samples) // len(prompts), most_rows):
+        between_prompts()
+        for decoder in policy.decoders(together, copies, min(limit, _RESERVED_TOKENS), between_prompts):
+            _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), temperature, limit, between_tokens)
+
+
+def _waves(prompts: list[list[int]], copies: int, most_rows: int) -> list[tuple[list[list[int]], int]]:
+    """Prompts to decode together, with how many completions of each. A group that is too large is divided."""
+    if at_once := most_rows // copies:
+        return [(prompts[start : start + at_once], copies) for start in range(0, len(prompts), at_once)]
+    return [([prompt], min(most_rows, copies - start)) for prompt in prompts for start in range(0, copies, most_rows)]
 
 
 def _decode_batch(
@@ -53,26 +64,27 @@ def _decode_batch(
     limit: int,
     between_tokens: Callable[[], None],
 ) -> None:
+    """The next token's graph is built while the device works on this one's, and is evaluated only if it is needed."""
     uniforms = mx.array(np.stack([stream(*sample.key).random((limit, 2), np.float32) for sample in batch]))
-    tokens_B = None
-    for position in range(limit):
+    drawn = _draw_compiled(policy.allowed(decoder.first_logits()), temperature, uniforms[:, 0])
+    for position in range(1, limit + 1):
         between_tokens()
-        logits_BV = decoder.first_logits() if tokens_B is None else decoder.next_logits(tokens_B)
-        drawn = draw_tokens(policy.allowed(logits_BV), temperature, uniforms[:, position])
         # Evaluating the cache too keeps its graph, and Metal's count of live buffers, from growing.
-        mx.eval(drawn, [layer.state for layer in decoder.cache])
-        columns: list[Any] = [array.tolist() for array in drawn]
-        for sample, token, logprob, entropy in zip(batch, *columns, strict=True):
+        mx.async_eval(drawn, [layer.state for layer in decoder.cache])
+        writing, written = batch, drawn
+        if position < limit:
+            tokens_B, unfinished = drawn[0], [row for row, sample in enumerate(batch) if sample.finish is None]
+            if decoder.can_drop_rows and len(unfinished) <= (1 - _FINISHED_SHARE_TO_DROP) * len(batch):
+                kept = mx.array(unfinished)
+                decoder.keep(kept)
+                batch, tokens_B, uniforms = [batch[row] for row in unfinished], tokens_B[kept], uniforms[kept]
+            drawn = _draw_compiled(policy.allowed(decoder.next_logits(tokens_B)), temperature, uniforms[:, position])
+        columns: list[Any] = [array.tolist() for array in written]
+        for sample, token, logprob, entropy in zip(writing, *columns, strict=True):
             if sample.finish is None:
                 _append(sample, token, logprob, entropy, policy.chat.end_tokens, limit)
-        unfinished = [row for row, sample in enumerate(batch) if sample.finish is None]
-        if not unfinished:
+        if all(sample.finish for sample in batch):
             return
-        tokens_B = drawn[0]
-        if decoder.can_drop_rows and len(unfinished) <= (1 - _FINISHED_SHARE_TO_DROP) * len(batch):
-            kept = mx.array(unfinished)
-            decoder.keep(kept)
-            batch, tokens_B, uniforms = [batch[row] for row in unfinished], tokens_B[kept], uniforms[kept]
 
 
 def _append(sample: Sample, token: int, logprob: float, entropy: float, end_tokens: set[int], limit: int) -> None:
@@ -100,6 +112,10 @@ def draw_tokens(logits_BV: mx.array, temperature: float, uniforms_B2: mx.array) 
     logprobs_B = mx.take_along_axis(logits_BV, tokens_B[:, None], axis=-1)[:, 0] - mx.log(total_B)
     entropy_B = mx.log(total_B) - mx.where(weights_BV > 0, weights_BV * logits_BV, 0).sum(axis=-1) / total_B
     return tokens_B.astype(mx.int32), logprobs_B, entropy_B
+
+
+# It fuses the passes over the vocabulary. `engine.device` turns compiling off where it does not pay.
+_draw_compiled = mx.compile(draw_tokens)
 
 
 def _draw_in_blocks(weights_BV: mx.array, uniforms_B2: mx.array) -> mx.array:

@@ -1,11 +1,14 @@
 """Runs each prompt once and hands its cache to all of its completions, with or without gradient."""
 
+from itertools import count
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
+
+from engine.models.array_trees import copied
 
 Cache = list[Any]
 
@@ -16,11 +19,45 @@ def padded(rows: list[list[int]], least_width: int = 0) -> mx.array:
     return mx.array([row + [0] * (width - len(row)) for row in rows], dtype=mx.int32)
 
 
+def unpadded(array_BTD: mx.array, rows: list[list[int]]) -> mx.array:
+    """(N, D), with the rows' tokens one after another."""
+    width = array_BTD.shape[1]
+    places_N = mx.array([row * width + column for row, tokens in enumerate(rows) for column in range(len(tokens))])
+    return array_BTD.flatten(0, 1)[places_N]
+
+
+def repadded(array_N: mx.array, rows: list[list[int]], least_width: int = 0) -> mx.array:
+    """(B, T), with 0 where a row has ended."""
+    places = count(1)
+    places_BT = padded([[next(places) for _ in tokens] for tokens in rows], least_width)
+    return mx.pad(array_N, (1, 0))[places_BT]
+
+
+def one_row(cache: Cache, row: int) -> Cache:
+    cache = copied(cache)
+    for layer in cache:
+        layer.filter(mx.array([row]))
+    return cache
+
+
 def shared_prompt_cache(network: nn.Module, prompts: list[list[int]], copies: int, room: int) -> Cache:
-    """A batch cache of `copies` rows per prompt, holding all but each prompt's last token.
+    return spread(read_prompts(network, prompts), copies, room)
+
+
+def spread(cache: Cache, copies: int, room: int) -> Cache:
+    """A cache of `copies` rows for each of this one's, which reserves space for `room` more tokens at a time."""
+    cache = copied(cache)
+    repeat_rows(cache, copies)
+    for layer in cache:
+        layer.step = room
+    return cache
+
+
+def read_prompts(network: nn.Module, prompts: list[list[int]]) -> Cache:
+    """A batch cache that holds all but each prompt's last token.
 
     That token is the first input of every completion, so the prompt's own logits are never asked for, and
-    lazy evaluation never computes them. `room` is how many more tokens to reserve space for.
+    lazy evaluation never computes them.
     """
     prefixes = [prompt[:-1] for prompt in prompts]
     lengths = [len(prefix) for prefix in prefixes]
@@ -28,7 +65,7 @@ def shared_prompt_cache(network: nn.Module, prompts: list[list[int]], copies: in
     cache = [layer[0].merge(layer) for layer in layers]
     for layer in cache:
         # mlx-lm would reserve 256 tokens at a time, and the backward pass would carry all of it.
-        layer.step = max(lengths) + room
+        layer.step = 1
     if max(lengths):
         # mlx-lm's caches take a single token for decoding, where padding is not allowed.
         inputs = padded(prefixes, least_width=2)
@@ -37,7 +74,6 @@ def shared_prompt_cache(network: nn.Module, prompts: list[list[int]], copies: in
         network(inputs, cache=cache)
         for layer in cache:
             layer.finalize()
-    repeat_rows(cache, copies)
     return cache
 
 

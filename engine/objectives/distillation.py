@@ -40,8 +40,14 @@ def gkd_loss(
     student_BTV, teacher_BTV = (
         tempered_logprobs(logits, method.temperature) for logits in (student_logits_BTV, teacher_logits_BTV)
     )
-    divergence_BT = mx.where(weights_BT > 0, divergence(method.beta, student_BTV, teacher_BTV), 0)
-    return GkdLoss((divergence_BT * weights_BT).sum() / max(step_tokens, 1), divergence_BT, student_BTV, teacher_BTV)
+    divergence_BT = divergence(method.beta, student_BTV, teacher_BTV)
+    return GkdLoss(*weighted_divergence(divergence_BT, weights_BT, step_tokens), student_BTV, teacher_BTV)
+
+
+def weighted_divergence(divergence_BT: mx.array, weights_BT: mx.array, step_tokens: int) -> tuple[mx.array, mx.array]:
+    """The loss, and the divergence of the tokens that have a weight."""
+    divergence_BT = mx.where(weights_BT > 0, divergence_BT, 0)
+    return (divergence_BT * weights_BT).sum() / max(step_tokens, 1), divergence_BT
 
 
 def _kl(first_BTV: mx.array, second_BTV: mx.array) -> mx.array:

@@ -115,7 +115,9 @@ def scores(function: Callable[..., Any], request: Request) -> Iterator[list[floa
         return
     completions = request["completions"]
     if not takes_batch(function):
-        for completion, answer in zip(completions, request["answers"], strict=True):
+        places = request.get("places", range(len(completions)))
+        for place, completion, answer in zip(places, completions, request["answers"], strict=True):
+            seed(request["seed"] + place)  # They may come in any order, and a few at a time.
             yield [as_score(awaited(function(completion, answer)), completion)]
         return
     result = awaited(function(**batch_arguments(function, request)))

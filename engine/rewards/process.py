@@ -41,6 +41,7 @@ class RewardProcess:
         # Of the last request: all that it printed, and that of each call if there was one for each completion.
         self.printed, self.printed_by_call = "", list[str]()
         self._positions: list[int | None] = []
+        self._takes_one: dict[str, bool] = {}
         program = Path(__file__).with_name("child.py")
         try:
             # A fresh interpreter, as forking after Metal has started is unsafe; and a session of its own,
@@ -62,6 +63,13 @@ class RewardProcess:
     def load(self, reward: RewardSettings, control: Control) -> None:
         """Import the file, and check that the function is there with a known signature."""
         self._call(reward, {"seed": 0}, max(reward.timeout, _LEAST_SECONDS_TO_LOAD), control)
+        self._takes_one[reward.callee] = self._positions != [None]
+
+    def takes_one(self, reward: RewardSettings, control: Control) -> bool:
+        """Whether the function takes one completion at a time."""
+        if reward.callee not in self._takes_one:
+            self.load(reward, control)
+        return self._takes_one[reward.callee]
 
     def score(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
         return self._call(reward, request, reward.timeout, control)

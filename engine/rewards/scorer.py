@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from engine.errors import RewardError
 from engine.objectives.advantages import group_advantages
@@ -16,6 +17,9 @@ from engine.rewards.process import RewardProcess
 from engine.settings import CurriculumSettings, GroupMethod, RewardSettings, Settings
 from engine.settings.method_bases import REWARD_MODEL
 from engine.trainer import Control
+
+# By a reward's name, and then by a completion's place in its step: the score, and what was printed meanwhile.
+Known = dict[str, dict[int, tuple[float | None, str]]]
 
 
 class Scorer:
@@ -38,20 +42,24 @@ class Scorer:
                 with blaming(reward):
                     self._process(reward, reward.file, control).load(reward, control)
 
-    def score(self, groups: list[Group], control: Control) -> list[Group]:
+    def score(self, groups: list[Group], control: Control, known: Known | None = None) -> list[Group]:
         """Copies of the groups, with each reward's score, the weighted total and the advantage."""
         names, method = self._settings.reward_names, self._settings.method
         by_reward, of_step = [], {}
         of_rollouts: list[dict[str, str]] = [{} for group in groups for _ in group.rollouts]
         for reward in self._settings.rewards:
-            with blaming(reward):
-                by_reward.append(self._scores(reward, groups, control))
-            if (process := self._processes.get(reward.file or "")) and process.printed:
-                if len(process.printed_by_call) != len(of_rollouts):
-                    of_step[reward.name] = process.printed
-                    continue
-                for printed, text in zip(of_rollouts, process.printed_by_call, strict=True):
-                    printed |= {reward.name: text} if text else {}
+            if early := (known or {}).get(reward.name):
+                by_reward.append([early[place][0] for place in range(len(of_rollouts))])
+                texts = [early[place][1] for place in range(len(of_rollouts))]
+            else:
+                with blaming(reward):
+                    by_reward.append(self._scores(reward, groups, control))
+                process = self._processes.get(reward.file or "")
+                texts = process.printed_by_call if process else []
+                if process and process.printed and len(texts) != len(of_rollouts):
+                    of_step[reward.name], texts = process.printed, []
+            for printed, text in zip(of_rollouts, texts, strict=False):
+                printed |= {reward.name: text} if text else {}
         if self._settings.reward_model:
             # The trainer has put that score in already, so stored groups can be rescored with no model.
             by_reward.append([rollout.rewards.get(REWARD_MODEL) for group in groups for rollout in group.rollouts])
@@ -69,6 +77,30 @@ class Scorer:
             ]
             scored.append(replace(group, rollouts=rollouts, printed={} if scored else of_step))
         return scored
+
+    def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
+        """Those in files that are called for each completion by itself."""
+        found = []
+        for reward in self._settings.rewards:
+            with blaming(reward):
+                if reward.file and self._process(reward, reward.file, control).takes_one(reward, control):
+                    found.append(reward)
+        return found
+
+    def score_some(
+        self,
+        reward: RewardSettings,
+        step: int,
+        places: list[int],
+        completions: list[str],
+        answers: list[Any],
+        control: Control,
+    ) -> list[tuple[float | None, str]]:
+        """As `score` would score the completions at those places, with what was printed for each."""
+        request = {"seed": self._seed(step, 0), "places": places, "completions": completions, "answers": answers}
+        with blaming(reward):
+            process = self._process(reward, reward.file or "", control)
+            return list(zip(process.score(reward, request, control), process.printed_by_call, strict=True))
 
     def success(self, rollout: Rollout) -> float | None:
         """The success reward's score, scaled to 0..1."""

@@ -147,6 +147,19 @@ class TrainSettings(Table):
         "Tokens in one backward pass. Lower it to save memory.",
         ge=1,
     )
+    memory_budget_mb: int | None = setting(
+        None,
+        "Memory budget",
+        "内存预算",
+        "Megabytes for one pass or decoding batch, beyond the weights. Unset, it follows from the device.",
+        ge=1,
+    )
+    gradient_checkpointing: bool | None = setting(
+        None,
+        "Gradient checkpointing",
+        "梯度检查点",
+        "Run each block again in the backward pass, to save memory. Unset, only where a pass is too large.",
+    )
     image_cache_mb: int = setting(
         1024, "Image cache", "图像缓存", "Megabytes of a frozen vision tower's features to keep for later steps.", ge=0
     )

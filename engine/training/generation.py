@@ -1,6 +1,7 @@
 """The sampling half of a step: from examples to groups of written completions."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from PIL import Image
@@ -15,6 +16,7 @@ from engine.models.policy import Policy
 from engine.models.sampling import Sample, decode
 from engine.randomness import Key
 from engine.records import Group, Rollout
+from engine.rewards.early import Finished
 from engine.trainer import Control
 
 # Turning tokens into text for the screen after every token would slow a fast device.
@@ -57,28 +59,55 @@ def generate(
     temperature: float,
     limit: int,
     streamed: bool,
+    on_finished: Callable[[list[Finished]], None] | None = None,
 ) -> Generation:
-    by_task = [[Sample((*task.key, index)) for index in range(copies)] for task in tasks]
-    samples = [sample for group in by_task for sample in group]
+    """Each rank writes its own tasks' completions, and is given the others'."""
     image_names = [show_images(task.images, control) if streamed else [] for task in tasks]
-    # An image is slow to read, and can be on screen meanwhile.
-    next_update = time.monotonic() + (0 if any(image_names) else _SECONDS_BETWEEN_UPDATES)
+    own = control.ranks.own(list(range(len(tasks))))
+    by_task = {number: [Sample((*tasks[number].key, index)) for index in range(copies)] for number in own}
+    samples = [sample for group in by_task.values() for sample in group]
+    unreported = {number * copies + index: each for number in own for index, each in enumerate(by_task[number])}
+    next_update, is_decoding = time.monotonic() + _SECONDS_BETWEEN_UPDATES, False
 
     def groups() -> list[Group]:
-        parts = zip(tasks, by_task, image_names, strict=True)
-        return [_group(policy, step, number, *each) for number, each in enumerate(parts)]
+        return [_group(policy, step, each, tasks[each], by_task[each], image_names[each]) for each in own]
 
-    def between_tokens() -> None:
-        nonlocal next_update
-        if streamed and time.monotonic() >= next_update:
-            control.emit(Progress("sampling", max(len(sample.token_ids) for sample in samples), limit))
-            control.emit(GroupsUpdated(groups()))
-            next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+    def report_finished() -> None:
+        finished = []
+        for place in [place for place, sample in unreported.items() if on_finished and sample.finish]:
+            task, sample = tasks[place // copies], unreported.pop(place)
+            finished.append(Finished(place, policy.chat.decode(task.prompt, sample.token_ids), task.example.answer))
+        if on_finished and finished:
+            on_finished(finished)
+
+    def between_prompts() -> None:
+        nonlocal is_decoding
+        is_decoding = False
+        if streamed:
+            control.emit(Progress("prompt"))
         control.poll()
 
-    decode(policy, [task.prompt.token_ids for task in tasks], samples, temperature, limit, between_tokens)
-    tokens = sum(len(sample.token_ids) for sample in samples)
-    return Generation(groups(), sum(sample.summed_entropy for sample in samples) / tokens)
+    def between_tokens() -> None:
+        nonlocal next_update, is_decoding
+        report_finished()
+        is_due = time.monotonic() >= next_update
+        if streamed and (is_due or not is_decoding):
+            control.emit(Progress("sampling", max(len(sample.token_ids) for sample in samples), limit))
+        if streamed and is_due:
+            control.emit(GroupsUpdated(groups()))
+            next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+        is_decoding = True
+        control.poll()
+
+    if any(image_names):  # An image is slow to read, and can be on screen meanwhile.
+        control.emit(GroupsUpdated(groups()))
+    if own:
+        prompts = [tasks[number].prompt.token_ids for number in own]
+        decode(policy, prompts, samples, temperature, limit, between_tokens, between_prompts)
+    report_finished()
+    written = control.ranks.gather_groups(groups())
+    tokens = sum(len(rollout.token_ids) for group in written for rollout in group.rollouts)
+    return Generation(written, control.ranks.sum(sum(sample.summed_entropy for sample in samples)) / tokens)
 
 
 def sampled_weights(chat: Chat, rollout: Rollout, modifiers: list[str]) -> list[float]:

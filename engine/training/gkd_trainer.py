@@ -9,8 +9,9 @@ import numpy as np
 from engine.data.examples import Examples
 from engine.errors import InputError
 from engine.events import Progress
+from engine.models.chunks import after
 from engine.models.frozen import load_frozen
-from engine.objectives.distillation import gkd_loss
+from engine.objectives.distillation import divergence, tempered_logprobs, weighted_divergence
 from engine.randomness import Key, stream
 from engine.records import Figures, Group, Rollout, finite
 from engine.settings import Settings
@@ -48,7 +49,7 @@ class GkdTrainer(ResponseTrainer):
         step = self._steps_done + 1
         if stream(self._settings.seed, "own samples", step).random() >= self._method.lmbda:
             return super()._draw_rows(control)
-        control.emit(Progress("sampling"))
+        control.emit(Progress("prompt"))
         tasks, skipped = self._draw(partial(prepare_task, self.policy), control)
         return self._sample(tasks, step, self._method.temperature, control, streamed=True), skipped
 
@@ -68,9 +69,10 @@ class GkdTrainer(ResponseTrainer):
         return [row for row in rows if not row.task] + sampled
 
     def _sample(self, tasks: list[Task], step: int, temperature: float, control: Control, streamed: bool) -> list[Row]:
-        method = self._method
-        options = {"step": step, "copies": 1, "limit": method.max_completion_length}
-        written = generate(self.policy, tasks, control, temperature=temperature, streamed=streamed, **options)
+        method, limit = self._method, self._method.max_completion_length
+        written = generate(
+            self.policy, tasks, control, step=step, copies=1, temperature=temperature, limit=limit, streamed=streamed
+        )
         rows = []
         for task, group in zip(tasks, written.groups, strict=True):
             rollout = replace(group.rollouts[0], details={"source": "student"})
@@ -82,15 +84,20 @@ class GkdTrainer(ResponseTrainer):
         method, tokens = self._method, sum(row.targets[0].trained_tokens for row in rows)
 
         def measure(batch: Batch) -> Measured:
-            teacher_BTV = self._teacher.logits(batch.prompts, batch.completions)
-            mx.eval(teacher_BTV)  # Its activations are then gone before the student's are made.
-            student_BTV = self.policy.logits(batch.prompts, batch.completions)
+            teacher_ND = self._teacher.hidden(batch.prompts, batch.completions)
+            mx.eval(teacher_ND)  # Its activations are then gone before the student's are made.
+
+            def compare(student_NV: mx.array, rows: slice) -> list[mx.array]:
+                teacher_NV = self._teacher.logits_of(after(teacher_ND[rows], [mx.stop_gradient(student_NV)]))
+                both = [tempered_logprobs(logits, method.temperature) for logits in (student_NV, teacher_NV)]
+                likeliest = [part for each in both for part in (each.argmax(axis=-1), each.max(axis=-1).exp())]
+                return [divergence(method.beta, *both), *map(mx.stop_gradient, likeliest)]
+
+            divergence_BT, *likeliest = self.policy.per_token(batch.prompts, batch.completions, compare)
             weights_BT = batch.per_token([target.weights for target in batch.rollouts])
-            loss, divergence_BT, *logprobs = gkd_loss(method, student_BTV, teacher_BTV, weights_BT, tokens)
-            found = {"divergence": divergence_BT}
-            for model, logprobs_BTV in zip(_MODELS, logprobs, strict=True):
-                found |= {model: logprobs_BTV.argmax(axis=-1), f"{model}_probability": logprobs_BTV.max(axis=-1).exp()}
-            return loss, found
+            loss, divergence_BT = weighted_divergence(divergence_BT, weights_BT, tokens)
+            names = [name for model in _MODELS for name in (model, f"{model}_probability")]
+            return loss, {"divergence": divergence_BT, **dict(zip(names, likeliest, strict=True))}
 
         return measure
 

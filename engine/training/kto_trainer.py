@@ -54,9 +54,10 @@ class KtoTrainer(ResponseTrainer):
             for row, other in zip(rows, rows[-1:] + rows[:-1], strict=True)
             if other is not row
         ]
-        batches = self._pack(mismatched)
+        batches = self._pack(control.ranks.own(mismatched))
         ours, theirs = (without_gradient(model.logprobs, batches, control) for model in (self.policy, self._reference))
-        return reference_point([float(delta) for key in ours for delta in ours[key].sum_B - theirs[key].sum_B])
+        deltas = [float(delta) for key in ours for delta in ours[key].sum_B - theirs[key].sum_B]
+        return reference_point([delta for of_rank in control.ranks.exchange(deltas) for delta in of_rank])
 
     def _figures(self, groups: list[Group]) -> Figures:
         return label_figures(groups)

@@ -1,11 +1,14 @@
 """Divides a step into backward passes. The plan follows from the settings, never from free memory."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Generic, Protocol, TypeVar
 
 import mlx.core as mx
 
 from engine.models.logprobs import LEAST_WIDTH
+from engine.models.policy import Policy
 
 
 class HasTokens(Protocol):
@@ -18,10 +21,24 @@ Written = TypeVar("Written", bound=HasTokens)
 
 @dataclass
 class MicroBatch(Generic[Written]):
-    """Prompts, each with the same number of consecutive rollouts."""
+    """Prompts, each with the same number of consecutive rollouts.
+
+    The pieces of a divided group follow one another, and share one reading of its prompt.
+    """
 
     prompts: list[list[int]] = field(default_factory=list)
     rollouts: list[Written] = field(default_factory=list)
+    is_piece: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """With padding. A piece's prompt has a pass of its own."""
+        of_prompts = 0 if self.is_piece else len(self.prompts) * max(map(len, self.prompts))
+        return of_prompts + len(self.rollouts) * _longest(self.rollouts)
+
+    @property
+    def length(self) -> int:
+        return max(map(len, self.prompts)) + _longest(self.rollouts)
 
     @property
     def completions(self) -> list[list[int]]:
@@ -34,6 +51,40 @@ class MicroBatch(Generic[Written]):
 
     def mask(self) -> mx.array:
         return self.per_token([[1.0] * len(completion) for completion in self.completions])
+
+
+def plan_passes(
+    policy: Policy, groups: list[tuple[list[int], list[Written]]], divisible: bool = True
+) -> list[MicroBatch[Written]]:
+    """Within the policy's budget."""
+    whole, pieces = [], []
+    lengths = [len(prompt) + _longest(rollouts) for prompt, rollouts in groups]
+    budget = policy.budget.pass_tokens(max(lengths, default=0))
+    for prompt, rollouts in groups:
+        if divisible and policy.shares_prompts and len(prompt) > 1 and MicroBatch([prompt], rollouts).tokens > budget:
+            # The prompt's own pass cannot be made smaller, so the others need be no smaller than it.
+            size = budget if policy.budget.needs_checkpointing(len(prompt), len(prompt)) else max(budget, len(prompt))
+            pieces += [MicroBatch([prompt], piece, is_piece=True) for piece in _by_length(rollouts, size)]
+        else:
+            whole.append((prompt, rollouts))
+    return plan_micro_batches(whole, budget, policy.prompts_per_pass, divisible) + pieces
+
+
+def by_divided_prompt(batches: Sequence[MicroBatch[Written]]) -> Iterator[tuple[list[int] | None, list[int]]]:
+    """The batches' places, in runs: the pieces of one group with its prompt, and others with None."""
+    for _, run in groupby(range(len(batches)), lambda at: batches[at].is_piece and id(batches[at].prompts[0])):
+        first, *others = run
+        yield batches[first].prompts[0] if batches[first].is_piece else None, [first, *others]
+
+
+def _by_length(rollouts: list[Written], budget: int) -> list[list[Written]]:
+    pieces: list[list[Written]] = []
+    for rollout in sorted(rollouts, key=lambda rollout: -len(rollout.token_ids)):
+        if pieces and (len(pieces[-1]) + 1) * _longest(pieces[-1]) <= budget:
+            pieces[-1].append(rollout)
+        else:
+            pieces.append([rollout])
+    return pieces
 
 
 def plan_micro_batches(
@@ -54,7 +105,7 @@ def plan_micro_batches(
         last = batches[-1] if batches else MicroBatch()
         joined = MicroBatch([*last.prompts, prompt], last.rollouts + rollouts)
         is_even = len(joined.rollouts) == len(joined.prompts) * len(rollouts)
-        if batches and is_even and len(last.prompts) != most_prompts and _padded_tokens(joined) <= budget:
+        if batches and is_even and len(last.prompts) != most_prompts and joined.tokens <= budget:
             batches[-1] = joined
         else:
             batches.append(MicroBatch([prompt], rollouts))
@@ -63,7 +114,3 @@ def plan_micro_batches(
 
 def _longest(rollouts: list[Written]) -> int:
     return max(len(rollout.token_ids) for rollout in rollouts)
-
-
-def _padded_tokens(batch: MicroBatch[Written]) -> int:
-    return len(batch.prompts) * max(map(len, batch.prompts)) + len(batch.rollouts) * _longest(batch.rollouts)

@@ -1,6 +1,7 @@
 """AdamW with gradient clipping and a learning-rate schedule."""
 
 import math
+from collections.abc import Callable
 
 import mlx.core as mx
 from mlx.optimizers import AdamW
@@ -20,6 +21,7 @@ class Optimizer:
         self._master = {name: weight.astype(mx.float32) for name, weight in policy.weights().items()}
         self._adam = AdamW(learning_rate=0.0, bias_correction=True)
         self._adam.init(self._master)
+        self._apply = self._compiled()
         # The root mean square of what the last update did to the weights.
         self.last_change = 0.0
 
@@ -31,9 +33,10 @@ class Optimizer:
         if 0 < train.max_grad_norm < norm:
             gradients = {name: gradient * (train.max_grad_norm / norm) for name, gradient in gradients.items()}
         self._adam.learning_rate = learning_rate(train, step)
-        self._adam.weight_decay = train.weight_decay
+        if self._adam.weight_decay != train.weight_decay:  # A compiled function keeps the numbers it was traced with.
+            self._adam.weight_decay, self._apply = train.weight_decay, self._compiled()
         before = self._master
-        self._adopt(self._adam.apply_gradients(gradients, before))
+        self._adopt(self._apply(gradients, before))
         moved = mx.stack([(self._master[name] - weight).square().sum() for name, weight in before.items()]).sum()
         self.last_change = math.sqrt(float(moved) / sum(weight.size for weight in before.values()))
         return norm
@@ -58,6 +61,10 @@ class Optimizer:
         for name in self._master:
             self._adam.state[name] = {"m": arrays[f"m/{name}"], "v": arrays[f"v/{name}"]}
         self._adopt({name: arrays[f"weights/{name}"] for name in self._master})
+
+    def _compiled(self) -> Callable[[Weights, Weights], Weights]:
+        adam = self._adam
+        return mx.compile(lambda *arrays: adam.apply_gradients(*arrays), inputs=adam.state, outputs=adam.state)
 
     def _adopt(self, master: Weights) -> None:
         self._master = master

@@ -13,7 +13,7 @@ from engine.settings.alignment_methods import Ppo
 from engine.trainer import Control
 from engine.training.generation import Task, sampled_weights
 from engine.training.gradients import Measured, accumulate, descend
-from engine.training.micro_batches import MicroBatch, plan_micro_batches
+from engine.training.micro_batches import MicroBatch, plan_passes
 from engine.training.reference import Reference
 from engine.training.rewarded_trainer import RewardedTrainer
 
@@ -46,11 +46,12 @@ class PpoTrainer(RewardedTrainer):
         by_group = [[self._trajectory(rollout) for rollout in group.rollouts] for group in groups]
         trajectories = [each for group in by_group for each in group]
         prompts = (task.prompt.token_ids for task in tasks)
-        batches = plan_micro_batches(list(zip(prompts, by_group, strict=True)), self._settings.train.micro_batch_tokens)
+        batches = plan_passes(self.policy, control.ranks.own(list(zip(prompts, by_group, strict=True))))
         for index, batch in enumerate(batches):
             control.emit(Progress("reference", index, len(batches)))
             control.poll()
             self._estimate_advantages(batch)
+        _share_estimates(by_group, control)
         for each, advantages in zip(trajectories, whitened([each.advantages for each in trajectories]), strict=True):
             each.advantages = advantages
         groups = [
@@ -110,8 +111,9 @@ class PpoTrainer(RewardedTrainer):
 
         figures: Figures = {"updates": 0, "clipped_fraction": 0.0}
         for epoch in range(method.num_ppo_epochs):
-            total = accumulate(self.policy, batches, measure, control)
-            sums = {name: sum(float(found[name]) for found in total.found) for name in total.found[0]}
+            total = accumulate(self.policy, batches, measure, control, batches)
+            names = ("policy_loss", "value_loss", "clipped")
+            sums = {name: control.ranks.sum(sum(float(found[name]) for found in total.found)) for name in names}
             made = descend(
                 self._optimizer, total.loss, total.by_weight, self._settings.train, self._steps_done + 1, control
             )
@@ -122,6 +124,20 @@ class PpoTrainer(RewardedTrainer):
             figures["updates"] += 1
             figures["clipped_fraction"] += sums["clipped"] / (max(tokens, 1) * method.num_ppo_epochs)
         return figures
+
+
+def _share_estimates(by_group: list[list[Trajectory]], control: Control) -> None:
+    """Each rank has made those of its own groups, and advantages are whitened over all."""
+    if control.ranks.size == 1:
+        return
+    names = ("logprobs", "values", "returns", "advantages")
+    own = [
+        [[each.kl, *(getattr(each, name).tolist() for name in names)] for each in group]
+        for group in control.ranks.own(by_group)
+    ]
+    for group, estimates in zip(by_group, control.ranks.gather(own), strict=True):
+        for each, (kl, *arrays) in zip(group, estimates, strict=True):
+            vars(each).update(zip(names, map(np.array, arrays), strict=True), kl=kl)
 
 
 def _described(rollout: Rollout, trajectory: Trajectory) -> Rollout:

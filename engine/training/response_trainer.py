@@ -19,7 +19,7 @@ from engine.trainer import Control
 from engine.training.generation import show_images, spell_out
 from engine.training.gradients import Arrays, Measured, accumulate, descend
 from engine.training.language_trainer import LanguageTrainer
-from engine.training.micro_batches import MicroBatch, plan_micro_batches
+from engine.training.micro_batches import MicroBatch, plan_passes
 from engine.training.responses import Row, Target, prepare_row
 
 Batch = MicroBatch[Target]
@@ -46,10 +46,11 @@ class ResponseTrainer(LanguageTrainer):
         for row, group in zip(rows, groups, strict=True):
             spell_out(self.policy.chat, group, row.conversations[0].context if row.conversations else row.prompt)
         control.emit(GroupsUpdated(copy.deepcopy(groups)))  # Their figures are yet to be written in.
-        batches = self._plan(rows)
-        total = accumulate(self.policy, batches, self._objective(rows, batches, control), control)
+        batches = self._plan(control.ranks.own(rows))
+        total = accumulate(self.policy, batches, self._objective(rows, batches, control), control, batches)
         for batch, found in zip(batches, total.found, strict=True):
             self._record(batch, found)
+        groups = control.ranks.gather_groups(control.ranks.own(groups))
         made = descend(self._optimizer, total.loss, total.by_weight, self._settings.train, step, control)
         length = fmean(len(rollout.token_ids) for group in groups for rollout in group.rollouts)
         metrics = made | {"updates": int(made["grad_norm"] is not None), **self._figures(groups), "length": length}
@@ -63,7 +64,7 @@ class ResponseTrainer(LanguageTrainer):
         while rows := list(islice(waiting, _ROWS_EVALUATED_AT_ONCE)):
             control.emit(Progress("evaluating", len(groups), len(held_out.indices)))
             rows = self._for_evaluation(rows, control)
-            batches = self._plan(rows)
+            batches = self._plan(control.ranks.own(rows))
             objective = self._objective(rows, batches, _Unreported(control))
             for batch in batches:
                 control.poll()
@@ -71,11 +72,13 @@ class ResponseTrainer(LanguageTrainer):
                 mx.eval(loss, found)
                 summed_loss += float(loss) * len(rows)
                 self._record(batch, found)
-            groups += [row.as_group(self._steps_done, 0, []) for row in rows]
+            groups += control.ranks.gather_groups(
+                [row.as_group(self._steps_done, 0, []) for row in control.ranks.own(rows)]
+            )
         if not groups:
             return None
         counts = {"rows": len(groups), "skipped_rows": len(held_out.indices) - len(groups)}
-        return {"loss": finite(summed_loss / len(groups)), **self._figures(groups), **counts}
+        return {"loss": finite(control.ranks.sum(summed_loss) / len(groups)), **self._figures(groups), **counts}
 
     def _draw_rows(self, control: Control) -> tuple[list[Row], int]:
         return self._draw(self._prepare, control)
@@ -91,8 +94,7 @@ class ResponseTrainer(LanguageTrainer):
         return self._pack([(row.prompt, row.targets) for row in rows])
 
     def _pack(self, groups: list[tuple[list[int], list[Target]]]) -> list[Batch]:
-        budget = self._settings.train.micro_batch_tokens
-        return plan_micro_batches(groups, budget, self.policy.prompts_per_pass, divisible=False)
+        return plan_passes(self.policy, groups, divisible=False)
 
     def _record(self, batch: Batch, found: Arrays) -> None:
         """`logprobs` has a value per token. `reward`, and any other array, has one per response."""
@@ -127,7 +129,7 @@ class _Unreported(Control):
     """Keeps a step's phases off the screen during an evaluation."""
 
     def __init__(self, control: Control) -> None:
-        self._control = control
+        self._control, self.ranks = control, control.ranks
 
     def poll(self) -> None:
         self._control.poll()

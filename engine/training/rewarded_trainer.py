@@ -1,6 +1,7 @@
 """What the group methods and PPO have in common: they sample completions, and score them."""
 
 from abc import abstractmethod
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,7 +11,8 @@ from engine.errors import InputError, rewards_as_input
 from engine.events import GroupsUpdated, Progress
 from engine.models.reward_model import RewardModel
 from engine.records import Figures, Group, StepResult
-from engine.rewards.scorer import Scorer
+from engine.rewards.early import EarlyScoring
+from engine.rewards.scorer import Known, Scorer
 from engine.settings import Settings
 from engine.settings.method_bases import REWARD_MODEL, RewardedMethod
 from engine.trainer import Control
@@ -35,23 +37,25 @@ class RewardedTrainer(LanguageTrainer):
 
     def step(self, control: Control) -> StepResult:
         method = self._sampling
-        control.emit(Progress("sampling"))
+        control.emit(Progress("prompt"))
         tasks, skipped = self._draw(partial(prepare_task, self.policy), control)
-        written = generate(
-            self.policy,
-            tasks,
-            control,
-            step=self._steps_done + 1,
-            copies=method.num_generations,
-            temperature=method.temperature,
-            limit=method.max_completion_length,
-            streamed=True,
-        )
-        for task, group in zip(tasks, written.groups, strict=True):
-            spell_out(self.policy.chat, group, task.prompt.token_ids)
-        control.emit(GroupsUpdated(written.groups))
-        control.emit(Progress("scoring"))
-        groups = self._score(self._dataset.train.examples, tasks, written.groups, control)
+        with closing(EarlyScoring(self._scorer, self._steps_done + 1, control)) as early:
+            written = generate(
+                self.policy,
+                tasks,
+                control,
+                step=self._steps_done + 1,
+                copies=method.num_generations,
+                temperature=method.temperature,
+                limit=method.max_completion_length,
+                streamed=True,
+                on_finished=early.add if early.rewards else None,
+            )
+            for task, group in zip(tasks, written.groups, strict=True):
+                spell_out(self.policy.chat, group, task.prompt.token_ids)
+            control.emit(GroupsUpdated(written.groups))
+            control.emit(Progress("scoring"))
+            groups = self._score(self._dataset.train.examples, tasks, written.groups, control, early.results())
         control.emit(GroupsUpdated(groups))
         metrics, groups = self._learn(tasks, groups, control)
         metrics |= rollout_figures(groups) | spread_figures(groups) | {"entropy": written.entropy}
@@ -97,9 +101,18 @@ class RewardedTrainer(LanguageTrainer):
         self._scorer.close()
         super().close()
 
-    def _score(self, examples: Examples, tasks: list[Task], groups: list[Group], control: Control) -> list[Group]:
+    def _score(
+        self, examples: Examples, tasks: list[Task], groups: list[Group], control: Control, known: Known | None = None
+    ) -> list[Group]:
+        """On the first rank alone: a reward may look at the whole step, and may be costly or not repeat itself."""
+        if control.ranks.rank:
+            return control.ranks.gather_groups([])
+        judged = self._judged(examples, tasks, groups, control)
+        return control.ranks.gather_groups(self._scorer.score(judged, control, known))
+
+    def _judged(self, examples: Examples, tasks: list[Task], groups: list[Group], control: Control) -> list[Group]:
         if self._reward_model is None:
-            return self._scorer.score(groups, control)
+            return groups
         judged = []
         for task, group in zip(tasks, groups, strict=True):
             control.poll()
@@ -110,14 +123,15 @@ class RewardedTrainer(LanguageTrainer):
             )
             pairs = zip(group.rollouts, scores, strict=True)
             judged.append(replace(group, rollouts=[replace(each, rewards={REWARD_MODEL: s}) for each, s in pairs]))
-        return self._scorer.score(judged, control)
+        return judged
 
     def _success(self, group: Group) -> float | None:
         return self._scorer.mean_success(group)
 
     def _before_loading(self, control: Control) -> None:
         with rewards_as_input():
-            self._scorer.load(control)
+            if not control.ranks.rank:
+                self._scorer.load(control)
 
     def _load_other_models(self, control: Control) -> None:
         self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None

@@ -12,7 +12,7 @@ from engine.settings import GroupMethod, Settings
 from engine.trainer import Control
 from engine.training.generation import sampled_weights
 from engine.training.gradients import Measured, accumulate, descend
-from engine.training.micro_batches import MicroBatch, plan_micro_batches
+from engine.training.micro_batches import MicroBatch, by_divided_prompt, plan_passes
 from engine.training.optimizer import Optimizer
 
 
@@ -48,23 +48,20 @@ def learn(
     def plan(teaching: bool) -> list[Pass]:
         chosen = [
             (prompt, group.rollouts)
-            for prompt, group in zip(prompts, groups, strict=True)
+            for prompt, group in control.ranks.own(list(zip(prompts, groups, strict=True)))
             if _teaches(group, method) == teaching
         ]
-        return list(map(Pass, plan_micro_batches(chosen, settings.train.micro_batch_tokens, policy.prompts_per_pass)))
+        return list(map(Pass, plan_passes(policy, chosen)))
 
     passes = plan(teaching=True)
-    measured = passes + plan(teaching=False) if method.beta or method.track_kl else []
-    for index, each in enumerate(measured):
-        control.emit(Progress("reference", index, len(measured)))
-        control.poll()
-        with policy.as_reference():
-            each.reference_BT = policy.logprobs(each.batch.prompts, each.batch.completions, method.temperature)
-            mx.eval(each.reference_BT)
+    has_kl = bool(method.beta or method.track_kl)
+    measured = passes + plan(teaching=False) if has_kl else []
+    if measured:
+        _add_reference(policy, measured, method.temperature, control)
 
     figures: Figures = {"loss": 0.0, "grad_norm": 0.0, "weight_change": 0.0, "updates": 0}
     clipped_tokens = 0
-    for iteration in range(method.num_iterations if passes else 0):
+    for iteration in range(method.num_iterations if any(_teaches(group, method) for group in groups) else 0):
         gradient = accumulate_gradient(policy, method, passes, size, control)
         made = descend(optimizer, gradient.loss, gradient.by_weight, settings.train, step, control)
         if iteration == 0:
@@ -73,10 +70,10 @@ def learn(
             break
         figures["updates"] += 1
         clipped_tokens += gradient.clipped_tokens
-    kl = sum(map(_summed_kl, measured)) / sum(map(len, weights))
+    kl = control.ranks.sum(sum(map(_summed_kl, measured))) / sum(map(len, weights))
     return figures | {
-        "kl": finite(kl) if measured else None,
-        "clipped_fraction": clipped_tokens / (size.tokens * method.num_iterations),
+        "kl": finite(kl) if has_kl else None,
+        "clipped_fraction": control.ranks.sum(clipped_tokens) / (size.tokens * method.num_iterations),
     }
 
 
@@ -96,10 +93,21 @@ def accumulate_gradient(
         result = group_loss(method, logprobs_BT, old_BT, each.reference_BT, advantages_B, weights_BT, size)
         return result.loss, {"clipped": result.clipped_BT.sum(), "old": old_BT}
 
-    total = accumulate(policy, passes, measure, control)
+    total = accumulate(policy, passes, measure, control, [each.batch for each in passes])
     for each, found in zip(passes, total.found, strict=True):
         each.old_BT = found["old"]
     return Gradient(total.loss, sum(int(found["clipped"]) for found in total.found), total.by_weight)
+
+
+def _add_reference(policy: Policy, passes: list[Pass], temperature: float, control: Control) -> None:
+    with policy.as_reference():
+        for prompt, places in by_divided_prompt([each.batch for each in passes]):
+            control.emit(Progress("reference", places[0], len(passes)))
+            with policy.given(policy.prompt_as_read(prompt) if prompt else None):
+                for each in (passes[place] for place in places):
+                    control.poll()
+                    each.reference_BT = policy.logprobs(each.batch.prompts, each.batch.completions, temperature)
+                    mx.eval(each.reference_BT)
 
 
 def _teaches(group: Group, method: GroupMethod) -> bool:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
 from mlx import nn
 from mlx_vlm.trainer.peft.utils import apply_lora_layers
 
+from engine.models.array_trees import copied
 from engine.models.decoders import Decoder
 from engine.models.loading import LoadedModel
 from engine.models.logprobs import LEAST_WIDTH
@@ -19,7 +22,7 @@ from engine.vision.features import FeatureCache, embed
 from engine.vision.loading import adapter_weights, load_network, load_trainable, load_untrained
 from engine.vision.plain_path import PlainDecoder, plain_logits
 from engine.vision.prompts import Features, PromptBeginning, PromptWithImages
-from engine.vision.shared_prompt import SharedDecoder, prefill, run_language_model, shared_logits
+from engine.vision.shared_prompt import Prefill, SharedDecoder, logits_after, prefill, run_language_model, shared_logits
 from engine.vision.sharing_check import Trial
 
 # Finite, so that no sum over the vocabulary meets a NaN.
@@ -34,10 +37,25 @@ class VisionPolicy(Policy):
     _is_reference = False
 
     def configure(self, settings: Settings) -> None:
+        super().configure(settings)
+        self._limit_cache(settings)
+
+    def read_prompt(self, prompt: list[int]) -> Prefill:
+        with self.output_head.bypassed():
+            return prefill(self.network, prompt, self._features(prompt))
+
+    def _limit_cache(self, settings: Settings) -> None:
         self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
 
-    def logits(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
+    def _sample_logits(self) -> mx.array:
+        tokens = self.sample_tokens[:LEAST_WIDTH]
+        logits_1TV: mx.array = run_language_model(self.network, tokens, embed(self.network, tokens)).logits
+        return logits_1TV
+
+    def _outputs(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
         compute, targets_BT = shared_logits if self.shares_prompts else plain_logits, padded(completions, LEAST_WIDTH)
+        if self._given:
+            return logits_after(self.network, self._given, targets_BT)
         rows = []
         for prompt, own_BT in zip(prompts, mx.split(targets_BT, len(prompts)), strict=True):
             whole = prompt.whole if isinstance(prompt, PromptBeginning) else prompt
@@ -45,7 +63,7 @@ class VisionPolicy(Policy):
             written_BT = mx.pad(own_BT[:, reach:], [(0, 0), (0, max(0, reach + LEAST_WIDTH - own_BT.shape[1]))])
             logits_BTV = compute(self.network, whole, self._features(whole), written_BT, reach)
             rows.append(logits_BTV[:, : own_BT.shape[1]])
-        return self.allowed(mx.concatenate(rows))
+        return mx.concatenate(rows)
 
     def beginning(self, prompt: list[int], length: int) -> list[int]:
         if not isinstance(prompt, PromptWithImages):
@@ -58,14 +76,15 @@ class VisionPolicy(Policy):
     def decoders(
         self, prompts: list[list[int]], copies: int, room: int, between_prompts: Callable[[], None]
     ) -> Iterator[Decoder]:
-        runs = []
+        runs, self._sampled = [], {}
         for prompt in prompts:
             between_prompts()
-            features = self._features(prompt)
             if self.shares_prompts:
-                runs.append(prefill(self.network, prompt, features))
-                mx.eval(runs[-1].logits_1TV, [layer.state for layer in runs[-1].cache])
+                read = self.prompt_as_read(prompt)
+                self._sampled[id(prompt)] = prompt, partial(copied, read)
+                runs.append(replace(copied(read), logits_1TV=self.output_head(read.logits_1TV)))
             else:
+                features = self._features(prompt)
                 yield from (PlainDecoder(self.network, prompt, features, room) for _ in range(copies))
         if runs:
             decoder = SharedDecoder(self.network, runs, copies, room)
@@ -114,7 +133,7 @@ class VisionPolicy(Policy):
         )
         self._features_change = lora.vision or (words_train and not words_can_be_replaced)
         self.feature_cache = FeatureCache(self.network, words_train and not self._features_change)
-        self.configure(self.settings)
+        self._limit_cache(self.settings)
         return trial.why_prompts_cannot_be_shared()
 
     def _features(self, prompt: list[int]) -> Features:

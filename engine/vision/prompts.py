@@ -5,6 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
+# The usual patch of a vision tower, in colour.
+_NUMBERS_PER_PATCH = 3 * 16 * 16
+
 
 @dataclass(frozen=True)
 class Features:
@@ -55,6 +58,12 @@ class PromptBeginning(list[int]):
     def __init__(self, whole: PromptWithImages, length: int) -> None:
         super().__init__(whole[:length])
         self.whole = whole
+
+
+def image_patches(prompt: list[int]) -> int:
+    """About how many a tower cuts its images into."""
+    whole = prompt.whole if isinstance(prompt, PromptBeginning) else prompt
+    return int(whole.inputs["pixel_values"].size) // _NUMBERS_PER_PATCH if isinstance(whole, PromptWithImages) else 0
 
 
 def followed_by(prompt: list[int], tokens: list[int]) -> list[int]:

@@ -12,7 +12,7 @@ from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.models.decoders import Decoder
 from engine.models.logprobs import LEAST_WIDTH
-from engine.models.shared_prompt import Cache, repeat_rows
+from engine.models.shared_prompt import Cache, repeat_rows, spread
 from engine.vision.features import remembered, remind
 from engine.vision.prompts import Features, PromptWithImages
 
@@ -59,11 +59,14 @@ def shared_logits(
     network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array, reach: int = 0
 ) -> mx.array:
     """(B, reach + T, V): the logits of the prompt's last `reach` tokens, and of each target."""
-    (copies, width), run = targets_BT.shape, prefill(network, prompt, features, reach=reach)
-    repeat_rows(run.cache, copies)
+    return logits_after(network, prefill(network, prompt, features, reach=reach), targets_BT)
+
+
+def logits_after(network: nn.Module, run: Prefill, targets_BT: mx.array) -> mx.array:
+    copies, width = targets_BT.shape
     inputs_BT = targets_BT[:, : max(width - 1, LEAST_WIDTH)]
     starts_B = None if run.next_position is None else mx.full(copies, run.next_position)
-    later_BTV = _continue(network, inputs_BT, run.cache, starts_B, run.position_axes)[:, : width - 1]
+    later_BTV = _continue(network, inputs_BT, spread(run.cache, copies, 1), starts_B, run.position_axes)[:, : width - 1]
     return mx.concatenate([mx.repeat(run.logits_1TV, copies, axis=0), later_BTV], axis=1)
 
 

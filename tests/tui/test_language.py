@@ -11,6 +11,7 @@ from engine.settings.methods import ALL_METHODS
 from sessions import check_wording, diagnoses, rescoring
 from sessions.comparison import HELD_OUT, TRAINING, USAGE
 from sessions.session import RunState
+from sessions.stopwatch import PHASES
 from tests.builders import bare_settings
 from tests.tui.driving import screen_text, using
 from tui import help as help_screen
@@ -45,7 +46,7 @@ def all_english():
         *(text for command in help_screen.COMMANDS.values() for text in command),
         *help_screen._SECTIONS,
         *Draft(bare_settings()).sections(),
-        *(*RunState, *STEP_PHASES, *contents.STANDINGS),
+        *(*RunState, *STEP_PHASES, *PHASES.values(), *contents.STANDINGS),
         *(layout.title for layout in LAYOUTS.values()),
         *LOSS_TERMS.values(),
         *(sentence for sentences in diagnoses.SENTENCES.values() for sentence in sentences),

@@ -9,6 +9,7 @@ import typer
 from engine.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes, load_settings
+from engine.trainer import Build, build_trainer
 from presets import find_toml
 from sessions.attaching import Attachment, attach
 from sessions.editing import check_edit, check_not_varied, reopen
@@ -25,6 +26,7 @@ from sessions.wording import printable
 from sessions.writer import Writer
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
 from tiller.headless import sweep_headless, train_headless
+from tiller.launched import on_first_rank
 from tiller.printing import Printer
 
 _SECONDS_TO_START_LISTENING = 2.0
@@ -40,14 +42,15 @@ def run(
     language: Language = None,
 ) -> None:
     """Start a session, or a sweep of them, from a preset or a TOML file."""
-    toml = find_toml(source)
-    settings = load_settings(toml, parse_assignments(assignments or []))
-    made = create_run(settings, folder or unused_folder(toml.stem))
-    try:
-        _train(made, headless, language, is_new=True)
-    except InputError:
-        discard_unstarted_run(made)
-        raise
+    with on_first_rank() as build:
+        toml = find_toml(source)
+        settings = load_settings(toml, parse_assignments(assignments or []))
+        made = create_run(settings, folder or unused_folder(toml.stem))
+        try:
+            _train(made, headless, language, build, is_new=True)
+        except InputError:
+            discard_unstarted_run(made)
+            raise
 
 
 def resume(
@@ -64,30 +67,22 @@ def resume(
     ] = False,
 ) -> None:
     """Continue a session or a sweep exactly where it stopped, or attach to it if it is still going."""
-    found, printer = find_run(name), Printer(sys.stdout)
-    changes, sessions = anchor_changes(parse_assignments(assignments or []), found.folder), sessions_of(found)
-    edits = [
-        _restoring(session, version) | (changed_originals(session).edit if reload_rewards else Edit()) | Edit(changes)
-        for session in sessions
-    ]
-    if isinstance(found, Sweep):
-        check_not_varied(found, changes)
-        for session, edit in zip(sessions, edits, strict=True):  # So that it applies to all of them, or to none.
-            if edit:
-                check_edit(session, edit, printer)
-    for session, edit in zip(sessions, edits, strict=True):
-        if attachment := attach(session, _SECONDS_TO_START_LISTENING):
-            summary = _edit_live(attachment, edit, accept_changes)
-        else:
-            summary = _edit_stored(session, edit, accept_changes, printer)
-        if summary:
-            printer.say(f"{session.name}: " * (session is not found) + summary)
-    if all(session.status().state is RunState.FINISHED for session in sessions):
-        step = max((session.steps_done for session in sessions), default=0)
-        printer.say(f"{found.name} is finished at step {step}. To go on, raise train.steps with --set.")
-        return
-    remember(found)
-    _train(found, headless, language)
+    with on_first_rank() as build:
+        found = find_run(name)
+        changes = anchor_changes(parse_assignments(assignments or []), found.folder)
+        edits = [
+            _restoring(each, version) | (changed_originals(each).edit if reload_rewards else Edit()) | Edit(changes)
+            for each in sessions_of(found)
+        ]
+        if isinstance(found, Sweep):
+            check_not_varied(found, changes)
+        _apply(found, edits, accept_changes)
+        if all(session.status().state is RunState.FINISHED for session in sessions_of(found)):
+            step = max((session.steps_done for session in sessions_of(found)), default=0)
+            Printer().say(f"{found.name} is finished at step {step}. To go on, raise train.steps with --set.")
+            return
+        remember(found)
+        _train(found, headless, language, build)
 
 
 def open_session(name: Run, language: Language = None) -> None:
@@ -131,6 +126,20 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
         print(printable(farewell))
 
 
+def _apply(found: Session | Sweep, edits: list[Edit], accept_changes: bool) -> None:
+    pairs, printer = list(zip(sessions_of(found), edits, strict=True)), Printer(sys.stdout)
+    for session, edit in pairs:
+        if edit and isinstance(found, Sweep):  # So that it applies to all of them, or to none.
+            check_edit(session, edit, printer)
+    for session, edit in pairs:
+        if attachment := attach(session, _SECONDS_TO_START_LISTENING):
+            summary = _edit_live(attachment, edit, accept_changes)
+        else:
+            summary = _edit_stored(session, edit, accept_changes, printer)
+        if summary:
+            printer.say(f"{session.name}: " * (session is not found) + summary)
+
+
 def _edit_stored(session: Session, edit: Edit, accept_changes: bool, printer: Printer) -> str:
     with Writer(session) as writer:
         checked = reopen(writer, edit, printer)
@@ -152,13 +161,13 @@ def _restoring(session: Session, version: int | None) -> Edit:
     return Edit() if version is None else find_version(session, version).restoring()
 
 
-def _train(found: Session | Sweep, headless: bool, language: str | None, is_new: bool = False) -> None:
-    if not headless and _has_terminal():
+def _train(found: Session | Sweep, headless: bool, language: str | None, build: Build, is_new: bool = False) -> None:
+    if not headless and build is build_trainer and _has_terminal():
         show_app(found, train=True, is_new=is_new, language=language)
     elif isinstance(found, Sweep):
-        sweep_headless(found)
+        sweep_headless(found, build)
     else:
-        train_headless(found)
+        train_headless(found, build=build)
 
 
 def _has_terminal() -> bool:

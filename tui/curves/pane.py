@@ -132,6 +132,13 @@ class CurvesPane(Grid, can_focus=True):
             say("│ edit") if edits else "",
             f"{say('c next')} ({self._first % len(keys) + 1}/{len(keys)})" if self._visible < len(keys) else "",
         ]
-        titles = say("Curves"), " · ".join(filter(None, hints))
+        titles = say("Curves") + _time_shares(run), " · ".join(filter(None, hints))
         if (self.border_title, self.border_subtitle or "") != titles:
             self.border_title, self.border_subtitle = titles
+
+
+def _time_shares(run: FollowedRun | None) -> str:
+    phases = run.seconds_by_phase if run else {}
+    total, longest_first = sum(phases.values()), sorted(phases, key=phases.__getitem__, reverse=True)
+    shares = [f"{say(name)} {phases[name] / total:.0%}" for name in longest_first if phases[name] >= total / 200]
+    return f" · {say('time')}: {', '.join(shares)}" if shares else ""

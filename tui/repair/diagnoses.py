@@ -29,7 +29,9 @@ class DiagnosesPage(Page[None]):
             for step, finding in reversed(begun)
             if finding.name not in now
         ]
-        return Text("\n\n").join([*(now.values() or [Text(say("Nothing looks wrong now."))]), *earlier])
+        phases = [f"{say(name)} {seconds:.2f} s" for name, seconds in self._run.seconds_by_phase.items()]
+        timing = [Text(f"{say('time')}: {', '.join(phases)}", "dim")] if phases else []
+        return Text("\n\n").join([*(now.values() or [Text(say("Nothing looks wrong now."))]), *earlier, *timing])
 
 
 def _described(finding: Finding, lead: str, style: str) -> Text:

@@ -1,0 +1,49 @@
+"""Tiller's side: a whole session, with its logs, checkpoints and reward process."""
+
+from pathlib import Path
+
+from benchmarks.speed import works
+from benchmarks.speed.measuring import Trial, measure
+from engine.settings import Settings
+from engine.settings.loading import validate
+from sessions.messages import StepFinished
+from sessions.runner import Runner
+from sessions.writer import create_session
+
+NAME = "mlx-tiller"
+
+
+def settings_of(trial: Trial) -> Settings:
+    work, samples = trial.work, trial.work.method == "grpo"
+    sampling = {"num_generations": work.generations, "max_completion_length": work.completion_tokens}
+    reward = {"name": "constant" if work.ties else "by_place", "file": str(Path(works.__file__).resolve())}
+    return validate(
+        {
+            "model": {"name": work.model, "dtype": trial.dtype},
+            "lora": {"rank": works.RANK, "alpha": works.RANK, "vision": work.vision_lora},
+            "data": {"source": str(trial.rows), "holdout": 0, "image_splitting": False},
+            "method": {"name": work.method}
+            | (sampling | {"beta": 0.0, "temperature": works.TEMPERATURE} if samples else {}),
+            "train": {"steps": trial.steps, "batch_size": 1, "learning_rate": works.LEARNING_RATE, "eval_every": 0},
+            "rewards": [reward] if samples else [],
+        }
+    )
+
+
+def run_tiller(trial: Trial) -> None:
+    session = create_session(settings_of(trial), trial.rows.with_name("run"))
+    runner, ended = Runner(session, attended=False), False
+    runner.start()
+    while not ended:
+        ended = runner.wait(0.01)
+        for event in runner.events.collect():
+            if isinstance(event, StepFinished):
+                groups = session.groups(event.metrics["step"])
+                trial.step_done(sum(len(rollout.token_ids) for group in groups for rollout in group.rollouts))
+                trial.phases.append(event.metrics.get("seconds_by_phase", {}))
+    if runner.error:
+        raise runner.error
+
+
+if __name__ == "__main__":
+    measure({NAME: run_tiller})

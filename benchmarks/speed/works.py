@@ -1,0 +1,102 @@
+"""The steps that are timed, and their rows. A peer's environment imports this, so it needs no library."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+RANK, LEARNING_RATE, TEMPERATURE = 16, 1e-6, 1.0
+
+_SYSTEM = "Work through the problem step by step."
+# Every digit is a token of its own, so all rows have 119 tokens.
+_STORY = (
+    "A farm sends {} crates of apples to the market every morning, and {} crates of pears every evening. "
+    "Each crate of apples weighs 12 kilograms, and each crate of pears weighs 9 kilograms. "
+    "The lorry that carries them holds 750 kilograms at most, and it may not be loaded with both kinds of fruit. "
+)
+_QUESTION = "How many trips does the lorry make in one week if the market is closed on Sundays?"
+_CHOSEN = (
+    "The apples weigh 12 times {} kilograms a day, and the pears 9 times {} kilograms. Divide each by 750 and round "
+    "up to find the trips of one day. Add the two, and multiply the sum by the 6 days on which the market is open."
+)
+_REJECTED = "The lorry makes one trip for the {} crates of apples and one for the {} crates of pears, so 14 in a week."
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    method: str
+    peers: tuple[str, ...] = ()
+    # How many times faster than each peer Tiller aims to be.
+    target: float = 1.0
+    generations: int = 8
+    completion_tokens: int = 32
+    has_images: bool = False
+    vision_lora: bool = False
+    story_repeats: int = 1
+    # What a real run often has, and Tiller does less work for.
+    ties: bool = False
+    one_row: bool = False
+
+    @property
+    def model(self) -> str:
+        return VISION_MODEL if self.has_images else TEXT_MODEL
+
+
+def _vision(title: str, target: float, generations: int, **options: Any) -> Work:
+    peers = ("mlx-vlm",) if target else ()
+    return Work(title, "grpo", peers, target, generations, completion_tokens=24, has_images=True, **options)
+
+
+WORKS = {
+    "text": Work("GRPO, 8 × 32 tokens", "grpo", ("mlx-lm-lora",), 3),
+    "vision": _vision("GRPO, an image, 4 × 24 tokens", 5, 4),
+    "vision-8": _vision("The same, 8 × 24 tokens", 8, 8),
+    "vision-lora": _vision("The same, 4 × 24 tokens, vision LoRA", 3, 4, vision_lora=True),
+    "dpo": Work("DPO", "dpo", ("mlx-lm-lora",)),
+    "sft": Work("SFT", "sft", ("mlx-lm-lora", "mlx-lm")),
+    "ties": Work("`text`, when the rewards tie", "grpo", ties=True),
+    "repeats": _vision("`vision`, when the image was seen before", 0, 4, one_row=True),
+    "group": Work("`text`, 10 times the group", "grpo", generations=80),
+    "prompt": Work("`text`, 10 times the prompt", "grpo", story_repeats=15),
+    "completion": Work("`text`, 10 times the completion limit", "grpo", completion_tokens=320),
+}
+
+
+def by_place(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    """Never ties, even where the completions are the same."""
+    return [float(place) for place in range(len(completions))]
+
+
+def constant(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    return [1.0] * len(completions)
+
+
+def write_rows(work: Work, count: int, folder: Path) -> Path:
+    numbers = range(1 if work.one_row else count)
+    rows = _image_rows(numbers, folder) if work.has_images else [_text_row(work, number) for number in numbers]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "rows.jsonl"
+
+
+def _text_row(work: Work, number: int) -> dict[str, Any]:
+    crates = 100 + 7 * number % 900, 100 + 13 * number % 900
+    prompt, chosen = _STORY.format(*crates) * work.story_repeats + _QUESTION, _CHOSEN.format(*crates)
+    if work.method == "sft":
+        turns = {"system": _SYSTEM, "user": prompt, "assistant": chosen}
+        return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+    given = {"chosen": chosen, "rejected": _REJECTED.format(*crates)} if work.method == "dpo" else {"answer": ""}
+    return {"system": _SYSTEM, "prompt": prompt, **given}
+
+
+def _image_rows(numbers: range, folder: Path) -> list[dict[str, Any]]:
+    from engine.data import formulas
+
+    # The last of the buckets, which take turns, has the longest formulas.
+    rows = formulas.splits()["train"]
+    rows = [row for row in rows if row["bucket"] == rows[-1]["bucket"]]
+    for number in numbers:
+        rows[number]["image"].load().save(folder / f"{number}.png")
+    prompt = "Write the LaTeX representation for this image."
+    return [{"image": str(folder / f"{n}.png"), "prompt": prompt, "answer": rows[n]["text"]} for n in numbers]

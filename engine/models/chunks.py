@@ -1,0 +1,76 @@
+"""Figures that need a token's whole row of logits, worked out a few tokens at a time.
+
+Axis letters: N tokens, D hidden size, V vocabulary. Neither pass ever holds N × V.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+# From some tokens' hidden states, and which of the N they are. Only the first figure has a gradient.
+Measure = Callable[[mx.array, slice], list[mx.array]]
+
+
+def in_chunks(
+    measure: Measure, hidden_ND: mx.array, size: int, layer: nn.Module, with_gradient: bool
+) -> list[mx.array]:
+    """`layer` holds whatever weights `measure` uses."""
+    chunks = [slice(start, start + size) for start in range(0, len(hidden_ND), size)]
+    if len(chunks) == 1:
+        return measure(hidden_ND, chunks[0])
+    if not with_gradient:
+        return _one_by_one(measure, hidden_ND, chunks)
+    if layer.trainable_parameters():
+        return _recomputed(measure, hidden_ND, chunks, layer)
+
+    def with_slope(hidden: mx.array, rows: slice) -> list[mx.array]:
+        (_, figures), slope = mx.value_and_grad(lambda each: ((found := measure(each, rows))[0].sum(), found))(hidden)
+        return [slope, *figures]
+
+    # A token's figure depends on its own state alone, so its slope can be had while its logits are at hand.
+    still_ND = mx.stop_gradient(hidden_ND)
+    slope_ND, first_N, *others = map(mx.stop_gradient, _one_by_one(with_slope, still_ND, chunks))
+    return [first_N + ((hidden_ND - still_ND).astype(mx.float32) * slope_ND).sum(axis=-1), *others]
+
+
+def _one_by_one(measure: Measure, hidden_ND: mx.array, chunks: list[slice]) -> list[mx.array]:
+    found: list[list[mx.array]] = []
+    for rows in chunks:
+        found.append(measure(after(hidden_ND[rows], found[-1] if found else []), rows))
+    return [mx.concatenate(list(parts)) for parts in zip(*found, strict=True)]
+
+
+def _recomputed(measure: Measure, hidden_ND: mx.array, chunks: list[slice], layer: nn.Module) -> list[mx.array]:
+    """The layer's gradient needs each token's share of the loss, so the logits are made again once that is known."""
+    found = [mx.stop_gradient(each) for each in _one_by_one(measure, mx.stop_gradient(hidden_ND), chunks)]
+
+    def weighted(weights: dict[str, Any], hidden: mx.array, shares: mx.array, rows: slice) -> mx.array:
+        usual = layer.trainable_parameters()
+        layer.update(weights)
+        try:
+            return (measure(hidden, rows)[0] * shares).sum()
+        finally:
+            layer.update(usual)
+
+    def backward(primals: Any, shares_N: mx.array, _: mx.array) -> tuple[Any, ...]:
+        weights, whole_ND, first_N = primals
+        summed: dict[str, mx.array] = {}
+        slopes: list[mx.array] = []
+        for rows in chunks:
+            hidden = after(whole_ND[rows], [shares_N, *slopes[-1:], *summed.values()])
+            of_weights, slope = mx.grad(weighted, argnums=(0, 1))(weights, hidden, shares_N[rows], rows)
+            summed = {name: each + summed[name] if summed else each for name, each in of_weights.items()}
+            slopes.append(slope)
+        return summed, mx.concatenate(slopes), mx.zeros_like(first_N)
+
+    linked: Any = mx.custom_function(lambda weights, hidden, first: first)
+    linked.vjp(backward)
+    return [linked(layer.trainable_parameters(), hidden_ND, found[0]), *found[1:]]
+
+
+def after(array: mx.array, earlier: list[mx.array]) -> mx.array:
+    """Left to itself, MLX would begin every chunk before it finished one."""
+    waiting: mx.array = mx.depends(array, earlier) if earlier else array
+    return waiting

@@ -1,0 +1,60 @@
+"""Scores each completion as it ends, while the others are still being written.
+
+Only functions of one completion can begin early. Those that take a whole step at once wait for it.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from engine.events import Event
+from engine.rewards.scorer import Known, Scorer
+from engine.trainer import Control, Interrupted
+
+_POLL_SECONDS = 0.05
+
+
+class Finished(NamedTuple):
+    # Among all of its step's completions.
+    place: int
+    completion: str
+    answer: Any
+
+
+class EarlyScoring(Control):
+    """It is the control of its own thread, where only a step that is given up can cut in."""
+
+    def __init__(self, scorer: Scorer, step: int, control: Control) -> None:
+        self._scorer, self._step, self._control = scorer, step, control
+        # With several ranks, the first sees the others' completions only at the end.
+        self.rewards = scorer.rewards_of_one_completion(control) if control.ranks.size == 1 else []
+        self._known: Known = {reward.name: {} for reward in self.rewards}
+        self._thread, self._jobs = ThreadPoolExecutor(1), list[Future[None]]()
+        self._is_closed = False
+
+    def add(self, finished: list[Finished]) -> None:
+        self._jobs.append(self._thread.submit(self._score, finished))
+
+    def results(self) -> Known:
+        for job in self._jobs:
+            while wait([job], _POLL_SECONDS).not_done:
+                self._control.poll()
+            job.result()
+        return self._known
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._thread.shutdown(cancel_futures=True)
+
+    def emit(self, event: Event) -> None:
+        self._control.emit(event)
+
+    def poll(self) -> None:
+        if self._is_closed:
+            raise Interrupted
+
+    def _score(self, finished: list[Finished]) -> None:
+        places, completions, answers = map(list, zip(*finished, strict=True))
+        for reward in self.rewards:
+            self.poll()
+            scored = self._scorer.score_some(reward, self._step, places, completions, answers, self)
+            self._known[reward.name] |= zip(places, scored, strict=True)
