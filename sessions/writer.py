@@ -76,7 +76,13 @@ class Writer:
 
     def recover(self) -> list[str]:
         """Go back to the last whole checkpoint, and say what that took."""
-        return recover(self.session)
+        session = self.session
+        was_finished, notes = session.status().state is RunState.FINISHED, recover(session)
+        train = session.settings.train
+        lacks_evaluation = train.eval_every and session.evaluations.last_step() not in (None, train.steps)
+        if was_finished and session.steps_done == train.steps and lacks_evaluation:
+            self.record_status("stopped", train.steps, Status(RunState.READY, "its last evaluation was lost"))
+        return notes
 
     def drop_after(self, step: int) -> None:
         for log in self.session.step_logs:

@@ -29,6 +29,9 @@ class _Tap:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._body, name)
 
+    def __getitem__(self, name: str) -> Any:
+        return self._body[name]
+
 
 @contextmanager
 def hidden_states(network: nn.Module) -> Iterator[list[mx.array]]:

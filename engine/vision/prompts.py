@@ -5,6 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from engine.models.array_trees import floats_in
+
 # The usual patch of a vision tower, in colour.
 _NUMBERS_PER_PATCH = 3 * 16 * 16
 
@@ -63,7 +65,8 @@ class PromptBeginning(list[int]):
 def image_patches(prompt: list[int]) -> int:
     """About how many a tower cuts its images into."""
     whole = prompt.whole if isinstance(prompt, PromptBeginning) else prompt
-    return int(whole.inputs["pixel_values"].size) // _NUMBERS_PER_PATCH if isinstance(whole, PromptWithImages) else 0
+    pixels = floats_in(whole.inputs.get("pixel_values")) if isinstance(whole, PromptWithImages) else []
+    return sum(each.size for each in pixels) // _NUMBERS_PER_PATCH
 
 
 def followed_by(prompt: list[int], tokens: list[int]) -> list[int]:

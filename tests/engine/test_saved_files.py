@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import random
+import re
 import struct
 import tracemalloc
 import zlib
@@ -48,7 +49,7 @@ def as_json(rows, chance):
     lines = chance.choice(["\n", "\r\n", "\n\n"]).join(json.dumps(row, **options) for row in rows)
     wholes = [json.dumps(whole, indent=2, **options) for whole in (rows, {"version": [1], "data": rows, "n": 10})]
     text = chance.choice([lines, *wholes])
-    return text.replace('"1.50"', "1.50").replace('"1e3"', "1e3") if chance.random() < 0.5 else text
+    return re.sub(r': "(1\.50|1e3)"', r": \1", text) if chance.random() < 0.5 else text
 
 
 def load(path, method=None):

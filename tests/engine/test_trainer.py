@@ -97,7 +97,7 @@ def test_skipping_ties_and_splitting_batches_change_no_gradient(build, monkeypat
         trainer.step(Control())
         return flat({name: array for name, array in trainer.state().arrays.items() if name.startswith("m/")})
 
-    skipping, split = first_moments({}), first_moments({"train.micro_batch_tokens": 30})
+    skipping, split = first_moments({}), first_moments({"train.micro_batch_tokens": 15})
     monkeypatch.setattr(update, "_teaches", lambda *_: True)
     whole = first_moments({})
     assert (differentiated[0], differentiated[-1]) == (8, 12)

@@ -8,7 +8,6 @@ import resource
 import shutil
 import subprocess
 
-import mlx.core as mx
 import pytest
 
 from benchmarks import kills
@@ -97,7 +96,8 @@ def full_disk(*_):
 
 
 def too_large(*_):
-    mx.eval(mx.zeros((1 << 24, 1 << 24)) + mx.arange(1 << 24))
+    """As Metal refuses. MLX's CPU back end crashes instead, which the kills cover."""
+    raise RuntimeError("[metal::malloc] Attempting to allocate 4398046511104 bytes")
 
 
 @pytest.mark.parametrize(

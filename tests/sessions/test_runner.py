@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from engine.errors import InputError
 from engine.events import GroupsUpdated, Notice
 from engine.records import Question
 from engine.training import generation
@@ -11,6 +12,7 @@ from sessions.messages import Answered, Checkpoint, EditAnswered, Mailbox, Pause
 from sessions.revisions import Edit
 from sessions.runner import Runner
 from sessions.session import RunState
+from sessions.writer import Writer
 from tests.builders import VOWELS, new_session, wait_until
 
 DOUBLED = Edit({"rewards.vowels.weight": 2.0, "method.temperature": 0.5})
@@ -152,7 +154,10 @@ def test_a_finished_run_can_be_extended(start):
 def test_only_one_process_writes_a_session(start, tiller):
     session, _ = start(Pause())
     reach(session, RunState.PAUSED, 2)
-    assert "in use" in tiller("resume", session.folder, status=2).stderr
+    with pytest.raises(InputError, match="in use"), Writer(session):
+        pass
+    assert "Attached" in tiller("resume", session.folder).stdout
+    assert [entry["event"] for entry in session.entries].count("started") == 1
 
 
 def test_uncollected_progress_does_not_pile_up():

@@ -23,7 +23,7 @@ from tests import builders, vision_builders
 from tests.builders import bare_settings, project_settings, write_model
 from tests.vision_builders import write_vision_model, writing
 
-COMPLETIONS = [[5, 6, 7, 8, 9, 2], [2], [20, 21, 2], [7, 7]]
+COMPLETIONS = [[25, 26, 27, 28, 29, 2], [2], [20, 21, 2], [27, 27]]
 TEMPERATURE = 0.7
 TEXT = {name: (name, {}) for name in builders.ARCHITECTURES} | {
     "4-bit": ("llama", {}),
@@ -48,7 +48,7 @@ def flat(gradient):
 
 
 def shares(completion):
-    return np.linspace(-1, completion[0] / 4, len(completion)).tolist()
+    return np.linspace(-1, completion[0] / 16, len(completion)).tolist()
 
 
 def check_against(policy, prompts, plain_row):
@@ -100,7 +100,7 @@ def test_a_vision_models_gradient(tmp_path, architecture):
     assert policy.output_head.path
 
     def plain_row(prompt, completion):
-        logits = plain_logits(policy.network, prompt, embed(policy.network, prompt), mx.array([[*completion, 5]]))
+        logits = plain_logits(policy.network, prompt, embed(policy.network, prompt), mx.array([[*completion, 25]]))
         return policy.allowed(logits)[0, :-1]
 
     check_against(policy, [policy.chat.encode("read.", [writing("ab")]).token_ids], plain_row)

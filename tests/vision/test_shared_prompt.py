@@ -113,7 +113,8 @@ def test_image_tokens_cannot_be_sampled_even_when_the_model_wants_nothing_else(l
     prompt = prompts_for(loaded)[0]
     [slot] = {TOKEN["<image>"], TOKEN["<|image|>"], TOKEN["<|image_pad|>"]}.intersection(prompt)
     head = loaded.network.language_model.lm_head
-    monkeypatch.setitem(loaded.network.language_model, "lm_head", lambda x: head(x) + 50 * (mx.arange(72) == slot))
+    biased = nn.Sequential(head, lambda logits: logits + 50 * (mx.arange(72) == slot))
+    monkeypatch.setitem(loaded.network.language_model, "lm_head", biased)
     written = {token for each in sample(loaded, [prompt]) for token in each.token_ids}
     assert written
     assert written.isdisjoint({slot} | loaded.chat.image_tokens)
