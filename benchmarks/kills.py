@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import random
 import subprocess
 import tempfile
@@ -94,6 +95,7 @@ def main() -> None:
     options = parser.parse_args()
     settings, chance = load_settings(find_toml("addition"), _SMALL), random.Random(options.seed)
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["TILLER_HOME"] = folder
         session = create_run(settings, Path(folder) / "killed")
         assert isinstance(session, Session)
         hit = Counter(kill_and_resume(session, MOMENTS[kill % len(MOMENTS)], chance) for kill in range(options.kills))

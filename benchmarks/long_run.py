@@ -1,6 +1,7 @@
 """Resident memory over a long run of `addition` with the app open: `python -m benchmarks.long_run`."""
 
 import argparse
+import os
 import tempfile
 import time
 from contextlib import closing
@@ -19,6 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     changes = [part for each in (f"train.steps={options.steps}", *options.set) for part in ("--set", each)]
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["TILLER_HOME"] = folder
         session = Session(Path(folder) / "run")
         with closing(Terminal([*TILLER, "run", "addition", "--dir", session.folder, *changes])) as terminal:
             process, stretch = psutil.Process(terminal.process.pid), options.steps // 10

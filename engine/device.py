@@ -12,7 +12,9 @@ from engine.blas import load_openblas
 
 # Completion lengths differ from step to step, so freed buffers rarely fit again and would pile up.
 BUFFER_CACHE_BYTES = 1 << 30
-_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE = 240e6, 0.25
+# A new buffer costs a CPU less than it does Metal.
+_CPU_BUFFER_CACHE_BYTES = 1 << 26
+_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE = 200e6, 0.2
 
 
 def on_cpu() -> bool:
@@ -42,7 +44,7 @@ def useful_pass_bytes(weight_bytes: float) -> float:
 
 
 def prepare_device() -> None:
-    mx.set_cache_limit(BUFFER_CACHE_BYTES)
+    mx.set_cache_limit(_CPU_BUFFER_CACHE_BYTES if on_cpu() else BUFFER_CACHE_BYTES)
     if on_cpu():
         # Compiling there calls a C++ compiler, which takes seconds and may be absent.
         mx.disable_compile()

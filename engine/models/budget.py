@@ -10,13 +10,13 @@ from engine.settings import Settings
 
 LANGUAGE = "language_model"
 # What a backward pass keeps for each token, as a multiple of its linear layers' widths, and of its attention scores.
-_KEPT_PER_WIDTH, _KEPT_PER_SCORE = 1.25, 1.5
+_KEPT_PER_WIDTH, _KEPT_PER_SCORE = 1.5, 1.5
 _EXPERTS_PER_TOKEN = 8
 # Of the memory beyond the weights. The rest is for the optimiser, the estimate's error and other programs.
 _SHARE_OF_ROOM = 1 / 3
 _LEAST_ROOM = 200e6
 # A chunk's logits, in float32, and how many arrays of that size are alive at once.
-_MOST_CHUNK_BYTES, _CHUNK_SHARE, CHUNK_COPIES = 256e6, 1 / 16, 4
+_MOST_CHUNK_BYTES, _CHUNK_SHARE, CHUNK_COPIES = 256e6, 1 / 32, 4
 _LEAST_CHUNK_TOKENS = 32
 
 

@@ -1,6 +1,8 @@
 """SmolLM2-135M-Instruct, from the hub."""
 
+import io
 import json
+from contextlib import redirect_stderr
 
 import mlx.core as mx
 import mlx_lm
@@ -21,13 +23,19 @@ pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+class AppsStderr(io.StringIO):
+    def fileno(self):
+        return -1
+
+
 def test_a_download_reports_its_progress_and_writes_nothing_to_the_terminal(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    control = Recorder()
-    folder = download_model(MODEL, ["*.safetensors"], control)
+    control, stderr = Recorder(), AppsStderr()
+    with redirect_stderr(stderr):
+        folder = download_model(MODEL, ["*.safetensors"], control)
     assert (folder / "model.safetensors").resolve().is_relative_to(tmp_path)
     assert any(0 < event.done < event.total for event in control.of(Progress))
-    assert "it/s" not in capfd.readouterr().err
+    assert "it/s" not in capfd.readouterr().err + stderr.getvalue()
 
 
 def test_the_shared_prompt_gradient_equals_the_plain_one():
