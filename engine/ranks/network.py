@@ -20,7 +20,7 @@ from engine.errors import TillerError
 from engine.ranks import Ranks
 
 _POLL_SECONDS = 0.05
-_SECONDS_TO_PART = 10.0
+_SECONDS_TO_PART = 5.0
 
 
 class RankLost(TillerError):
@@ -29,6 +29,12 @@ class RankLost(TillerError):
 
 class GivenUp(TillerError):
     """Another rank has left the step in hand."""
+
+
+def _received(array: mx.array) -> np.ndarray:
+    """Only `eval` raises when a rank is lost. Converting alone would give whatever was in the buffer."""
+    mx.eval(array)
+    return np.array(array)
 
 
 class Network(Ranks):
@@ -62,6 +68,10 @@ class Network(Ranks):
         """It does not wait: the others hear of it at their next exchange."""
         self._submit(lambda: self._exchange({"gave_up": cause}))
 
+    def is_stuck(self) -> bool:
+        """Whether an exchange still waits, after a while, for a rank that neither answers nor has gone."""
+        return bool(wait([self._submit(lambda: None)], _SECONDS_TO_PART).not_done)
+
     def close(self, last_words: Any = None) -> None:
         if last_words:
             self._submit(lambda: self._exchange({"value": last_words}))
@@ -71,7 +81,7 @@ class Network(Ranks):
     def _sum(self, own: np.ndarray) -> np.ndarray:
         def summing() -> np.ndarray:
             self._exchange({"value": None})
-            return np.array(mx.distributed.all_sum(mx.array(own), group=self._group))
+            return _received(mx.distributed.all_sum(mx.array(own), group=self._group))
 
         summed: np.ndarray = self._wait(self._submit(summing))
         return summed
@@ -86,7 +96,7 @@ class Network(Ranks):
         return [each["value"] for each in messages]
 
     def _from_all(self, own: np.ndarray) -> np.ndarray:
-        return np.array(mx.distributed.all_gather(mx.array(own[None]), group=self._group))
+        return _received(mx.distributed.all_gather(mx.array(own[None]), group=self._group))
 
     def _submit(self, job: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()

@@ -1,5 +1,6 @@
 """Rank 0 has the session, and leads. The others hold a trainer each, and do as it says."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -67,6 +68,9 @@ class LeadingTrainer:
         return export_state(settings, state, folder, control)
 
     def close(self) -> None:
+        if self._network.is_stuck():  # The run is saved by now, and MLX would not let the process end.
+            os.write(2, b"Another rank does not answer. The run is saved; go on with `tiller resume`.\n")
+            os._exit(1)
         self._trainer.close()
 
     @contextmanager

@@ -82,15 +82,15 @@ def test_over_ssh_a_run_outlives_its_client_and_is_attached_to_and_edited(endles
     second.sees("b detach")
     second.press("e")
     second.sees("def vowels")
-    second.press("\x1b[Z")
-    second.press("0.5")
-    second.sees(r"0\.5")
+    second.press("#over_ssh\r")
+    second.sees("#over_ssh")
     second.press("\x13")
     wait_until(lambda: session.metrics.last()["reward_version"] == 2)
     second.sees("rewards v2")
     second.press("q")
     second.sees("is saved at step")
-    assert (starts(session), session.settings.rewards[0].weight) == (1, 0.5)
+    assert starts(session) == 1
+    assert "#over_ssh" in session.reward_code()["rewards.py"]
     assert [row["step"] for row in session.metrics.rows()] == list(range(1, session.steps_done + 1))
     assert session.status() == Status(RunState.STOPPED, "quit")
 

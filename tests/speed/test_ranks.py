@@ -48,6 +48,10 @@ def to_the_end(ranks, *arguments):
         return process.stdout.read()
 
 
+def rank_of(launcher, rank):
+    return next(each for each in psutil.Process(launcher.pid).children() if each.environ()["MLX_RANK"] == str(rank))
+
+
 def numbers_apart(value, numbers):
     if isinstance(value, dict):
         return {key: numbers_apart(each, numbers) for key, each in value.items() if not key.startswith("seconds")}
@@ -92,10 +96,10 @@ def test_a_lost_rank_leaves_a_checkpoint_that_resumes_on_any_number(tmp_path, ch
         attach(session).apply(Edit({"rewards.vowels.weight": 2.0}))
         edited_at = session.revision.first_step
         wait_until(lambda: session.steps_done > edited_at)
-        next(each for each in psutil.Process(process.pid).children() if each.environ()["MLX_RANK"] == "1").kill()
+        rank_of(process, 1).kill()
         wait_until(lambda: process.poll() is not None)
     # The launcher stops the others when one fails, so either may be first to tell.
-    assert session.status().state in (RunState.PAUSED, RunState.STOPPED)
+    assert session.status().reason.startswith(("A rank was lost", "stopped by SIGTERM"))
     lost_at = session.steps_done
     assert session.checkpoints.steps()[-1] == lost_at
     output = to_the_end(3, "resume", session.folder, "--set", f"train.steps={lost_at + 2}")
@@ -105,3 +109,14 @@ def test_a_lost_rank_leaves_a_checkpoint_that_resumes_on_any_number(tmp_path, ch
     tiller("run", toml, "--dir", tmp_path / "one", set=[f"train.steps={edited_at - 1}"])
     tiller("resume", tmp_path / "one", set=["rewards.vowels.weight=2.0", f"train.steps={lost_at + 3}"])
     check_same_to_rounding(Session(tmp_path / "one"), session)
+
+
+def test_a_rank_that_hangs_does_not_keep_the_first_from_saving_and_ending(tmp_path, chat_model):
+    toml = write_project(tmp_path / "project", chat_model, {"train.steps": 10**6, "train.eval_every": 0})
+    session = Session(tmp_path / "run")
+    with launched(2, "run", toml, "--dir", session.folder) as process:
+        wait_until(lambda: session.steps_done, 120)
+        rank_of(process, 1).suspend()
+        rank_of(process, 0).terminate()
+        wait_until(lambda: not session.is_locked())
+    assert (session.status().state, session.checkpoints.steps()[-1]) == (RunState.STOPPED, session.steps_done)
