@@ -18,7 +18,7 @@ from sessions.writer import create_session
 
 _TRIES = 8
 # Each with something that it alone makes the app draw.
-_KEYS = {"c": r"c next \(", "]": r"following", "[": "held", "?": "Repairing", "q": "Curves"}
+_KEYS = {"c": r"c next \(", "l": "following", "[": "held", "?": "Repairing", "q": "Curves"}
 
 
 def measure_app(steps: int, dtype: str) -> dict[str, float]:
@@ -45,7 +45,7 @@ def _seconds(session: Session, steps: int) -> float:
 def _answers(terminal: Terminal) -> dict[str, float]:
     chance, keys, acknowledged, held = random.Random(0), [], [], []
     for _ in range(_TRIES):
-        for key in ("c", "[", "]", "?", "q"):
+        for key in ("c", "[", "l", "?", "q"):
             time.sleep(0.3)
             terminal.press(key)
             keys.append(terminal.sees(_KEYS[key]))

@@ -12,6 +12,7 @@ from engine.text_files import open_text
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
+_HALF, _ESCAPED_HALF = re.compile("[\ud800-\udfff]"), re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPERS = ("data", "rows")
 # An error this near the end of what has been read may only be a word cut in two.
 _LONGEST_WORD = 16
@@ -49,7 +50,19 @@ def json_row_texts(path: Path, label: str) -> Iterator[str]:
         for number, text in enumerate(_Reader(file, label).rows(wrapper), 1):
             if not text.startswith("{"):
                 raise InputError(f'{label}, row {number}: a row must be an object, such as {{"prompt": "…"}}.')
+            if half := _half_of_a_character(text):
+                raise InputError(
+                    f"{label}, row {number}: {half!a} is half of a character, as when text is cut in the middle of an "
+                    "emoji. No model can read it. Remove it."
+                )
             yield text
+
+
+def _half_of_a_character(row_text: str) -> str | None:
+    if not _ESCAPED_HALF.search(row_text):
+        return None
+    found = _HALF.search(json.dumps(json.loads(row_text), ensure_ascii=False))
+    return found and found[0]
 
 
 class _Reader:

@@ -108,6 +108,8 @@ def parse_assignments(assignments: list[str]) -> Changes:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {assignment}: write it as KEY=VALUE, for example train.steps=50.")
+        if assignment != assignment.encode(errors="ignore").decode():
+            raise InputError(f"--set {key}: the value is not text in this locale's encoding. Use a UTF-8 locale.")
         changes[key.strip()] = parse_value(key.strip(), text)
     return changes
 

@@ -140,13 +140,18 @@ def test_an_image_past_the_limit_is_refused_by_its_header(tmp_path, side):
         ("a.toml", b"a = " + b"[" * 5000, "not valid TOML"),
         ("a.jsonl", b'{"prompt": ' + b"[" * 100_000, "line 1: this is not valid JSON"),
         ("a.jsonl", codecs.BOM_UTF8 + b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: this is not text"),
+        ("a.jsonl", rb'{"prompt": "\ud83d\ude00 \\ud83d"} {"prompt": "a \ud83d"}', "row 2: .* is half of a character"),
     ],
-    ids=["large", "deep", "deep rows", "mixed encodings"],
+    ids=["large", "deep", "deep rows", "mixed encodings", "half an emoji"],
 )
 def test_what_no_person_would_save_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         (load_settings if name.endswith("toml") else load)(tmp_path / name)
+
+
+def test_an_argument_in_another_encoding_is_refused(tiller):
+    assert "UTF-8 locale" in tiller("check", "addition", set=["data.system=caf\udce9"], status=2).stderr
 
 
 def test_rows_are_not_held_in_memory_and_outlast_their_file(tmp_path):
