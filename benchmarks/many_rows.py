@@ -29,7 +29,7 @@ def measure(path: Path) -> tuple[float, float]:
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     dataset = load_dataset(DataSettings(source=str(path)), Control())
     assert dataset.train.indices
-    return time.perf_counter() - started, (psutil.Process().memory_info().rss - before) / 1e6
+    return time.perf_counter() - started, max(0, psutil.Process().memory_info().rss - before) / 1e6
 
 
 def main() -> None:
