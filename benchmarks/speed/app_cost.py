@@ -16,25 +16,32 @@ from benchmarks.terminal import TILLER, Terminal
 from sessions.session import Session
 from sessions.writer import create_session
 
-_TRIES = 8
+_TURNS, _TRIES = 3, 8
 # Each with something that it alone makes the app draw.
-_KEYS = {"c": r"c next \(", "l": "following", "[": "held", "?": "Repairing", "q": "Curves"}
+_KEYS = {"c": r"c next \(", "[": "held", "l": "following", "?": "Repairing", "q": "Curves"}
 
 
 def measure_app(steps: int, dtype: str) -> dict[str, float]:
+    """The two take turns, and the quickest of each counts: a machine's speed drifts by more than the app costs."""
     with tempfile.TemporaryDirectory() as name:
         folder, work = Path(name), WORKS["text"]
-        os.environ["TILLER_HOME"], trial = name, Trial(work, write_rows(work, 100, folder), steps + 1, dtype)
-        alone = create_session(settings_of(trial), folder / "alone")
-        subprocess.run([*TILLER, "resume", alone.folder, "--headless"], check=True, stdout=subprocess.DEVNULL)
-        trial.steps = 100
-        watched = create_session(settings_of(trial), folder / "watched")
-        with closing(Terminal([*TILLER, "resume", watched.folder])) as terminal:
-            while watched.steps_done <= steps and terminal.process.poll() is None:
-                time.sleep(0.5)
-            found = {"headless": _seconds(alone, steps), "in the app": _seconds(watched, steps)}
-            found |= _answers(terminal)
-        return found | {"first screen": median(_first_screen() for _ in range(5))}
+        os.environ["TILLER_HOME"], rows = name, write_rows(work, 100, folder)
+        short, long = (settings_of(Trial(work, rows, length, dtype)) for length in (steps + 1, 100))
+        headless, in_app, answers = [], [], {}
+        for turn in range(_TURNS):
+            alone = create_session(short, folder / f"alone-{turn}")
+            subprocess.run([*TILLER, "resume", alone.folder, "--headless"], check=True, stdout=subprocess.DEVNULL)
+            headless.append(_seconds(alone, steps))
+            watched = create_session(long, folder / f"watched-{turn}")
+            with closing(Terminal([*TILLER, "resume", watched.folder])) as terminal:
+                while watched.steps_done <= steps and terminal.process.poll() is None:
+                    time.sleep(0.5)
+                in_app.append(_seconds(watched, steps))
+                if turn == _TURNS - 1:
+                    answers = _answers(terminal)
+        found = {"headless, quickest": min(headless), "headless, slowest": max(headless)}
+        found |= {"in the app, quickest": min(in_app), "in the app, slowest": max(in_app)}
+        return found | answers | {"first screen": median(_first_screen() for _ in range(5))}
 
 
 def _seconds(session: Session, steps: int) -> float:
@@ -45,10 +52,10 @@ def _seconds(session: Session, steps: int) -> float:
 def _answers(terminal: Terminal) -> dict[str, float]:
     chance, keys, acknowledged, held = random.Random(0), [], [], []
     for _ in range(_TRIES):
-        for key in ("c", "[", "l", "?", "q"):
+        for key, drawn in _KEYS.items():
             time.sleep(0.3)
             terminal.press(key)
-            keys.append(terminal.sees(_KEYS[key]))
+            keys.append(terminal.sees(drawn))
         time.sleep(chance.random())
         terminal.press(" ")
         acknowledged.append(terminal.sees("Pausing|‖ paused"))
@@ -56,8 +63,8 @@ def _answers(terminal: Terminal) -> dict[str, float]:
         terminal.press(" ")
         terminal.sees("● training")
     return {
-        "a key, median": median(keys),
         "a key, slowest": max(keys),
+        **{f"the key {key}, median": median(keys[place :: len(_KEYS)]) for place, key in enumerate(_KEYS)},
         "pause acknowledged, slowest": max(acknowledged),
         "pause holds, median": median(held),
         "pause holds, slowest": max(held),
