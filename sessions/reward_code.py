@@ -6,6 +6,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
@@ -71,16 +72,20 @@ def _check_inside(name: str) -> None:
         raise InputError(f"'{name}' is not inside the reward file's folder. Move it there.")
 
 
-def _local_imports(path: Path, folder: Path) -> list[Path]:
+@lru_cache(maxsize=256)  # The app looks for changed files every second.
+def _imports(source: bytes) -> list[ast.Import | ast.ImportFrom]:
     try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     except (SyntaxError, ValueError):
         return []  # Running it will say what is wrong.
+
+
+def _local_imports(path: Path, folder: Path) -> list[Path]:
     modules: list[tuple[Path, list[str]]] = []
-    for node in nodes:
+    for node in _imports(path.read_bytes()):
         if isinstance(node, ast.Import):
             modules += [(folder, alias.name.split(".")) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(path.relative_to(folder).parts):
+        elif node.level <= len(path.relative_to(folder).parts):
             base = path.parents[node.level - 1] if node.level else folder
             package = node.module.split(".") if node.module else []
             modules += [(base, [*package, alias.name]) for alias in node.names]

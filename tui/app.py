@@ -29,7 +29,7 @@ from tui.form.new_run import NewRunForm
 from tui.help import COMMANDS, HelpScreen
 from tui.language import LANGUAGES, language, language_of_locale, say, use_language
 from tui.library.pane import Entry, LibraryPane
-from tui.pacing import SECONDS_BETWEEN_FRAMES, Pacing, steady_cursor
+from tui.pacing import SECONDS_BETWEEN_FRAMES, Pacing, repeat, steady_cursor
 from tui.page import Page
 from tui.repair.tools import Tools
 from tui.rollouts.inspector import Inspector
@@ -102,7 +102,7 @@ class TillerApp(App[None]):
         if session:
             self._open(session, train)
         self._frame()
-        self.set_interval(SECONDS_BETWEEN_FRAMES, self._frame)
+        repeat(self, SECONDS_BETWEEN_FRAMES, self._frame)
 
     def leave(self, reason: str) -> None:
         """Save, then exit. The saving does not depend on the screen, so a signal handler can call this."""

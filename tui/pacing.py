@@ -2,9 +2,11 @@
 
 import os
 import select
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from textual.app import App
+from textual.message_pump import MessagePump
 from textual.widget import Widget
 from textual.widgets import Input, TextArea
 
@@ -27,6 +29,11 @@ class Pacing:
             self._held.close()
             self._app.screen.refresh(layout=True)
         self.is_holding = is_behind
+
+
+def repeat(owner: MessagePump, seconds: float, work: Callable[[], None]) -> None:
+    """Textual's timers go on firing while it takes the screens apart."""
+    owner.set_interval(seconds, lambda: work() if owner.app.is_running else None)
 
 
 def steady_cursor(focused: Widget | None) -> None:

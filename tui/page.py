@@ -12,6 +12,7 @@ from textual.widgets import Static
 
 from tui.jobs import SECONDS_BETWEEN_LOOKS
 from tui.language import KeyHints, language
+from tui.pacing import repeat
 
 Result = TypeVar("Result")
 
@@ -31,7 +32,7 @@ class Page(ModalScreen[Result]):
         yield KeyHints()
 
     def on_mount(self) -> None:
-        self.set_interval(SECONDS_BETWEEN_LOOKS, self.catch_up)
+        repeat(self, SECONDS_BETWEEN_LOOKS, self.catch_up)
         self.catch_up()
 
     def catch_up(self) -> None:

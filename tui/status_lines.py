@@ -37,10 +37,18 @@ _BAR_WIDTH = 12
 
 
 class _Line(Static):
+    _lines: int | None = None
+
     def set_text(self, text: Text) -> None:
         """Only a change is drawn, which matters over a slow link."""
         if text != self.content:
-            self.update(text)
+            self.update(text, layout=(lines := self._lines_of(text)) is None or lines != self._lines)
+            self._lines = lines
+
+    def _lines_of(self, text: Text) -> int | None:
+        """None if it may wrap. Laying the screen out again costs more than drawing it."""
+        lines = text.plain.split("\n")
+        return len(lines) if max(map(cell_len, lines)) < self.size.width and "\t" not in text.plain else None
 
 
 class StatusLine(_Line):

@@ -11,6 +11,7 @@ from tui.followed_run import FollowedRun
 from tui.language import KeyHints
 from tui.library.pane import LibraryPane
 from tui.library.preview import Preview
+from tui.pacing import repeat
 from tui.rollouts.pane import RolloutsPane
 from tui.status_lines import MessageLine, StatusLine
 
@@ -47,7 +48,7 @@ class Workbench(Screen[None]):
 
     def on_mount(self) -> None:
         self.library.reload()
-        self.set_interval(_SECONDS_BETWEEN_LISTINGS, self.relist)
+        repeat(self, _SECONDS_BETWEEN_LISTINGS, self.relist)
 
     def relist(self) -> None:
         if self.library.display:

@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean, median
+from unittest.mock import patch
 
 from benchmarks.speed.measuring import Trial
 from benchmarks.speed.ours import settings_of
@@ -23,9 +24,9 @@ _KEYS = {"c": r"c next \(", "[": "held", "l": "following", "?": "Repairing", "q"
 
 def measure_app(steps: int, dtype: str) -> dict[str, float]:
     """The two take turns, and the quickest of each counts: a machine's speed drifts by more than the app costs."""
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, patch.dict(os.environ, TILLER_HOME=name):
         folder, work = Path(name), WORKS["text"]
-        os.environ["TILLER_HOME"], rows = name, write_rows(work, 100, folder)
+        rows = write_rows(work, 100, folder)
         short, long = (settings_of(Trial(work, rows, length, dtype)) for length in (steps + 1, 100))
         headless, in_app, answers = [], [], {}
         for turn in range(_TURNS):

@@ -25,9 +25,10 @@ def outline_of(settings: Settings, with_images: bool, control: Control, trains: 
     folder = model_folder(settings.model.name, control, with_weights=False)
     config = read_config(folder, settings)
     sees = needs_mlx_vlm(config, settings, with_images, trains)
+    trusts = settings.model.trust_remote_code
     try:
-        network = _vision_network(folder) if sees else _text_network(config)
-    except (ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+        network = _vision_network(folder, trusts) if sees else _text_network(folder, config, trusts)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
         raise unloadable("mlx-vlm" if sees else "mlx-lm", settings.model, error) from error
     if not sees:
         return Outline(network, config, Chat(folder, config, settings))
@@ -36,17 +37,23 @@ def outline_of(settings: Settings, with_images: bool, control: Control, trains: 
     return Outline(network, config, VisionChat(folder, network.config, settings))
 
 
-def _text_network(config: dict[str, Any]) -> nn.Module:
-    model_class, arguments = _get_classes(config)
+def _text_network(folder: Path, config: dict[str, Any], trusts: bool) -> nn.Module:
+    if config.get("model_file"):  # mlx-lm imports a model's own code only while it loads the weights.
+        from mlx_vlm.utils import get_model_and_args
+
+        module, _ = get_model_and_args(config, model_path=folder, trust_remote_code=trusts)
+        model_class, arguments = module.Model, module.ModelArgs
+    else:
+        model_class, arguments = _get_classes(config)
     network: nn.Module = model_class(arguments.from_dict(config))
     return network
 
 
-def _vision_network(folder: Path) -> nn.Module:
+def _vision_network(folder: Path, trusts: bool) -> nn.Module:
     from mlx_vlm.utils import get_model_and_args, load_config, update_module_configs
 
     config = load_config(folder)
-    module, _ = get_model_and_args(config=config)
+    module, _ = get_model_and_args(config, model_path=folder, trust_remote_code=trusts)
     config = {"text_config": config.get("llm_config", {}), "vision_config": {}, "audio_config": {}} | config
     parts = ["text", "vision", "perceiver", "projector", "audio"]
     network: nn.Module = module.Model(

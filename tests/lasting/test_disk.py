@@ -212,8 +212,10 @@ def test_a_models_own_code_runs_only_with_the_setting(tmp_path, tiller):
     for command in ("check", "run"):
         assert "model.trust_remote_code" in tiller(command, toml, status=2).stderr
     assert not (tmp_path / "ran").exists()
-    tiller("run", toml, set=["model.trust_remote_code=true"])
-    assert (tmp_path / "ran").exists()
+    for command in ("check", "run"):
+        tiller(command, toml, set=["model.trust_remote_code=true"])
+        assert (tmp_path / "ran").exists()
+        (tmp_path / "ran").unlink()
 
 
 def test_data_text_in_a_table_stays_text(tmp_path, chat_model, tiller):

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import shutil
 import sys
@@ -240,3 +241,15 @@ async def test_a_session_removed_under_the_app(session):
         shutil.rmtree(session.folder)
         user.app.workbench.curves.on_resize()
         await user.sees("is not a session", "no sessions")
+
+
+async def test_a_frame_that_falls_due_while_the_app_closes_is_dropped(monkeypatch):
+    async with using() as user:
+        close_all = user.app._close_all
+
+        async def slowly():
+            await close_all()
+            await asyncio.sleep(0.3)
+
+        monkeypatch.setattr(user.app, "_close_all", slowly)
+    assert not user.app.return_code

@@ -17,6 +17,7 @@ from sessions.session import Session
 from sessions.wording import one_line, printable
 from tui.compare.plot import COLOURS, ArmsPlot
 from tui.language import KeyHints, language, say
+from tui.pacing import repeat
 
 _SECONDS_BETWEEN_READS = 3.0
 _PLOT_WIDTH, _MOST_PLOTS = 25, 6
@@ -45,7 +46,7 @@ class CompareScreen(ModalScreen[None]):
         yield KeyHints()
 
     def on_mount(self) -> None:
-        self.set_interval(_SECONDS_BETWEEN_READS, self.catch_up)
+        repeat(self, _SECONDS_BETWEEN_READS, self.catch_up)
         self.catch_up()
 
     def on_resize(self) -> None:
