@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from textual import events
 from textual.actions import parse as parse_action
 from textual.app import App, SystemCommand
 from textual.binding import Binding
@@ -20,6 +21,7 @@ from sessions.messages import Checkpoint, Command, EditAnswered, Pause, Resume, 
 from sessions.session import RunState, Session
 from sessions.starting import create_run, discard_unstarted_run
 from sessions.sweep import Run, Sweep
+from tui.collecting import IdleCollector
 from tui.compare.screen import CompareScreen
 from tui.editors.dialog import Dialog
 from tui.editors.settings import SettingsEditor
@@ -86,7 +88,7 @@ class TillerApp(App[None]):
         self.opened: Run | None = None
         self._finish_seen: tuple[FollowedRun, int] | None = None
         self._is_leaving = self.is_detaching = False
-        self._pacing = Pacing(self)
+        self._pacing, self._collector = Pacing(self), IdleCollector()
         self._next: tuple[Run | NewRun, bool] | None = None
         self._drafts: dict[Path, Draft] = {}
         self._said: set[str] = set()
@@ -103,6 +105,11 @@ class TillerApp(App[None]):
             self._open(session, train)
         self._frame()
         repeat(self, SECONDS_BETWEEN_FRAMES, self._frame)
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key):
+            self._collector.key_pressed()
+        await super().on_event(event)
 
     def leave(self, reason: str) -> None:
         """Save, then exit. The saving does not depend on the screen, so a signal handler can call this."""
@@ -276,6 +283,7 @@ class TillerApp(App[None]):
 
     def _frame(self) -> None:
         self._pacing.look()
+        self._collector.look()
         steady_cursor(self.focused)
         try:
             self._catch_up()

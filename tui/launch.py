@@ -14,6 +14,7 @@ from sessions.session import CUT_OFF, RunState
 from sessions.signals import on_termination
 from sessions.sweep import Run, Sweep
 from tui.app import TillerApp
+from tui.collecting import put_off_full_collections
 from tui.followed_run import FollowedRun
 
 # Textual never finishes closing a terminal that has gone away, or that takes no more output.
@@ -22,6 +23,7 @@ _SECONDS_TO_CLOSE_THE_SCREEN = 2.0
 
 def launch(session: Run | None, train: bool, is_new: bool, language: str | None = None) -> str:
     """What to tell the user once the screen is gone."""
+    put_off_full_collections()
     app = TillerApp(session, train, is_new, language)
     _Lifeline(app).run()
     if app.return_code:
