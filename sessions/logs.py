@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import stringzilla
+
 from engine.errors import InputError
 
 Row = dict[str, Any]
@@ -37,13 +39,13 @@ class Log:
             file.seek(offset)
             while offset < end and (line := file.readline()).endswith(b"\n"):
                 offset += len(line)
-                yield self._parse(line), offset
+                yield self.parse(line), offset
 
     def last(self) -> Row | None:
         with self._open() as file:
             end = _end_of_whole_rows(file)
             file.seek(_line_start(file, end - 1) if end else 0)
-            return self._parse(file.readline()) if end else None
+            return self.parse(file.readline()) if end else None
 
     def drop_torn_line(self) -> bool:
         with self._open() as file:
@@ -58,7 +60,7 @@ class Log:
     def _open(self) -> BinaryIO:
         return self.path.open("rb") if self.path.exists() else io.BytesIO()
 
-    def _parse(self, line: bytes) -> Row:
+    def parse(self, line: bytes) -> Row:
         try:
             row: Row = json.loads(line)
         except ValueError as error:
@@ -78,10 +80,13 @@ class StepLog(Log):
                 return
             yield row
 
-    def between(
+    def between(self, first: int | None, last: int | None) -> Iterator[Row]:
+        return (self.parse(line) for line, _ in self.lines_between(first, last))
+
+    def lines_between(
         self, first: int | None, last: int | None, containing: str = "", poll: Callable[[], None] = lambda: None
-    ) -> Iterator[tuple[Row, int]]:
-        """With their offsets. Only lines that hold `containing`, in any case, are parsed, which is most of the cost."""
+    ) -> Iterator[tuple[bytes, int]]:
+        """Those that hold `containing` in any case, and perhaps a few others, with their offsets."""
         offset, clue = self._offset_of(first or 0), bytes(_folded(bytearray(containing.encode())))
         end = self._offset_of(sys.maxsize if last is None else last + 1)
         with self._open() as file:
@@ -91,16 +96,10 @@ class StepLog(Log):
                 block = bytearray(min(_SEARCH_BLOCK, end - offset) - 1)
                 file.readinto(block)  # type: ignore[attr-defined]
                 block += file.readline()
-                if block and clue in _folded(block):  # Most blocks end here, without a second look.
+                if block and _holds(_folded(block), clue):  # Most blocks end here, without a second look.
                     file.seek(offset)
-                    yield from self._rows_holding(file.read(len(block)), block, clue, offset)
+                    yield from _lines_holding(file.read(len(block)), block, clue, offset)
                 offset += len(block) or end
-
-    def _rows_holding(self, block: bytes, folded: bytearray, clue: bytes, offset: int) -> Iterator[tuple[Row, int]]:
-        start = 0
-        while start < len(block) and (found := folded.find(clue, start)) >= 0:
-            begin, start = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found) + 1 or len(block)
-            yield self._parse(block[begin:start]), offset + begin
 
     def drop_after(self, step: int) -> bool:
         return self._truncate(self._offset_of(step + 1))
@@ -117,7 +116,7 @@ class StepLog(Log):
 
             def step_at(offset: int) -> int:
                 file.seek(_line_start(file, offset))
-                return int(self._parse(file.readline())["step"])
+                return int(self.parse(file.readline())["step"])
 
             return bisect.bisect_left(range(_end_of_whole_rows(file)), step, key=step_at)
 
@@ -128,6 +127,18 @@ def _folded(text: bytearray) -> bytearray:
 
     np.frombuffer(text, np.uint8)[:] |= 0x20
     return text
+
+
+def _holds(text: bytearray, clue: bytes) -> bool:
+    """Several times faster than `in`."""
+    return not clue or bool(stringzilla.contains(text, clue))
+
+
+def _lines_holding(block: bytes, folded: bytearray, clue: bytes, offset: int) -> Iterator[tuple[bytes, int]]:
+    start = 0
+    while start < len(block) and (found := folded.find(clue, start)) >= 0:
+        begin, start = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found) + 1 or len(block)
+        yield block[begin:start], offset + begin
 
 
 def _end_of_whole_rows(file: BinaryIO) -> int:

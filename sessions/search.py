@@ -1,9 +1,10 @@
 """Finds stored rollouts. It reads the log as a stream, so its memory does not grow with the run."""
 
-import heapq
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
@@ -13,17 +14,20 @@ from engine.errors import InputError
 from engine.objectives.advantages import is_tied
 from engine.records import Group, Rollout, as_turns
 from engine.trainer import Control
+from sessions.outlines import GroupOutline, RolloutOutline, outline_of
 from sessions.session import Session
 
-SORT_KEYS: dict[str, Callable[[Group, Rollout], float | None]] = {
+SORT_KEYS: dict[str, Callable[[GroupOutline, RolloutOutline], float | None]] = {
     "step": lambda group, _: group.step,
     "reward": lambda _, rollout: rollout.reward,
     "advantage": lambda _, rollout: rollout.advantage,
     "length": lambda _, rollout: len(rollout.token_ids),
 }
 _SECONDS_FOR_A_MATCH = 2.0
-# What JSON writes as it is, in any case.
-_PLAIN_RUN = re.compile(r"[ !#-\[\]-~]+")
+# What the log holds in one spelling, but for ASCII's capitals.
+_STEADY_RUN = regex.compile(r"[\p{ASCII}\P{Cased}]+")
+# A group, its offset in the log, and which of its rollouts match.
+_Match = tuple[GroupOutline, int, list[int]]
 
 
 @dataclass(frozen=True)
@@ -63,28 +67,38 @@ class Hit:
 
 def search(session: Session, query: Query, control: Control, limit: int | None = None) -> Iterator[Hit]:
     """In order of step, hits come as they are found. Any other order has to read the whole log first."""
+
+    @lru_cache(maxsize=1)
+    def group_at(offset: int) -> Group:
+        with session.rollouts.path.open("rb") as log:
+            log.seek(offset)
+            return Group.from_json(session.rollouts.parse(log.readline()))
+
     found = _matches(session, query, control)
-    if query.sort == "step":
-        return (hit for hit, _ in islice(found, limit))
-    key, sign = SORT_KEYS[query.sort.removeprefix("-")], -1 if query.sort.startswith("-") else 1
-    values = ((key(hit.group, hit.rollout), offset, hit.index) for hit, offset in found)
-    places = ((np.inf if value is None else sign * value, offset, index) for value, offset, index in values)
-    ordered = np.fromiter(places if limit is None else heapq.nsmallest(limit, places), "f8,i8,i4")
-    ordered.sort()
-    return (Hit(Group.from_json(next(session.rollouts.rows(int(offset)))), int(index)) for _, offset, index in ordered)
+    in_order = ((offset, index) for _, offset, indices in found for index in indices)
+    places = in_order if query.sort == "step" else _sorted(found, query.sort)
+    return (Hit(group_at(offset), index) for offset, index in islice(places, limit))
 
 
-def has_tied(group: Group) -> bool:
+def has_tied(group: Group | GroupOutline) -> bool:
     rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
     return len(rewards) > 1 and is_tied(rewards)
 
 
-def _matches(session: Session, query: Query, control: Control) -> Iterator[tuple[Hit, int]]:
-    """With the offset of each one's group in the log."""
+def _sorted(found: Iterator[_Match], sort: str) -> Iterator[tuple[int, int]]:
+    """Equal ones keep the log's order, and those with no value come last."""
+    key, sign = SORT_KEYS[sort.removeprefix("-")], -1 if sort.startswith("-") else 1
+    rows = ((key(group, group.rollouts[index]), offset, index) for group, offset, indices in found for index in indices)
+    places = np.fromiter(rows, [("value", "f8"), ("offset", "i8"), ("index", "i4")])
+    for position in np.argsort(sign * places["value"], kind="stable"):
+        yield int(places["offset"][position]), int(places["index"][position])
+
+
+def _matches(session: Session, query: Query, control: Control) -> Iterator[_Match]:
     followed = _group_at(session, *query.same_prompt) if query.same_prompt else None
     wanted, pattern, (low, high) = query.text.lower(), regex.compile(query.pattern), query.rewards
     clues = [query.text, *_literals(query.pattern), query.bucket or "", *(_asked(followed)[-1:] if followed else [])]
-    clue = max((run for text in clues for run in _PLAIN_RUN.findall(text)), key=len, default="")
+    clue = max((json.dumps(run)[1:-1] for text in clues for run in _STEADY_RUN.findall(text)), key=len, default="")
 
     def mentions(text: str) -> tuple[bool, bool]:
         try:
@@ -92,21 +106,24 @@ def _matches(session: Session, query: Query, control: Control) -> Iterator[tuple
         except TimeoutError:
             raise InputError(f"'{query.pattern}' takes too long to match. Simplify it.") from None
 
-    for row, offset in session.rollouts.between(*query.steps, containing=clue, poll=control.poll):
-        group = Group.from_json(row)
+    def passes_filters(rollout: RolloutOutline) -> bool:
+        is_low = low is not None and (rollout.reward is None or rollout.reward < low)
+        is_high = high is not None and (rollout.reward is None or rollout.reward > high)
+        return not is_low and not is_high and query.cut in (None, rollout.finish == "length")
+
+    for line, offset in session.rollouts.lines_between(*query.steps, containing=clue, poll=control.poll):
+        group = outline_of(line, session.rollouts)
         if query.bucket not in (None, group.bucket) or (query.tied is not None and query.tied != has_tied(group)):
             continue
         if followed and _identity(group) != _identity(followed):
             continue
-        around = [*_asked(group), "" if group.answer is None else str(group.answer)] if wanted or query.pattern else []
-        known = [mentions(text) for text in around]
-        for index, rollout in enumerate(group.rollouts):
-            is_low = low is not None and (rollout.reward is None or rollout.reward < low)
-            is_high = high is not None and (rollout.reward is None or rollout.reward > high)
-            if is_low or is_high or query.cut not in (None, rollout.finish == "length"):
-                continue
-            if not around or all(map(any, zip(mentions(rollout.completion), *known, strict=True))):
-                yield Hit(group, index), offset
+        kept = {index: rollout for index, rollout in enumerate(group.rollouts) if passes_filters(rollout)}
+        if wanted or query.pattern:
+            around = [mentions(text) for text in (*_asked(group), "" if group.answer is None else str(group.answer))]
+            seen = {index: zip(mentions(rollout.completion), *around, strict=True) for index, rollout in kept.items()}
+            yield group, offset, [index for index in kept if all(map(any, seen[index]))]
+        else:
+            yield group, offset, list(kept)
 
 
 def _literals(pattern: str) -> list[str]:
@@ -115,14 +132,14 @@ def _literals(pattern: str) -> list[str]:
     return re.findall(r"(?:[\w ](?![?*{]))+", simple)
 
 
-def _asked(group: Group) -> list[str]:
+def _asked(group: Group | GroupOutline) -> list[str]:
     """Each part apart, as the log holds them."""
     contents = (turn["content"] or "" for turn in as_turns(group.prompt))
     parts = (part for content in contents for part in (content if isinstance(content, list) else [{"text": content}]))
     return [str(part["text"]) for part in parts if "text" in part]
 
 
-def _identity(group: Group) -> object:
+def _identity(group: Group | GroupOutline) -> object:
     return group.prompt, group.images, group.answer
 
 

@@ -48,7 +48,7 @@ def training_rows(
     One that was cut is never the one to imitate, since the row would teach the model to stop there.
     """
     seen = set()
-    for stored, _ in session.rollouts.between(*steps):
+    for stored in session.rollouts.between(*steps):
         group = Group.from_json(stored)
         if group.rollouts[0].reward is None or (as_pairs and has_tied(group)):
             continue

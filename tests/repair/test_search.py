@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from engine.errors import InputError
+from engine.records import Group, Rollout
 from engine.trainer import Control
 from sessions.query_words import parse_query
 from sessions.search import search
@@ -11,6 +12,9 @@ CASES = [
     ("--search BB", "BB", "1-0-1 2-0-1"),
     ("--search 'say B'", "say B", "2-0-0 2-0-1 2-0-2"),
     ("""--search '"é" 你'""", 'É" 你', "1-1-0 1-1-1 1-1-2"),
+    ("--search 你好", "你好", "1-1-0 1-1-1 1-1-2"),
+    ("--search É", "É", "1-1-0 1-1-1 1-1-2"),
+    ("--search TEX…", "TEX…", "2-0-2"),
     ("--search reward_version", "reward_version", ""),
     ("--regex '^c+$' --steps 1-2", "/^c+$/ step:-2", "1-0-2"),
     ("--regex 'd$' --search 'Say c'", '"Say c" /d$/', "3-0-1"),
@@ -45,6 +49,14 @@ def test_a_limit_keeps_the_first_of_the_order_and_a_torn_line_is_not_read(tiller
     ]
     assert tiller("rollouts", "run", "--search", "bb", "--limit", 1).stdout.splitlines()[1].endswith("| bbb")
     assert len(tiller.json("rollouts", "run", "--search", "bb")) == 2
+
+
+@pytest.mark.parametrize("answer", [float("nan"), "\ud800", 10**30])
+def test_a_sort_reads_what_strict_json_refuses_and_puts_the_unscored_last(written, answer):
+    rollouts = [Rollout("new", [5], [-1.0], "stop", reward=reward) for reward in (None, 0.25, 0.5)]
+    written.rollouts.append([Group(4, 0, "Say d.", answer, None, {}, rollouts).to_json()])
+    for sort, expected in (("reward", [1, 2, 0]), ("-reward", [2, 1, 0])):
+        assert [hit.index for hit in search(written, parse_query(f"new sort:{sort}"), Control())] == expected
 
 
 @pytest.mark.parametrize("typed", ["/(/", "step:x", "reward:high", "is:good", "sort:colour", "same:9-0", "same:x"])
