@@ -1,14 +1,21 @@
 """What `?` and the command palette show."""
 
-from rich.table import Table
+from functools import lru_cache
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
+from textual.geometry import Size
 from textual.screen import ModalScreen
-from textual.widgets import Static
+from textual.strip import Strip
+from textual.widget import Widget
 
-from tui.language import KeyHints, say
+from tui.language import KeyHints, language, say
 
 _SECTIONS = {
     "The run": {
@@ -83,13 +90,36 @@ class HelpScreen(ModalScreen[None]):
     BINDINGS = [Binding("escape,question_mark,q", "dismiss", "close")]
 
     def compose(self) -> ComposeResult:
-        table = Table.grid(padding=(0, 1))
-        table.add_column(no_wrap=True)
-        for heading, entries in _SECTIONS.items():
-            table.add_row(Text(say(heading), "bold underline"), "")
-            for keys, meaning in entries.items():
-                table.add_row(Text(say(keys) if heading == "Reading it" else keys, "cyan"), Text(say(meaning)))
         with VerticalScroll(classes="dialog") as page:
             page.border_title, page.border_subtitle = say("Help"), say("↑↓ scroll")
-            yield Static(table)
+            yield _Entries()
         yield KeyHints()
+
+
+class _Entries(Widget):
+    """Wrapped here, once for a width. A table is laid out anew several times, which makes `?` feel slow."""
+
+    DEFAULT_CSS = "_Entries { height: auto; }"
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(_lines(width, language()))
+
+    def render_line(self, y: int) -> Strip:
+        lines = _lines(self.size.width, language())
+        return Strip(Segment.apply_style(lines[y] if y < len(lines) else [], self.rich_style))
+
+
+@lru_cache(maxsize=8)
+def _lines(width: int, _language: str) -> list[list[Segment]]:
+    console, rows = Console(), []
+    for heading, entries in _SECTIONS.items():
+        rows.append((say(heading), Style(bold=True, underline=True), ""))
+        for keys, meaning in entries.items():
+            rows.append((say(keys) if heading == "Reading it" else keys, Style(color="cyan"), say(meaning)))
+    indent, lines = max(cell_len(name) for name, _, _ in rows) + 1, []
+    for name, style, meaning in rows:
+        start = [Segment(name, style), Segment(" " * (indent - cell_len(name)))]
+        for part in Text(meaning).wrap(console, max(width - indent, 2)):
+            lines.append([*start, Segment(part.plain.rstrip())])
+            start = [Segment(" " * indent)]
+    return lines
