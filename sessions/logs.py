@@ -41,6 +41,12 @@ class Log:
                 offset += len(line)
                 yield self.parse(line), offset
 
+    def row_at(self, offset: int) -> Row:
+        """For an offset that is known to start a whole row. Unlike `rows`, it does not read the log's end first."""
+        with self._open() as file:
+            file.seek(offset)
+            return self.parse(file.readline())
+
     def last(self) -> Row | None:
         with self._open() as file:
             end = _end_of_whole_rows(file)

@@ -1,4 +1,4 @@
-"""Finds stored rollouts. It reads the log as a stream, so its memory does not grow with the run."""
+"""Finds stored rollouts. It reads the log as a stream, and a sort keeps only each hit's value and place."""
 
 import json
 import re
@@ -69,15 +69,13 @@ def search(session: Session, query: Query, control: Control, limit: int | None =
     """In order of step, hits come as they are found. Any other order has to read the whole log first."""
 
     @lru_cache(maxsize=1)
-    def group_at(offset: int) -> Group:
-        with session.rollouts.path.open("rb") as log:
-            log.seek(offset)
-            return Group.from_json(session.rollouts.parse(log.readline()))
+    def read_group(offset: int) -> Group:
+        return Group.from_json(session.rollouts.row_at(offset))
 
     found = _matches(session, query, control)
     in_order = ((offset, index) for _, offset, indices in found for index in indices)
     places = in_order if query.sort == "step" else _sorted(found, query.sort)
-    return (Hit(group_at(offset), index) for offset, index in islice(places, limit))
+    return (Hit(read_group(offset), index) for offset, index in islice(places, limit))
 
 
 def has_tied(group: Group | GroupOutline) -> bool:
