@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from engine.settings import Settings
+from engine.settings import ModelSettings, Settings
 from engine.settings.loading import other_models
 
 # By the setting that names the thing, and then by its part.
@@ -34,15 +34,29 @@ def file_digest(path: Path, blocks: int, block_bytes: int) -> str:
 def model_fingerprints(settings: Settings) -> Fingerprints:
     """Of models that have been loaded, and so are on this machine."""
     names = {"model.name": settings.model.name, "model.adapter": settings.model.adapter, **other_models(settings)}
-    return {key: _of_folder(_folder_of(name)) for key, name in names.items() if name}
+    models = {key: ModelSettings(name=name) for key, name in names.items() if name} | {"model.name": settings.model}
+    return {key: _of_folder(stored_folder(model, settings)) for key, model in models.items()}
 
 
-def _folder_of(name: str) -> Path:
+def stored_folder(model: ModelSettings, settings: Settings) -> Path:
+    """The hub's cache names a model's folder by its commit."""
     from huggingface_hub import try_to_load_from_cache
 
-    if not (folder := Path(name)).is_absolute():
-        return Path(str(try_to_load_from_cache(name, "config.json"))).parent
+    if not (folder := Path(model.name)).is_absolute():
+        revision = settings.model_copy(update={"model": model}).model_revision
+        return Path(str(try_to_load_from_cache(model.name, "config.json", revision=revision))).parent
     return folder / "adapter" if (folder / "session.toml").is_file() else folder
+
+
+def cached_commit_with(name: str, digests: dict[str, str]) -> str | None:
+    """The copy of a hub model on this machine whose files have those digests."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "snapshots")
+    return next(
+        (each.name for each in sorted(snapshots.glob("*")) if digests.items() <= _of_folder(each).items()), None
+    )
 
 
 def _of_folder(folder: Path) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import tqdm.std
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from tqdm.auto import tqdm as Bar
 
 from engine.errors import InputError, TillerError
@@ -49,7 +49,7 @@ def in_background(work: Callable[[], Result], progress: Callable[[], Progress], 
     return results[0]
 
 
-def download_model(name: str, patterns: list[str], control: Control) -> Path:
+def download_model(name: str, patterns: list[str], control: Control, revision: str | None = None) -> Path:
     byte_bars: list[Any] = []
     abandoned = threading.Event()
 
@@ -72,10 +72,14 @@ def download_model(name: str, patterns: list[str], control: Control) -> Path:
 
     try:
         return in_background(
-            lambda: Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=WatchedBar)),
+            lambda: Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=WatchedBar)),
             progress,
             control,
         )
+    except RevisionNotFoundError as error:
+        raise InputError(
+            f"model.name: {name} has no revision '{revision}' on the hub. Check model.revision."
+        ) from error
     except (OSError, HFValidationError) as error:
         raise unreachable("model.name", name, error) from error
     finally:

@@ -8,6 +8,8 @@ Message = dict[str, Any]
 Prompt = str | list[Message]
 Figures = dict[str, Any]
 Finish = Literal["stop", "length"]
+# A whole model that holds less of its training than this has lost it to rounding.
+LEAST_UPDATE_KEPT = 0.9
 _LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input")
 _ACTION_NAMES = {"CartPole": "←→", "Acrobot": "←·→", "MountainCar": "←·→", "FrozenLake": "←↓→↑", "CliffWalking": "↑→↓←"}
 

@@ -103,6 +103,8 @@ class Fingerprinted(Protocol):
     """A trainer that reads data or models which a session does not hold."""
 
     fingerprints: Fingerprints
+    # Of what came from the hub, as `Settings.commits` holds them.
+    commits: dict[str, str]
 
 
 Build = Callable[[Settings, Control], Trainer]
@@ -116,12 +118,13 @@ def export_state(settings: Settings, state: State, folder: Path, control: Contro
     return _class_for(settings).export_state(settings, state, folder, control)
 
 
-def fuse_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+def fuse_state(
+    settings: Settings, state: State, folder: Path, control: Control, precision: str | None = None
+) -> Figures:
     """As `export_state`, but always a whole model."""
-    from engine.models.fusing import export_fused
-    from engine.training.language_trainer import stored_policy
+    from engine.training.language_trainer import stored_export
 
-    return export_fused(stored_policy(settings, state, control), folder)
+    return stored_export(settings, state, folder, control).as_whole_model(precision)
 
 
 def _class_for(settings: Settings) -> type[Trainer]:

@@ -11,6 +11,9 @@ SENTENCES = {
     "rows": "{rows} to train on, and {held_out_rows} held out.",
     "unused": "Other columns: {columns}",
     "sampled": "the completion",
+    "thinks": "Thinking is on ({chosen_by}). To turn it off, set data.template_options.enable_thinking = false.",
+    "does_not_think": "Thinking is off ({chosen_by}). To turn it on, set data.template_options.enable_thinking = true.",
+    "template": "the template's default",
     "prompt": "Prompts: {least} to {most} tokens, {median:g} in the middle.",
     "whole": "With their responses: {least} to {most} tokens, {median:g} in the middle.",
     "answer": "Answers: {least} to {most} tokens, {median:g} in the middle.",
@@ -45,6 +48,9 @@ def describe_check(report: Figures, translate: Callable[[str], str] = str) -> di
     columns += [line("unused", {"columns": ", ".join(report["unused_columns"])})] * bool(report["unused_columns"])
     columns.append(line("rows", report))
     example = [Line(_marked(spans, translate(SENTENCES["sampled"]))) for spans in report["example"]["spans"]]
+    if thinking := report.get("thinking"):
+        chooser = translate(SENTENCES.get(thinking["chosen_by"], thinking["chosen_by"]))
+        example.append(line("thinks" if thinking["on"] else "does_not_think", {"chosen_by": chooser}))
     tokens = []
     for part, lengths in report["tokens"].items():
         tokens.append(line(part, lengths))
@@ -56,14 +62,14 @@ def describe_check(report: Figures, translate: Callable[[str], str] = str) -> di
         rewards += [line("wrong_wins", tried, is_warning=True)] * bool(tried["wrong_wins"])
         rewards += [line("same", {}, is_warning=True)] * (len(set(means)) == 1 and tried["wrong_wins"] is not None)
     memory = report["memory"]
-    sizes = [line("memory", {key: _size(memory[key]) for key in ("estimate", "available")})]
-    sizes.append(Line(", ".join(f"{translate(part)} {_size(size)}" for part, size in memory["parts"].items())))
+    sizes = [line("memory", {key: describe_size(memory[key]) for key in ("estimate", "available")})]
+    sizes.append(Line(", ".join(f"{translate(part)} {describe_size(size)}" for part, size in memory["parts"].items())))
     sizes += [line("too_large", {}, is_warning=True)] * (memory["estimate"] > memory["available"])
     parts = [sweep, columns, example, tokens, rewards, sizes, []]
     return {translate(heading): lines for heading, lines in zip(HEADINGS, parts, strict=True) if lines}
 
 
-def _size(count: float) -> str:
+def describe_size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 

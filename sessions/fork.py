@@ -11,7 +11,7 @@ from engine.trainer import Control
 from sessions.atomic import new_folder
 from sessions.editing import check_edit, check_not_varied
 from sessions.home import remember
-from sessions.inputs import inputs_kept, recorded_inputs
+from sessions.inputs import inputs_kept
 from sessions.revisions import Edit
 from sessions.reward_code import Code, write_folder
 from sessions.session import Session
@@ -65,7 +65,7 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         parent.checkpoints.copy_through(step, child.checkpoints)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
-        writer.record("inputs", step=step, digests=recorded_inputs(parent))
+        writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits)
         if checked := check_edit(child, edit, control, allowed=Change.FORK):
             writer.commit(checked.proposal)
             writer.record("inputs", step=step, digests=inputs_kept(parent, checked.proposal.changes))
@@ -87,4 +87,4 @@ def _check_data(session: Session, control: Control) -> None:
     from engine.data.feed import Feed
 
     settings = session.engine_settings(session.revision)
-    Feed(load_dataset(settings.data, control, settings.method), settings.seed, settings.curriculum)
+    Feed(load_dataset(settings.pinned_data, control, settings.method), settings.seed, settings.curriculum)

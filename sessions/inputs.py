@@ -12,13 +12,9 @@ from sessions.writer import Writer
 _LOCATIONS = ("model.name", "model.adapter", "data.source", *OTHER_MODELS)
 
 
-def recorded_inputs(session: Session) -> Fingerprints:
-    return next((entry["digests"] for entry in reversed(session.entries) if entry["event"] == "inputs"), {})
-
-
 def changed_inputs(session: Session, trainer: Trainer) -> str:
     """In sentences; empty if nothing has changed."""
-    recorded, named, sentences = recorded_inputs(session), flatten(session.settings.to_document()), []
+    recorded, named, sentences = session.digests, flatten(session.settings.to_document()), []
     for key, parts in _inputs_of(trainer).items():
         before = recorded.get(key, parts)
         # A file that is only new may be one that another program fetched into the hub's cache.
@@ -35,8 +31,9 @@ def check_inputs(writer: Writer, trainer: Trainer) -> None:
             f"{changes} The run would not go on as it would have. Put it back as it was, or go on all the same with: "
             f"tiller resume {session.folder} --accept-changes"
         )
-    if _inputs_of(trainer).keys() - recorded_inputs(session).keys():
-        writer.record("inputs", step=session.steps_done, digests=_inputs_of(trainer))
+    digests, commits = _inputs_of(trainer), trainer.commits if isinstance(trainer, Fingerprinted) else {}
+    if digests.keys() - session.digests.keys() or commits.keys() - session.commits.keys():
+        writer.record("inputs", step=session.steps_done, digests=digests, commits=commits)
 
 
 def accept_changed_inputs(writer: Writer) -> None:
@@ -46,9 +43,7 @@ def accept_changed_inputs(writer: Writer) -> None:
 def inputs_kept(parent: Session, changes: Changes) -> Fingerprints:
     """Those that a fork with these changes still reads. Its model can only have moved."""
     replaced = {"data.source" if key.startswith("data.") or key == "method.name" else key for key in changes}
-    return {
-        key: each for key, each in recorded_inputs(parent).items() if key.startswith("model.") or key not in replaced
-    }
+    return {key: each for key, each in parent.digests.items() if key.startswith("model.") or key not in replaced}
 
 
 def is_relocation(session: Session, key: str, value: object) -> bool:
@@ -56,7 +51,7 @@ def is_relocation(session: Session, key: str, value: object) -> bool:
     if key not in _LOCATIONS or not isinstance(value, str) or not Path(value).is_absolute():
         return False
     earlier = (Path(flatten(revision.settings.to_document()).get(key, "")) for revision in session.revisions)
-    return key in recorded_inputs(session) and any(path.is_absolute() and not path.exists() for path in earlier)
+    return key in session.digests and any(path.is_absolute() and not path.exists() for path in earlier)
 
 
 def _inputs_of(trainer: Trainer) -> Fingerprints:

@@ -5,7 +5,14 @@ from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
 from engine.settings.loading import anchor, changed, read_document, validate
-from sessions.revisions import WORKING_COPY, Edit, assuming_images, collect_stored, stored_files
+from sessions.revisions import (
+    DATA_SETTINGS_OF_OLDER_SESSIONS,
+    WORKING_COPY,
+    Edit,
+    assuming,
+    collect_stored,
+    stored_files,
+)
 from sessions.reward_code import collect, digest, under
 from sessions.session import Session
 
@@ -43,8 +50,8 @@ def changed_working_copy(session: Session) -> Offer:
 
 def hand_edits(session: Session) -> Edit:
     """How the session's own files differ from what the journal says is in force."""
-    document = assuming_images(read_document(session.toml_path), session.settings.data.images)
-    written = validate(document, str(session.toml_path))
+    unchanged = {name: getattr(session.settings.data, name) for name in DATA_SETTINGS_OF_OLDER_SESSIONS}
+    written = validate(assuming(read_document(session.toml_path), unchanged), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
     wanted, in_force = changed(anchor(written, session.folder), kept).to_document(), session.settings.to_document()

@@ -28,12 +28,14 @@ def evaluate_checkpoint(session: Session, step: int | None, control: Control) ->
     return {"step": step, **figures, "reward_version": revision.reward_version}
 
 
-def fuse_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Figures:
+def fuse_checkpoint(
+    session: Session, step: int | None, target: Path, control: Control, precision: str | None = None
+) -> Figures:
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
     if not settings.method.takes_model:
         raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
     with new_folder(target) as folder:
-        figures = fuse_state(settings, session.checkpoints.load(step), folder, control)
+        figures = fuse_state(settings, session.checkpoints.load(step), folder, control, precision)
     return {"step": step, "folder": str(target), **figures}
 
 

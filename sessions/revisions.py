@@ -16,6 +16,8 @@ from sessions.reward_code import Code, as_folder, collect, digest, under
 
 # Settings name each reward file by its working copy, which a person may edit. A run reads the stored version.
 WORKING_COPY = "rewards/current/"
+# A session stored without one of these was trained as this value says, and must go on so.
+DATA_SETTINGS_OF_OLDER_SESSIONS = {"images": False, "thinking": "mlx-lm"}
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,14 @@ class Revision:
     @classmethod
     def from_entry(cls, entry: Row, source: str) -> "Revision":
         origins = {name: Origin(**origin) for name, origin in entry["origins"].items()}
-        # A session stored without this setting was trained on its rows' text alone, and must go on so.
-        settings = validate(assuming_images(entry["settings"], False), source)
+        settings = validate(assuming(entry["settings"], DATA_SETTINGS_OF_OLDER_SESSIONS), source)
         return cls(entry["step"], settings, entry["reward_version"], origins)
 
 
-def assuming_images(document: Document, images: bool) -> Document:
-    """With that `data.images`, unless the document has its own."""
+def assuming(document: Document, data_settings: Document) -> Document:
+    """With those `[data]` settings, unless the document has its own."""
     data = document.get("data")
-    return document | {"data": {"images": images} | data} if isinstance(data, dict) else document
+    return document | {"data": data_settings | data} if isinstance(data, dict) else document
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
+from engine.fingerprints import Fingerprints, cached_commit_with
 from engine.records import Group
-from engine.settings import FORMAT, Settings
+from engine.settings import FORMAT, ModelSettings, Settings
+from engine.settings.loading import changed, other_models
 from presets import with_bundled_paths
 from sessions.checkpoints import Checkpoints
 from sessions.logs import Log, Row, StepLog
@@ -87,6 +89,16 @@ class Session:
         entry = next((entry for entry in reversed(self.entries) if entry["event"] == "forked"), None)
         return (Session(Path(entry["parent"])), entry["step"]) if entry else None
 
+    @property
+    def digests(self) -> Fingerprints:
+        """Of the data and models that it was trained with."""
+        return next((entry["digests"] for entry in reversed(self.entries) if entry["event"] == "inputs"), {})
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """Of everything that it took from the hub."""
+        return {key: commit for entry in self.entries for key, commit in entry.get("commits", {}).items()}
+
     def revision_at(self, step: int) -> Revision:
         return next(revision for revision in reversed(self.revisions) if revision.first_step <= step)
 
@@ -97,8 +109,22 @@ class Session:
         return read_folder(self.reward_folder(self.revision.reward_version))
 
     def engine_settings(self, revision: Revision) -> Settings:
-        """With the path of every file filled in."""
-        return with_bundled_paths(with_reward_folder(revision.settings, self.reward_folder(revision.reward_version)))
+        """With the path of every file filled in, and with the date and the commits that the run began with."""
+        settings = with_bundled_paths(
+            with_reward_folder(revision.settings, self.reward_folder(revision.reward_version))
+        )
+        if not settings.method.takes_model:
+            return settings
+        created = next(entry for entry in self.entries if "settings" in entry)
+        date = settings.data.date or created.get("date") or created["time"].partition("T")[0]
+        return changed(settings, {"data.date": date, "commits": self.commits or self._commits_by_digest(settings)})
+
+    def _commits_by_digest(self, settings: Settings) -> dict[str, str]:
+        """A session stored before commits were recorded still knows its models' files."""
+        names = {"model.name": settings.model.name, **other_models(settings)}
+        from_hub = {key: name for key, name in names.items() if key in self.digests and not Path(name).is_absolute()}
+        found = {name: cached_commit_with(name, self.digests[key]) for key, name in from_hub.items()}
+        return {ModelSettings(name=name).hub_key: commit for name, commit in found.items() if commit}
 
     def groups(self, step: int) -> list[Group]:
         return [Group.from_json(row) for row in self.rollouts.at(step)]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -110,7 +110,8 @@ class Writer:
             write_folder(version, proposal.code)
         write_folder(session.working_copy, {name: proposal.code[name] for name in proposal.changed_files})
         self.write_toml(revision.settings)
-        self.record(event, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
+        began = {"date": date.today().isoformat()} if event == "created" else {}  # Local, as a template's clock is.
+        self.record(event, **began, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
 
     def write_toml(self, settings: Settings) -> None:
         write_file(self.session.toml_path, (_TOML_HEADER + as_toml(settings)).encode())

@@ -72,46 +72,37 @@ ARCHITECTURES = {
         "num_key_value_heads": 2,
     },
 }
+PRECISIONS = ["float32", "bfloat16", "float16", "4-bit"]
 VOWELS = """
 def vowels(response, ground_truth):
     return sum(map(response.count, "aeiou")) + len(response) / 10
 """
 
 
-def write_model(folder, architecture="llama", quantised=False):
-    import mlx.core as mx
-    from mlx import nn
-    from mlx.utils import tree_flatten
-    from mlx_lm.utils import _get_classes
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+def write_model(folder, architecture="llama", quantised=False, dtype=None):
+    from engine.doctor.random_models import random_text_network, write_character_tokenizer, write_network
 
     folder.mkdir(exist_ok=True)
-    config = {"model_type": architecture, **SMALL, **ARCHITECTURES[architecture]}
-    model_class, arguments = _get_classes(config)
-    mx.random.seed(0)
-    network = model_class(arguments.from_dict(config))
-    if quantised:
-        config["quantization"] = {"group_size": 32, "bits": 4}
-        nn.quantize(network, **config["quantization"])
-    weights = dict(tree_flatten(network.parameters()))
+    config = {"model_type": architecture, **SMALL, **ARCHITECTURES[architecture], **stored_as(quantised, dtype)}
+    network = random_text_network(config)
     if architecture == "gpt2":  # Its checkpoints have no prefix, and store these matrices transposed.
-        weights = {
-            name.removeprefix("model."): weight.T if ".c_" in name else weight for name, weight in weights.items()
-        }
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    (folder / "config.json").write_text(json.dumps(config))
-
-    tokenizer = Tokenizer(models.WordLevel(VOCABULARY, unk_token="<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    tokens = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE, **tokens})
-    )
+        network = network.model
+        for name, module in network.named_modules():
+            if ".c_" in name:
+                module.weight = module.weight.T
+    write_network(folder, network, config)
+    write_character_tokenizer(folder, VOCABULARY, SPECIAL, {"chat_template": TEMPLATE, "pad_token": "</s>"}, True)
     return folder
+
+
+def stored_as(quantised, dtype):
+    return ({"quantization": {"group_size": 32, "bits": 4}} if quantised else {}) | ({"dtype": dtype} if dtype else {})
+
+
+def write_model_in(precision, folder, architecture="llama", write=write_model):
+    """With the settings that run it in that precision, as a Mac would."""
+    dtype = "float16" if precision == "4-bit" else precision
+    return {"model.name": str(write(folder, architecture, precision == "4-bit", dtype=dtype)), "model.dtype": dtype}
 
 
 def write_rows(path, rows):

@@ -1,6 +1,5 @@
 """Tiny random vision-language models, made from mlx-vlm's own classes, and image data for them."""
 
-import copy
 import json
 import string
 from dataclasses import replace
@@ -10,7 +9,7 @@ import tomli_w
 from PIL import Image, ImageDraw
 
 from engine.settings.keys import with_changes
-from tests.builders import VOWELS, write_rows
+from tests.builders import VOWELS, stored_as, write_rows
 
 SPECIAL = [
     *("<s>", "</s>", "<|end|>", "<unk>", "<pad>"),
@@ -182,57 +181,25 @@ def shrink_deepseeks_sam(monkeypatch):
     monkeypatch.setattr(deepseekocr, "SAMViTConfig", partial(replace, config.SAMViTConfig(), **small))
 
 
-def write_vision_model(folder, architecture="idefics3", quantised=False, description=None):
-    import mlx.core as mx
-    from mlx import nn
-    from mlx.utils import tree_flatten
-    from mlx_vlm.utils import get_model_and_args, update_module_configs
+def write_vision_model(folder, architecture="idefics3", quantised=False, dtype=None):
+    from engine.doctor.random_models import (
+        chat_template,
+        random_vision_network,
+        write_character_tokenizer,
+        write_network,
+    )
 
     folder.mkdir(exist_ok=True)
-    config, image, files = description or VISION_ARCHITECTURES[architecture]
-    config = {"model_type": architecture, "eos_token_id": TOKEN["</s>"], **config}
-    if quantised:
-        config["quantization"] = {"group_size": 32, "bits": 4}
-    for name, content in {"config.json": config, **files}.items():
+    config, image, files = VISION_ARCHITECTURES[architecture]
+    config = {"model_type": architecture, "eos_token_id": TOKEN["</s>"], **config, **stored_as(quantised, dtype)}
+    for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    _write_tokenizer(folder, image)
-
-    classes, filled = get_model_and_args(config)[0], {"text_config": {}, **copy.deepcopy(config)}
-    arguments = classes.ModelConfig.from_dict(filled)
-    mx.random.seed(0)
-    network = classes.Model(update_module_configs(arguments, classes, filled, ["text", "vision", "projector"]))
-    # Some matrices start as a constant, such as a router's, which would leave their layer untested.
-    network.apply(lambda w: 0.1 * mx.random.normal(w.shape) if w.ndim > 1 and w.min() == w.max() else w)
-    if quantised:
-        nn.quantize(network, **config["quantization"], class_predicate=_packs_evenly)
-    weights = dict(tree_flatten(network.parameters()))
-    mx.save_safetensors(str(folder / "model.safetensors"), weights, metadata={"format": "mlx"})
-    return folder
-
-
-def _packs_evenly(_, module):
-    return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
-
-
-def _write_tokenizer(folder, image):
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-
-    tokenizer = Tokenizer(models.WordLevel(TOKEN, unk_token="<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
-    config |= {"pad_token": "<pad>", "unk_token": "<unk>"}
+    own = {"pad_token": "<pad>"} | ({"chat_template": chat_template(image)} if image else {})
     if image == "<start_of_image>":
-        config["extra_special_tokens"] = {"boi_token": image, "eoi_token": "<|vision_end|>", "image_token": "<image>"}
-    if image:
-        config["chat_template"] = (
-            "<s>{% for m in messages %}{{ m.role[0] }}: {% if m.content is string %}{{ m.content }}{% else %}"
-            "{% for part in m.content %}{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}{% endif %}"
-            "{% endfor %}{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
-        )
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        own["extra_special_tokens"] = {"boi_token": image, "eoi_token": "<|vision_end|>", "image_token": "<image>"}
+    write_character_tokenizer(folder, TOKEN, SPECIAL, own)
+    write_network(folder, random_vision_network(config), config)
+    return folder
 
 
 def writing(text, size=(96, 64)):

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mlx import nn
-from mlx_lm.utils import _get_classes
 
 from engine.models.chat import Chat
 from engine.models.choice import needs_mlx_vlm, read_config
+from engine.models.internals import text_model_classes
 from engine.models.loading import model_folder, unloadable
+from engine.models.policy import Policy
 from engine.settings import Settings
 from engine.trainer import Control
 
@@ -19,22 +20,27 @@ class Outline:
     network: nn.Module
     config: dict[str, Any]
     chat: Chat
+    folder: Path
+    kind: type[Policy]
 
 
 def outline_of(settings: Settings, with_images: bool, control: Control, trains: bool = True) -> Outline:
-    folder = model_folder(settings.model.name, control, with_weights=False)
+    folder = model_folder(settings, control, with_weights=False)
     config = read_config(folder, settings)
     sees = needs_mlx_vlm(config, settings, with_images, trains)
+    if sees:
+        folder = model_folder(settings, control, with_weights=False, for_vision=True)
     trusts = settings.model.trust_remote_code
     try:
         network = _vision_network(folder, trusts) if sees else _text_network(folder, config, trusts)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
         raise unloadable("mlx-vlm" if sees else "mlx-lm", settings.model, error) from error
     if not sees:
-        return Outline(network, config, Chat(folder, config, settings))
+        return Outline(network, config, Chat(folder, config, settings), folder, Policy)
     from engine.vision.chat import VisionChat
+    from engine.vision.policy import VisionPolicy
 
-    return Outline(network, config, VisionChat(folder, network.config, settings))
+    return Outline(network, config, VisionChat(folder, network.config, settings), folder, VisionPolicy)
 
 
 def _text_network(folder: Path, config: dict[str, Any], trusts: bool) -> nn.Module:
@@ -44,7 +50,7 @@ def _text_network(folder: Path, config: dict[str, Any], trusts: bool) -> nn.Modu
         module, _ = get_model_and_args(config, model_path=folder, trust_remote_code=trusts)
         model_class, arguments = module.Model, module.ModelArgs
     else:
-        model_class, arguments = _get_classes(config)
+        model_class, arguments = text_model_classes(config)
     network: nn.Module = model_class(arguments.from_dict(config))
     return network
 

@@ -5,20 +5,19 @@ import sys
 from contextlib import closing
 from statistics import fmean, median
 
-from engine.checking.memory import Load, budget_of, training_bytes, weight_bytes
+from engine.checking.memory import training_bytes, weight_bytes
 from engine.checking.outline import Outline, outline_of
 from engine.checking.rows import Measured, measure_rows, spans
 from engine.data.examples import Dataset, load_dataset
 from engine.data.feed import Feed
 from engine.device import memory_limit_bytes
 from engine.errors import explain, rewards_as_input
-from engine.models.budget import Budget
 from engine.models.frozen import naming, settings_for
 from engine.records import Figures, Group, Rollout
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.settings.loading import other_models, validate
-from engine.settings.method_bases import REWARD_MODEL, RewardedMethod
+from engine.settings.method_bases import REWARD_MODEL
 from engine.settings.sweeps import arms_of
 from engine.trainer import Control, build_trainer
 from engine.training.rewarded_trainer import check_answers
@@ -35,7 +34,7 @@ def check(settings: Settings, control: Control) -> Figures:
         with closing(build_trainer(settings, control)) as trainer:
             step = trainer.step(control)
         return about | {"trial_step": {key: value for key, value in step.metrics.items() if type(value) is float}}
-    dataset = load_dataset(settings.data, control, settings.method)
+    dataset = load_dataset(settings.pinned_data, control, settings.method)
     Feed(dataset, settings.seed, settings.curriculum)
     outline = outline_of(settings, dataset.has_images, control)
     rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
@@ -48,6 +47,7 @@ def check(settings: Settings, control: Control) -> Figures:
         "held_out_rows": len(dataset.held_out.indices),
         "buckets": dataset.bucket_order,
         "example": _example(outline, rows[0]),
+        "thinking": _thinking(settings, outline),
         "tokens": _lengths(settings, rows),
         "rewards": _rewards(settings, dataset, rows, control) if settings.method.takes_rewards else {},
         "memory": _memory(settings, outline, dataset, rows, control),
@@ -58,6 +58,13 @@ def _example(outline: Outline, row: Measured) -> Figures:
     """A list of (text, weight) for each response. One that is yet to be sampled has no text."""
     sampled = [[(outline.chat.as_seen(row.prompt), 0.0), (None, 1.0)]]
     return {"row": row.index + 1, "spans": [spans(outline.chat, each) for each in row.responses] or sampled}
+
+
+def _thinking(settings: Settings, outline: Outline) -> Figures | None:
+    if (thinks := outline.chat.thinks()) is None:
+        return None
+    is_set = "enable_thinking" in (settings.data.template_options or {})
+    return {"on": thinks, "chosen_by": "data.template_options" if is_set else settings.data.thinking}
 
 
 def _lengths(settings: Settings, rows: list[Measured]) -> Figures:
@@ -106,30 +113,13 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control
 
 
 def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[Measured], control: Control) -> Figures:
-    parts = training_bytes(outline, settings, _load(budget_of(outline, settings), rows, dataset.has_images))
+    parts = training_bytes(outline, settings, rows)
     for key in (key.removeprefix("method.") for key in other_models(settings)):
         with naming(key):
             own = settings_for(settings, key)
             other = outline_of(own, dataset.has_images and key == "ref_model", control, trains=False)
         parts[key.replace("_", " ")] = weight_bytes(other, own, trains=False)
     return {"parts": parts, "estimate": sum(parts.values()), "available": memory_limit_bytes()}
-
-
-def _load(memory: Budget, rows: list[Measured], has_images: bool) -> Load:
-    """As if every row were the longest, and every completion reached its limit."""
-    settings = memory.settings
-    method, data = settings.method, settings.data
-    prompt = min(max(len(row.prompt) for row in rows), data.max_prompt_length)
-    given = max((len(row.responses) * len(each.reply) for row in rows for each in row.responses), default=0)
-    limit, copies = (
-        getattr(method, "max_completion_length", 0),
-        method.num_generations if isinstance(method, RewardedMethod) else 1,
-    )
-    length = prompt + max(limit, min(given, data.max_length))
-    budget = memory.pass_tokens(length)
-    written = max(min(given, 2 * data.max_length), min(copies * limit, max(limit, budget - prompt)))
-    groups = 1 if has_images else max(1, min(settings.train.batch_size, budget // (prompt + written)))
-    return Load(groups * prompt, groups * written, max(row.image_patches for row in rows), length)
 
 
 if __name__ == "__main__":

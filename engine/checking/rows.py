@@ -8,7 +8,6 @@ from engine.models.chat import Chat
 from engine.models.conversations import Conversation, encode_responses
 from engine.settings import Settings
 from engine.settings.method_bases import WeightedMethod
-from engine.vision.prompts import image_patches
 
 _ROWS_MEASURED, _ROWS_WITH_IMAGES_MEASURED = 500, 12
 
@@ -21,10 +20,6 @@ class Measured:
     prompt: list[int]
     responses: list[Conversation]
     answer: list[int] | None
-
-    @property
-    def image_patches(self) -> int:
-        return image_patches(self.prompt)
 
 
 def measure_rows(chat: Chat, settings: Settings, examples: Examples, indices: list[int]) -> list[Measured]:

@@ -15,7 +15,7 @@ from engine.data.images import without_pixels
 from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import Example, recognise
-from engine.data.sources import TASKS, Rows, open_split
+from engine.data.sources import TASKS, Rows, open_split, open_split_at_commit
 from engine.data.text_formats import Row, WrittenNumber
 from engine.errors import InputError
 from engine.events import Notice
@@ -150,6 +150,7 @@ class Dataset:
     train: Selection
     held_out: Selection
     bucket_order: list[str]
+    commit: str | None = None
 
     @property
     def has_images(self) -> bool:
@@ -164,7 +165,10 @@ class Dataset:
 
 
 def load_dataset(data: DataSettings, control: Control, method: MethodSettings | None = None) -> Dataset:
-    examples = Examples(open_split(data, data.split, control), data, data.limit, data.split, control, method)
+    rows, commit = open_split_at_commit(data, data.split, control)
+    if commit:  # The held-out rows must be of the same one.
+        data = data.model_copy(update={"revision": commit})
+    examples = Examples(rows, data, data.limit, data.split, control, method)
     if examples.unwanted:
         if not examples.usable:
             raise InputError(f"{data.source}: every row is labelled false, so there is none to imitate. Use kto.")
@@ -184,7 +188,7 @@ def load_dataset(data: DataSettings, control: Control, method: MethodSettings | 
         train, held_out = Selection(examples, examples.usable), Selection(others, others.usable)
     else:
         train, held_out = _hold_out(examples, data)
-    return Dataset(train, held_out, _bucket_order(examples.buckets + held_out.examples.buckets, data))
+    return Dataset(train, held_out, _bucket_order(examples.buckets + held_out.examples.buckets, data), commit)
 
 
 def _as_digested(row: Row) -> bytes:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.data import addition, formulas
+from engine.data.fetching import fetch
 from engine.data.image_folders import image_folder_splits
 from engine.data.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
 from engine.errors import InputError
@@ -18,15 +19,22 @@ TASKS = {addition.NAME: addition.splits, formulas.NAME: formulas.splits}
 
 
 def open_split(data: DataSettings, split: str, control: Control) -> Rows:
-    if data.source in TASKS:
-        return _sliced(TASKS[data.source](), split, data.source)
+    return open_split_at_commit(data, split, control)[0]
+
+
+def open_split_at_commit(data: DataSettings, split: str, control: Control) -> tuple[Rows, str | None]:
+    """With the commit that the rows are of, if they are from the hub."""
     path = Path(data.source)
+    if data.revision and (data.source in TASKS or path.is_absolute()):
+        raise InputError(f"data.revision: {data.source} is not on the hub, so it has no revisions. Unset it.")
+    if data.source in TASKS:
+        return _sliced(TASKS[data.source](), split, data.source), None
     if path.is_absolute() and not path.exists():
         raise InputError(f"data.source: {path} does not exist. Check the path.")
     if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
-        return _sliced({"train": _read_text_file(path)}, split, data.source)
+        return _sliced({"train": _read_text_file(path)}, split, data.source), None
     if path.is_absolute() and path.is_dir() and data.images and (splits := image_folder_splits(path)):
-        return _sliced(splits, split, data.source)
+        return _sliced(splits, split, data.source), None
     progress = Progress(f"loading {path.name if path.is_absolute() else data.source}")
     return in_background(lambda: _open_with_datasets(data, split), lambda: progress, control)
 
@@ -37,29 +45,24 @@ def _read_text_file(path: Path) -> Rows:
     raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
 
 
-def _open_with_datasets(data: DataSettings, split: str) -> Rows:
+def _open_with_datasets(data: DataSettings, split: str) -> tuple[Rows, str | None]:
     import datasets  # Takes seconds, and text files do without it.
 
     datasets.disable_progress_bars()
-    path = Path(data.source)
     try:
-        if path.is_absolute() and path.is_file():
-            builder = datasets.load_dataset_builder("parquet", data_files=str(path))
-        else:
-            builder = datasets.load_dataset_builder(data.source, data.subset)
-        if builder.name in ("csv", "json"):
-            return _sliced(_text_splits(builder, split, data.source), split, data.source)
-        builder.download_and_prepare()
-        dataset = builder.as_dataset(split=split)
+        copy = fetch(data, {part.split("[")[0].strip() for part in split.split("+")})
+        if copy.prepared is None:
+            texts = {name: StoredRows(_texts(files, copy.is_csv, data.source)) for name, files in copy.files.items()}
+            return _sliced(texts, split, data.source), copy.commit
+        dataset = copy.open_prepared(split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        if isinstance(error, OSError) and not path.is_absolute():
+        if isinstance(error, OSError) and not Path(data.source).is_absolute():
             raise unreachable("data.source", data.source, error) from error
         raise InputError(
             f"{data.source}: {error.__cause__ or error}\nCheck data.source, data.subset and data.split."
         ) from error
     _leave_images_encoded(dataset.info.features)
-    rows: Rows = dataset
-    return rows
+    return dataset, copy.commit
 
 
 def _leave_images_encoded(feature: Any) -> None:
@@ -75,18 +78,11 @@ def _leave_images_encoded(feature: Any) -> None:
         _leave_images_encoded(feature.feature)
 
 
-def _text_splits(builder: Any, split: str, source: str) -> dict[str, Rows]:
-    """`datasets` finds and fetches the files of the splits asked for; their values are then read as written."""
-    import datasets
-
-    def texts(name: str) -> Iterator[str]:
-        urls = [str(url) for url in builder.config.data_files[name]]
-        for url, fetched in zip(urls, datasets.DownloadManager().download_and_extract(urls), strict=True):
-            for file in sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]:
-                yield from row_texts(file, f"{source} ({Path(url).name})", builder.name == "csv")
-
-    wanted = {part.split("[")[0].strip() for part in split.split("+")}
-    return {str(name): StoredRows(texts(name) if name in wanted else ()) for name in builder.config.data_files}
+def _texts(files: dict[str, str], is_csv: bool, source: str) -> Iterator[str]:
+    """`datasets` has fetched the files, and their values are read as written."""
+    for url, fetched in files.items():
+        for file in sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]:
+            yield from row_texts(file, f"{source} ({Path(url).name})", is_csv)
 
 
 def _sliced(splits: Mapping[str, Rows], split: str, source: str) -> Rows:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from PIL import Image
 
 from engine.data.turns import reply_text, with_tools_as_text
 from engine.errors import InputError
+from engine.models.internals import template_renderer
 from engine.records import Message, Prompt, as_turns
 from engine.settings import Settings
 
@@ -32,6 +34,9 @@ class Chat:
         self._tokenizer = self._load_tokenizer(folder, config, settings)
         self._templated = settings.data.chat_template and self._tokenizer.has_chat_template
         self._options = settings.data.template_options or {}
+        self._lets_mlx_lm_decide = settings.data.thinking == "mlx-lm"
+        if settings.data.date and "strftime_now" in self._template_source():
+            self._options = {"strftime_now": date.fromisoformat(settings.data.date).strftime} | self._options
         self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
         self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
@@ -91,6 +96,20 @@ class Chat:
             for slot, run in parts
         )
 
+    def thinks(self) -> bool | None:
+        """Whether prompts ask for reasoning. None if the template has no switch for it."""
+
+        def prompt(**options: bool) -> str:
+            return self._apply_template(as_turns("Hello."), 0, add_generation_prompt=True, **self._options | options)
+
+        if not self._templated:
+            return None
+        try:
+            on, off = prompt(enable_thinking=True), prompt(enable_thinking=False)
+            return None if on == off else prompt() != off
+        except Exception:  # A template may refuse a prompt this bare, and raises whatever it likes.
+            return None
+
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
 
@@ -129,7 +148,9 @@ class Chat:
         return text[text.rindex(tag) :] if self._templated and text.rstrip().endswith(tag) else ""
 
     def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
-        return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
+        if self._lets_mlx_lm_decide or "enable_thinking" in options:
+            return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
+        return str(template_renderer(self._tokenizer)(turns, **options))
 
     def _template_source(self) -> str:
         return str(self._tokenizer.chat_template)

@@ -20,12 +20,12 @@ _VISION_KEY = re.compile("vision|visual|^im(g|age)_|^vit_")
 
 
 def load_policy(settings: Settings, control: Control, with_images: bool, trains: bool = True) -> Policy:
-    folder = model_folder(settings.model.name, control)
+    folder = model_folder(settings, control)
     if not needs_mlx_vlm(read_config(folder, settings), settings, with_images, trains):
         return Policy(settings, control, folder, trains)
     from engine.vision.policy import VisionPolicy  # Takes seconds, which text runs need not pay.
 
-    return VisionPolicy(settings, control, folder, trains)
+    return VisionPolicy(settings, control, model_folder(settings, control, for_vision=True), trains)
 
 
 def needs_mlx_vlm(config: dict[str, Any], settings: Settings, with_images: bool, trains: bool) -> bool:

@@ -11,6 +11,8 @@ from mlx import nn
 
 # From some tokens' hidden states, and which of the N they are. Only the first figure has a gradient.
 Measure = Callable[[mx.array, slice], list[mx.array]]
+# A slope is taken before the loss and its scale are known, and an unlikely token's part of it is too small for float16.
+_FLOAT16_SLOPE_SCALE = 128
 
 
 def in_chunks(
@@ -25,9 +27,12 @@ def in_chunks(
     if layer.trainable_parameters():
         return _recomputed(measure, hidden_ND, chunks, layer)
 
+    scale = _FLOAT16_SLOPE_SCALE if hidden_ND.dtype == mx.float16 else 1
+
     def with_slope(hidden: mx.array, rows: slice) -> list[mx.array]:
-        (_, figures), slope = mx.value_and_grad(lambda each: ((found := measure(each, rows))[0].sum(), found))(hidden)
-        return [slope, *figures]
+        scaled = mx.value_and_grad(lambda each: (scale * (found := measure(each, rows))[0].sum(), found))
+        (_, figures), slope = scaled(hidden)
+        return [slope.astype(mx.float32) / scale, *figures]
 
     # A token's figure depends on its own state alone, so its slope can be had while its logits are at hand.
     still_ND = mx.stop_gradient(hidden_ND)

@@ -5,16 +5,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from engine.errors import InputError
+from engine.fingerprints import stored_folder
 from engine.models.choice import load_policy
 from engine.models.policy import Policy
 from engine.settings import LoraSettings, ModelSettings, Settings
-from engine.settings.loading import adapter_shape, read_adapter_config
+from engine.settings.loading import adapter_shape, other_models, read_adapter_config
 from engine.trainer import Control
 
 
 def settings_for(settings: Settings, key: str) -> Settings:
     """The run's, with the model of `method.KEY` in the policy's place. An export stands for its base and adapter."""
-    name, adapter = getattr(settings.method, key), None
+    name, adapter, revision = getattr(settings.method, key), None, None
     folder = Path(name)
     if folder.is_absolute() and (folder / "session.toml").is_file():
         if not (folder / "adapter").is_dir():
@@ -22,11 +23,13 @@ def settings_for(settings: Settings, key: str) -> Settings:
         folder = folder / "adapter"
         name = str(folder)
     if folder.is_absolute() and (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        name, adapter = read_adapter_config(folder).get("model"), str(folder)
+        name, revision = map(read_adapter_config(folder).get, ("model", "revision"))
+        adapter = str(folder)
         if not isinstance(name, str):
             raise InputError(f"method.{key}: the adapter in {folder} does not name its base as `model` in its config.")
     model = ModelSettings(
         name=name,
+        revision=revision,
         type=getattr(settings.method, f"{key}_type"),
         adapter=adapter,
         dtype=settings.model.dtype,
@@ -34,6 +37,13 @@ def settings_for(settings: Settings, key: str) -> Settings:
     )
     shape = adapter_shape(read_adapter_config(folder)) if adapter else {}
     return settings.model_copy(update={"model": model, "lora": LoraSettings.model_validate(shape)})
+
+
+def model_commits(settings: Settings) -> dict[str, str]:
+    """Of the hub's models, which have been loaded, and so are on this machine."""
+    others = (settings_for(settings, key.removeprefix("method.")).model for key in other_models(settings))
+    from_hub = (model for model in (settings.model, *others) if not Path(model.name).is_absolute())
+    return {model.hub_key: stored_folder(model, settings).name for model in from_hub}
 
 
 @contextmanager

@@ -19,6 +19,8 @@ from engine.settings import LoraSettings, ModelSettings, Settings
 from engine.settings.loading import adapter_shape, read_adapter_config
 from engine.trainer import Control
 
+VISION_FILES = [*DEFAULT_ALLOW_PATTERNS, "*.safetensors", "*.model"]
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -27,9 +29,15 @@ class LoadedModel:
     adapter_config: dict[str, Any]
 
 
-def model_folder(name: str, control: Control, with_weights: bool = True) -> Path:
-    patterns = [pattern for pattern in DEFAULT_ALLOW_PATTERNS if with_weights or not pattern.endswith(".safetensors")]
-    folder = Path(name) if Path(name).is_absolute() else download_model(name, patterns, control)
+def model_folder(settings: Settings, control: Control, with_weights: bool = True, for_vision: bool = False) -> Path:
+    """A text model does without the files that mlx-vlm reads, which may hold its weights a second time."""
+    name, wanted = settings.model.name, VISION_FILES if for_vision else DEFAULT_ALLOW_PATTERNS
+    if settings.model.revision and Path(name).is_absolute():
+        raise InputError(f"model.revision: {name} is not on the hub, so it has no revisions. Unset it.")
+    patterns = [pattern for pattern in wanted if with_weights or not pattern.endswith(".safetensors")]
+    folder = (
+        Path(name) if Path(name).is_absolute() else download_model(name, patterns, control, settings.model_revision)
+    )
     if not (folder / "config.json").is_file():
         problem = "has no config.json" if folder.exists() else "does not exist"
         raise InputError(f"model.name: {name} {problem}. Give a hub id, or a folder that mlx-lm or mlx-vlm loads.")

@@ -9,7 +9,9 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from engine.models.sharing_check import MODEL_ERRORS, tolerance_for
+from engine.device import float32_tolerance
+from engine.models.precision import computing_in_float32
+from engine.models.sharing_check import MODEL_ERRORS, TOLERANCE
 
 # Gemma caps its logits with `c · tanh(x / c)`, which leaves any x as it is once c is this large.
 _CAP, _NO_CAP = "final_logit_softcapping", 2.0**20
@@ -59,17 +61,18 @@ class OutputHead:
         return {depth: cap for depth in range(len(self.path)) if (cap := getattr(self._owner(depth), _CAP, None))}
 
 
-def find_output_head(network: nn.Module, logits_of_a_sample: Callable[[], mx.array]) -> OutputHead:
+def find_output_head(network: nn.Module, logits_of_a_sample: Callable[[nn.Module], mx.array]) -> OutputHead:
     """Each layer of the vocabulary's size is tried. One is trusted only if it gives the model's own logits."""
-    expected = logits_of_a_sample().astype(mx.float32)
-    for name, module in network.named_modules():
+    widened, tolerance = computing_in_float32(network), float32_tolerance(TOLERANCE)
+    expected = logits_of_a_sample(widened)
+    for name, module in widened.named_modules():
         if isinstance(weight := module.get("weight"), mx.array) and weight.shape[:1] == expected.shape[-1:]:
-            head = OutputHead(network, tuple(name.split(".")))
+            head = OutputHead(widened, tuple(name.split(".")))
             try:
                 with head.bypassed():
-                    hidden = logits_of_a_sample()
-                if hidden.shape != expected.shape and mx.abs(head(hidden) - expected).max() <= tolerance_for(network):
-                    return head
+                    hidden = logits_of_a_sample(widened)
+                if hidden.shape != expected.shape and mx.abs(head(hidden) - expected).max() <= tolerance:
+                    return OutputHead(network, head.path)
             except MODEL_ERRORS:
                 continue
     return OutputHead(network)

@@ -1,7 +1,7 @@
 """The model being trained, and its starting self as the reference."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,16 +18,20 @@ from engine.device import lacks_fast_blas, prepare_device
 from engine.events import Notice, Progress
 from engine.models.array_trees import floats_in, same_shapes
 from engine.models.bodies import hidden_states
-from engine.models.budget import Budget, Costs
+from engine.models.budget import Budget
 from engine.models.chat import Chat
-from engine.models.checkpointing import checkpointed
 from engine.models.chunks import Measure, in_chunks
+from engine.models.costs import Costs, TowerSize
 from engine.models.decoders import Decoder, TextDecoder
 from engine.models.loading import LoadedModel, load_network, load_trainable, load_untrained, model_folder
 from engine.models.logprobs import LEAST_WIDTH, plain_logits, shared_prompt_logits, token_logprobs
+from engine.models.loss_scaler import LossScaler
+from engine.models.measuring import measured_costs
 from engine.models.output_head import find_output_head
+from engine.models.precision import FLOAT_TYPES, float_type
 from engine.models.shared_prompt import one_row, padded, read_prompts, repadded, spread, unpadded
-from engine.models.sharing_check import why_prompts_cannot_be_shared
+from engine.models.sharing_check import Trial
+from engine.models.training_mode import training_mode
 from engine.settings import Settings
 from engine.settings.alignment_methods import Ppo, Reward
 from engine.trainer import Control
@@ -53,17 +57,17 @@ class Policy:
         prepare_device()
         if trains and lacks_fast_blas():
             control.emit(Notice(f"Matrix products on this CPU are many times slower than need be. {INSTALL_HINT}"))
-        self.folder = folder or model_folder(settings.model.name, control)
+        self.folder = folder or model_folder(settings, control)
+        # The hub's cache names a snapshot's folder by its commit.
+        self.commit = None if Path(settings.model.name).is_absolute() else self.folder.name
         control.emit(Progress("loading the model" if trains else f"loading {Path(settings.model.name).name}"))
         loaded = self._load_trainable()
         self.network, self.config, self.adapter_config = loaded.network, loaded.config, loaded.adapter_config
         self.chat = self._load_chat()
         control.poll()
         self.sample_tokens = self.chat.encode("12+34= One, two, three, four, five, six, seven.").token_ids[-16:]
-        obstacle = self._try_out()
-        self.shares_prompts = obstacle is None
-        if obstacle:
-            control.emit(Notice(f"This model takes the slower plain path, as it cannot share prompts: {obstacle}"))
+        self.shares_prompts = self._can_share_prompts(control)
+        self.loss_scaler = LossScaler() if float_type(self.network) == "float16" else None
         self.output_head = find_output_head(self.network, self._sample_logits)
         self.budget = Budget(self._costs(), settings)
         self._given: Any = None
@@ -174,15 +178,8 @@ class Policy:
             cache = make_prompt_cache(self.network)
             yield TextDecoder(self.network, cache, mx.array([prompt] * copies), can_drop_rows=False)
 
-    @contextmanager
-    def differentiable(self, with_checkpoints: bool = False) -> Iterator[None]:
-        """Outside training mode, recurrent layers use Metal kernels that have no gradient."""
-        self.network.train()
-        try:
-            with checkpointed(self.network) if with_checkpoints else nullcontext():
-                yield
-        finally:
-            self.network.eval()
+    def differentiable(self, with_checkpoints: bool = False) -> AbstractContextManager[None]:
+        return training_mode(self.network, with_checkpoints)
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
@@ -201,15 +198,31 @@ class Policy:
     def adapter_weights(self) -> Weights:
         return {name: weight for name, weight in self.weights().items() if not is_head(name)}
 
-    def load_plainly(self, folder: Path, adapter: Path | None = None) -> nn.Module:
-        """A model as its own library loads it, to check an export against."""
-        network = load_network(folder, self.settings.model)[0]
+    def load_base(self, adapter: Path | None = None) -> nn.Module:
+        """The base model as its own library loads it, lazily, to check an export against."""
+        network = load_network(self.folder, self.settings.model)[0]
         return load_adapters(network, str(adapter)) if adapter else network
+
+    def load_plainly(self, folder: Path) -> nn.Module:
+        """The same of a whole model, with nothing rounded."""
+        return load_network(folder, self.settings.model.model_copy(update={"dtype": "float32"}))[0]
 
     def probe_logits(self, network: nn.Module) -> mx.array:
         """Of a fixed input, from this policy's network or one like it."""
-        logits_1TV: mx.array = network(mx.array([self.sample_tokens]))
+        return self.text_logits(network, self.sample_tokens)
+
+    @staticmethod
+    def text_logits(network: nn.Module, tokens: list[int]) -> mx.array:
+        logits_1TV: mx.array = network(mx.array([tokens]))
         return logits_1TV
+
+    @staticmethod
+    def size_of_tower(network: nn.Module, prompt: list[int]) -> TowerSize:
+        return TowerSize()
+
+    def tower_size(self, prompt: list[int]) -> TowerSize:
+        """Of the tower's part in the prompt's backward pass."""
+        return self.size_of_tower(self.network, prompt) if self.settings.lora.vision else TowerSize()
 
     def _outputs(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
         targets_BT = padded(completions, LEAST_WIDTH)
@@ -217,14 +230,17 @@ class Policy:
             return shared_prompt_logits(self.network, prompts, targets_BT, self._given)
         return plain_logits(self.network, prompts, targets_BT)
 
-    def _sample_logits(self) -> mx.array:
-        logits_1TV: mx.array = self.network(mx.array([self.sample_tokens[:LEAST_WIDTH]]))
-        return logits_1TV
+    def _sample_logits(self, network: nn.Module) -> mx.array:
+        return self.text_logits(network, self.sample_tokens[:LEAST_WIDTH])
 
     def _costs(self) -> Costs:
-        logits, weights = self._sample_logits(), dict(tree_flatten(self.network.parameters()))
-        weight_bytes = sum(weight.nbytes for weight in weights.values())
-        return Costs.of(self.network, self.config, weight_bytes, logits.dtype.size, logits.shape[-1])
+        network, logits = self.network, self._sample_logits(self.network)
+        weight_bytes = sum(weight.nbytes for weight in dict(tree_flatten(network.parameters())).values())
+        number, is_lora = FLOAT_TYPES[float_type(network)].size, bool(self.settings.lora.rank)
+        costs = Costs.of(network, self.config, weight_bytes, number, logits.shape[-1], is_lora)
+        if costs.is_known or not self.trains:
+            return costs
+        return measured_costs(costs, self.output_head, self.text_logits, self.sample_tokens[-1])
 
     def _adapter_as_it_starts(self) -> Weights:
         """A new adapter adds nothing, which needs no copy to say."""
@@ -252,6 +268,14 @@ class Policy:
     def _load_chat(self) -> Chat:
         return Chat(self.folder, self.config, self.settings)
 
-    def _try_out(self) -> str | None:
-        """Why prompts cannot be shared, if they cannot."""
-        return why_prompts_cannot_be_shared(self.network, self.sample_tokens)
+    def _can_share_prompts(self, control: Control) -> bool:
+        trial = self._trial()
+        if obstacle := trial.why_prompts_cannot_be_shared():
+            trial.require_gradient()
+            if self.trains and (fault := trial.why_plain_sampling_is_wrong()):
+                control.emit(Notice(f"Do not trust this model's samples. Through its own cache, {fault}"))
+            control.emit(Notice(f"This model takes the slower plain path, as it cannot share prompts: {obstacle}"))
+        return obstacle is None
+
+    def _trial(self) -> Any:
+        return Trial(self.network, self.sample_tokens)

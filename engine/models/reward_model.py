@@ -6,7 +6,6 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 from mlx_lm.tuner.utils import load_adapters
-from mlx_lm.utils import _get_classes
 
 from engine.data.messages import text_of
 from engine.errors import InputError, RewardError
@@ -14,6 +13,7 @@ from engine.events import Progress
 from engine.models.bodies import head_owner, hidden_states
 from engine.models.chat import Chat
 from engine.models.frozen import naming, settings_for
+from engine.models.internals import text_model_classes
 from engine.models.loading import load_network, model_folder
 from engine.models.shared_prompt import padded
 from engine.records import Message
@@ -31,24 +31,30 @@ def scored_tokens(chat: Chat, config: dict[str, Any], turns: list[Message], tool
     return tokens
 
 
+def last_hidden(network: nn.Module, rows: list[list[int]]) -> mx.array:
+    with hidden_states(network) as states:
+        network(padded(rows))
+    return states[-1][mx.arange(len(rows)), mx.array([len(row) - 1 for row in rows])].astype(mx.float32)
+
+
 class RewardModel:
     """In Hugging Face's sequence-classification layout, or as the `reward` method exports one."""
 
     def __init__(self, settings: Settings, control: Control) -> None:
         with naming("reward_model"):
             own = settings_for(settings, "reward_model")
-            folder = model_folder(own.model.name, control)
+            folder = model_folder(own, control)
             control.emit(Progress("loading the reward model"))
             head: dict[str, mx.array] = {}
-            self._network, self._config = load_network(folder, own.model, lambda config: _headless(config, head))
+            self.network, self._config = load_network(folder, own.model, lambda config: _headless(config, head))
             if own.model.adapter:
-                load_adapters(self._network, own.model.adapter)
+                load_adapters(self.network, own.model.adapter)
             self._head = _score_head(head, Path(own.model.adapter or folder), settings.reward_model or "")
             # Its own template, whatever the policy's prompts go through.
             data = own.data.model_copy(update={"chat_template": True, "template_options": None})
             self._chat = Chat(folder, self._config, own if own.model.adapter else own.model_copy(update={"data": data}))
-        self._network.eval()
-        mx.eval(self._network.parameters(), self._head)
+        self.network.eval()
+        mx.eval(self.network.parameters(), self._head)
 
     def score(self, conversations: list[list[Message]], tools: list[dict[str, Any]], most_tokens: int) -> list[float]:
         """Images are left out. A pass holds up to `most_tokens`."""
@@ -63,9 +69,7 @@ class RewardModel:
         return scores
 
     def score_tokens(self, rows: list[list[int]]) -> mx.array:
-        with hidden_states(self._network) as states:
-            self._network(padded(rows))
-        last_BD = states[-1][mx.arange(len(rows)), mx.array([len(row) - 1 for row in rows])].astype(mx.float32)
+        last_BD = last_hidden(self.network, rows)
         scores_B = last_BD @ self._head["weight"][0].astype(mx.float32) + self._head.get("bias", mx.zeros(1))
         mx.eval(scores_B)
         return scores_B
@@ -73,7 +77,7 @@ class RewardModel:
 
 def _headless(config: dict[str, Any], head: dict[str, mx.array]) -> tuple[type[nn.Module], type]:
     """mlx-lm's classes for the config, less the output head. The `score` head's weights go to `head`."""
-    model_class, arguments = _get_classes(config)
+    model_class, arguments = text_model_classes(config)
 
     class Headless(model_class):  # type: ignore[valid-type, misc]
         def __init__(self, given: Any) -> None:

@@ -1,50 +1,93 @@
-"""Tries the shared prompt on a model before trusting it. mlx-lm has many architectures, and adds more."""
+"""Tries a model's passes before trusting them. mlx-lm has many architectures, and adds more."""
 
 from collections.abc import Callable
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 
-from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs
+from engine.device import float32_tolerance
+from engine.errors import InputError
+from engine.models.decoders import TextDecoder
+from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs, token_logprobs
+from engine.models.precision import computing_in_float32, float_type
+from engine.models.training_mode import training_mode
 
-# In mean log-probability. Half precision alone moves it by hundredths; a wrong mask or position by more.
-_TOLERANCE = 1e-3
+# In mean log-probability. Half precision alone moves it by hundredths, which would hide a wrong mask or position.
+TOLERANCE = 1e-3
 _HALF_PRECISION_TOLERANCE = 0.25
 # What a model's code raises when it is called in a way that it does not support.
 MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, AssertionError)
 
+Difference = Callable[[nn.Module], float]
 
-def why_prompts_cannot_be_shared(network: nn.Module, tokens: list[int]) -> str | None:
-    tokens = tokens * 12
-    prompts = [tokens[:2], tokens[:9]]
-    completions = [tokens[2:5], tokens[3:6], tokens[9:12], tokens[8:11]]
 
-    def shared() -> mx.array:
-        return shared_prompt_logprobs(network, prompts, completions, 1.0)
+class Trial:
+    """Two prompts of different lengths, with two completions each."""
 
+    def __init__(self, network: nn.Module, tokens: list[int]) -> None:
+        tokens = tokens * 12
+        self._network, self._prompts = network, [tokens[:2], tokens[:9]]
+        self._completions = [tokens[2:5], tokens[3:6], tokens[9:12], tokens[8:11]]
+
+    def why_prompts_cannot_be_shared(self) -> str | None:
+        def difference(network: nn.Module) -> float:
+            return float(mx.abs(self._shared(network) - self._plain(network)).mean())
+
+        return why_passes_disagree(self._network, difference, lambda: self._shared(self._network))
+
+    def why_plain_sampling_is_wrong(self) -> str | None:
+        """The plain path still samples through the model's cache, but trains without it."""
+
+        def difference(network: nn.Module) -> float:
+            prompt, targets_BT = self._prompts[1], mx.array(self._completions[2:])
+            decoder = TextDecoder(network, make_prompt_cache(network), mx.array([prompt] * 2), can_drop_rows=False)
+            logits_BTV = mx.stack([decoder.first_logits(), *map(decoder.next_logits, targets_BT.T[:-1])], axis=1)
+            return float(mx.abs(token_logprobs(logits_BTV, targets_BT, 1.0) - self._plain(network)[2:]).mean())
+
+        return why_passes_disagree(self._network, difference)
+
+    def require_gradient(self) -> None:
+        require_gradient(self._network, lambda: self._plain(self._network))
+
+    def _shared(self, network: nn.Module) -> mx.array:
+        return shared_prompt_logprobs(network, self._prompts, self._completions, 1.0)
+
+    def _plain(self, network: nn.Module) -> mx.array:
+        return plain_logprobs(network, self._prompts, self._completions, 1.0)
+
+
+def why_passes_disagree(
+    network: nn.Module, difference: Difference, differentiated: Callable[[], mx.array] | None = None
+) -> str | None:
+    """A half-precision network is tried loosely as it is, and then closely with its rounding taken away."""
+    trials = [(network, _HALF_PRECISION_TOLERANCE)] if float_type(network) != "float32" else []
+    trials.append((computing_in_float32(network), float32_tolerance(TOLERANCE)))
     try:
-        difference = float(mx.abs(shared() - plain_logprobs(network, prompts, completions, 1.0)).mean())
-        check_gradient(network, shared)
+        for tried, tolerance in trials:
+            if not (moved := difference(tried)) <= tolerance:
+                return f"its log-probabilities moved by {moved:.2g}."
+        if differentiated:
+            check_gradient(network, differentiated)
     except MODEL_ERRORS as error:
         return f"{type(error).__name__}: {error}"
-    return why_too_far(network, difference)
+    return None
 
 
 def check_gradient(network: nn.Module, compute: Callable[[], mx.array]) -> None:
     """Building the gradient's graph finds an operation that has none. It need not be evaluated."""
     if tree_flatten(network.trainable_parameters()):
-        network.train()
-        try:
+        with training_mode(network):
             nn.value_and_grad(network, lambda: compute().sum())()
-        finally:
-            network.eval()
 
 
-def why_too_far(network: nn.Module, difference: float) -> str | None:
-    return None if difference <= tolerance_for(network) else f"its log-probabilities moved by {difference:.2g}."
-
-
-def tolerance_for(network: nn.Module) -> float:
-    dtypes = {weight.dtype for weight in dict(tree_flatten(network.parameters())).values()}
-    return _HALF_PRECISION_TOLERANCE if dtypes & {mx.float16, mx.bfloat16} else _TOLERANCE
+def require_gradient(network: nn.Module, plain_pass: Callable[[], mx.array]) -> None:
+    """The plain path is the last resort. RWKV7, for one, runs a Metal kernel even in training mode."""
+    try:
+        check_gradient(network, plain_pass)
+    except MODEL_ERRORS as error:
+        raise InputError(
+            f"model.name: {type(network).__module__} cannot be trained on this device, because in training mode it "
+            f"runs a kernel that has no gradient ({error!s:.200}). Choose a model of another architecture."
+        ) from error

@@ -36,7 +36,7 @@ class LeadingTrainer:
         self._network, self._settings, self._is_ahead = network, settings, True
         with self._ordering({"do": "load", "settings": settings.to_document()}, control) as among:
             self._trainer = _load(settings, among)
-        self.fingerprints = self._trainer.fingerprints
+        self.fingerprints, self.commits = self._trainer.fingerprints, self._trainer.commits
 
     def step(self, control: Control) -> StepResult:
         with self._working("step", control) as among:

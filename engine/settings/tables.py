@@ -1,8 +1,9 @@
 """The tables of a session's TOML."""
 
+import datetime
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from engine.settings.declaration import Change, Table, setting
 from engine.settings.experiments import Disco
@@ -23,10 +24,31 @@ def _as_list(written: Any) -> Any:
     return [name.strip() for name in written.strip("[]").split(",")] if isinstance(written, str) else written
 
 
+def _revision() -> Any:
+    help = "A branch, tag or commit on the hub. Unset, `main`. A session keeps the commit that this first gave."
+    return setting(None, "Revision", "版本", help, min_length=1)
+
+
+def _check_date(written: str) -> str:
+    try:
+        return datetime.date.fromisoformat(written).isoformat()
+    except ValueError:
+        raise ValueError(f"write a date as year-month-day, such as 2026-01-31, not {written!r}") from None
+
+
+# TOML reads a date without quotes as one.
+Date = Annotated[
+    str,
+    BeforeValidator(lambda value: value.isoformat() if type(value) is datetime.date else value),
+    AfterValidator(_check_date),
+]
+
+
 class ModelSettings(Table):
     change: ClassVar[Change] = Change.NEW_RUN
 
     name: str = setting(..., "Model", "模型", "A hub id, or a folder that mlx-lm or mlx-vlm loads.", min_length=1)
+    revision: Name | None = _revision()
     type: str | None = model_type("Model type", "模型类型")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "Precision", "精度", "`auto` is the checkpoint's own on a GPU and float32 on a CPU."
@@ -37,6 +59,10 @@ class ModelSettings(Table):
     trust_remote_code: bool = setting(
         False, "Trust model code", "信任模型代码", "Allow Python that comes with the model to run."
     )
+
+    @property
+    def hub_key(self) -> str:
+        return f"{self.name}@{self.revision or 'main'}"
 
 
 class LoraSettings(Table):
@@ -84,6 +110,7 @@ class DataSettings(Table):
         "A file, a data set or image folder, a hub id, or the task `addition` or `formulas`.",
         min_length=1,
     )
+    revision: Name | None = _revision()
     subset: str | None = setting(None, "Subset", "子集", "The configuration of a hub data set that has several.")
     split: str = setting("train", "Split", "训练划分", "The rows to use. It may be a slice: `train[:200]`.")
     limit: int | None = setting(None, "Row limit", "行数上限", "Use only the split's first rows.", ge=1)
@@ -103,6 +130,15 @@ class DataSettings(Table):
     template_options: dict[str, Any] | None = setting(
         None, "Template options", "模板参数", "Passed to the chat template: `{ enable_thinking = false }`."
     )
+    thinking: Literal["template", "mlx-lm"] = setting(
+        "template",
+        "Thinking default",
+        "思考默认值",
+        "Who decides unless `template_options` does. `mlx-lm` turns thinking on for every text model that can.",
+    )
+    date: Date | None = setting(
+        None, "Template date", "模板日期", "The day that a chat template prints. Unset, the day that the session began."
+    )
     max_prompt_length: int = setting(
         2048, "Prompt limit", "最大提示长度", "Rows with more prompt tokens are skipped and counted.", ge=1
     )
@@ -119,6 +155,10 @@ class DataSettings(Table):
         None, "Image limit", "最大像素数", "Larger images are shrunk to this width × height.", ge=1024
     )
     columns: Columns = Columns()
+
+    @property
+    def hub_key(self) -> str:
+        return f"datasets/{self.source}@{self.revision or 'main'}"
 
     @model_validator(mode="after")
     def _check_one_evaluation_source(self) -> Self:
@@ -241,6 +281,8 @@ class Settings(Table):
     train: TrainSettings = TrainSettings()
     curriculum: CurriculumSettings | None = None
     rewards: list[RewardSettings] = Field(default=[])
+    # The commit that each `hub_key` gave when the run began. A session fills this in from its journal.
+    commits: dict[str, str] | None = None
     sweep: dict[str, Any] | None = setting(
         None,
         "Sweep",
@@ -320,6 +362,15 @@ class Settings(Table):
     @property
     def reward_names(self) -> list[str]:
         return [name for name, _ in self.reward_weights]
+
+    @property
+    def model_revision(self) -> str | None:
+        return (self.commits or {}).get(self.model.hub_key, self.model.revision)
+
+    @property
+    def pinned_data(self) -> DataSettings:
+        commit = (self.commits or {}).get(self.data.hub_key)
+        return self.data.model_copy(update={"revision": commit}) if commit else self.data
 
     @property
     def subject(self) -> str:

@@ -11,14 +11,12 @@ from mlx.utils import tree_flatten
 
 from engine.events import Notice, Progress
 from engine.models.array_trees import floats_in, with_floats
-from engine.models.budget import Budget
 from engine.models.policy import Policy, Weights
 from engine.records import Figures, finite
 from engine.settings import TrainSettings
 from engine.trainer import Control
-from engine.training.micro_batches import MicroBatch, by_divided_prompt
+from engine.training.micro_batches import MicroBatch, by_divided_prompt, pass_sizes
 from engine.training.optimizer import Optimizer
-from engine.vision.prompts import image_patches
 
 Part = TypeVar("Part")
 Arrays = dict[str, mx.array]
@@ -52,27 +50,28 @@ def accumulate(
         for place in places:
             control.emit(Progress("gradient", place, len(parts)))
             control.poll()
-            with policy.differentiable(bool(batches) and _is_too_large(budget, batches[place])):
+            with policy.differentiable(
+                bool(batches) and budget.needs_checkpointing(pass_sizes(policy, batches[place])[0])
+            ):
                 (loss, found), own_pulls = _add_gradient(total, policy, partial(measure, parts[place]), read)
-            pulls = [pull + own.astype(mx.float32) for pull, own in zip(pulls, own_pulls, strict=True)]
+            pulls = [pull + own for pull, own in zip(pulls, own_pulls, strict=True)]
             del own_pulls
             mx.eval(loss, found, total.by_weight, pulls)
             total.loss += float(loss)
             total.found.append(found)
         if prompt:
             control.poll()
-            with policy.differentiable(budget.needs_checkpointing(len(prompt), len(prompt), image_patches(prompt))):
+            with policy.differentiable(budget.needs_checkpointing(pass_sizes(policy, batches[places[0]])[-1])):
                 _add_gradient(total, policy, partial(_pulled, policy, prompt, pulls), None)
             mx.eval(total.by_weight)
     if control.ranks.size > 1:
+        if scaler := policy.loss_scaler:
+            scaler.back_off_to(min(control.ranks.exchange(scaler.scale)))
         own = total.by_weight or {name: mx.zeros(weight.shape) for name, weight in policy.weights().items()}
         total.loss, total.by_weight = control.ranks.sum(total.loss), control.ranks.sum_arrays(own)
+    if policy.loss_scaler:
+        policy.loss_scaler.count_update()
     return total
-
-
-def _is_too_large(budget: Budget, batch: MicroBatch[Any]) -> bool:
-    patches = 0 if batch.is_piece else sum(map(image_patches, batch.prompts))
-    return budget.needs_checkpointing(batch.tokens, batch.length, patches)
 
 
 def _pulled(policy: Policy, prompt: list[int], pulls: list[mx.array]) -> Measured:
@@ -83,22 +82,43 @@ def _pulled(policy: Policy, prompt: list[int], pulls: list[mx.array]) -> Measure
 def _add_gradient(
     total: Accumulated, policy: Policy, measure: Callable[[], Measured], read: Any
 ) -> tuple[Measured, list[mx.array]]:
-    """Gives what was measured, and the gradient of the prompt as it was `read`. Nothing is evaluated."""
+    """Gives what was measured, and the gradient of the prompt as it was `read`. A pass that overflows is done again."""
+    scaler = policy.loss_scaler
+    for scale in scaler.scales_to_try() if scaler else [1.0]:
+        measured, gradients, pulls = _gradient(policy, measure, read, scale)
+        if scaler is None:
+            break
+        is_finite = mx.isfinite(mx.stack([each.sum() for each in (*gradients.values(), *pulls)]).sum())
+        mx.eval(is_finite, measured)
+        if is_finite:
+            scaler.back_off_to(scale)
+        if is_finite or not mx.isfinite(measured[0]):  # No scale mends a loss that is not finite.
+            break
+    for name, gradient in gradients.items():
+        total.by_weight[name] = total.by_weight[name] + gradient if name in total.by_weight else gradient
+    return measured, pulls
 
-    def measuring(weights: dict[str, Any], floats: list[mx.array]) -> Measured:
+
+def _gradient(
+    policy: Policy, measure: Callable[[], Measured], read: Any, scale: float
+) -> tuple[Measured, Weights, list[mx.array]]:
+    """The loss is differentiated at `scale` times its size, and the gradients are brought back in float32."""
+
+    def scaled(weights: dict[str, Any], floats: list[mx.array]) -> tuple[mx.array, Measured]:
         policy.network.update(weights)
         with policy.given(with_floats(read, floats)):
-            return measure()
+            measured = measure()
+        return scale * measured[0], measured
+
+    def unscaled(gradient: mx.array) -> mx.array:
+        return gradient.astype(mx.float32) if scale == 1 else gradient.astype(mx.float32) / scale
 
     weights = policy.network.trainable_parameters()
     try:
-        measured, (tree, pulls) = mx.value_and_grad(measuring, argnums=(0, 1))(weights, floats_in(read))
+        (_, measured), (tree, pulls) = mx.value_and_grad(scaled, argnums=(0, 1))(weights, floats_in(read))
     finally:
         policy.network.update(weights)
-    for name, gradient in dict(tree_flatten(tree)).items():
-        gradient = gradient.astype(mx.float32)
-        total.by_weight[name] = total.by_weight[name] + gradient if name in total.by_weight else gradient
-    return measured, pulls
+    return measured, {name: unscaled(each) for name, each in dict(tree_flatten(tree)).items()}, [*map(unscaled, pulls)]
 
 
 def descend(

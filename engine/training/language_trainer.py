@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,8 +14,9 @@ from engine.errors import InputError
 from engine.events import Notice, Progress
 from engine.fingerprints import model_fingerprints
 from engine.models.choice import load_policy
-from engine.models.export import export_policy
-from engine.models.policy import Policy
+from engine.models.export import Export
+from engine.models.frozen import model_commits
+from engine.models.loss_scaler import LossScaler
 from engine.randomness import Key
 from engine.records import Figures, Group, Question, Rollout, StepResult
 from engine.settings import Settings
@@ -36,13 +38,16 @@ class LanguageTrainer(ABC):
         try:
             # Whatever is quick to check comes before the model, which may be a long download.
             control.emit(Progress("reading the data"))
-            self._dataset = load_dataset(settings.data, control, settings.method)
+            self._dataset = load_dataset(settings.pinned_data, control, settings.method)
             self._feed = Feed(self._dataset, settings.seed, settings.curriculum)
             self._check_data(settings)
             self._before_loading(control)
             self.policy = load_policy(settings, control, self._dataset.has_images)
             self._load_other_models(control)
             self.fingerprints = {"data.source": self._dataset.fingerprints, **model_fingerprints(settings)}
+            self.commits = model_commits(settings)
+            if self._dataset.commit:
+                self.commits[settings.data.hub_key] = self._dataset.commit
         except BaseException:
             self.close()
             raise
@@ -56,12 +61,21 @@ class LanguageTrainer(ABC):
 
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
+        if self.policy.loss_scaler:
+            values["loss_scaler"] = self.policy.loss_scaler.state()
+        if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
+            values["bytes_per_token"] = costs.per_token
         return State(self._optimizer.state(), values)
 
     def restore(self, state: State) -> None:
         self._optimizer.restore(state.arrays)
         self._feed.restore(state.values["feed"])
         self._steps_done = state.values["step"]
+        if per_token := state.values.get("bytes_per_token"):
+            budget = self.policy.budget
+            self.policy.budget = replace(budget, costs=replace(budget.costs, per_token=per_token))
+        if self.policy.loss_scaler:
+            self.policy.loss_scaler = LossScaler(**state.values.get("loss_scaler", {}))
 
     def configure(self, settings: Settings) -> None:
         self._check_data(settings)
@@ -70,11 +84,11 @@ class LanguageTrainer(ABC):
         self._settings = settings
 
     def export(self, folder: Path) -> Figures:
-        return export_policy(self.policy, folder)
+        return Export(self.policy, self._optimizer.master, folder).as_trained()
 
     @staticmethod
     def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
-        return export_policy(stored_policy(settings, state, control), folder)
+        return stored_export(settings, state, folder, control).as_trained()
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
         return answer_both_ways(self.policy, self._settings, question, control)
@@ -132,7 +146,8 @@ class LanguageTrainer(ABC):
         return None
 
 
-def stored_policy(settings: Settings, state: State, control: Control) -> Policy:
+def stored_export(settings: Settings, state: State, folder: Path, control: Control) -> Export:
     policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
-    Optimizer(policy).restore(state.arrays)
-    return policy
+    optimizer = Optimizer(policy)
+    optimizer.restore(state.arrays)
+    return Export(policy, optimizer.master, folder)

@@ -7,13 +7,29 @@ from typing import Generic, Protocol, TypeVar
 
 import mlx.core as mx
 
+from engine.models.budget import Budget
+from engine.models.costs import PassSize, TowerSize
 from engine.models.logprobs import LEAST_WIDTH
-from engine.models.policy import Policy
 
 
 class HasTokens(Protocol):
     @property
     def token_ids(self) -> list[int]: ...
+
+
+class Planned(Protocol):
+    """A policy, or the outline of one."""
+
+    @property
+    def budget(self) -> Budget: ...
+
+    @property
+    def shares_prompts(self) -> bool: ...
+
+    @property
+    def prompts_per_pass(self) -> int | None: ...
+
+    def tower_size(self, prompt: list[int]) -> TowerSize: ...
 
 
 Written = TypeVar("Written", bound=HasTokens)
@@ -37,10 +53,6 @@ class MicroBatch(Generic[Written]):
         return of_prompts + len(self.rollouts) * _longest(self.rollouts)
 
     @property
-    def length(self) -> int:
-        return max(map(len, self.prompts)) + _longest(self.rollouts)
-
-    @property
     def completions(self) -> list[list[int]]:
         return [rollout.token_ids for rollout in self.rollouts]
 
@@ -54,7 +66,7 @@ class MicroBatch(Generic[Written]):
 
 
 def plan_passes(
-    policy: Policy, groups: list[tuple[list[int], list[Written]]], divisible: bool = True
+    policy: Planned, groups: list[tuple[list[int], list[Written]]], divisible: bool = True
 ) -> list[MicroBatch[Written]]:
     """Within the policy's budget."""
     whole, pieces = [], []
@@ -63,11 +75,22 @@ def plan_passes(
     for prompt, rollouts in groups:
         if divisible and policy.shares_prompts and len(prompt) > 1 and MicroBatch([prompt], rollouts).tokens > budget:
             # The prompt's own pass cannot be made smaller, so the others need be no smaller than it.
-            size = budget if policy.budget.needs_checkpointing(len(prompt), len(prompt)) else max(budget, len(prompt))
+            size = budget if policy.budget.needs_checkpointing(PassSize(1, len(prompt))) else max(budget, len(prompt))
             pieces += [MicroBatch([prompt], piece, is_piece=True) for piece in _by_length(rollouts, size)]
         else:
             whole.append((prompt, rollouts))
     return plan_micro_batches(whole, budget, policy.prompts_per_pass, divisible) + pieces
+
+
+def pass_sizes(policy: Planned, batch: MicroBatch[Written]) -> list[PassSize]:
+    """The batch's own pass and, if it is a piece, that of its prompt."""
+    prompt, rows, row_length = max(batch.prompts, key=len), len(batch.rollouts), _longest(batch.rollouts)
+    tower = policy.tower_size(prompt)
+    if batch.is_piece:
+        return [PassSize(0, len(prompt), rows, row_length), PassSize(1, len(prompt), tower=tower)]
+    if not policy.shares_prompts:
+        return [PassSize(0, 0, rows, len(prompt) + row_length, tower)]
+    return [PassSize(len(batch.prompts), len(prompt), rows, row_length, tower)]
 
 
 def by_divided_prompt(batches: Sequence[MicroBatch[Written]]) -> Iterator[tuple[list[int] | None, list[int]]]:

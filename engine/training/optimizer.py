@@ -18,9 +18,9 @@ class Optimizer:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._dtypes = {name: weight.dtype for name, weight in policy.weights().items()}
-        self._master = {name: weight.astype(mx.float32) for name, weight in policy.weights().items()}
+        self.master = {name: weight.astype(mx.float32) for name, weight in policy.weights().items()}
         self._adam = AdamW(learning_rate=0.0, bias_correction=True)
-        self._adam.init(self._master)
+        self._adam.init(self.master)
         self._apply = self._compiled()
         # The root mean square of what the last update did to the weights.
         self.last_change = 0.0
@@ -35,15 +35,15 @@ class Optimizer:
         self._adam.learning_rate = learning_rate(train, step)
         if self._adam.weight_decay != train.weight_decay:  # A compiled function keeps the numbers it was traced with.
             self._adam.weight_decay, self._apply = train.weight_decay, self._compiled()
-        before = self._master
+        before = self.master
         self._adopt(self._apply(gradients, before))
-        moved = mx.stack([(self._master[name] - weight).square().sum() for name, weight in before.items()]).sum()
+        moved = mx.stack([(self.master[name] - weight).square().sum() for name, weight in before.items()]).sum()
         self.last_change = math.sqrt(float(moved) / sum(weight.size for weight in before.values()))
         return norm
 
     def state(self) -> Weights:
         arrays = {"updates": self._adam.state["step"]}
-        for name, weight in self._master.items():
+        for name, weight in self.master.items():
             moments = self._adam.state[name]
             arrays |= {f"weights/{name}": weight, f"m/{name}": moments["m"], f"v/{name}": moments["v"]}
         return arrays
@@ -51,23 +51,23 @@ class Optimizer:
     def restore(self, arrays: Weights) -> None:
         """A fork to another method may lack its head, which then starts afresh, or have one too many."""
         stored = {name.removeprefix("weights/") for name in arrays if name.startswith("weights/")}
-        if not all(map(is_head, stored ^ self._master.keys())):
+        if not all(map(is_head, stored ^ self.master.keys())):
             raise InputError(
                 "The checkpoint's weights do not fit the model as it loads now. The model may have changed, or the "
                 "data gained or lost its images, so that another library loads it. Start a new run."
             )
         arrays = self.state() | arrays
         self._adam.state["step"] = arrays["updates"]
-        for name in self._master:
+        for name in self.master:
             self._adam.state[name] = {"m": arrays[f"m/{name}"], "v": arrays[f"v/{name}"]}
-        self._adopt({name: arrays[f"weights/{name}"] for name in self._master})
+        self._adopt({name: arrays[f"weights/{name}"] for name in self.master})
 
     def _compiled(self) -> Callable[[Weights, Weights], Weights]:
         adam = self._adam
         return mx.compile(lambda *arrays: adam.apply_gradients(*arrays), inputs=adam.state, outputs=adam.state)
 
     def _adopt(self, master: Weights) -> None:
-        self._master = master
+        self.master = master
         weights = {name: weight.astype(self._dtypes[name]) for name, weight in master.items()}
         self._policy.set_weights(weights)
         mx.eval(weights, master, self._adam.state)

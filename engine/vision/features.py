@@ -7,9 +7,8 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from engine.models.internals import REMEMBERED_POSITIONS
 from engine.vision.prompts import Features, PromptWithImages
-
-_REMEMBERED = ("_position_ids", "_rope_deltas")
 
 
 def embed(network: nn.Module, prompt: list[int]) -> Features:
@@ -24,12 +23,12 @@ def embed(network: nn.Module, prompt: list[int]) -> Features:
 
 
 def remembered(network: nn.Module) -> dict[str, Any]:
-    return {name: getattr(network.language_model, name, None) for name in _REMEMBERED}
+    return {name: getattr(network.language_model, name, None) for name in REMEMBERED_POSITIONS}
 
 
 def remind(network: nn.Module, values: dict[str, Any]) -> None:
     """Qwen's and GLM's language models keep positions from their last call, which may have been another prompt's."""
-    for name in _REMEMBERED:
+    for name in REMEMBERED_POSITIONS:
         if hasattr(network.language_model, name):
             setattr(network.language_model, name, values.get(name))
 

@@ -11,6 +11,7 @@ from mlx import nn
 from mlx_vlm.trainer.peft.utils import apply_lora_layers
 
 from engine.models.array_trees import copied
+from engine.models.costs import TowerSize
 from engine.models.decoders import Decoder
 from engine.models.loading import LoadedModel
 from engine.models.logprobs import LEAST_WIDTH
@@ -23,7 +24,8 @@ from engine.vision.loading import adapter_weights, load_network, load_trainable,
 from engine.vision.plain_path import PlainDecoder, plain_logits
 from engine.vision.prompts import Features, PromptBeginning, PromptWithImages
 from engine.vision.shared_prompt import Prefill, SharedDecoder, logits_after, prefill, run_language_model, shared_logits
-from engine.vision.sharing_check import Trial
+from engine.vision.sharing_check import VisionTrial
+from engine.vision.tower_size import tower_size
 
 # Finite, so that no sum over the vocabulary meets a NaN.
 _IMPOSSIBLE = -1e9
@@ -47,9 +49,13 @@ class VisionPolicy(Policy):
     def _limit_cache(self, settings: Settings) -> None:
         self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
 
-    def _sample_logits(self) -> mx.array:
-        tokens = self.sample_tokens[:LEAST_WIDTH]
-        logits_1TV: mx.array = run_language_model(self.network, tokens, embed(self.network, tokens)).logits
+    @staticmethod
+    def size_of_tower(network: nn.Module, prompt: list[int]) -> TowerSize:
+        return tower_size(network, prompt)
+
+    @staticmethod
+    def text_logits(network: nn.Module, tokens: list[int]) -> mx.array:
+        logits_1TV: mx.array = run_language_model(network, tokens, embed(network, tokens)).logits
         return logits_1TV
 
     def _outputs(self, prompts: list[list[int]], completions: list[list[int]]) -> mx.array:
@@ -103,14 +109,16 @@ class VisionPolicy(Policy):
     def adapter_weights(self) -> Weights:
         return adapter_weights(self.network)
 
-    def load_plainly(self, folder: Path, adapter: Path | None = None) -> nn.Module:
-        network = load_network(folder, self.settings.model)[0]
+    def load_base(self, adapter: Path | None = None) -> nn.Module:
+        network = load_network(self.folder, self.settings.model)[0]
         return apply_lora_layers(network, adapter) if adapter else network
+
+    def load_plainly(self, folder: Path) -> nn.Module:
+        return load_network(folder, self.settings.model.model_copy(update={"dtype": "float32"}))[0]
 
     def probe_logits(self, network: nn.Module) -> mx.array:
         probe = self.chat.probe
-        features = self._features(probe) if network is self.network else embed(network, probe)
-        logits_1TV: mx.array = run_language_model(network, probe, features).logits
+        logits_1TV: mx.array = run_language_model(network, probe, embed(network, probe)).logits
         return logits_1TV[:, -16:]
 
     def _load_trainable(self) -> LoadedModel:
@@ -119,9 +127,9 @@ class VisionPolicy(Policy):
     def _load_chat(self) -> VisionChat:
         return VisionChat(self.folder, self.network.config, self.settings)
 
-    def _try_out(self) -> str | None:
+    def _trial(self) -> VisionTrial:
         lora, probe = self.settings.lora, self.chat.probe
-        trial = Trial(self.network, probe, self.sample_tokens)
+        trial = VisionTrial(self.network, probe, self.sample_tokens)
         if lora.vision:
             trial.check_tower_gradient()
         banned = mx.array([token for token in self.chat.image_tokens if 0 <= token < trial.vocabulary], mx.int32)
@@ -134,7 +142,7 @@ class VisionPolicy(Policy):
         self._features_change = lora.vision or (words_train and not words_can_be_replaced)
         self.feature_cache = FeatureCache(self.network, words_train and not self._features_change)
         self._limit_cache(self.settings)
-        return trial.why_prompts_cannot_be_shared()
+        return trial
 
     def _features(self, prompt: list[int]) -> Features:
         """The reference's tower never changes, even where the policy's trains."""

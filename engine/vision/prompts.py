@@ -5,10 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from engine.models.array_trees import floats_in
-
-# The usual patch of a vision tower, in colour.
-_NUMBERS_PER_PATCH = 3 * 16 * 16
+from engine.models.costs import TowerSize
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class PromptWithImages(list[int]):
         self.inputs, self.digest = inputs, digest
         # Those of each frozen tower that has seen it. Held here, they last the step however small a cache is.
         self.features: dict[object, Features] = {}
+        self.tower_size: TowerSize | None = None
 
     def followed_by(self, tokens: list[int]) -> "PromptWithImages":
         """Masks and token types go on as they are at the prompt's last token."""
@@ -60,13 +58,6 @@ class PromptBeginning(list[int]):
     def __init__(self, whole: PromptWithImages, length: int) -> None:
         super().__init__(whole[:length])
         self.whole = whole
-
-
-def image_patches(prompt: list[int]) -> int:
-    """About how many a tower cuts its images into."""
-    whole = prompt.whole if isinstance(prompt, PromptBeginning) else prompt
-    pixels = floats_in(whole.inputs.get("pixel_values")) if isinstance(whole, PromptWithImages) else []
-    return sum(each.size for each in pixels) // _NUMBERS_PER_PATCH
 
 
 def followed_by(prompt: list[int], tokens: list[int]) -> list[int]:

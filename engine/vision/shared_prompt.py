@@ -11,6 +11,7 @@ from mlx import nn
 from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.models.decoders import Decoder
+from engine.models.internals import POSITION_IDS
 from engine.models.logprobs import LEAST_WIDTH
 from engine.models.shared_prompt import Cache, repeat_rows, spread
 from engine.vision.features import remembered, remind
@@ -44,7 +45,7 @@ def prefill(network: nn.Module, prompt: list[int], features: Features, room: int
         # mlx-vlm would reserve 256 tokens at a time, and the backward pass would carry all of it.
         layer.step = max(1, room)
     output = run_language_model(network, prompt, features, cache=cache, logits_to_keep=reach + 1)
-    positions = features.arguments.get("position_ids", remembered(network)["_position_ids"])
+    positions = features.arguments.get("position_ids", remembered(network)[POSITION_IDS])
     attended = getattr(output, "cross_attention_states", None)
     return Prefill(
         cache,

@@ -7,47 +7,49 @@ from mlx import nn
 
 from engine.errors import InputError
 from engine.models.logprobs import token_logprobs
-from engine.models.sharing_check import MODEL_ERRORS, check_gradient, why_too_far
+from engine.models.sharing_check import MODEL_ERRORS, check_gradient, require_gradient, why_passes_disagree
 from engine.vision.features import embed
-from engine.vision.plain_path import plain_logits
+from engine.vision.plain_path import PlainDecoder, plain_logits
 from engine.vision.prompts import Features, PromptWithImages
 from engine.vision.shared_prompt import SharedDecoder, prefill, shared_logits
 
 _COPIES, _WIDTH = 2, 4
 
 
-class Trial:
+class VisionTrial:
     """A prompt with an image beside a shorter one without, so that their lengths and positions differ."""
 
     def __init__(self, network: nn.Module, probe: PromptWithImages, tokens: list[int]) -> None:
         self._network, self._probe = network, probe
-        tokens = (tokens * _COPIES * _WIDTH)[: _COPIES * _WIDTH]
-        self._targets_BT = mx.array(tokens).reshape(_COPIES, _WIDTH)
+        self._tokens = (tokens * _COPIES * _WIDTH)[: _COPIES * _WIDTH]
+        self._targets_BT = mx.array(self._tokens).reshape(_COPIES, _WIDTH)
         try:
-            words, self.pictured = embed(network, tokens), embed(network, probe)
-            # Words stand in for the image, since a tower can take many seconds.
-            stand_in_1TD = words.embeddings_1TD[:, mx.arange(self.pictured.embeddings_1TD.shape[1]) % len(tokens)]
-            self._prompts: list[tuple[list[int], Features]] = [
-                (probe, replace(self.pictured, embeddings_1TD=stand_in_1TD)),
-                (tokens, words),
-            ]
-            plain_BTV = mx.concatenate([plain_logits(network, *each, self._targets_BT) for each in self._prompts])
-            self._plain_BT = self._logprobs(plain_BTV)
-            mx.eval(self._plain_BT)
+            self.pictured = embed(network, probe)
+            self.vocabulary = self._plain(network).shape[-1]
         except MODEL_ERRORS as error:
             raise InputError(
                 f"model.name: Tiller cannot train this architecture, whose plain forward pass failed: {error!s:.400}"
             ) from error
-        self.vocabulary = plain_BTV.shape[-1]
 
     def why_prompts_cannot_be_shared(self) -> str | None:
-        try:
-            passes_BT = mx.stack([self._logprobs(self._shared()), self._logprobs(self._decoded())])
-            difference = float(mx.abs(passes_BT - self._plain_BT).mean(axis=(1, 2)).max())
-            check_gradient(self._network, self._shared)
-        except MODEL_ERRORS as error:
-            return f"{type(error).__name__}: {error}"
-        return why_too_far(self._network, difference)
+        def difference(network: nn.Module) -> float:
+            passes_2BT = mx.stack([self._logprobs(self._shared(network)), self._logprobs(self._decoded(network))])
+            return float(mx.abs(passes_2BT - self._logprobs(self._plain(network))).mean(axis=(1, 2)).max())
+
+        return why_passes_disagree(self._network, difference, lambda: self._shared(self._network))
+
+    def why_plain_sampling_is_wrong(self) -> str | None:
+        def difference(network: nn.Module) -> float:
+            pictured, targets_1T = self._prompts(network)[0], self._targets_BT[:1]
+            decoder = PlainDecoder(network, *pictured, _WIDTH)
+            decoded_1TV = mx.stack([decoder.first_logits(), *map(decoder.next_logits, targets_1T.T[:-1])], axis=1)
+            both = (decoded_1TV, plain_logits(network, *pictured, targets_1T))
+            return float(mx.abs(mx.subtract(*(token_logprobs(each, targets_1T, 1.0) for each in both))).mean())
+
+        return why_passes_disagree(self._network, difference)
+
+    def require_gradient(self) -> None:
+        require_gradient(self._network, lambda: self._plain(self._network))
 
     def check_tower_gradient(self) -> None:
         try:
@@ -57,16 +59,25 @@ class Trial:
                 f"lora.vision: this model's vision tower has no gradient ({error!s:.300}). Set it to false."
             ) from error
 
-    def _shared(self) -> mx.array:
-        return mx.concatenate([shared_logits(self._network, *each, self._targets_BT) for each in self._prompts])
+    def _prompts(self, network: nn.Module) -> list[tuple[list[int], Features]]:
+        """Words stand in for the image, since a tower can take many seconds."""
+        words = embed(network, self._tokens)
+        stand_in_1TD = words.embeddings_1TD[:, mx.arange(self.pictured.embeddings_1TD.shape[1]) % len(self._tokens)]
+        return [(self._probe, replace(self.pictured, embeddings_1TD=stand_in_1TD)), (self._tokens, words)]
 
-    def _decoded(self) -> mx.array:
-        runs = [prefill(self._network, *each) for each in self._prompts]
-        decoder = SharedDecoder(self._network, runs, _COPIES, _WIDTH)
+    def _plain(self, network: nn.Module) -> mx.array:
+        return mx.concatenate([plain_logits(network, *each, self._targets_BT) for each in self._prompts(network)])
+
+    def _shared(self, network: nn.Module) -> mx.array:
+        return mx.concatenate([shared_logits(network, *each, self._targets_BT) for each in self._prompts(network)])
+
+    def _decoded(self, network: nn.Module) -> mx.array:
+        runs = [prefill(network, *each) for each in self._prompts(network)]
+        decoder = SharedDecoder(network, runs, _COPIES, _WIDTH)
         inputs_BT = mx.tile(self._targets_BT[:, :-1], (len(runs), 1))
         logits_BTV = mx.stack([decoder.first_logits(), *map(decoder.next_logits, inputs_BT.T)], axis=1)
         decoder.keep(mx.array([0]))
         return logits_BTV
 
     def _logprobs(self, logits_BTV: mx.array) -> mx.array:
-        return token_logprobs(logits_BTV, mx.tile(self._targets_BT, (len(self._prompts), 1)), 1.0)
+        return token_logprobs(logits_BTV, mx.tile(self._targets_BT, (2, 1)), 1.0)

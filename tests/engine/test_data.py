@@ -90,7 +90,7 @@ def test_a_hub_data_set_with_subsets_and_splits(tmp_path, monkeypatch, suffix):
             saved(path, CSV if suffix == "csv" else JSONL)
     build = datasets.load_dataset_builder
     hub = {"someone/sums": str(repository)}
-    monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, subset: build(hub[name], subset))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, subset, revision: build(hub[name], subset))
     dataset = load("someone/sums", subset="main", eval_split="test[:2]")
     assert [dataset.train.examples[index].answer for index in dataset.train.indices] == ANSWERS
     assert [dataset.held_out.examples[index].answer for index in dataset.held_out.indices] == ANSWERS[:2]

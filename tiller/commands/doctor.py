@@ -7,22 +7,35 @@ import shutil
 import sys
 import time
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Annotated, Any
 
 import psutil
 import typer
 
 from engine.blas import INSTALL_HINT, load_openblas
+from engine.errors import InputError
 from engine.home import home
-from tiller.commands.options import AsJson
+from tiller.commands.options import AsJson, Assignments
+from tiller.commands.training_doctor import train_real_model, train_tiny_models
 
 _PACKAGES = ("mlx-tiller", "mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "textual")
 _LOW_DISK_GB = 5
 _MATRIX_SIDE = 1024
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Show the device, memory, BLAS and versions, and what to fix."""
+def doctor(
+    source: Annotated[
+        str | None, typer.Argument(metavar="[PRESET_OR_TOML]", help="With --train, take one step of its real model.")
+    ] = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Train tiny models in every precision, and check the results.")
+    ] = False,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the device, memory, BLAS and versions, and what to fix; or prove that training works here."""
+    if (source and not train) or (assignments and not source):
+        raise InputError("To try a run's real model, write: tiller doctor --train PRESET_OR_TOML [--set KEY=VALUE]")
     problems: list[str] = []
     memory = psutil.virtual_memory()
     report = {
@@ -33,7 +46,13 @@ def doctor(as_json: AsJson = False) -> None:
         "sessions": _sessions_folder(problems),
         **{name: _version(name, problems) for name in _PACKAGES},
     }
-    if as_json:
+    if train and report["device"] != "none":
+        machine = report | {"python": platform.python_version()}  # A bug report is no place for the user's paths.
+        if source:
+            train_real_model(source, assignments or [], machine, as_json)
+        else:
+            train_tiny_models(machine, as_json)
+    elif as_json:
         print(json.dumps(report | {"problems": problems}))
     else:
         for name, value in report.items():

@@ -1,6 +1,7 @@
 """Commands that load a checkpoint: to evaluate it, or to take it away."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from engine.errors import InputError
+from engine.records import LEAST_UPDATE_KEPT
 from engine.settings.alignment_methods import Reward
 from sessions.home import find_session
 from sessions.query_words import parse_steps
@@ -37,11 +39,21 @@ def export(
     ] = "adapter",
     steps: Steps = None,
     least: MinReward = None,
+    precision: Annotated[
+        Literal["float32", "bfloat16", "float16", "8-bit", "6-bit", "4-bit", "8bit", "6bit", "4bit"] | None,
+        typer.Option(
+            "--dtype",
+            metavar="TYPE",
+            help="For --as fused: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit. Default: what keeps the update.",
+        ),
+    ] = None,
 ) -> None:
     """Write the adapter for mlx-lm or mlx-vlm, checked by loading it back; or an agent, or the lab's report."""
     session, takes_rows = find_session(name), kind in ("pairs", "sft")
     if not takes_rows and (steps or least is not None):
         raise InputError("--steps and --min-reward choose the rows of --as pairs and --as sft only.")
+    if precision and kind != "fused":
+        raise InputError("--dtype chooses the precision of --as fused only.")
     if takes_rows or kind == "csv":
         count = export_table(session, kind, target, parse_steps(steps) if steps else (step, step), least)
         print(
@@ -50,7 +62,16 @@ def export(
             else printable(f"Wrote {count} rows to {target}.")
         )
         return
-    report = (fuse_checkpoint if kind == "fused" else export_checkpoint)(session, step, target, Printer(sys.stderr))
+    printer = Printer(sys.stderr)
+    if kind == "fused":
+        report = fuse_checkpoint(session, step, target, printer, precision and re.sub("-?bit", "-bit", precision))
+    else:
+        report = export_checkpoint(session, step, target, printer)
+    if (kept := report.get("update_kept")) is not None and kept < LEAST_UPDATE_KEPT:
+        printer.say(
+            f"warning: rounding to {report['dtype']} lost {1 - kept:.1%} of the update, so this is not the model that "
+            "was trained. Leave out --dtype to keep it."
+        )
     if as_json:
         print(json.dumps(report))
         return
@@ -59,6 +80,8 @@ def export(
         return
     model = target if report["whole_model"] else f"{report['base_model']} --adapter-path {target}"
     print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
+    if "dtype" in report:
+        print(f"Its weights are {report['dtype']}" + ("." if kept is None else f", and hold {kept:.1%} of the update."))
     if not report["change_from_start"]:
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
     if report["head"] == Reward.head:

@@ -1,0 +1,1 @@
+"""`tiller doctor --train`: proves training on the device at hand."""

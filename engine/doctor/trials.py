@@ -1,0 +1,104 @@
+"""Trains a tiny model of each precision and kind on this device, and measures how far it is from the plain result."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from engine.device import float32_tolerance
+from engine.doctor.plain_step import plain_step
+from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture, tiny_settings, write_model
+from engine.errors import explain
+from engine.records import LEAST_UPDATE_KEPT, StepResult
+from engine.settings import Settings
+from engine.trainer import Control, State, build_trainer, fuse_state
+from engine.training.language_trainer import LanguageTrainer
+
+# The largest error allowed in a log-probability, and in the gradient as a share of its norm.
+TOLERANCES = {"float32": (1e-4, 1e-3), "bfloat16": (0.08, 0.1), "float16": (0.01, 0.02), "4-bit": (0.01, 0.02)}
+_ADAM_DECAY = 0.9
+
+
+@dataclass
+class Outcome:
+    """A figure is None if the trial failed before it was measured."""
+
+    precision: str
+    architecture: str
+    method: str
+    logprob_error: float | None = None
+    gradient_error: float | None = None
+    resume_error: float | None = None
+    export_error: float | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def run_trials() -> Iterator[Outcome]:
+    for precision, architecture, method in product(PRECISIONS, ARCHITECTURES, METHODS):
+        yield run_trial(precision, architecture, method)
+
+
+def run_trial(precision: str, architecture: str, method: str) -> Outcome:
+    outcome = Outcome(precision, architecture, method)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            write_model(model := Path(scratch) / "model", precision, architecture)
+            _try(tiny_settings(model, precision, architecture, method), Path(scratch), outcome)
+        except Exception as error:  # Whatever it is, the report is the place for it.
+            outcome.problems.append(explain(error))
+    return outcome
+
+
+def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
+    """The second step is the one compared. In the first, half of a new adapter is zero and has no gradient."""
+    control = Control()
+    with closing(build_trainer(settings, control)) as trainer:
+        assert isinstance(trainer, LanguageTrainer)
+        if not trainer.policy.shares_prompts:
+            outcome.problems.append("prompts are not shared, so training takes the slower plain path")
+        trainer.step(control)
+        before = trainer.state()
+        result, after = trainer.step(control), trainer.state()
+        _compare_with_plain(trainer, before, result, after, outcome)
+        (scratch / "adapter").mkdir()
+        reports = [trainer.export(scratch / "adapter")]
+
+    before.save(scratch)
+    with closing(build_trainer(settings, control)) as resumed:
+        resumed.restore(State.load(scratch))
+        resumed.step(control)
+        arrays = resumed.state().arrays
+    outcome.resume_error = max(
+        float(mx.abs(arrays[name] - each).max()) for name, each in after.arrays.items() if each.ndim
+    )
+    if outcome.resume_error != 0:
+        outcome.problems.append(f"a resumed step differs from an uninterrupted one by {outcome.resume_error:.2g}")
+
+    (scratch / "fused").mkdir()
+    reports.append(fuse_state(settings, after, scratch / "fused", control))
+    outcome.export_error = max(report["reload_difference"] for report in reports)
+    if (reports[-1]["update_kept"] or 0) < LEAST_UPDATE_KEPT:
+        outcome.problems.append("the fused export does not hold the update")
+
+
+def _compare_with_plain(
+    trainer: LanguageTrainer, before: State, result: StepResult, after: State, outcome: Outcome
+) -> None:
+    weights = {name: before.arrays[f"weights/{name}"] for name in trainer.policy.weights()}
+    images = [picture()] * (outcome.architecture == "vision")
+    expected_logprobs, expected = plain_step(trainer.policy, weights, result.groups, images)
+    logprobs = [logprob for group in result.groups for each in group.rollouts for logprob in each.logprobs]
+    outcome.logprob_error = float(np.abs(logprobs - expected_logprobs).max())
+
+    moved = {name: after.arrays[f"m/{name}"] - _ADAM_DECAY * before.arrays[f"m/{name}"] for name in weights}
+    gradient, plain = (np.concatenate([np.ravel(each[name]) for name in weights]) for each in (moved, expected))
+    outcome.gradient_error = float(np.linalg.norm(gradient / (1 - _ADAM_DECAY) - plain) / np.linalg.norm(plain))
+    measured = {"log-probabilities are": outcome.logprob_error, "gradient is": outcome.gradient_error}
+    for (subject, error_size), usual in zip(measured.items(), TOLERANCES[outcome.precision], strict=True):
+        if not error_size <= (allowed := float32_tolerance(usual)):
+            outcome.problems.append(f"the {subject} off by {error_size:.2g}, where {allowed:.2g} is allowed")

@@ -1,0 +1,148 @@
+"""What a backward pass holds in memory, from a network's shapes. `benchmarks/memory.py` checks these factors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlx import nn
+
+LANGUAGE = "language_model"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """How many numbers a backward pass keeps for each input and output of a linear layer."""
+
+    language: float = 1.25
+    tower: float = 1.35
+
+
+# By `model_type`. GELU in its tanh form leaves twice as much behind as SwiGLU does. Any other type is measured.
+KNOWN_ARCHITECTURES = {
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen2_5_vl", "glm_ocr"), Kept()),
+    **dict.fromkeys(("idefics3", "smolvlm", "deepseekocr"), Kept(tower=1.6)),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Kept(tower=2.4)),
+    **dict.fromkeys(("gemma3", "gemma3_text"), Kept(language=2.45, tower=2.4)),
+}
+_UNKNOWN = Kept(tower=2.4)
+# For each value that a gated-delta layer writes, in float32, and for each row's state.
+_KEPT_PER_DELTA_VALUE, _KEPT_PER_STATE = 14, 0.8
+# A float32 adapter keeps a float32 copy of a half-precision input.
+_BYTES_PER_WIDENED_INPUT = 3.5
+
+
+@dataclass(frozen=True)
+class TowerSize:
+    """The numbers into and out of a tower's linear layers, and its attention scores. `largest` is one layer's."""
+
+    inputs: int = 0
+    outputs: int = 0
+    largest_output: int = 0
+    scores: int = 0
+    largest_scores: int = 0
+
+
+@dataclass(frozen=True)
+class PassSize:
+    """Rows that continue prompts. With no `prompts`, theirs has been read in another pass."""
+
+    prompts: int
+    prompt_length: int
+    rows: int = 0
+    row_length: int = 0
+    tower: TowerSize = TowerSize()
+
+    @property
+    def tokens(self) -> int:
+        return self.prompts * self.prompt_length + self.rows * self.row_length
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In bytes. `per_token` is of one layer, and `per_pair` of one attention layer's token and one it attends to."""
+
+    weights: float
+    number: float
+    vocabulary: int
+    layers: int
+    attention_layers: int
+    hidden: int
+    per_token: float
+    per_pair: float
+    cache_per_token: float
+    state_per_row: float
+    kept_by_tower: float
+    has_tower: bool
+    is_known: bool
+
+    @classmethod
+    def of(
+        cls, network: nn.Module, config: dict[str, Any], weights: float, number: float, vocabulary: int, is_lora: bool
+    ) -> "Costs":
+        """`number` is the size of one."""
+        layers = network.get(LANGUAGE, network).layers
+        text = config | (config.get("text_config") or config.get("language_config") or {})
+        kept = KNOWN_ARCHITECTURES.get(str(config.get("model_type")), _UNKNOWN)
+        hidden = text.get("hidden_size") or text.get("n_embd") or 2048
+        heads = text.get("num_attention_heads") or text.get("n_head") or 16
+        cached = 2 * (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or hidden // heads)
+        delta_layers = sum("linear_attn" in layer for layer in layers if isinstance(layer, nn.Module))
+        values = delta_layers * text.get("linear_num_value_heads", 0) * text.get("linear_value_head_dim", 0)
+        shapes = linear_shapes(*layers, experts_per_token=text.get("num_experts_per_tok") or 8)
+        widened = _BYTES_PER_WIDENED_INPUT * sum(inputs for _, inputs in shapes) * (is_lora and number < 4)
+        per_token = kept.language * number * sum(map(sum, shapes)) + widened + _KEPT_PER_DELTA_VALUE * 4 * values
+        return cls(
+            weights,
+            number,
+            vocabulary,
+            layers=len(layers),
+            attention_layers=len(layers) - delta_layers,
+            hidden=hidden,
+            per_token=per_token / len(layers),
+            per_pair=number * heads,
+            cache_per_token=number * cached * (len(layers) - delta_layers),
+            state_per_row=4 * values * text.get("linear_key_head_dim", 0),
+            kept_by_tower=kept.tower,
+            has_tower=bool(vision_side(network)),
+            is_known=kept is not _UNKNOWN,
+        )
+
+    def language_bytes(self, size: PassSize, is_checkpointed: bool = False) -> float:
+        """The layer in hand holds its gradients too. A text prompt's last layer gives only its keys and values."""
+        layers, attending = (1, 1) if is_checkpointed else (self.layers, self.attention_layers)
+        idle = not (self.has_tower or is_checkpointed)
+        of_prompts, of_rows = size.prompts * size.prompt_length, size.rows * size.row_length
+        length = size.prompt_length + size.row_length
+        pairs = of_prompts * size.prompt_length * max(0, attending - idle) + of_rows * length * (attending + 2)
+        return (
+            self.per_token * (of_prompts * (layers - idle) + of_rows * (layers + 1))
+            + self.per_pair * pairs
+            + self.cache_per_token * size.rows * length
+            + _KEPT_PER_STATE * self.state_per_row * (size.prompts + size.rows)
+            + is_checkpointed * self.number * self.hidden * self.layers * size.tokens
+        )
+
+    def tower_bytes(self, tower: TowerSize, is_checkpointed: bool) -> float:
+        in_hand = 10 * 4 * tower.largest_output
+        if is_checkpointed:
+            return in_hand + self.number * (2 * tower.largest_scores + 14 * tower.largest_output)
+        kept = self.kept_by_tower * (tower.inputs + tower.outputs) + 1.9 * tower.scores
+        return in_hand + self.number * kept + 2.4 * tower.inputs * (self.number < 4)
+
+    def frozen_tower_bytes(self, tower: TowerSize) -> float:
+        """With no gradient, memory holds one layer at a time."""
+        return (7 * 4 + 3 * self.number) * tower.largest_output + self.number * tower.largest_scores
+
+
+def vision_side(network: nn.Module) -> list[nn.Module]:
+    others = [module for name, module in network.items() if isinstance(module, nn.Module) and name != LANGUAGE]
+    return others if LANGUAGE in network else []
+
+
+def linear_shapes(*modules: nn.Module, experts_per_token: int = 1 << 30) -> list[tuple[int, int]]:
+    """Outputs and inputs, unpacked. A layer of experts counts as those that a token goes through."""
+    shapes = []
+    for each in (each for module in modules for each in module.modules()):
+        if "Linear" in type(each).__name__ and "weight" in each:
+            *experts, outputs, inputs = each["weight"].shape
+            shapes += [(outputs, inputs * 32 // getattr(each, "bits", 32))] * min([*experts, 1][0], experts_per_token)
+    return shapes

@@ -1,0 +1,30 @@
+"""Every private name of mlx-lm and mlx-vlm that Tiller relies on. An upgrade that moves one fails its test."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.utils import _get_classes
+
+# Qwen's and GLM's language models in mlx-vlm keep these from their last call.
+POSITION_IDS = "_position_ids"
+REMEMBERED_POSITIONS = (POSITION_IDS, "_rope_deltas")
+# What a gated-delta layer calls when it may not use its Metal kernel, by the module in which it looks that name up.
+GATED_DELTA_RULES = {
+    "mlx_lm.models.gated_delta": "gated_delta_ops",
+    "mlx_vlm.models.qwen3_5.gated_delta": "gated_delta_chunked",
+}
+
+
+def text_model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """mlx-lm's model class for a config, and the class of its arguments."""
+    classes: tuple[Any, Any] = _get_classes(config)
+    return classes
+
+
+def template_renderer(tokenizer: TokenizerWrapper) -> Callable[..., Any]:
+    """What the wrapper renders a chat with, after it has made its own choice about thinking."""
+    if tokenizer._chat_template is not None:
+        renderer: Callable[..., Any] = tokenizer._chat_template
+        return renderer
+    return lambda turns, **options: tokenizer._tokenizer.apply_chat_template(turns, tokenize=False, **options)

@@ -1,0 +1,20 @@
+"""The state that a network must be in for its gradient to be taken."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from mlx import nn
+
+from engine.models.checkpointing import checkpointed
+from engine.models.gated_delta import chunked_gated_delta
+
+
+@contextmanager
+def training_mode(network: nn.Module, with_checkpoints: bool = False) -> Iterator[None]:
+    """Outside it, recurrent layers use Metal kernels that have no gradient."""
+    network.train()
+    try:
+        with chunked_gated_delta(), checkpointed(network) if with_checkpoints else nullcontext():
+            yield
+    finally:
+        network.eval()
