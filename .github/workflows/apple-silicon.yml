@@ -1,0 +1,29 @@
+name: Apple silicon
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  metal:
+    runs-on: macos-15
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.11"
+      - run: uv sync --locked
+      - name: Describe the machine
+        run: uv run tiller doctor
+      - name: Train tiny models in every precision
+        run: uv run tiller doctor --train
+      - name: Run the tests
+        if: ${{ !cancelled() }}
+        # The tests that read ../shared fail where CI is set, and skip elsewhere. A clone does not have that folder.
+        run: env -u CI uv run pytest
