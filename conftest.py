@@ -4,7 +4,7 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-_LONGEST_FILE = "tests/tiller/test_real_model.py"
+_LONGEST_FILE = "tests/end_to_end/test_real_text.py"
 
 
 def pytest_collection_modifyitems(items):

@@ -1,13 +1,20 @@
 import json
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
 import engine  # noqa: F401 (loads OpenBLAS before any test module imports MLX)
-from tests.builders import write_model
-from tests.vision_builders import write_vision_model
+from benchmarks.terminal import Terminal
+from engine.settings.loading import load_settings
+from engine.trainer import Control, build_trainer
+from tests.builders.responses import write_method_project
+from tests.builders.sessions import written_session
+from tests.builders.text import new_session, write_model
+from tests.builders.vision import VISION_ARCHITECTURES, shrink_deepseeks_sam, write_vision_model
 from tiller.cli import app
 
 
@@ -70,3 +77,58 @@ class CommandLine:
 @pytest.fixture
 def tiller():
     return CommandLine()
+
+
+@pytest.fixture
+def build_method(tmp_path, chat_model):
+    with ExitStack() as stack:
+
+        def building(name, changes=None, rows=None, model=chat_model):
+            settings = load_settings(write_method_project(tmp_path, model, name, changes, rows))
+            return stack.enter_context(closing(build_trainer(settings, Control())))
+
+        yield building
+
+
+ENDLESS = {"train.steps": 1_000_000, "train.eval_every": 0, "train.checkpoint_every": 50}
+
+
+@pytest.fixture
+def endless(tmp_path, chat_model):
+    return lambda changes=None, name="project": new_session(tmp_path / name, chat_model, ENDLESS | (changes or {}))
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    """Opens terminals. Whatever they leave running on this test's files is ended afterwards."""
+    opened = []
+
+    def opening(*command, **options):
+        opened.append(Terminal(command, **options))
+        return opened[-1]
+
+    yield opening
+    for each in opened:
+        each.close()
+    for process in psutil.process_iter(["cmdline"]):
+        if any(part.startswith(f"{tmp_path}/") for part in process.info["cmdline"] or []):
+            process.kill()
+
+
+@pytest.fixture
+def written(tmp_path, chat_model):
+    return written_session(tmp_path / "project", chat_model)
+
+
+@pytest.fixture(scope="module")
+def small_sam():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        shrink_deepseeks_sam(monkeypatch)
+        yield
+
+
+@pytest.fixture(scope="module", params=[*VISION_ARCHITECTURES, "4-bit"])
+def each_vision_model(request, tmp_path_factory, small_sam):
+    is_quantised = request.param == "4-bit"
+    architecture = "qwen2_5_vl" if is_quantised else request.param
+    return write_vision_model(tmp_path_factory.mktemp(architecture), architecture, is_quantised)

@@ -13,8 +13,8 @@ from engine.settings.loading import load_settings
 from engine.student import answer_logprobs, build_tokenizer, train_student
 from engine.trainer import Control
 from sessions.home import find_session
-from tests.alignment_builders import NAMES
-from tests.builders import group_of
+from tests.builders.responses import NAMES
+from tests.builders.text import group_of
 
 BUNDLED = Path(presets.__file__).parent / "bundled"
 

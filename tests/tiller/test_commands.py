@@ -7,7 +7,7 @@ import pytest
 
 from sessions.reward_code import read_folder
 from sessions.session import Session
-from tests.builders import VOWELS, write_project, write_rows
+from tests.builders.text import VOWELS, write_project, write_rows
 
 
 @pytest.fixture

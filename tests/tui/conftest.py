@@ -1,6 +1,6 @@
 import pytest
 
-from tests.builders import new_session
+from tests.builders.text import new_session
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from textual.widgets import TextArea
 from engine.settings.loading import load_settings
 from sessions.home import find_run, find_session
 from sessions.writer import create_session
-from tests.builders import write_project
-from tests.experiment_builders import write_disco_project
+from tests.builders.agents import write_disco_project
+from tests.builders.text import write_project
 from tests.tui.driving import screen_text, using
 from tests.tui.test_form import draft_of, keys_to_open
 from tests.tui.test_snapshots import pressing

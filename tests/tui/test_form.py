@@ -13,8 +13,8 @@ from engine.settings.methods import ALL_METHODS
 from presets import all_presets, find_toml
 from sessions.home import find_session
 from sessions.own_presets import own_preset_path
-from tests.alignment_builders import NAMES, PAIRS, write_teacher
-from tests.builders import write_rows
+from tests.builders.responses import NAMES, PAIRS, write_teacher
+from tests.builders.text import write_rows
 from tests.tui.driving import User, screen_text, using
 from tests.tui.test_snapshots import pressing
 from tui.app import TillerApp

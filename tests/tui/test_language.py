@@ -12,7 +12,7 @@ from sessions import check_wording, diagnoses, rescoring
 from sessions.comparison import HELD_OUT, TRAINING, USAGE
 from sessions.session import RunState
 from sessions.stopwatch import PHASES
-from tests.builders import bare_settings
+from tests.builders.text import bare_settings
 from tests.tui.driving import screen_text, using
 from tui import help as help_screen
 from tui import status_lines

@@ -3,7 +3,7 @@
 import pytest
 
 from sessions.session import Session
-from tests.alignment_builders import write_method_project
+from tests.builders.responses import write_method_project
 from tests.tui.driving import screen_text, using
 
 

@@ -8,11 +8,11 @@ import pytest
 from sessions.diagnoses import overall_pass_at_1
 from sessions.home import find_session
 from sessions.session import Session
-from tests.builders import VOWELS, new_session, write_project
-from tests.repair_builders import LENGTH, written_session
+from tests.builders.sessions import LENGTH, written_session
+from tests.builders.text import VOWELS, new_session, write_project
+from tests.builders.vision import write_vision_project
 from tests.tui.driving import screen_text, using
 from tests.tui.test_form import keys_to_open
-from tests.vision_builders import write_vision_project
 
 
 @pytest.fixture

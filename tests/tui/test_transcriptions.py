@@ -14,9 +14,9 @@ from presets import find_toml
 from sessions.session import RunState, Status
 from sessions.wording import printable
 from sessions.writer import Writer, create_session
-from tests.builders import group_of
+from tests.builders.text import group_of
+from tests.builders.vision import write_vision_project
 from tests.tui.driving import User, screen_text, using
-from tests.vision_builders import write_vision_project
 from tiller import cer_reward
 from tui.app import TillerApp
 from tui.rollouts.cards import View, draw_group

@@ -10,7 +10,7 @@ from sessions.home import find_session
 from sessions.messages import Stop
 from sessions.runner import Runner
 from sessions.session import RunState
-from tests.builders import VOWELS, new_session, write_rows
+from tests.builders.text import VOWELS, new_session, write_rows
 from tests.tui.driving import screen_text, using
 
 SEVEN = "def vowels(response, truth):\n    return 7\n"

@@ -1,0 +1,208 @@
+"""Images in every shape of data reach the model as a person sees them."""
+
+import base64
+import hashlib
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from engine.data import examples as examples_module
+from engine.data import formulas
+from engine.data.examples import load_dataset
+from engine.data.images import ImageSource
+from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION
+from engine.errors import InputError
+from engine.settings import DataSettings
+from engine.trainer import Control
+from tests.builders.text import write_rows
+from tests.builders.vision import write_image_folder, writing
+
+PICTURE = writing("007")
+IMAGE, READ = {"type": "image"}, {"type": "text", "text": "Read."}
+
+
+def encoded(image, kind="PNG", **options):
+    content = io.BytesIO()
+    image.save(content, kind, **options)
+    return content.getvalue()
+
+
+def load(source, **settings):
+    return load_dataset(DataSettings(source=str(source), **{"holdout": 0} | settings), Control())
+
+
+def first_row(source, **settings):
+    examples = load(source, **settings).train.examples
+    return examples.model_input(examples[0]), examples[0], examples.load_images(examples[0])
+
+
+def user(*content):
+    return {"role": "user", "content": content[0] if isinstance(content[0], str) else list(content)}
+
+
+REPLY = {"role": "assistant", "content": [{"type": "text", "text": "007"}]}
+URI = "data:image/png;base64," + base64.b64encode(encoded(PICTURE)).decode()
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"image": "pages/a.png", "text": "007"}, user("Read.")),
+        ({"Image Path": r"pages\a.png", "LaTeX": "007"}, user("Read.")),
+        ({"image": URI, "answer": "007"}, user("Read.")),
+        ({"image": URI.partition(",")[2], "answer": "007"}, user("Read.")),
+        ({"images": ["pages/a.png"], "messages": [user("<image>Read.")], "solution": "007"}, user(IMAGE, READ)),
+        ({"images": ["pages/a.png"], "messages": [user(READ, IMAGE), REPLY]}, user(READ, IMAGE)),
+        ({"image": "pages/a.png", "prompt": [user("Read.")], "answer": "007"}, user("Read.")),
+        ({"messages": [user(IMAGE | {"image": "pages/a.png"}), REPLY]}, user(IMAGE, READ)),
+        ({"messages": [user({"type": "image_url", "image_url": {"url": URI}}, READ), REPLY]}, user(IMAGE, READ)),
+    ],
+)
+def test_each_shape_of_row(tmp_path, row, expected):
+    (tmp_path / "pages").mkdir()
+    PICTURE.save(tmp_path / "pages/a.png")
+    turns, example, [image] = first_row(write_rows(tmp_path / "rows.jsonl", [row]), instruction="Read.")
+    assert (turns, example.answer, image.tobytes()) == ([expected], "007", PICTURE.tobytes())
+    assert "iVBOR" not in str([example.prompt, example.columns])
+
+
+@pytest.mark.parametrize("layout", ["file", "hub", "list", "in messages"])
+def test_parquet_with_embedded_images(tmp_path, layout):
+    from datasets import Dataset
+
+    row = {
+        "list": {"images": [PICTURE], "text": "007"},
+        "in messages": {"messages": [user(IMAGE | {"image": {"bytes": encoded(PICTURE), "path": None}}, READ), REPLY]},
+    }.get(layout, {"scan": PICTURE, "text": "007"})
+    file = tmp_path / "data/train-00000-of-00001.parquet"
+    Dataset.from_list([row] * 2).to_parquet(file)
+    _, example, [image] = first_row(tmp_path if layout == "hub" else file)
+    assert (example.answer, image.tobytes()) == ("007", PICTURE.tobytes())
+    assert "PNG" not in str(example.columns)
+
+
+def test_an_image_folder_needs_no_mapping_and_keeps_answers_as_written(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        writing(split).save(tmp_path / split / "a.png")
+        (tmp_path / split / "metadata.csv").write_text("file_name,text\na.png,007\n")
+    dataset = load(tmp_path, eval_split="test")
+    for split, examples in {"train": dataset.train.examples, "test": dataset.held_out.examples}.items():
+        example = examples[0]
+        assert (example.prompt, example.answer) == (DEFAULT_IMAGE_INSTRUCTION, "007")
+        assert example.columns["file_name"] == str(tmp_path / split / "a.png")
+        assert examples.load_images(example)[0].tobytes() == writing(split).tobytes()
+
+
+def test_rows_may_have_several_images_or_none(tmp_path):
+    PICTURE.save(tmp_path / "a.png")
+    turns = [user("Look."), {"role": "assistant", "content": "Yes?"}, user("Read.")]
+    rows = [{"messages": turns, "images": ["a.png"] * count} for count in (2, 0)]
+    examples = load(write_rows(tmp_path / "rows.jsonl", rows)).train.examples
+    assert examples.model_input(examples[0]) == [user(IMAGE, IMAGE, {"type": "text", "text": "Look."}), *turns[1:]]
+    assert (examples.model_input(examples[1]), examples[1].images) == (turns, ())
+
+
+def test_a_column_that_is_only_named_like_an_image_is_not_one(tmp_path):
+    rows = [{"prompt": "Fix it.", "image": "python:3.11", "file_name": "main.py", "text": "unrelated"}]
+    dataset = load(write_rows(tmp_path / "rows.jsonl", rows))
+    assert (dataset.has_images, dataset.train.examples[0].answer) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"image": "gone.png"}, "gone.png does not exist"),
+        ({"image": "words.png"}, "words.png is damaged"),
+        ({"image": "cut.png"}, "cut.png cannot be read"),
+        ({"image": "cut.jpg"}, "cut.jpg cannot be read"),
+        ({"image": None}, "column 'image'\\) is missing"),
+        ({"image": "", "prompt": "Read."}, "column 'image'\\) is missing"),
+        ({"image": 7}, "not a path"),
+        ({"image": "https://example.invalid/a.png"}, "does not fetch"),
+        ({"image": "a.png", "prompt": "<image> and <image>"}, "places for 2 images, but it has 1"),
+        ({"prompt": [user(IMAGE, READ)]}, "image is missing"),
+    ],
+)
+def test_a_missing_or_broken_image_names_its_row(tmp_path, second, cause):
+    noise = Image.effect_noise((200, 200), 64)
+    files = {"a.png": encoded(PICTURE), "words.png": b"not an image"}
+    files |= {"cut.png": encoded(noise)[:5000], "cut.jpg": encoded(noise, "JPEG")[:5000]}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f"rows.jsonl, row 2: .*{cause}"):
+        load(write_rows(tmp_path / "rows.jsonl", [{"image": "a.png"}, second]))
+
+
+def test_damage_that_the_first_check_cannot_see_names_its_row_when_it_is_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(examples_module, "_ROWS_WITH_IMAGES_DECODED", 1)
+    folder = write_image_folder(tmp_path / "images")
+    (folder / "5.png").write_bytes((folder / "5.png").read_bytes()[:200])
+    examples = load(folder, split="train[4:]").train.examples
+    with pytest.raises(InputError, match=r"\(train\[4:\]\), row 2: its image .*5.png"), examples.naming_row(1):
+        examples.load_images(examples[1])
+
+
+def as_transparent(ink):
+    image = Image.new("RGBA", PICTURE.size, ink)
+    image.putalpha(PICTURE.convert("L").point(lambda grey: 255 - grey))
+    return image
+
+
+def with_a_transparent_palette_entry():
+    image = PICTURE.convert("L").convert("P")
+    image.putpalette([*(value for grey in range(255) for value in [grey] * 3), 255, 0, 0])
+    return encoded(image, transparency=255)
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return encoded(PICTURE.rotate(90, expand=True), "JPEG", exif=exif, quality=100)
+
+
+SAVED_AS = {
+    "transparent": lambda: encoded(as_transparent("black")),
+    "transparent grey": lambda: encoded(as_transparent("black").convert("LA")),
+    "palette": lambda: encoded(PICTURE.quantize(), "GIF"),
+    "transparent palette": with_a_transparent_palette_entry,
+    "grey": lambda: encoded(PICTURE.convert("L")),
+    "16-bit grey": lambda: encoded(Image.fromarray(np.asarray(PICTURE.convert("L"), np.uint16) * 257)),
+    "float": lambda: encoded(Image.fromarray(np.asarray(PICTURE.convert("L"), np.float32) / 255), "TIFF"),
+    "CMYK": lambda: encoded(PICTURE.convert("CMYK"), "JPEG", quality=100),
+    "turned by EXIF": turned,
+    "with a profile": lambda: encoded(
+        PICTURE, icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    ),
+    "with a broken profile": lambda: encoded(PICTURE, icc_profile=b"nonsense"),
+}
+
+
+@pytest.mark.parametrize("kind", SAVED_AS)
+def test_an_image_is_seen_as_a_viewer_shows_it(kind):
+    seen = ImageSource(SAVED_AS[kind]()).load()
+    assert (seen.mode, seen.size, dict(seen.getexif())) == ("RGB", PICTURE.size, {})
+    assert np.abs(np.asarray(seen, int) - np.asarray(PICTURE, int)).max() <= 4
+
+
+def test_white_writing_on_nothing_does_not_vanish():
+    seen = ImageSource(encoded(as_transparent("white"))).load()
+    assert np.abs(np.asarray(seen, int) - (255 - np.asarray(PICTURE, int))).max() <= 1
+
+
+def test_large_images_are_shrunk_in_proportion_and_small_ones_left_alone(tmp_path):
+    Image.new("RGB", (400, 100)).save(tmp_path / "a.png")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"image": "a.png"}])
+    assert [first_row(rows, max_pixels=most)[2][0].size for most in (10_000, 50_000)] == [(200, 50), (400, 100)]
+
+
+def test_the_formulas_are_distinct_balanced_and_never_change():
+    splits = formulas.splits()
+    texts = [row["text"] for rows in splits.values() for row in rows]
+    assert len(set(texts)) == len(texts) == 660
+    assert [row["bucket"] for row in splits["test"]] == ["flat", "scripts", "nested"] * 20
+    assert hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16] == "e71fe0e68a079e18"
+    for row in splits["test"]:
+        assert row["image"].load().convert("L").getextrema() == (0, 255)

@@ -1,0 +1,122 @@
+"""`loss_scale`, and how tool calls are written for the model."""
+
+import json
+from itertools import groupby
+
+import pytest
+
+from engine.errors import InputError
+from engine.models.chat import Chat
+from engine.models.conversations import encode_conversation, encode_plain_text
+from engine.models.loss_scale import modifier_weights
+from engine.trainer import Control
+from tests.builders.text import bare_settings, write_model
+
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def stretches(pieces, weights):
+    runs = groupby(zip(pieces, weights, strict=True), key=lambda pair: pair[1])
+    return [("".join(piece for piece, _ in run), weight) for weight, run in runs]
+
+
+def weighed(chat, conversation):
+    return stretches(chat.pieces(conversation.context + conversation.reply), conversation.weights)
+
+
+@pytest.fixture
+def chat(chat_model):
+    return Chat(chat_model, {}, bare_settings())
+
+
+@pytest.mark.parametrize(
+    ("base", "expected"),
+    [
+        ("default", [("<s>u:q<|end|>a:", 0), ("b<|end|>", 1), ("u:r<|end|>a:", 0), ("c<|end|>", 1)]),
+        ("last_round", [("<s>u:q<|end|>a:b<|end|>u:r<|end|>a:", 0), ("c<|end|>", 1)]),
+        ("all", [("<s>", 0), ("u:q<|end|>a:b<|end|>u:r<|end|>a:c<|end|>", 1)]),
+    ],
+)
+def test_bases(chat, base, expected):
+    assert weighed(chat, encode_conversation(chat, turns("q", "b", "r", "c"), [], [], base, [])) == expected
+
+
+def test_plain_text_trains_whole_with_an_end_token(chat):
+    assert weighed(chat, encode_plain_text(chat, "once.", [])) == [("<s>", 0), ("once.</s>", 1)]
+
+
+@pytest.mark.parametrize(
+    ("modifiers", "expected"),
+    [
+        ("ignore_empty_think", [("<think>\n\n</think>\n\n", 0), ("Yes.", 1)]),
+        ("ignore_empty_think", [("<think>Hm.</think><think></think>", 1)]),
+        ("hermes", [("So ", 1), ("<tool_call>\n{}\n</tool_call>", 2), (" and ", 1), ("<tool_call></tool_call>", 2)]),
+        (
+            "react",
+            [
+                ("Thought: hm\n", 1),
+                ("Action: add\nAction Input: 1\nObservation:", 2),
+                (" 2\n", 0),
+                ("Final Answer: 2", 1),
+            ],
+        ),
+        ("ignore_empty_think+hermes", [("<think></think>", 0), ("<tool_call></tool_call>", 2)]),
+    ],
+)
+def test_modifiers(modifiers, expected):
+    characters = list("".join(text for text, _ in expected))
+    assert stretches(characters, modifier_weights(characters, modifiers.split("+"))) == expected
+
+
+def test_a_think_tag_that_the_template_opened_counts_as_the_start():
+    assert modifier_weights(["\n", "</think>", " Yes"], ["ignore_empty_think"], "<think>") == [0, 0, 1]
+
+
+@pytest.mark.parametrize("written", ["last", "all+all", "hermes+all", "default+hermes+hermes", ""])
+def test_a_loss_scale_with_no_meaning_is_refused(written):
+    with pytest.raises(InputError, match=r"method\.loss_scale: write one of default, last_round, all"):
+        bare_settings({"method.name": "sft", "method.loss_scale": written})
+
+
+def test_modifiers_alone_keep_the_methods_base():
+    methods = [bare_settings({"method.name": name, "method.loss_scale": "hermes"}).method for name in ("sft", "dpo")]
+    assert [method.loss_base for method in methods] == ["default", "last_round"]
+
+
+def test_weights_reach_the_loss(build_method):
+    reply = "observation:ab"
+    rows, changes = [{"messages": turns("q", reply, "r", "c")}], {"data.holdout": 0, "train.batch_size": 1}
+    last, every = (
+        build_method("sft", changes | {"method.loss_scale": base}, rows).step(Control()).metrics["loss"]
+        for base in ("last_round", "default")
+    )
+    first = build_method("sft", changes, [{"messages": turns("q", reply)}]).step(Control()).metrics["loss"]
+    assert every == pytest.approx((first * (len(reply) + 1) + last * 2) / (len(reply) + 3), abs=1e-4)
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_text(chat):
+    text = chat._render([*turns("q"), CALL, {"role": "tool", "content": "2"}], False, tools=TOOLS)
+    system, rest = text.split("<|end|>", 1)
+    assert system.endswith('\n{"name": "add"}')
+    assert rest == (
+        'u:q<|end|>a:<tool_call>\n{"name": "add", "arguments": {}}\n</tool_call><|end|>'
+        "u:<tool_response>\n2\n</tool_response><|end|>"
+    )
+
+
+def test_a_template_that_knows_tools_writes_them_itself(tmp_path):
+    path = write_model(tmp_path) / "tokenizer_config.json"
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}?{% endfor %}{% for m in messages %}{{ m.role[0] }}:"
+        "{{ m.content }}{% for c in m.tool_calls or [] %}+{{ c.function.name }}{% endfor %}<|end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
+    chat = Chat(tmp_path, {}, bare_settings())
+    conversation = encode_conversation(chat, [*turns("q"), CALL], [], TOOLS, "default", [])
+    assert weighed(chat, conversation) == [("add?u:q<|end|>\na:", 0), ("+add<|end|>", 1)]
