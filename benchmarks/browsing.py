@@ -17,11 +17,11 @@ from pathlib import Path
 
 from textual.widgets import Input
 
-from engine.records import Group, Rollout
+from engine.core.records import Group, Rollout
 from engine.settings.loading import load_settings
 from presets import find_toml
-from sessions.session import Session
-from sessions.writer import create_session
+from sessions.store.session import Session
+from sessions.store.writer import create_session
 from tui.app import TillerApp
 
 _GROUP, _TOKENS = 8, 16

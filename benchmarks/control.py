@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from sessions.session import Session
-from sessions.sweep import Sweep
+from sessions.store.session import Session
+from sessions.store.sweep import Sweep
 
 # Before this many have ended, `episode_return` is the mean of fewer.
 _EPISODES_AVERAGED = 10

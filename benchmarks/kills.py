@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.terminal import TILLER
+from engine.core.control import Control
 from engine.settings import Settings
 from engine.settings.keys import Changes
 from engine.settings.loading import load_settings
-from engine.trainer import Control
 from presets import find_toml
-from sessions.attaching import attach
-from sessions.editing import reopen
-from sessions.revisions import Edit
-from sessions.runner import Runner
-from sessions.session import Session
-from sessions.starting import create_run
-from sessions.writer import Writer
+from sessions.editing.edits import reopen
+from sessions.editing.starting import create_run
+from sessions.link.attaching import attach
+from sessions.running.runner import Runner
+from sessions.store.revisions import Edit
+from sessions.store.session import Session
+from sessions.store.writer import Writer
 
 _ENDLESS = 10**6
 _SMALL = {"train.batch_size": 4, "train.checkpoint_every": 3, "train.eval_every": 0, "train.steps": _ENDLESS}

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from engine.records import Figures
-from sessions.session import Session
+from engine.core.records import Figures
+from sessions.store.session import Session
 
 _OWN_FIGURES = ("cer", "wer", "exact_match", "loss", "perplexity", "accuracy", "margin", "divergence")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.terminal import TILLER, Terminal
-from sessions.session import Session
+from sessions.store.session import Session
 
 
 def main() -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from engine.core.control import Control
 from engine.data.examples import load_dataset
 from engine.settings import DataSettings
-from engine.trainer import Control
 
 
 def write(path: Path, count: int) -> None:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.true_widths import CHECKPOINTS, Checkpoint, shallow_sam, write_checkpoint
+from engine.core.control import Control
+from engine.core.records import Figures
 from engine.doctor.real_step import LEAST_RATIO, MOST_RATIO, try_real_step
-from engine.records import Figures
 from engine.settings.loading import validate
-from engine.trainer import Control
 
 
 def measure(checkpoint: Checkpoint, model: Path, trains_tower: bool, tokens: int) -> Figures:

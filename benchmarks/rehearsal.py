@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.true_widths import CHECKPOINTS, shallow_sam, write_checkpoint
+from engine.core.control import Control
+from engine.core.records import Figures
 from engine.models.patching import replaced
-from engine.records import Figures
 from engine.settings.loading import load_settings
-from engine.trainer import Control
 from presets import find_toml
-from sessions.messages import EditAnswered, Resume, StatusChanged, Step, Stop
-from sessions.results import export_checkpoint, fuse_checkpoint
-from sessions.revisions import Edit
-from sessions.runner import Runner
-from sessions.session import RunState
-from sessions.writer import create_session
+from sessions.analysis.results import export_checkpoint, fuse_checkpoint
+from sessions.link.messages import EditAnswered, Resume, StatusChanged, Step, Stop
+from sessions.running.runner import Runner
+from sessions.store.revisions import Edit
+from sessions.store.session import RunState
+from sessions.store.writer import create_session
 
 PRESETS = {"Qwen2.5-1.5B": "gsm8k"} | dict.fromkeys(
     ("Qwen3.5-0.8B", "GLM-OCR", "DeepSeek-OCR", "Qwen2.5-VL-7B"), "latex-ocr"

@@ -41,9 +41,9 @@ def write_scenarios(folder: Path) -> None:
         write_model(folder / name, "float32", architecture)
     picture().save(folder / "picture.png")
     (folder / "rewards.py").write_text(_REWARD)
-    prompts = [{"prompt": f"say {'ab' * (n % 4)}{n}.", "bucket": "xy"[n % 2]} for n in range(10)]
+    prompts: list[dict[str, Any]] = [{"prompt": f"say {'ab' * (n % 4)}{n}.", "bucket": "xy"[n % 2]} for n in range(10)]
     pairs = [row | {"chosen": "aei"[: 1 + n % 3], "rejected": "xyzzy"[n % 4 :]} for n, row in enumerate(prompts)]
-    turns = [
+    turns: list[dict[str, Any]] = [
         {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(row.values())]}
         for row in pairs
     ]

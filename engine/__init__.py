@@ -2,7 +2,7 @@
 
 import os
 
-from engine.blas import load_openblas
+from engine.host.blas import load_openblas
 
 # MLX binds its BLAS symbols when it is imported, so this must come before every engine module.
 load_openblas()

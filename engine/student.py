@@ -15,10 +15,10 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from engine.core.randomness import stream
 from engine.data import addition
-from engine.device import prepare_device
+from engine.host.device import prepare_device
 from engine.models.shared_prompt import padded
-from engine.randomness import stream
 
 VOCABULARY = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", *"0123456789+="])}
 CONFIG = {

@@ -1,67 +1,15 @@
 """The contract between a trainer and whatever drives it. MLX is imported only once it is needed."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from engine.events import Event
-from engine.fingerprints import Fingerprints
-from engine.ranks import Ranks
-from engine.records import Figures, Question, Rollout, StepResult
+from engine.core.control import Control
+from engine.core.records import Figures, Question, Rollout, StepResult
+from engine.core.state import State
+from engine.data.fingerprints import Fingerprints
 from engine.settings import Settings
 from engine.training.trainers import trainer_class
-
-if TYPE_CHECKING:
-    import mlx.core as mx
-
-
-class Interrupted(BaseException):
-    """Raised by `Control.poll` to abandon the work in hand. No `except Exception` can swallow it."""
-
-
-class Control:
-    """How work in progress is watched and steered. This base watches nothing and never interferes."""
-
-    # Those that share the work.
-    ranks: Ranks = Ranks()
-
-    def emit(self, event: Event) -> None:
-        """Report progress. It never blocks."""
-
-    def poll(self) -> None:
-        """Mark a point where the work may wait or be abandoned."""
-
-
-@dataclass(frozen=True)
-class State:
-    """Everything that changes as a run trains. It shares the trainer's arrays, so it is cheap to take."""
-
-    arrays: dict[str, "mx.array"]
-    values: dict[str, Any]
-
-    def save(self, folder: Path) -> None:
-        import mlx.core as mx
-
-        path = folder / "arrays.safetensors"
-        try:
-            mx.save_safetensors(str(path), self.arrays)
-        except RuntimeError:
-            # MLX does not say why it could not write. If the disk is the cause, this raises an error that does.
-            with path.open("ab") as file:
-                file.write(bytes(1 << 20))
-            raise
-        (folder / "values.json").write_text(json.dumps(self.values))
-
-    @classmethod
-    def load(cls, folder: Path) -> "State":
-        import mlx.core as mx
-
-        arrays = mx.load(str(folder / "arrays.safetensors"))
-        assert isinstance(arrays, dict)
-        mx.eval(arrays)  # Reading is lazy, and the checkpoint may be pruned.
-        return cls(arrays, json.loads((folder / "values.json").read_text()))
 
 
 class Trainer(Protocol):
@@ -122,7 +70,7 @@ def fuse_state(
     settings: Settings, state: State, folder: Path, control: Control, precision: str | None = None
 ) -> Figures:
     """As `export_state`, but always a whole model."""
-    from engine.training.language_trainer import stored_export
+    from engine.training.step import stored_export
 
     return stored_export(settings, state, folder, control).as_whole_model(precision)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from engine.errors import InputError, nearest
-from engine.home import home
+from engine.core.errors import InputError, nearest
+from engine.host.home import home
 from engine.settings import Settings
 from engine.settings.keys import Changes
 from engine.settings.loading import BUNDLED_PREFIX, changed, other_models, read_toml_text

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 
 import engine  # noqa: F401 (loads OpenBLAS before any test module imports MLX)
 from benchmarks.terminal import Terminal
+from engine.core.control import Control
 from engine.settings.loading import load_settings
-from engine.trainer import Control, build_trainer
+from engine.trainer import build_trainer
 from tests.builders.responses import write_method_project
 from tests.builders.sessions import written_session
 from tests.builders.text import new_session, write_model

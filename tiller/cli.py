@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.errors import InputError, TillerError, explain
-from sessions.wording import printable
+from engine.core.errors import InputError, TillerError, explain
+from sessions.analysis.wording import printable
 from tiller.commands import comparing, doctor, reading, repairing, results, training
 from tiller.commands.options import Language
 

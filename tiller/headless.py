@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from engine.errors import InputError, RewardError, TillerError
-from engine.events import Printed
+from engine.core.errors import InputError, RewardError, TillerError
+from engine.core.events import Printed
 from engine.trainer import Build, build_trainer
-from sessions.attaching import Attachment, attach
-from sessions.messages import Resume, StatusChanged, StepFinished, Stop
-from sessions.outside_edits import changed_originals
-from sessions.runner import Runner
-from sessions.session import RunState, Session
-from sessions.signals import on_termination
-from sessions.sweep import Sweep
-from sessions.wording import remark_on_step
-from tiller.printing import Printer, UnhurriedPrinter, describe_step
+from sessions.analysis.wording import remark_on_step
+from sessions.editing.outside_edits import changed_originals
+from sessions.link.attaching import Attachment, attach
+from sessions.link.messages import Resume, StatusChanged, StepFinished, Stop
+from sessions.running.runner import Runner
+from sessions.running.signals import on_termination
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Sweep
+from tiller.output.printing import Printer, UnhurriedPrinter, describe_step
 
 __all__ = ["Printer", "describe_step", "sweep_headless", "train_headless"]
 

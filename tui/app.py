@@ -11,31 +11,31 @@ from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
 
-from engine.errors import InputError
-from engine.events import Event, Notice, Printed
+from engine.core.errors import InputError
+from engine.core.events import Event, Notice, Printed
 from engine.settings import Settings
 from engine.settings.loading import load_settings
 from presets import Preset, all_presets
-from sessions.home import family_of, unused_folder
-from sessions.messages import Checkpoint, Command, EditAnswered, Pause, Resume, StatusChanged, Step, Stop
-from sessions.session import RunState, Session
-from sessions.starting import create_run, discard_unstarted_run
-from sessions.sweep import Run, Sweep
-from tui.collecting import IdleCollector
+from sessions.editing.starting import create_run, discard_unstarted_run
+from sessions.link.messages import Checkpoint, Command, EditAnswered, Pause, Resume, StatusChanged, Step, Stop
+from sessions.store.home import family_of, unused_folder
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Run, Sweep
 from tui.compare.screen import CompareScreen
 from tui.editors.dialog import Dialog
 from tui.editors.settings import SettingsEditor
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
 from tui.form.new_run import NewRunForm
-from tui.help import COMMANDS, HelpScreen
-from tui.language import LANGUAGES, language, language_of_locale, say, use_language
 from tui.library.pane import Entry, LibraryPane
-from tui.pacing import SECONDS_BETWEEN_FRAMES, Pacing, repeat, steady_cursor
-from tui.page import Page
 from tui.repair.tools import Tools
 from tui.rollouts.inspector import Inspector
-from tui.workbench import Workbench
+from tui.shell.collecting import IdleCollector
+from tui.shell.help import COMMANDS, HelpScreen
+from tui.shell.workbench import Workbench
+from tui.widgets.language import LANGUAGES, language, language_of_locale, say, use_language
+from tui.widgets.pacing import SECONDS_BETWEEN_FRAMES, Pacing, repeat, steady_cursor
+from tui.widgets.page import Page
 
 _RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "detach", "library")
 

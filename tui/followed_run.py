@@ -9,19 +9,29 @@ from collections import deque
 from collections.abc import Iterator
 from statistics import fmean, median
 
-from engine.errors import TillerError
-from engine.events import Event, GroupsUpdated, Progress
-from engine.records import Figures, Group, Question
+from engine.core.errors import TillerError
+from engine.core.events import Event, GroupsUpdated, Progress
+from engine.core.records import Figures, Group, Question
 from engine.settings import Settings
-from sessions.attaching import Attachment, attach
-from sessions.diagnoses import Finding, Watch
-from sessions.logs import Log, Row
-from sessions.messages import Answered, Command, EditAnswered, Pause, Resume, StatusChanged, Step, StepFinished, Stop
-from sessions.revisions import Edit, Revision
-from sessions.runner import Runner
-from sessions.session import RunState, Session, Status
-from sessions.stopwatch import PHASES
-from sessions.watching import in_order
+from sessions.analysis.diagnoses import Finding, Watch
+from sessions.analysis.watching import in_order
+from sessions.link.attaching import Attachment, attach
+from sessions.link.messages import (
+    Answered,
+    Command,
+    EditAnswered,
+    Pause,
+    Resume,
+    StatusChanged,
+    Step,
+    StepFinished,
+    Stop,
+)
+from sessions.running.runner import Runner
+from sessions.running.stopwatch import PHASES
+from sessions.store.logs import Log, Row
+from sessions.store.revisions import Edit, Revision
+from sessions.store.session import RunState, Session, Status
 from tui.curves.series import History
 
 _SECONDS_BETWEEN_STATUS_CHECKS = 1.0

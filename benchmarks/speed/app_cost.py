@@ -14,8 +14,8 @@ from benchmarks.speed.measuring import Trial
 from benchmarks.speed.ours import settings_of
 from benchmarks.speed.works import WORKS, write_rows
 from benchmarks.terminal import TILLER, Terminal
-from sessions.session import Session
-from sessions.writer import create_session
+from sessions.store.session import Session
+from sessions.store.writer import create_session
 
 _TURNS, _TRIES = 3, 8
 # Each with something that it alone makes the app draw.

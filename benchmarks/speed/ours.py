@@ -6,9 +6,9 @@ from benchmarks.speed import works
 from benchmarks.speed.measuring import Trial, measure
 from engine.settings import Settings
 from engine.settings.loading import validate
-from sessions.messages import StepFinished
-from sessions.runner import Runner
-from sessions.writer import create_session
+from sessions.link.messages import StepFinished
+from sessions.running.runner import Runner
+from sessions.store.writer import create_session
 
 NAME = "mlx-tiller"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.speed import ours
 from benchmarks.speed.works import WORKS, write_rows
-from engine.home import home
+from engine.host.home import home
 
 ROOT = Path(__file__).parents[2]
 _LORA_PEER = "mlx-lm-lora==5.10.2"

@@ -11,7 +11,10 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from engine.checking.outline import Outline
 from engine.checking.rows import Measured
-from engine.device import compute_dtype
+from engine.core.records import Rollout
+from engine.host.device import compute_dtype
+from engine.learners.micro_batches import MicroBatch, pass_sizes, plan_passes
+from engine.methods.base import RewardedMethod
 from engine.models.budget import CHUNK_COPIES, Budget
 from engine.models.costs import LANGUAGE, Costs, PassSize, TowerSize, linear_shapes, vision_side
 from engine.models.measuring import measured_costs
@@ -19,10 +22,7 @@ from engine.models.output_head import find_output_head
 from engine.models.policy import Policy
 from engine.models.precision import FLOAT_TYPES, cloned
 from engine.models.sharing_check import require_gradient
-from engine.records import Rollout
 from engine.settings import Settings
-from engine.settings.method_bases import RewardedMethod
-from engine.training.micro_batches import MicroBatch, pass_sizes, plan_passes
 
 # For each trained number, in float32: a master, two moments, a gradient and its sum; and with an update's new copies.
 _BYTES_PER_TRAINED, _BYTES_PER_UPDATED = 20, 32

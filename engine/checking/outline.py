@@ -6,13 +6,13 @@ from typing import Any
 
 from mlx import nn
 
-from engine.models.chat import Chat
-from engine.models.choice import needs_mlx_vlm, read_config
-from engine.models.internals import text_model_classes
+from engine.core.control import Control
+from engine.host.internals import text_model_classes
 from engine.models.loading import model_folder, unloadable
 from engine.models.policy import Policy
+from engine.policies.choice import needs_mlx_vlm, read_config
 from engine.settings import Settings
-from engine.trainer import Control
+from engine.tokens.chat import Chat
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def outline_of(settings: Settings, with_images: bool, control: Control, trains: 
         raise unloadable("mlx-vlm" if sees else "mlx-lm", settings.model, error) from error
     if not sees:
         return Outline(network, config, Chat(folder, config, settings), folder, Policy)
+    from engine.vision.backend import VisionPolicy
     from engine.vision.chat import VisionChat
-    from engine.vision.policy import VisionPolicy
 
     return Outline(network, config, VisionChat(folder, network.config, settings), folder, VisionPolicy)
 

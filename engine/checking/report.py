@@ -8,18 +8,19 @@ from statistics import fmean, median
 from engine.checking.memory import training_bytes, weight_bytes
 from engine.checking.outline import Outline, outline_of
 from engine.checking.rows import Measured, measure_rows, spans
+from engine.core.control import Control
+from engine.core.errors import explain, rewards_as_input
+from engine.core.records import Figures, Group, Rollout
 from engine.data.examples import Dataset, load_dataset
 from engine.data.feed import Feed
-from engine.device import memory_limit_bytes
-from engine.errors import explain, rewards_as_input
-from engine.models.frozen import naming, settings_for
-from engine.records import Figures, Group, Rollout
+from engine.host.device import memory_limit_bytes
+from engine.methods.base import REWARD_MODEL
+from engine.policies.frozen import naming, settings_for
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.settings.loading import other_models, validate
-from engine.settings.method_bases import REWARD_MODEL
 from engine.settings.sweeps import arms_of
-from engine.trainer import Control, build_trainer
+from engine.trainer import build_trainer
 from engine.training.rewarded_trainer import check_answers
 
 _ROWS_REWARDED = 16

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from engine.data.examples import Examples
-from engine.models.chat import Chat
-from engine.models.conversations import Conversation, encode_responses
+from engine.methods.base import WeightedMethod
 from engine.settings import Settings
-from engine.settings.method_bases import WeightedMethod
+from engine.tokens.chat import Chat
+from engine.tokens.sequences import Conversation, encode_responses
 
 _ROWS_MEASURED, _ROWS_WITH_IMAGES_MEASURED = 500, 12
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings import CurriculumSettings
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from engine.core.errors import InputError, nearest
+from engine.data.formats.text_formats import Row
 from engine.data.images import looks_like_image
-from engine.data.text_formats import Row
 from engine.data.turns import is_turn
-from engine.errors import InputError, nearest
+from engine.methods.base import MethodSettings, Need
 from engine.settings import DataSettings
-from engine.settings.method_bases import MethodSettings, Need
 
 Roles = dict[str, str | None]
 

@@ -11,19 +11,19 @@ from pathlib import Path
 
 from PIL import Image
 
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.events import Notice
+from engine.core.randomness import stream
+from engine.core.records import Message, Prompt, as_turns
+from engine.data.formats.text_formats import Row, WrittenNumber
 from engine.data.images import without_pixels
 from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import Example, recognise
 from engine.data.sources import TASKS, Rows, open_split, open_split_at_commit
-from engine.data.text_formats import Row, WrittenNumber
-from engine.errors import InputError
-from engine.events import Notice
-from engine.randomness import stream
-from engine.records import Message, Prompt, as_turns
+from engine.methods.base import MethodSettings, Need
 from engine.settings import DataSettings
-from engine.settings.method_bases import MethodSettings, Need
-from engine.trainer import Control
 
 MOST_BUCKETS = 100
 _MOST_HELD_OUT_BY_DEFAULT = 64

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from engine.core.randomness import stream
+from engine.core.records import Figures
 from engine.data.bandit import Bandit, check_target
 from engine.data.examples import Dataset
-from engine.randomness import stream
-from engine.records import Figures
 from engine.settings import CurriculumSettings
 
 _ALL_ROWS = ""  # No bucket can have this name.

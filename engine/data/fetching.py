@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from engine.home import home
+from engine.host.home import home
 from engine.settings import DataSettings
 
 

@@ -11,8 +11,8 @@ from itertools import count, cycle
 import numpy as np
 from PIL import Image
 
+from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource
-from engine.data.text_formats import Row
 
 NAME = "formulas"
 ROWS_PER_BUCKET = {"test": 20, "train": 200}

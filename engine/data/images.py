@@ -15,9 +15,9 @@ from urllib.parse import unquote
 
 from PIL import Image, UnidentifiedImageError
 
+from engine.core.limits import MOST_IMAGE_PIXELS
+from engine.data.fingerprints import file_digest
 from engine.data.pixels import as_seen
-from engine.fingerprints import file_digest
-from engine.limits import MOST_IMAGE_PIXELS
 
 # Pillow's own limit is below a phone's largest photographs. Past this one it only warns, which is made an error.
 Image.MAX_IMAGE_PIXELS = MOST_IMAGE_PIXELS

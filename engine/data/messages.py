@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from engine.core.records import Message, Prompt, as_turns
 from engine.data.turns import in_standard_form, with_calls_gathered
-from engine.records import Message, Prompt, as_turns
 
 IMAGE_TAG = "<image>"
 _IMAGE_TYPES = ("image", "image_url", "input_image")

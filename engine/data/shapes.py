@@ -6,14 +6,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from engine.core.records import Message, Prompt, as_turns
 from engine.data.columns import check_roles, find_roles, plain, read_label
+from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource, image_source
 from engine.data.messages import as_text, image_parts, read_messages, with_image_places, with_instruction
-from engine.data.text_formats import Row
 from engine.data.turns import is_turn, read_tools, reply_text
-from engine.records import Message, Prompt, as_turns
+from engine.methods.base import MethodSettings, Need, RewardedMethod
 from engine.settings import DataSettings
-from engine.settings.method_bases import MethodSettings, Need, RewardedMethod
 
 DEFAULT_IMAGE_INSTRUCTION = "Transcribe the text in this image."
 

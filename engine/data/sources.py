@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.events import Progress
 from engine.data import addition, formulas
 from engine.data.fetching import fetch
-from engine.data.image_folders import image_folder_splits
-from engine.data.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
-from engine.errors import InputError
-from engine.events import Progress
-from engine.hub import in_background, unreachable
+from engine.data.formats.image_folders import image_folder_splits
+from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
+from engine.host.hub import in_background, unreachable
 from engine.settings import DataSettings
-from engine.trainer import Control
 
 Rows = Sequence[Row]
 TASKS = {addition.NAME: addition.splits, formulas.NAME: formulas.splits}

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from engine.records import Message
+from engine.core.records import Message
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),

@@ -11,10 +11,10 @@ from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
 from PIL import Image
 
-from engine.device import on_plain_cpu
+from engine.core.records import Group
+from engine.host.device import on_plain_cpu
 from engine.models.policy import Policy, Weights
 from engine.models.precision import in_float32
-from engine.records import Group
 
 _DPO_BETA = 0.1
 

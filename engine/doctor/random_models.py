@@ -11,7 +11,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from engine.models.internals import text_model_classes
+from engine.host.internals import text_model_classes
 from engine.models.precision import FLOAT_TYPES
 
 Config = dict[str, Any]

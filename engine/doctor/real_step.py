@@ -8,17 +8,18 @@ import mlx.core as mx
 from engine.checking.memory import longest_groups, longest_passes
 from engine.checking.report import check
 from engine.checking.rows import measure_rows
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Figures, Rollout
 from engine.data.examples import load_dataset
-from engine.device import peak_bytes_of
-from engine.errors import InputError
+from engine.host.device import peak_bytes_of
+from engine.learners.micro_batches import MicroBatch
 from engine.models.precision import precision_name
-from engine.records import Figures, Rollout
 from engine.settings import Settings
 from engine.settings.sweeps import arms_of
-from engine.trainer import Control, build_trainer
+from engine.trainer import build_trainer
 from engine.training.gradients import Measured, accumulate
-from engine.training.language_trainer import LanguageTrainer
-from engine.training.micro_batches import MicroBatch
+from engine.training.step import LanguageTrainer
 
 # Of the estimate to the peak. Below the first, a run can run out of memory; above the second, it is only slower.
 LEAST_RATIO, MOST_RATIO = 0.8, 1.3

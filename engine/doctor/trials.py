@@ -10,14 +10,16 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from engine.device import float32_tolerance
+from engine.core.control import Control
+from engine.core.errors import explain
+from engine.core.records import LEAST_UPDATE_KEPT, StepResult
+from engine.core.state import State
 from engine.doctor.plain_step import plain_step
 from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture, tiny_settings, write_model
-from engine.errors import explain
-from engine.records import LEAST_UPDATE_KEPT, StepResult
+from engine.host.device import float32_tolerance
 from engine.settings import Settings
-from engine.trainer import Control, State, build_trainer, fuse_state
-from engine.training.language_trainer import LanguageTrainer
+from engine.trainer import build_trainer, fuse_state
+from engine.training.step import LanguageTrainer
 
 # The largest error allowed in a log-probability, and in the gradient as a share of its norm.
 TOLERANCES = {"float32": (1e-4, 1e-3), "bfloat16": (0.08, 0.1), "float16": (0.01, 0.02), "4-bit": (0.01, 0.02)}

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 
 _BODY_NAMES = ("model", "backbone", "transformer")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.device import memory_limit_bytes, useful_pass_bytes
+from engine.host.device import memory_limit_bytes, useful_pass_bytes
 from engine.models.costs import Costs, PassSize
 from engine.settings import Settings
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from engine.models.internals import GATED_DELTA_RULES
+from engine.host.internals import GATED_DELTA_RULES
 from engine.models.patching import replaced
 
 # Longer chunks hold more per token, and shorter ones more states.

@@ -11,13 +11,13 @@ from mlx import nn
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 from mlx_lm.utils import DEFAULT_ALLOW_PATTERNS, dequantize_model, load_model
 
-from engine.device import compute_dtype
-from engine.errors import InputError
-from engine.hub import download_model
-from engine.randomness import derive_seed
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.randomness import derive_seed
+from engine.host.device import compute_dtype
+from engine.host.hub import download_model
 from engine.settings import LoraSettings, ModelSettings, Settings
 from engine.settings.loading import adapter_shape, read_adapter_config
-from engine.trainer import Control
 
 VISION_FILES = [*DEFAULT_ALLOW_PATTERNS, "*.safetensors", "*.model"]
 

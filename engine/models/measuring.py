@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from engine.device import peak_bytes_of
+from engine.host.device import peak_bytes_of
 from engine.models.costs import Costs, PassSize
 from engine.models.output_head import OutputHead
 from engine.models.training_mode import training_mode

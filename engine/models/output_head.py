@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from engine.device import float32_tolerance
+from engine.host.device import float32_tolerance
 from engine.models.precision import computing_in_float32
 from engine.models.sharing_check import MODEL_ERRORS, TOLERANCE
 

@@ -13,13 +13,14 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import load_adapters
 
-from engine.blas import INSTALL_HINT
-from engine.device import lacks_fast_blas, prepare_device
-from engine.events import Notice, Progress
+from engine.core.control import Control
+from engine.core.events import Notice, Progress
+from engine.host.blas import INSTALL_HINT
+from engine.host.device import lacks_fast_blas, prepare_device
+from engine.methods.alignment_methods import Ppo, Reward
 from engine.models.array_trees import floats_in, same_shapes
 from engine.models.bodies import hidden_states
 from engine.models.budget import Budget
-from engine.models.chat import Chat
 from engine.models.chunks import Measure, in_chunks
 from engine.models.costs import Costs, TowerSize
 from engine.models.decoders import Decoder, TextDecoder
@@ -33,8 +34,7 @@ from engine.models.shared_prompt import one_row, padded, read_prompts, repadded,
 from engine.models.sharing_check import Trial
 from engine.models.training_mode import training_mode
 from engine.settings import Settings
-from engine.settings.alignment_methods import Ppo, Reward
-from engine.trainer import Control
+from engine.tokens.chat import Chat
 
 Weights = dict[str, mx.array]
 
@@ -44,7 +44,7 @@ def is_head(weight_name: str) -> bool:
 
 
 class Policy:
-    """A text model. `engine.vision.policy` has the one that sees images."""
+    """A text model. `engine.vision.backend` has the one that sees images."""
 
     library = "mlx-lm"
     prompts_per_pass: int | None = None

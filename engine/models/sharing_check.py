@@ -7,8 +7,8 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
-from engine.device import float32_tolerance
-from engine.errors import InputError
+from engine.core.errors import InputError
+from engine.host.device import float32_tolerance
 from engine.models.decoders import TextDecoder
 from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs, token_logprobs
 from engine.models.precision import computing_in_float32, float_type

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from engine.settings.alignment_methods import Gkd
+from engine.methods.alignment_methods import Gkd
 
 
 class GkdLoss(NamedTuple):

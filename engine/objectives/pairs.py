@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 from mlx import nn
 
+from engine.methods.alignment_methods import Cpo, Dpo, PairMethod, Simpo
 from engine.objectives.likelihood import Likelihood, nll
-from engine.settings.alignment_methods import Cpo, Dpo, PairMethod, Simpo
 
 # A mean log-probability of exactly 0 would have infinite odds.
 _NEARLY_CERTAIN = -1e-7

@@ -15,9 +15,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from engine.device import release_thread
-from engine.errors import TillerError
-from engine.ranks import Ranks
+from engine.core.errors import TillerError
+from engine.core.ranks import Ranks
+from engine.host.device import release_thread
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_PART = 5.0

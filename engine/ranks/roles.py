@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError, explain
-from engine.events import Event
+from engine.core.control import Control
+from engine.core.errors import InputError, explain
+from engine.core.events import Event
+from engine.core.records import Figures, Question, Rollout, StepResult
+from engine.core.state import State
 from engine.ranks.network import GivenUp, Network, RankLost
-from engine.records import Figures, Question, Rollout, StepResult
 from engine.settings import Settings
 from engine.settings.loading import validate
-from engine.trainer import Control, State, build_trainer, export_state
-from engine.training.language_trainer import LanguageTrainer
+from engine.trainer import build_trainer, export_state
+from engine.training.step import LanguageTrainer
 
 
 class _Among(Control):

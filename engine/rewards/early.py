@@ -6,9 +6,9 @@ Only functions of one completion can begin early. Those that take a whole step a
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
-from engine.events import Event
+from engine.core.control import Control, Interrupted
+from engine.core.events import Event
 from engine.rewards.scorer import Known, Scorer
-from engine.trainer import Control, Interrupted
 
 _POLL_SECONDS = 0.05
 

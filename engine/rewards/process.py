@@ -13,11 +13,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from engine.errors import RewardError
-from engine.events import Printed
-from engine.secrets import without_secrets
+from engine.core.control import Control
+from engine.core.errors import RewardError
+from engine.core.events import Printed
+from engine.host.secrets import without_secrets
 from engine.settings import RewardSettings
-from engine.trainer import Control
 
 # Importing a large package takes longer than any sensible limit on one call.
 _LEAST_SECONDS_TO_LOAD = 60.0

@@ -8,15 +8,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from engine.errors import RewardError
-from engine.objectives.advantages import group_advantages
-from engine.randomness import derive_seed
-from engine.records import Group, Rollout
+from engine.core.control import Control
+from engine.core.errors import RewardError
+from engine.core.randomness import derive_seed
+from engine.core.records import Group, Rollout
+from engine.methods.advantages import group_advantages
+from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in
 from engine.rewards.process import RewardProcess
 from engine.settings import CurriculumSettings, GroupMethod, RewardSettings, Settings
-from engine.settings.method_bases import REWARD_MODEL
-from engine.trainer import Control
 
 # By a reward's name, and then by a completion's place in its step: the score, and what was printed meanwhile.
 Known = dict[str, dict[int, tuple[float | None, str]]]

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from engine.records import Group
+from engine.core.control import Control
+from engine.core.records import Group
+from engine.methods.experiments import Disco
 from engine.rewards.scorer import Scorer, blaming
 from engine.settings import RewardSettings, Settings
-from engine.settings.experiments import Disco
-from engine.trainer import Control
 
 
 class Transitions(NamedTuple):

@@ -1,6 +1,6 @@
 """Every setting, declared once. Validation, `--set`, the app's form and the reference derive from it."""
 
-from engine.settings.methods import GroupMethod
+from engine.methods.catalogue import GroupMethod
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
     FORMAT,

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from engine.errors import InputError, nearest
-from engine.settings.declaration import Change, Table
-from engine.settings.methods import ALL_METHODS, GroupMethod
+from engine.core.declaration import Change, Table
+from engine.core.errors import InputError, nearest
+from engine.methods.catalogue import ALL_METHODS, GroupMethod
 from engine.settings.ranges import extra
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (

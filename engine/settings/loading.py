@@ -10,14 +10,14 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from engine.core.errors import InputError, nearest
+from engine.core.limits import MOST_TOML_BYTES
+from engine.core.text_files import read_text
 from engine.data import addition
-from engine.errors import InputError, nearest
-from engine.limits import MOST_TOML_BYTES
-from engine.settings.experiments import RANDOM_RULE
+from engine.methods.catalogue import ALL_METHODS
+from engine.methods.experiments import RANDOM_RULE
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, nearest_key, with_changes
-from engine.settings.methods import ALL_METHODS
 from engine.settings.tables import FORMAT, Settings, dotted
-from engine.text_files import read_text
 
 BUNDLED_PREFIX = "bundled:"
 _PATH_KEY = re.compile(r"model\.adapter|method\.weights|rewards\.[^.]+\.file")

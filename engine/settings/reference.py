@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from engine.settings.declaration import Change
+from engine.core.declaration import Change
+from engine.methods.base import MethodSettings
+from engine.methods.catalogue import ALL_METHODS, METHODS
 from engine.settings.keys import FIELDS, TABLES, change_needed, method_fields
-from engine.settings.method_bases import MethodSettings
-from engine.settings.methods import ALL_METHODS, METHODS
 from engine.settings.ranges import describe_values
 
 _INTRODUCTION = """# Settings

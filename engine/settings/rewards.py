@@ -6,8 +6,8 @@ from typing import Any, Self
 import regex
 from pydantic import model_validator
 
-from engine.errors import nearest
-from engine.settings.declaration import Table, setting
+from engine.core.declaration import Table, setting
+from engine.core.errors import nearest
 
 # Each built-in reward and the options it reads.
 BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {

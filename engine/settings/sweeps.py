@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import PurePath
 from typing import Any
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings.keys import Changes
 from engine.settings.loading import changed
 from engine.settings.tables import Settings

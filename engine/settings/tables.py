@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from engine.settings.declaration import Change, Table, setting
-from engine.settings.experiments import Disco
-from engine.settings.method_bases import REWARD_MODEL, MethodSettings, RewardedMethod, model_type
-from engine.settings.methods import ALL_METHODS, Method
+from engine.core.declaration import Change, Table, setting
+from engine.methods.base import REWARD_MODEL, MethodSettings, RewardedMethod, model_type
+from engine.methods.catalogue import ALL_METHODS, Method
+from engine.methods.experiments import Disco
 from engine.settings.rewards import RewardSettings
 
 FORMAT = 1

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from engine.events import Notice, Progress
+from engine.core.control import Control
+from engine.core.events import Notice, Progress
+from engine.core.records import Figures, finite
+from engine.learners.micro_batches import MicroBatch, by_divided_prompt, pass_sizes
 from engine.models.array_trees import floats_in, with_floats
 from engine.models.policy import Policy, Weights
-from engine.records import Figures, finite
 from engine.settings import TrainSettings
-from engine.trainer import Control
-from engine.training.micro_batches import MicroBatch, by_divided_prompt, pass_sizes
 from engine.training.optimizer import Optimizer
 
 Part = TypeVar("Part")

@@ -1,11 +1,11 @@
 """The trainer of `grpo`, `gspo`, `dapo` and `dr_grpo`."""
 
-from engine.records import Figures, Group
-from engine.trainer import Control
-from engine.training.figures import tied_fraction
-from engine.training.generation import Task
+from engine.core.control import Control
+from engine.core.records import Figures, Group
+from engine.learners.groups import learn
+from engine.methods.metrics import tied_fraction
+from engine.training.collect import Task
 from engine.training.rewarded_trainer import RewardedTrainer
-from engine.training.update import learn
 
 
 class GroupTrainer(RewardedTrainer):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.models.policy import Policy, Weights, is_head
 from engine.settings import TrainSettings
 from engine.training.schedule import learning_rate

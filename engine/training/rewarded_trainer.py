@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from engine.core.control import Control
+from engine.core.errors import InputError, rewards_as_input
+from engine.core.events import GroupsUpdated, Progress
+from engine.core.records import Figures, Group, StepResult
 from engine.data.examples import Dataset, Examples
-from engine.errors import InputError, rewards_as_input
-from engine.events import GroupsUpdated, Progress
-from engine.models.reward_model import RewardModel
-from engine.records import Figures, Group, StepResult
+from engine.methods.base import REWARD_MODEL, RewardedMethod
+from engine.methods.metrics import pass_at_1, rollout_figures, spread_figures, transcription_figures
+from engine.policies.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
 from engine.rewards.scorer import Known, Scorer
 from engine.settings import Settings
-from engine.settings.method_bases import REWARD_MODEL, RewardedMethod
-from engine.trainer import Control
-from engine.training.figures import pass_at_1, rollout_figures, spread_figures, transcription_figures
-from engine.training.generation import Task, generate, prepare_task, spell_out
-from engine.training.language_trainer import LanguageTrainer
+from engine.training.collect import Task, generate, prepare_task, spell_out
+from engine.training.step import LanguageTrainer
 
 
 class RewardedTrainer(LanguageTrainer):

@@ -2,21 +2,21 @@
 
 from pkgutil import resolve_name
 
+from engine.methods.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
+from engine.methods.base import MethodSettings
+from engine.methods.experiments import Disco, GspoLab
 from engine.settings import GroupMethod
-from engine.settings.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
-from engine.settings.experiments import Disco, GspoLab
-from engine.settings.method_bases import MethodSettings
 
 TRAINERS: dict[type[MethodSettings], str] = {
     GroupMethod: "engine.training.group_trainer:GroupTrainer",
-    Sft: "engine.training.sft_trainer:SftTrainer",
-    PairMethod: "engine.training.pair_trainers:PairTrainer",
-    Kto: "engine.training.kto_trainer:KtoTrainer",
-    Gkd: "engine.training.gkd_trainer:GkdTrainer",
-    Ppo: "engine.training.ppo_trainer:PpoTrainer",
-    Reward: "engine.training.pair_trainers:RewardTrainer",
-    Disco: "engine.disco.trainer:DiscoTrainer",
-    GspoLab: "engine.training.lab_trainer:LabTrainer",
+    Sft: "engine.learners.sft:SftTrainer",
+    PairMethod: "engine.learners.pairs:PairTrainer",
+    Kto: "engine.learners.kto:KtoTrainer",
+    Gkd: "engine.learners.gkd:GkdTrainer",
+    Ppo: "engine.learners.ppo:PpoTrainer",
+    Reward: "engine.learners.pairs:RewardTrainer",
+    Disco: "engine.experiments.disco.trainer:DiscoTrainer",
+    GspoLab: "engine.experiments.lab:LabTrainer",
 }
 
 

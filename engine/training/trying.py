@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Question, Rollout, as_turns
 from engine.data.images import image_source
 from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
-from engine.errors import InputError
 from engine.models.policy import Policy
-from engine.records import Question, Rollout, as_turns
 from engine.settings import Settings
-from engine.trainer import Control
-from engine.training.generation import Task, generate
+from engine.training.collect import Task, generate
 
 _TOKENS_WHERE_THE_METHOD_SAMPLES_NONE = 128
 

@@ -11,10 +11,10 @@ from mlx_vlm.prompt_utils import apply_chat_template
 from mlx_vlm.utils import prepare_inputs, resolve_eos_token_ids, should_add_special_tokens
 from PIL import Image
 
-from engine.errors import InputError
-from engine.models.chat import Chat, EncodedPrompt, Tools
-from engine.records import Message, Prompt, as_turns
+from engine.core.errors import InputError
+from engine.core.records import Message, Prompt, as_turns
 from engine.settings import Settings
+from engine.tokens.chat import Chat, EncodedPrompt, Tools
 from engine.vision.processor import load_vision_processor, silenced, splitting
 from engine.vision.prompts import PromptWithImages
 

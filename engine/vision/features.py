@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from engine.models.internals import REMEMBERED_POSITIONS
+from engine.host.internals import REMEMBERED_POSITIONS
 from engine.vision.prompts import Features, PromptWithImages
 
 

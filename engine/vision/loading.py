@@ -11,10 +11,10 @@ from mlx_lm.utils import dequantize_model
 from mlx_vlm.trainer.peft.utils import apply_lora_layers, get_peft_model
 from mlx_vlm.utils import load_config, load_model
 
-from engine.device import compute_dtype
-from engine.errors import InputError
+from engine.core.errors import InputError
+from engine.core.randomness import derive_seed
+from engine.host.device import compute_dtype
 from engine.models.loading import LoadedModel, check_adapter_shape, disable_dropout, unloadable
-from engine.randomness import derive_seed
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import read_adapter_config
 

@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from mlx_vlm.utils import load_image_processor, load_processor
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.models.loading import remote_code_hint
 from engine.settings import ModelSettings
 

@@ -10,8 +10,8 @@ import mlx.core as mx
 from mlx import nn
 from mlx_vlm.models.cache import make_prompt_cache
 
+from engine.host.internals import POSITION_IDS
 from engine.models.decoders import Decoder
-from engine.models.internals import POSITION_IDS
 from engine.models.logprobs import LEAST_WIDTH
 from engine.models.shared_prompt import Cache, repeat_rows, spread
 from engine.vision.features import remembered, remind

@@ -5,7 +5,7 @@ from dataclasses import replace
 import mlx.core as mx
 from mlx import nn
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.models.logprobs import token_logprobs
 from engine.models.sharing_check import MODEL_ERRORS, check_gradient, require_gradient, why_passes_disagree
 from engine.vision.features import embed

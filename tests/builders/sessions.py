@@ -1,8 +1,8 @@
 """A session whose groups are written by hand, so that what each command should find is known."""
 
-from engine.objectives.advantages import group_advantages
-from engine.records import Group, Rollout
-from sessions.writer import Writer
+from engine.core.records import Group, Rollout
+from engine.methods.advantages import group_advantages
+from sessions.store.writer import Writer
 from tests.builders.text import new_session
 
 LENGTH = "def vowels(response, truth):\n    return len(response)\n"

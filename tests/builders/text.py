@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from engine.records import Group, Rollout
+from engine.core.control import Control
+from engine.core.records import Group, Rollout
 from engine.settings.keys import with_changes
 from engine.settings.loading import load_settings, validate
-from engine.trainer import Control, build_trainer
-from sessions.session import Session
-from sessions.writer import create_session
+from engine.trainer import build_trainer
+from sessions.store.session import Session
+from sessions.store.writer import create_session
 
 CHECKOUT = Path(__file__).parents[2]
 FIXTURES = CHECKOUT / "tests" / "fixtures"

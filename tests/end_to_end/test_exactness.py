@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from sessions.session import Session
+from sessions.store.session import Session
 from tests.builders.text import FIXTURES, VOWELS, wait_until, write_project
 
 SMALL = ["train.batch_size=6", "train.checkpoint_every=5", "train.eval_every=0"]

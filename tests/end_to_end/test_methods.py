@@ -7,7 +7,7 @@ import mlx_lm
 import numpy as np
 import pytest
 
-from sessions.session import Session
+from sessions.store.session import Session
 from tests.builders.responses import NAMES, PAIRS, write_method_project
 from tests.builders.text import trained_logits, write_rows
 from tests.builders.vision import write_vision_project

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sessions.session import Session
+from sessions.store.session import Session
 from tests.builders.text import FIXTURES
 
 pytestmark = pytest.mark.slow

@@ -11,12 +11,12 @@ import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from engine.device import compute_dtype
-from engine.events import Progress
-from engine.hub import download_model
+from engine.core.control import Control
+from engine.core.events import Progress
+from engine.host.device import compute_dtype
+from engine.host.hub import download_model
 from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs
 from engine.models.policy import Policy
-from engine.trainer import Control
 from tests.builders.text import Recorder, bare_settings, trained_logits
 
 pytestmark = pytest.mark.slow

@@ -9,10 +9,10 @@ from mlx_vlm.prompt_utils import apply_chat_template
 from mlx_vlm.utils import prepare_inputs
 from PIL import Image
 
-from engine.device import compute_dtype
-from engine.hub import download_model
-from engine.trainer import Control
-from sessions.session import Session
+from engine.core.control import Control
+from engine.host.device import compute_dtype
+from engine.host.hub import download_model
+from sessions.store.session import Session
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -10,12 +10,12 @@ from statistics import fmean, stdev
 import pytest
 from PIL import Image
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import load_settings
 from engine.settings.sweeps import arms_of
 from presets import find_toml
-from sessions.progression import Progression
+from sessions.running.progression import Progression
 from tests.builders.text import write_project, write_rows
 
 MODES = ["target-only", "uniform", "learnability"]

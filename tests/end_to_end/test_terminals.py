@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from benchmarks.terminal import TILLER
-from sessions.attaching import attach
-from sessions.messages import Resume, Stop
-from sessions.revisions import Edit
-from sessions.session import CUT_OFF, RunState, Status
+from sessions.link.attaching import attach
+from sessions.link.messages import Resume, Stop
+from sessions.store.revisions import Edit
+from sessions.store.session import CUT_OFF, RunState, Status
 from tests.builders.text import wait_until
 
 pytestmark = pytest.mark.slow

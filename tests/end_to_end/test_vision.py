@@ -13,9 +13,10 @@ from mlx_vlm.prompt_utils import apply_chat_template
 from mlx_vlm.utils import prepare_inputs
 from PIL import Image
 
+from engine.core.control import Control
 from engine.settings.loading import load_settings
-from engine.trainer import Control, build_trainer
-from sessions.session import Session
+from engine.trainer import build_trainer
+from sessions.store.session import Session
 from tests.builders.text import write_project
 from tests.builders.vision import write_vision_model, write_vision_project, writing
 

@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from sessions.reward_code import read_folder
-from sessions.session import Session
+from sessions.store.reward_code import read_folder
+from sessions.store.session import Session
 from tests.builders.text import VOWELS, write_project, write_rows
 
 
@@ -206,7 +206,7 @@ def test_help_and_reading_a_run_load_neither_mlx_nor_its_rewards(run):
     (run / "rewards" / "v1" / "rewards.py").write_text(f"open({str(run / 'ran')!r}, 'w')")
     commands = [["--help"], ["list"], ["presets"], ["metrics", str(run)], ["rollouts", str(run)]]
     program = (
-        "import sys, tui.launch; from tiller.cli import app\n"
+        "import sys, tui.shell.launch; from tiller.cli import app\n"
         f"for command in {commands}: assert not app(command, standalone_mode=False)\n"
         "assert not {'mlx', 'transformers', 'datasets'} & set(sys.modules)"
     )
@@ -229,7 +229,7 @@ def test_the_app_says_that_it_needs_a_terminal(tiller):
 
 
 def test_doctor_names_the_device_and_a_missing_blas(tiller, monkeypatch):
-    monkeypatch.setattr("engine.device.lacks_fast_blas", lambda: True)
+    monkeypatch.setattr("engine.host.device.lacks_fast_blas", lambda: True)
     report = json.loads(tiller("doctor", "--json").stdout)
     assert report["device"][:3] in ("CPU", "GPU")
     assert any("libopenblas" in problem for problem in report["problems"])

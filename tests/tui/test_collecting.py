@@ -1,4 +1,4 @@
-from tui.collecting import IdleCollector
+from tui.shell.collecting import IdleCollector
 
 
 def test_a_full_collection_waits_until_the_keys_are_still(monkeypatch):

@@ -4,8 +4,8 @@ import pytest
 from textual.widgets import TextArea
 
 from engine.settings.loading import load_settings
-from sessions.home import find_run, find_session
-from sessions.writer import create_session
+from sessions.store.home import find_run, find_session
+from sessions.store.writer import create_session
 from tests.builders.agents import write_disco_project
 from tests.builders.text import write_project
 from tests.tui.driving import screen_text, using

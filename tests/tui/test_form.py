@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
+from engine.methods.catalogue import ALL_METHODS
 from engine.settings.keys import method_fields
 from engine.settings.loading import load_settings
-from engine.settings.methods import ALL_METHODS
 from presets import all_presets, find_toml
-from sessions.home import find_session
-from sessions.own_presets import own_preset_path
+from sessions.editing.own_presets import own_preset_path
+from sessions.store.home import find_session
 from tests.builders.responses import NAMES, PAIRS, write_teacher
 from tests.builders.text import write_rows
 from tests.tui.driving import User, screen_text, using

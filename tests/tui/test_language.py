@@ -5,24 +5,24 @@ from pathlib import Path
 import pytest
 
 import tui
-from engine.events import STEP_PHASES
+from engine.core.events import STEP_PHASES
+from engine.methods.catalogue import ALL_METHODS
 from engine.settings.keys import FIELDS, method_fields
-from engine.settings.methods import ALL_METHODS
-from sessions import check_wording, diagnoses, rescoring
-from sessions.comparison import HELD_OUT, TRAINING, USAGE
-from sessions.session import RunState
-from sessions.stopwatch import PHASES
+from sessions.analysis import check_wording, diagnoses, rescoring
+from sessions.analysis.comparison import HELD_OUT, TRAINING, USAGE
+from sessions.running.stopwatch import PHASES
+from sessions.store.session import RunState
 from tests.builders.text import bare_settings
 from tests.tui.driving import screen_text, using
-from tui import help as help_screen
-from tui import status_lines
 from tui.curves import plot, series
 from tui.episodes.pane import LOSS_TERMS
 from tui.form import rows
 from tui.form.draft import Draft
-from tui.language import chinese, language_of_locale
 from tui.rollouts import contents, diff, inspector
 from tui.rollouts.layouts import LAYOUTS
+from tui.shell import help as help_screen
+from tui.shell import status_lines
+from tui.widgets.language import chinese, language_of_locale
 
 
 def written_in_the_code():
@@ -84,7 +84,7 @@ def test_the_locale_chooses(monkeypatch, variables, expected):
 def test_the_flag_chooses(tiller, monkeypatch, arguments):
     chosen = []
     monkeypatch.setattr("tiller.commands.training._has_terminal", lambda: True)
-    monkeypatch.setattr("tui.launch.launch", lambda *given: chosen.append(given[-1]))
+    monkeypatch.setattr("tui.shell.launch.launch", lambda *given: chosen.append(given[-1]))
     tiller(*arguments)
     assert chosen == ["zh"]
     tiller("--lang", "fr", status=2)

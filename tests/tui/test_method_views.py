@@ -2,7 +2,7 @@
 
 import pytest
 
-from sessions.session import Session
+from sessions.store.session import Session
 from tests.builders.responses import write_method_project
 from tests.tui.driving import screen_text, using
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from sessions.diagnoses import overall_pass_at_1
-from sessions.home import find_session
-from sessions.session import Session
+from sessions.analysis.diagnoses import overall_pass_at_1
+from sessions.store.home import find_session
+from sessions.store.session import Session
 from tests.builders.sessions import LENGTH, written_session
 from tests.builders.text import VOWELS, new_session, write_project
 from tests.builders.vision import write_vision_project

@@ -4,13 +4,13 @@ import math
 
 import pytest
 
-from engine.objectives.advantages import group_advantages
-from engine.records import Group, Rollout
+from engine.core.records import Group, Rollout
+from engine.methods.advantages import group_advantages
 from engine.settings.loading import load_settings
 from presets import find_toml
-from sessions.revisions import Edit, propose
-from sessions.session import RunState, Status
-from sessions.writer import Writer, create_session
+from sessions.store.revisions import Edit, propose
+from sessions.store.session import RunState, Status
+from sessions.store.writer import Writer, create_session
 from tests.tui.driving import User
 from tui.app import TillerApp
 

@@ -5,15 +5,15 @@ import pytest
 from PIL import Image, ImageDraw
 from rich.console import Console
 
+from engine.core.events import ImageShown
+from engine.core.records import Group, Rollout
 from engine.data.previews import preview
-from engine.events import ImageShown
-from engine.objectives.advantages import group_advantages
-from engine.records import Group, Rollout
+from engine.methods.advantages import group_advantages
 from engine.settings.loading import load_settings
 from presets import find_toml
-from sessions.session import RunState, Status
-from sessions.wording import printable
-from sessions.writer import Writer, create_session
+from sessions.analysis.wording import printable
+from sessions.store.session import RunState, Status
+from sessions.store.writer import Writer, create_session
 from tests.builders.text import group_of
 from tests.builders.vision import write_vision_project
 from tests.tui.driving import User, screen_text, using

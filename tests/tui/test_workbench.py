@@ -6,10 +6,10 @@ import sys
 import pytest
 from textual.widgets import TextArea
 
-from sessions.home import find_session
-from sessions.messages import Stop
-from sessions.runner import Runner
-from sessions.session import RunState
+from sessions.link.messages import Stop
+from sessions.running.runner import Runner
+from sessions.store.home import find_session
+from sessions.store.session import RunState
 from tests.builders.text import VOWELS, new_session, write_rows
 from tests.tui.driving import screen_text, using
 

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from engine.errors import InputError
-from sessions.atomic import write_file
-from sessions.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
-from sessions.comparison_table import comparison_rows
-from sessions.home import find_run
-from sessions.sweep import sessions_of
-from sessions.wording import printable
+from engine.core.errors import InputError
+from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
+from sessions.analysis.comparison_table import comparison_rows
+from sessions.analysis.wording import printable
+from sessions.store.atomic import write_file
+from sessions.store.home import find_run
+from sessions.store.sweep import sessions_of
 from tiller.commands.options import AsJson
 from tiller.commands.reading import print_table
 
@@ -37,7 +37,7 @@ def compare_runs(
 
 
 def _save_picture(arms: list[Arm], path: Path) -> None:
-    from tiller.figure import comparison_png  # matplotlib is slow to import.
+    from tiller.output.figure import comparison_png  # matplotlib is slow to import.
 
     if not any(arm.curves for arm in arms):
         raise InputError("--png: these runs have no steps yet, so there is nothing to draw.")

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import psutil
 import typer
 
-from engine.blas import INSTALL_HINT, load_openblas
-from engine.errors import InputError
-from engine.home import home
+from engine.core.errors import InputError
+from engine.host.blas import INSTALL_HINT, load_openblas
+from engine.host.home import home
 from tiller.commands.options import AsJson, Assignments
 from tiller.commands.training_doctor import train_real_model, train_tiny_models
 
@@ -66,7 +66,7 @@ def _device(problems: list[str]) -> dict[str, Any]:
     try:
         import mlx.core as mx
 
-        from engine.device import compute_dtype, lacks_fast_blas, on_cpu
+        from engine.host.device import compute_dtype, lacks_fast_blas, on_cpu
     except ImportError as error:
         problems.append(f"MLX does not load ({error}). It needs Linux, or Apple silicon and an arm64 Python.")
         return {"device": "none"}

@@ -9,18 +9,26 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len, set_cell_size
 
-from engine.errors import InputError
-from engine.records import Group
-from engine.trainer import Control
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Group
 from presets import all_presets
-from sessions.home import all_sessions, find_session
-from sessions.query_words import parse_group_id, parse_steps
-from sessions.search import Query, search
-from sessions.session import Session
-from sessions.takeaway import write_metrics_csv
-from sessions.wording import describe_evaluation, named_figures, number, one_line, question, rollout_scores, standing
+from sessions.analysis.export_rows import write_metrics_csv
+from sessions.analysis.query_words import parse_group_id, parse_steps
+from sessions.analysis.search import Query, search
+from sessions.analysis.wording import (
+    describe_evaluation,
+    named_figures,
+    number,
+    one_line,
+    question,
+    rollout_scores,
+    standing,
+)
+from sessions.store.home import all_sessions, find_session
+from sessions.store.session import Session
 from tiller.commands.options import AsJson, MinReward, Run, Steps
-from tiller.printing import describe_step
+from tiller.output.printing import describe_step
 
 
 def list_sessions(as_json: AsJson = False) -> None:

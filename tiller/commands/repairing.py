@@ -8,21 +8,21 @@ from typing import Annotated
 
 import typer
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes, load_settings
 from presets import find_toml, with_bundled_paths
-from sessions.check_wording import describe_check
-from sessions.home import find_session
-from sessions.query_words import parse_steps
-from sessions.rescoring import Change, Rescored, describe_rescoring, rescore
-from sessions.revisions import Edit
-from sessions.reward_versions import difference, find_version, redefining, versions_of
-from sessions.watching import Onsets
-from sessions.wording import number, one_line, printable, question
+from sessions.analysis.check_wording import describe_check
+from sessions.analysis.query_words import parse_steps
+from sessions.analysis.rescoring import Change, Rescored, describe_rescoring, rescore
+from sessions.analysis.reward_versions import difference, find_version, redefining, versions_of
+from sessions.analysis.watching import Onsets
+from sessions.analysis.wording import number, one_line, printable, question
+from sessions.store.home import find_session
+from sessions.store.revisions import Edit
 from tiller.commands.options import AsJson, Assignments, Run, Steps
 from tiller.commands.reading import print_table
-from tiller.printing import Printer
+from tiller.output.printing import Printer
 
 _CHANGES_PRINTED = 3
 

@@ -8,16 +8,16 @@ from typing import Annotated, Literal
 
 import typer
 
-from engine.errors import InputError
-from engine.records import LEAST_UPDATE_KEPT
-from engine.settings.alignment_methods import Reward
-from sessions.home import find_session
-from sessions.query_words import parse_steps
-from sessions.results import evaluate_checkpoint, export_checkpoint, fuse_checkpoint
-from sessions.takeaway import export_table
-from sessions.wording import describe_evaluation, printable
+from engine.core.errors import InputError
+from engine.core.records import LEAST_UPDATE_KEPT
+from engine.methods.alignment_methods import Reward
+from sessions.analysis.export_rows import export_table
+from sessions.analysis.query_words import parse_steps
+from sessions.analysis.results import evaluate_checkpoint, export_checkpoint, fuse_checkpoint
+from sessions.analysis.wording import describe_evaluation, printable
+from sessions.store.home import find_session
 from tiller.commands.options import AsJson, CheckpointStep, MinReward, Run, Steps
-from tiller.printing import Printer
+from tiller.output.printing import Printer
 
 
 def evaluate(name: Run, step: CheckpointStep = None, as_json: AsJson = False) -> None:

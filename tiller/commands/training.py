@@ -6,28 +6,28 @@ from typing import Annotated
 
 import typer
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes, load_settings
 from engine.trainer import Build, build_trainer
 from presets import find_toml
-from sessions.attaching import Attachment, attach
-from sessions.editing import check_edit, check_not_varied, reopen
-from sessions.fork import fork_session, fork_sweep
-from sessions.home import find_run, find_session, remember, unused_folder
-from sessions.inputs import accept_changed_inputs
-from sessions.outside_edits import changed_originals
-from sessions.revisions import Edit
-from sessions.reward_versions import find_version
-from sessions.session import RunState, Session
-from sessions.starting import create_run, discard_unstarted_run
-from sessions.sweep import Sweep, sessions_of
-from sessions.wording import printable
-from sessions.writer import Writer
+from sessions.analysis.reward_versions import find_version
+from sessions.analysis.wording import printable
+from sessions.editing.edits import check_edit, check_not_varied, reopen
+from sessions.editing.fork import fork_session, fork_sweep
+from sessions.editing.inputs import accept_changed_inputs
+from sessions.editing.outside_edits import changed_originals
+from sessions.editing.starting import create_run, discard_unstarted_run
+from sessions.link.attaching import Attachment, attach
+from sessions.store.home import find_run, find_session, remember, unused_folder
+from sessions.store.revisions import Edit
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Sweep, sessions_of
+from sessions.store.writer import Writer
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
 from tiller.headless import sweep_headless, train_headless
 from tiller.launched import on_first_rank
-from tiller.printing import Printer
+from tiller.output.printing import Printer
 
 _SECONDS_TO_START_LISTENING = 2.0
 
@@ -120,7 +120,7 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
             "The workbench needs a terminal; over SSH, use `ssh -t`. "
             "Without one, use `tiller run`, `tiller metrics` or `tiller rollouts`."
         )
-    from tui.launch import launch  # Textual is slow to import, and most commands do without it.
+    from tui.shell.launch import launch  # Textual is slow to import, and most commands do without it.
 
     if farewell := launch(session, train, is_new, language):
         print(printable(farewell))

@@ -7,13 +7,13 @@ from typing import Any
 
 import typer
 
-from engine.records import finite
+from engine.core.records import finite
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import load_settings
 from presets import find_toml, with_bundled_paths
-from sessions.check_wording import describe_size
-from sessions.wording import number, one_line
-from tiller.printing import Printer
+from sessions.analysis.check_wording import describe_size
+from sessions.analysis.wording import number, one_line
+from tiller.output.printing import Printer
 
 _HEADINGS = ("precision", "model", "method", "log-probs", "gradient", "resume", "export", "result")
 _ERRORS = ("logprob_error", "gradient_error", "resume_error", "export_error")

@@ -6,10 +6,10 @@ from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from engine.records import Figures
-from sessions.wording import number, one_line
+from engine.core.records import Figures
+from sessions.analysis.wording import number, one_line
 from tui.followed_run import FollowedRun
-from tui.language import say
+from tui.widgets.language import say
 
 _HEADINGS = " used score  prob  succ"
 _WIDE_HEADING = " pass@1"

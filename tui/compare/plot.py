@@ -4,8 +4,8 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from sessions.comparison import Point
-from sessions.comparison_table import thinned
+from sessions.analysis.comparison import Point
+from sessions.analysis.comparison_table import thinned
 
 # As Rich and plotext both take them.
 COLOURS = [(0, 175, 215), (255, 135, 0), (95, 215, 95), (215, 95, 215), (215, 215, 0), (255, 95, 95)]

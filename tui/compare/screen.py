@@ -10,14 +10,14 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
-from engine.errors import InputError
-from sessions.comparison import HELD_OUT, PASS_AT_1, TRAINING, Arm, Name, compare, curve_names, title_of
-from sessions.comparison_table import comparison_rows
-from sessions.session import Session
-from sessions.wording import one_line, printable
+from engine.core.errors import InputError
+from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, TRAINING, Arm, Name, compare, curve_names, title_of
+from sessions.analysis.comparison_table import comparison_rows
+from sessions.analysis.wording import one_line, printable
+from sessions.store.session import Session
 from tui.compare.plot import COLOURS, ArmsPlot
-from tui.language import KeyHints, language, say
-from tui.pacing import repeat
+from tui.widgets.language import KeyHints, language, say
+from tui.widgets.pacing import repeat
 
 _SECONDS_BETWEEN_READS = 3.0
 _PLOT_WIDTH, _MOST_PLOTS = 25, 6

@@ -14,7 +14,7 @@ from tui.curves.plot import CurvePlot
 from tui.curves.redrawn import Redrawn
 from tui.curves.series import History
 from tui.followed_run import FollowedRun
-from tui.language import say
+from tui.widgets.language import say
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
 _MOST_ACROSS = 3

@@ -7,7 +7,7 @@ from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
 from tui.curves.series import HELD_OUT, TITLES, Series
-from tui.language import language, say
+from tui.widgets.language import language, say
 
 WHY_EMPTY = {
     "kl": "KL is measured when method.beta is above 0, or method.track_kl is on.",

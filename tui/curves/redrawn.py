@@ -1,10 +1,10 @@
 """The reward curves as they would read if the latest rewards had scored every step."""
 
-from sessions.rescoring import Rescored, rescore
-from sessions.revisions import Edit
+from sessions.analysis.rescoring import Rescored, rescore
+from sessions.store.revisions import Edit
 from tui.curves.series import EVALUATION, Series
 from tui.followed_run import FollowedRun
-from tui.jobs import Job
+from tui.widgets.jobs import Job
 
 
 class Redrawn:

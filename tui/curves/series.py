@@ -5,12 +5,12 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from engine.records import Figures
-from engine.settings.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
-from engine.settings.experiments import Disco, GspoLab
-from engine.settings.method_bases import MethodSettings
-from sessions.comparison_table import equal_stretches
-from sessions.diagnoses import overall_pass_at_1
+from engine.core.records import Figures
+from engine.methods.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
+from engine.methods.base import MethodSettings
+from engine.methods.experiments import Disco, GspoLab
+from sessions.analysis.comparison_table import equal_stretches
+from sessions.analysis.diagnoses import overall_pass_at_1
 
 EVALUATION = "evaluation"
 # A step's figures, by key, with their titles.

@@ -8,11 +8,11 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.settings.keys import parse_value
-from sessions.messages import EditAnswered
-from sessions.revisions import Edit
-from sessions.wording import printable
+from sessions.analysis.wording import printable
+from sessions.link.messages import EditAnswered
+from sessions.store.revisions import Edit
 from tui.followed_run import FollowedRun
-from tui.language import say
+from tui.widgets.language import say
 
 
 class SettingInput(Input):

@@ -5,8 +5,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from engine.errors import InputError
-from sessions.reward_code import as_folder, read_folder
+from engine.core.errors import InputError
+from sessions.store.reward_code import as_folder, read_folder
 
 
 def edit_externally(name: str, text: str) -> str:

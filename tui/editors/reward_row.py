@@ -8,10 +8,10 @@ from textual.widgets import Label
 from engine.settings import RewardSettings
 from engine.settings.keys import Changes
 from engine.settings.rewards import BUILT_IN_OPTIONS
-from sessions.revisions import WORKING_COPY
-from sessions.wording import one_line
+from sessions.analysis.wording import one_line
+from sessions.store.revisions import WORKING_COPY
 from tui.editors.dialog import SettingInput
-from tui.language import say
+from tui.widgets.language import say
 
 REMOVE = "remove"
 

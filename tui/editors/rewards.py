@@ -10,20 +10,20 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Input, Label, TextArea
 
-from engine.errors import InputError
+from engine.core.errors import InputError
+from engine.methods.experiments import Disco
 from engine.settings import RewardSettings
-from engine.settings.experiments import Disco
 from engine.settings.loading import changed
 from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
-from sessions.outside_edits import changed_originals, changed_working_copy
-from sessions.revisions import WORKING_COPY, Edit, stored_files
-from sessions.wording import one_line
+from sessions.analysis.wording import one_line
+from sessions.editing.outside_edits import changed_originals, changed_working_copy
+from sessions.store.revisions import WORKING_COPY, Edit, stored_files
 from tui.editors.dialog import EditDialog, SettingInput
 from tui.editors.external import edit_externally
 from tui.editors.reward_row import REMOVE, RewardRow
 from tui.followed_run import FollowedRun
-from tui.language import KeyHints, say
 from tui.repair.preview import EditPreview, Verdict
+from tui.widgets.language import KeyHints, say
 
 _FIRST_FILE = "rewards.py"
 _NEW_FUNCTION = '''def {name}(response: str, ground_truth: str) -> float | None:

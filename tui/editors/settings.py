@@ -1,12 +1,12 @@
 """The form of a run's settings. Those that can change while it goes on are edited here."""
 
-from engine.settings.declaration import Change
+from engine.core.declaration import Change
 from engine.settings.keys import change_needed
-from sessions.session import Session
+from sessions.store.session import Session
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
 from tui.form.screen import Form
-from tui.language import say
+from tui.widgets.language import say
 
 
 class SettingsEditor(Form):

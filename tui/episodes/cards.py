@@ -5,12 +5,12 @@ import math
 from rich.console import Console
 from rich.text import Text
 
-from engine.records import Group, Rollout
-from sessions.wording import number, one_line
+from engine.core.records import Group, Rollout
+from sessions.analysis.wording import number, one_line
 from tui.episodes.cart import draw_cart
 from tui.episodes.steps import actions_of, spelled_observation
-from tui.language import say
 from tui.rollouts.cards import View, framed
+from tui.widgets.language import say
 
 _NARROWEST_CARD, _MOST_ACROSS = 19, 4
 _LOWEST_CARD, _TALLEST_DRAWING = 7, 8

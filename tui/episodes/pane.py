@@ -3,12 +3,12 @@
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from engine.records import Figures, action_names
-from engine.settings.experiments import Disco
-from sessions.wording import number
+from engine.core.records import Figures, action_names
+from engine.methods.experiments import Disco
+from sessions.analysis.wording import number
 from tui.buckets.pane import TablePane, bar
 from tui.followed_run import FollowedRun
-from tui.language import say
+from tui.widgets.language import say
 
 LOSS_TERMS = {
     "policy_loss": "policy",

@@ -1,8 +1,8 @@
 """An agent's observations and actions as text."""
 
-from engine.records import Rollout
-from sessions.wording import number
-from tui.language import say
+from engine.core.records import Rollout
+from sessions.analysis.wording import number
+from tui.widgets.language import say
 
 
 def spelled_observation(observation: list[float]) -> str:

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from rich.text import Text
 from textual.binding import Binding
 
-from engine.errors import InputError, TillerError
-from engine.records import Figures
+from engine.core.control import Control
+from engine.core.errors import InputError, TillerError
+from engine.core.records import Figures
 from engine.settings import Settings
-from engine.trainer import Control
 from presets import with_bundled_paths
-from sessions.check_wording import describe_check
-from sessions.wording import printable
-from tui.jobs import SECONDS_BETWEEN_LOOKS, Job
-from tui.language import say
-from tui.page import Page
+from sessions.analysis.check_wording import describe_check
+from sessions.analysis.wording import printable
+from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, Job
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 
 class CheckPage(Page[bool]):

@@ -8,11 +8,11 @@ from typing import Any
 import tomli_w
 from pydantic.fields import FieldInfo
 
-from engine.errors import InputError
+from engine.core.errors import InputError
+from engine.methods.catalogue import ALL_METHODS
 from engine.settings import Settings
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, flatten, method_fields, parse_value, with_changes
 from engine.settings.loading import anchor_changes, changed
-from engine.settings.methods import ALL_METHODS
 from engine.settings.ranges import choices
 from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
 from engine.settings.sweeps import arms_of

@@ -49,7 +49,7 @@ def fetch_config(name: str) -> None:
     """Into the hub's cache. It blocks. Starting the run is what reports a name that cannot be fetched."""
     from huggingface_hub import hf_hub_download
 
-    from engine.hub import SilentBar
+    from engine.host.hub import SilentBar
 
     with contextlib.suppress(OSError, ValueError):
         hf_hub_download(name, "config.json", tqdm_class=SilentBar)

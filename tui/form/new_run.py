@@ -8,7 +8,7 @@ from engine.settings import Settings
 from tui.form.checking import CheckPage
 from tui.form.draft import Draft
 from tui.form.screen import Form
-from tui.language import say
+from tui.widgets.language import say
 
 
 class NewRunForm(Form):

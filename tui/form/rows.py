@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from rich.cells import set_cell_size
 from rich.text import Text
 
-from engine.settings.declaration import Change
+from engine.core.declaration import Change
 from engine.settings.keys import change_needed
 from engine.settings.ranges import bounds, extra
-from sessions.wording import one_line
+from sessions.analysis.wording import one_line
 from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
-from tui.language import label_of, say
+from tui.widgets.language import label_of, say
 
 LABEL_WIDTH, NOTE_WIDTH = 23, 14
 CHANGES = {Change.LIVE: "live", Change.FORK: "needs a fork", Change.NEW_RUN: "new run only"}

@@ -7,12 +7,12 @@ from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings import Settings
-from sessions.own_presets import own_preset_path, save_preset
-from sessions.session import Session
-from sessions.wording import printable
-from tui.language import KeyHints, say
+from sessions.analysis.wording import printable
+from sessions.editing.own_presets import own_preset_path, save_preset
+from sessions.store.session import Session
+from tui.widgets.language import KeyHints, say
 
 
 class SavePreset(ModalScreen[str]):

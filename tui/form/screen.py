@@ -13,18 +13,18 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.widgets import Input, Static
 
-from engine.errors import InputError
-from engine.settings.declaration import Change
+from engine.core.declaration import Change
+from engine.core.errors import InputError
 from engine.settings.keys import change_needed
-from sessions.revisions import Edit
-from sessions.session import Session
-from sessions.wording import one_line, printable
+from sessions.analysis.wording import one_line, printable
+from sessions.store.revisions import Edit
+from sessions.store.session import Session
 from tui.editors.dialog import Dialog
 from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
 from tui.form.models import fetch_config, is_worth_fetching, suggested_models
 from tui.form.rows import Line, help_for, lines_of, placeholder, remark_on_value
 from tui.form.saving import SavePreset
-from tui.language import KeyHints, retell, say
+from tui.widgets.language import KeyHints, retell, say
 
 _MOVES = {"up": -1, "shift+tab": -1, "down": 1, "tab": 1}
 _SECTION_MOVES = {"pageup": -1, "pagedown": 1}

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rich.text import Text
 
-from engine.errors import InputError
-from sessions.home import parent_of
-from sessions.session import RunState, Session
-from sessions.sweep import Run, Sweep
-from sessions.wording import one_line
-from tui.status_lines import STATE_MARKS
+from engine.core.errors import InputError
+from sessions.analysis.wording import one_line
+from sessions.store.home import parent_of
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Run, Sweep
+from tui.shell.status_lines import STATE_MARKS
 
 
 def in_lineage(sessions: list[Session]) -> list[tuple[Run, Text]]:

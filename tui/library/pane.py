@@ -9,12 +9,12 @@ from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
 from presets import Preset, all_presets
-from sessions.home import all_sessions, family_of
-from sessions.session import Session
-from sessions.sweep import Sweep, sessions_of
-from sessions.wording import one_line
-from tui.language import language, say
+from sessions.analysis.wording import one_line
+from sessions.store.home import all_sessions, family_of
+from sessions.store.session import Session
+from sessions.store.sweep import Sweep, sessions_of
 from tui.library.lineage import in_lineage
+from tui.widgets.language import language, say
 
 Entry = Preset | Session | Sweep
 

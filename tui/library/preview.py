@@ -5,17 +5,17 @@ from rich.table import Table
 from rich.text import Text
 from textual.widgets import Static
 
-from engine.errors import InputError
-from engine.records import Figures
+from engine.core.errors import InputError
+from engine.core.records import Figures
+from engine.methods.base import RewardedMethod
 from engine.settings import Settings
 from engine.settings.loading import load_settings, other_models
-from engine.settings.method_bases import RewardedMethod
 from presets import Preset
-from sessions.session import RunState, Session
-from sessions.sweep import Sweep
-from sessions.wording import number, one_line, printable
-from tui.language import say
+from sessions.analysis.wording import number, one_line, printable
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Sweep
 from tui.library.pane import Entry
+from tui.widgets.language import say
 
 _SHOWN_FIGURES = {
     **{"reward": "reward", "cer": "CER", "loss": "loss", "accuracy": "accuracy"},

@@ -8,13 +8,13 @@ from textual.binding import Binding
 from textual.containers import Vertical
 from textual.widgets import Input, OptionList
 
-from sessions.query_words import parse_query
-from sessions.search import Hit, has_tied, search
-from sessions.session import Session
-from sessions.wording import number, one_line, question
-from tui.jobs import Job
-from tui.language import say
-from tui.page import Page
+from sessions.analysis.query_words import parse_query
+from sessions.analysis.search import Hit, has_tied, search
+from sessions.analysis.wording import number, one_line, question
+from sessions.store.session import Session
+from tui.widgets.jobs import Job
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 _PAGE, _LONGEST_LINE = 200, 300
 SYNTAX = "words  /regex/  step:10-20  bucket:NAME  reward:>0.5  is:cut  is:tied  not:tied  same:12-0  sort:-reward"

@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from sessions.diagnoses import Finding
-from sessions.watching import Onsets
-from sessions.wording import printable
+from sessions.analysis.diagnoses import Finding
+from sessions.analysis.watching import Onsets
+from sessions.analysis.wording import printable
 from tui.followed_run import FollowedRun
-from tui.jobs import Job
-from tui.language import say
-from tui.page import Page
+from tui.widgets.jobs import Job
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 
 class DiagnosesPage(Page[None]):

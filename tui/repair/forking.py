@@ -5,25 +5,25 @@ from textual.binding import Binding
 from textual.containers import Vertical
 from textual.widgets import OptionList
 
-from engine.errors import InputError
-from engine.settings.declaration import Change
+from engine.core.declaration import Change
+from engine.core.errors import InputError
 from engine.settings.keys import Changes
 from engine.settings.loading import changed
-from sessions.diagnoses import overall_pass_at_1
-from sessions.fork import fork_session
-from sessions.home import unused_folder
-from sessions.logs import Row
-from sessions.revisions import Edit
-from sessions.reward_versions import versions_of
-from sessions.session import Session
-from sessions.wording import number, one_line, own_figures, printable
+from sessions.analysis.diagnoses import overall_pass_at_1
+from sessions.analysis.reward_versions import versions_of
+from sessions.analysis.wording import number, one_line, own_figures, printable
+from sessions.editing.fork import fork_session
+from sessions.store.home import unused_folder
+from sessions.store.logs import Row
+from sessions.store.revisions import Edit
+from sessions.store.session import Session
 from tui.editors.rewards import RewardEditor
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
 from tui.form.screen import Form
-from tui.jobs import Job
-from tui.language import say
-from tui.page import Page
+from tui.widgets.jobs import Job
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 
 class ForkPage(Page[Session]):

@@ -7,15 +7,15 @@ from rich.table import Table
 from rich.text import Text
 from textual.binding import Binding
 
-from engine import records
-from engine.objectives.advantages import is_tied
-from sessions.rescoring import Change, Rescored, best_of, describe_rescoring, rescore, totals
-from sessions.revisions import Edit
-from sessions.session import Session
-from sessions.wording import number, one_line, printable, question
-from tui.jobs import Job
-from tui.language import say
-from tui.page import Page
+from engine.core import records
+from engine.methods.advantages import is_tied
+from sessions.analysis.rescoring import Change, Rescored, best_of, describe_rescoring, rescore, totals
+from sessions.analysis.wording import number, one_line, printable, question
+from sessions.store.revisions import Edit
+from sessions.store.session import Session
+from tui.widgets.jobs import Job
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 Verdict = Literal["apply", "fork"]
 _LONGEST_COMPLETION = 400

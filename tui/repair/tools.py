@@ -5,10 +5,10 @@ from functools import partial
 
 from textual.app import App
 
-from sessions.messages import Pause
-from sessions.revisions import Edit
-from sessions.search import Hit
-from sessions.session import Session
+from sessions.analysis.search import Hit
+from sessions.link.messages import Pause
+from sessions.store.revisions import Edit
+from sessions.store.session import Session
 from tui.editors.rewards import RewardEditor
 from tui.followed_run import FollowedRun
 from tui.repair.browser import Browser
@@ -17,7 +17,7 @@ from tui.repair.forking import ForkPage
 from tui.repair.preview import EditPreview, Verdict
 from tui.repair.trying import TryPage
 from tui.repair.versions import VersionsPage
-from tui.workbench import Workbench
+from tui.shell.workbench import Workbench
 
 
 class Tools:

@@ -7,11 +7,11 @@ from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.widgets import Input
 
-from engine.records import Question
-from sessions.wording import printable
+from engine.core.records import Question
+from sessions.analysis.wording import printable
 from tui.followed_run import FollowedRun
-from tui.language import retell, say
-from tui.page import Page
+from tui.widgets.language import retell, say
+from tui.widgets.page import Page
 
 
 class TryPage(Page[None]):

@@ -3,12 +3,12 @@
 from rich.text import Text
 from textual.binding import Binding
 
-from sessions.revisions import Edit
-from sessions.reward_versions import difference, versions_of
-from sessions.session import Session
-from sessions.wording import one_line, printable
-from tui.language import say
-from tui.page import Page
+from sessions.analysis.reward_versions import difference, versions_of
+from sessions.analysis.wording import one_line, printable
+from sessions.store.revisions import Edit
+from sessions.store.session import Session
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 _STYLES = {"+": "green", "-": "red", "@": "dim"}
 

@@ -9,13 +9,13 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from engine.records import Group, Rollout
-from sessions.wording import number, one_line, printable
-from tui.language import say
+from engine.core.records import Group, Rollout
+from sessions.analysis.wording import number, one_line, printable
 from tui.rollouts.contents import Card, card_count, cards_of
 from tui.rollouts.contents import headline as headline
 from tui.rollouts.diff import Diff, with_marks_beneath
 from tui.rollouts.heading import pictured_heading, prompt_lines
+from tui.widgets.language import say
 
 _NARROWEST_CARD = 19
 _COMFORTABLE_CARD = 30

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from engine.records import Group, Rollout
-from sessions.wording import number, one_line, rollout_scores, standing
+from engine.core.records import Group, Rollout
+from sessions.analysis.wording import number, one_line, rollout_scores, standing
 from tui.episodes.steps import actions_of, spelled_observation
-from tui.language import say
 from tui.rollouts.diff import Diff, with_edits
+from tui.widgets.language import say
 
 STANDINGS = {
     "chosen": ("✓", "green"),

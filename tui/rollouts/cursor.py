@@ -2,7 +2,7 @@
 
 import time
 
-from engine.records import Group
+from engine.core.records import Group
 from tui.followed_run import FollowedRun
 
 # Scores stay up at least this long before the next step takes their place.

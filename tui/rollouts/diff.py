@@ -10,10 +10,10 @@ from rapidfuzz.distance import Levenshtein
 from rich.cells import cell_len
 from rich.text import Text
 
-from engine.records import Group, Rollout
+from engine.core.records import Group, Rollout
 from engine.rewards.ocr_metrics import closest_answer
 from engine.settings.rewards import TRANSCRIPTION_REWARDS
-from tui.language import say
+from tui.widgets.language import say
 
 # Backgrounds, so that a space shows too.
 _COLOURS = {"insert": "#000000 on #5fd75f", "delete": "strike #ffffff on #af0000", "replace": "#000000 on #ffd75f"}

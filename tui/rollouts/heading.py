@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from engine.records import Group
-from sessions.wording import one_line, question
-from tui.language import say
+from engine.core.records import Group
+from sessions.analysis.wording import one_line, question
 from tui.rollouts.picture import draw_picture
+from tui.widgets.language import say
 
 _GAP = 3
 _NARROWEST_TEXT = 24

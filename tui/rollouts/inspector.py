@@ -7,14 +7,14 @@ from textual.containers import VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
+from engine.core.records import Group
 from engine.data.turns import reply_text
-from engine.records import Group
-from sessions.wording import content_text, named_figures, printable
-from tui.language import KeyHints, say
+from sessions.analysis.wording import content_text, named_figures, printable
 from tui.rollouts.cards import View
 from tui.rollouts.contents import Card, cards_of
 from tui.rollouts.diff import Diff, legend, with_marks_beneath
 from tui.rollouts.picture import draw_picture
+from tui.widgets.language import KeyHints, say
 
 ENDINGS = {"stop": "ended by itself", "length": "cut at the limit", None: "unfinished"}
 # In cells: the dialog's border, padding and scroll bar, and a card's border and padding.

@@ -4,10 +4,10 @@ from rich.cells import set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from engine.records import Figures, Group
-from sessions.wording import number, one_line
-from tui.language import say
+from engine.core.records import Figures, Group
+from sessions.analysis.wording import number, one_line
 from tui.rollouts.cards import View
+from tui.widgets.language import say
 
 _RESPONSE_WIDTH = 18
 _FIGURE_WIDTHS = 11, 17

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.text import Text
 
-from engine.records import Group
-from engine.settings.experiments import Disco, GspoLab
-from engine.settings.method_bases import MethodSettings
+from engine.core.records import Group
+from engine.methods.base import MethodSettings
+from engine.methods.experiments import Disco, GspoLab
 from tui.episodes.cards import draw_episodes
 from tui.rollouts.cards import View, draw_group
 from tui.rollouts.lab import draw_lab

@@ -5,10 +5,9 @@ from rich.text import Text
 from textual.binding import Binding
 from textual.widget import Widget
 
-from engine.records import Group
-from sessions.wording import one_line
+from engine.core.records import Group
+from sessions.analysis.wording import one_line
 from tui.followed_run import FollowedRun
-from tui.language import language, say
 from tui.rollouts.cards import View
 from tui.rollouts.contents import card_count
 from tui.rollouts.cursor import Cursor
@@ -16,6 +15,7 @@ from tui.rollouts.diff import Diff, is_transcription, legend
 from tui.rollouts.inspector import Inspector
 from tui.rollouts.layouts import layout_for
 from tui.rollouts.tokens import TokenView
+from tui.widgets.language import language, say
 
 
 class RolloutsPane(Widget, can_focus=True):

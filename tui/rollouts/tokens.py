@@ -5,12 +5,12 @@ import math
 from rich.text import Text
 from textual.binding import Binding
 
-from engine.records import Group, Rollout
-from sessions.wording import number, one_line, printable, question, rollout_scores
-from tui.language import say
-from tui.page import Page
+from engine.core.records import Group, Rollout
+from sessions.analysis.wording import number, one_line, printable, question, rollout_scores
 from tui.rollouts.contents import headline
 from tui.rollouts.inspector import ENDINGS
+from tui.widgets.language import say
+from tui.widgets.page import Page
 
 # From the least probability that each is for. They grow heavier without colour too.
 SHADES = {0.9: "", 0.5: "white on #3a3a1c", 0.1: "underline white on #6b4500", 0.0: "bold underline white on #9e1c1c"}

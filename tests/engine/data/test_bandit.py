@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
+from engine.core.control import Control
+from engine.core.errors import InputError
 from engine.data.bandit import Bandit
 from engine.data.examples import load_dataset
 from engine.data.feed import Feed
-from engine.errors import InputError
 from engine.settings import CurriculumSettings, DataSettings
-from engine.trainer import Control
 from tests.builders.text import write_rows
 
 

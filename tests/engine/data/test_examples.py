@@ -3,11 +3,11 @@ import json
 import datasets
 import pytest
 
+from engine.core.control import Control
+from engine.core.errors import InputError
 from engine.data import addition
 from engine.data.examples import load_dataset
-from engine.errors import InputError
 from engine.settings import DataSettings
-from engine.trainer import Control
 from tests.builders.text import write_rows
 
 ANSWERS = ["007", "1.50", "NA", "2024-01-02", "true", 'é, "x"\ny']

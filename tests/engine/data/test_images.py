@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from engine.core.control import Control
+from engine.core.errors import InputError
 from engine.data import examples as examples_module
 from engine.data import formulas
 from engine.data.examples import load_dataset
 from engine.data.images import ImageSource
 from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION
-from engine.errors import InputError
 from engine.settings import DataSettings
-from engine.trainer import Control
 from tests.builders.text import write_rows
 from tests.builders.vision import write_image_folder, writing
 

@@ -3,9 +3,9 @@ import json
 import datasets
 import pytest
 
+from engine.core.errors import InputError
+from engine.core.events import Notice
 from engine.data.examples import load_dataset
-from engine.errors import InputError
-from engine.events import Notice
 from tests.builders.text import Recorder, bare_settings, write_rows
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}

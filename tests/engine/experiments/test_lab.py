@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sessions.session import Session
+from sessions.store.session import Session
 
 TABLE = [
     (0, 0.5, 1, 1, 0),

@@ -9,9 +9,9 @@ import pytest
 from mlx import nn
 from mlx_lm.utils import load_model
 
-from engine.errors import InputError
-from engine.events import Notice
-from engine.trainer import Control, Interrupted
+from engine.core.control import Control, Interrupted
+from engine.core.errors import InputError
+from engine.core.events import Notice
 from tests.builders.responses import LABELLED, NAMES, PAIRS, write_teacher
 from tests.builders.text import VOCABULARY, Recorder, write_model
 

@@ -6,9 +6,9 @@ import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from engine.events import Notice
+from engine.core.events import Notice
 from engine.models.policy import Policy
-from engine.models.sampling import Sample, decode, draw_tokens
+from engine.sampling.decoding import Sample, decode, draw_tokens
 from tests.builders.text import ARCHITECTURES, Recorder, bare_settings, write_model
 
 PROMPTS = [[1, 9, 4, 17, 30, 8, 21, 5, 6], [1], [1, 12, 13]]

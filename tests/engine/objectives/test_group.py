@@ -5,9 +5,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from engine.objectives.advantages import group_advantages
+from engine.methods.advantages import group_advantages
+from engine.methods.catalogue import METHODS
 from engine.objectives.group import StepSize, group_loss
-from engine.settings.methods import METHODS
 from tests.builders.text import FIXTURES
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())

@@ -5,13 +5,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from engine.methods.alignment_methods import Gkd, Kto, Ppo
+from engine.methods.catalogue import ALL_METHODS, METHODS
 from engine.objectives.distillation import gkd_loss
 from engine.objectives.kto import kto_loss, reference_point
 from engine.objectives.likelihood import Likelihood
 from engine.objectives.pairs import PairStep, pair_loss, ranking_loss
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
-from engine.settings.alignment_methods import Gkd, Kto, Ppo
-from engine.settings.methods import ALL_METHODS, METHODS
 from tests.builders.text import FIXTURES
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())

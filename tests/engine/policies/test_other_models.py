@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
 
-from engine.errors import InputError
-from engine.trainer import Control
+from engine.core.control import Control
+from engine.core.errors import InputError
 from tests.builders.responses import rewritten, write_method_project, write_reward_model, write_teacher
 from tests.builders.text import VOCABULARY, write_model, write_project
 

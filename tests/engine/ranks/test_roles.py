@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sessions.attaching import attach
-from sessions.revisions import Edit
-from sessions.session import RunState, Session
-from sessions.sweep import Sweep
+from sessions.link.attaching import attach
+from sessions.store.revisions import Edit
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Sweep
 from tests.builders.text import wait_until, write_project, write_rows
 
 pytestmark = pytest.mark.slow

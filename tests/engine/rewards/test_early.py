@@ -4,9 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from engine.events import Progress
+from engine.core.control import Control
+from engine.core.events import Progress
 from engine.rewards.scorer import Scorer
-from engine.trainer import Control, build_trainer
+from engine.trainer import build_trainer
 from tests.builders.text import project_settings, wait_until, write_project
 
 CODE = """import pathlib, random

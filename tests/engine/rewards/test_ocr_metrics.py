@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from engine.errors import RewardError
+from engine.core.control import Control
+from engine.core.errors import RewardError
+from engine.methods.metrics import transcription_figures
 from engine.rewards.scorer import Scorer
-from engine.trainer import Control
-from engine.training.figures import transcription_figures
 from tests.builders.text import bare_settings, group_of
 from tiller import combined_ocr_reward, compute_ocr_metrics
 

@@ -4,10 +4,10 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from engine.errors import RewardError
-from engine.events import Printed
+from engine.core.control import Control, Interrupted
+from engine.core.errors import RewardError
+from engine.core.events import Printed
 from engine.rewards.scorer import Scorer
-from engine.trainer import Control, Interrupted
 from tests.builders.text import Recorder, bare_settings, group_of, wait_until
 
 

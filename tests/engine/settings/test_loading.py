@@ -1,6 +1,6 @@
 import pytest
 
-from engine.errors import InputError
+from engine.core.errors import InputError
 from engine.settings.keys import FIELDS, parse_assignments
 from engine.settings.loading import changed, load_settings
 from engine.settings.reference import reference_page

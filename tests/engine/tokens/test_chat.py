@@ -1,4 +1,4 @@
-from engine.models.chat import Chat
+from engine.tokens.chat import Chat
 from tests.builders.text import VOCABULARY, bare_settings
 
 

@@ -5,11 +5,11 @@ from itertools import groupby
 
 import pytest
 
-from engine.errors import InputError
-from engine.models.chat import Chat
-from engine.models.conversations import encode_conversation, encode_plain_text
-from engine.models.loss_scale import modifier_weights
-from engine.trainer import Control
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.tokens.chat import Chat
+from engine.tokens.loss_scale import modifier_weights
+from engine.tokens.sequences import encode_conversation, encode_plain_text
 from tests.builders.text import bare_settings, write_model
 
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}

@@ -8,15 +8,16 @@ import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
 
-from engine.device import prepare_device
+from engine.core.control import Control
+from engine.core.records import Rollout
+from engine.host.device import prepare_device
+from engine.learners.micro_batches import plan_passes
 from engine.models import budget
-from engine.models.choice import load_policy
-from engine.models.sampling import Sample, decode
-from engine.records import Rollout
+from engine.policies.choice import load_policy
+from engine.sampling.decoding import Sample, decode
 from engine.settings.loading import changed
-from engine.trainer import Control, build_trainer
+from engine.trainer import build_trainer
 from engine.training.gradients import accumulate
-from engine.training.micro_batches import plan_passes
 from engine.vision.features import embed
 from engine.vision.plain_path import plain_logits
 from tests.builders import text as builders

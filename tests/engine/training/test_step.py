@@ -5,14 +5,16 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.events import GroupsUpdated, Notice
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.events import GroupsUpdated, Notice
+from engine.learners import groups as update
+from engine.learners.micro_batches import plan_micro_batches
+from engine.methods.catalogue import METHODS
 from engine.models.policy import Policy
 from engine.settings import TrainSettings
-from engine.settings.methods import METHODS
-from engine.trainer import Control, build_trainer
-from engine.training import generation, update
-from engine.training.micro_batches import plan_micro_batches
+from engine.trainer import build_trainer
+from engine.training import collect as generation
 from engine.training.optimizer import Optimizer, learning_rate
 from tests.builders.text import VOWELS, Recorder, bare_settings, group_of, project_settings, write_model
 

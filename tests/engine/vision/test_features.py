@@ -5,11 +5,14 @@ from contextlib import closing, contextmanager
 import pytest
 from mlx_vlm.models import idefics3
 
-from engine.models.choice import load_policy
+from engine.core.control import Control
+from engine.policies.choice import load_policy
 from engine.settings.loading import load_settings
-from engine.trainer import Control, build_trainer
+from engine.trainer import build_trainer
 from tests.builders.text import bare_settings
 from tests.builders.vision import TOKEN, write_vision_model, write_vision_project, writing
+
+pytestmark = pytest.mark.usefixtures("small_sam")
 
 
 @pytest.fixture

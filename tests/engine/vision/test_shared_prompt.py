@@ -7,9 +7,9 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_vlm.models.cache import KVCache
 
-from engine.events import Notice
-from engine.models.choice import load_policy
-from engine.models.sampling import Sample, decode
+from engine.core.events import Notice
+from engine.policies.choice import load_policy
+from engine.sampling.decoding import Sample, decode
 from engine.vision import shared_prompt
 from tests.builders.text import Recorder, bare_settings
 from tests.builders.vision import TOKEN, write_vision_model, writing

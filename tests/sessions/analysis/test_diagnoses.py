@@ -2,7 +2,7 @@
 
 import pytest
 
-from sessions.diagnoses import Watch
+from sessions.analysis.diagnoses import Watch
 
 SMALL = ["train.batch_size=8", "train.eval_every=0", "train.checkpoint_every=0", "method.track_kl=false"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sessions.session import Session
+from sessions.store.session import Session
 from tests.builders.sessions import LENGTH
 from tests.builders.text import VOWELS, write_project
 

@@ -2,11 +2,11 @@ import shlex
 
 import pytest
 
-from engine.errors import InputError
-from engine.records import Group, Rollout
-from engine.trainer import Control
-from sessions.query_words import parse_query
-from sessions.search import search
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Group, Rollout
+from sessions.analysis.query_words import parse_query
+from sessions.analysis.search import search
 
 CASES = [
     ("--search BB", "BB", "1-0-1 2-0-1"),
@@ -34,7 +34,7 @@ CASES = [
 @pytest.mark.parametrize(("flags", "typed", "expected"), CASES)
 @pytest.mark.parametrize("block", [64, 1 << 18])
 def test_flags_and_a_typed_query_find_the_same(tiller, written, monkeypatch, block, flags, typed, expected):
-    monkeypatch.setattr("sessions.logs._SEARCH_BLOCK", block)
+    monkeypatch.setattr("sessions.store.logs._SEARCH_BLOCK", block)
     assert [row["id"] for row in tiller.json("rollouts", "run", *shlex.split(flags))] == expected.split()
     hits = search(written, parse_query(typed), Control())
     assert [f"{hit.group.step}-{hit.group.group}-{hit.index}" for hit in hits] == expected.split()

@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from engine.errors import InputError
-from engine.events import GroupsUpdated
-from engine.records import Question
-from sessions import serving
-from sessions.attaching import attach
-from sessions.diagnoses import Finding
-from sessions.messages import Answered, Diagnosed, Left, Pause, Resume, StatusChanged, Step, Stop
-from sessions.revisions import Edit
-from sessions.runner import Runner
-from sessions.session import CUT_OFF, RunState, Session, Status
-from sessions.sockets import connect
-from sessions.wire import encode, read_messages
+from engine.core.errors import InputError
+from engine.core.events import GroupsUpdated
+from engine.core.records import Question
+from sessions.analysis.diagnoses import Finding
+from sessions.link import serving
+from sessions.link.attaching import attach
+from sessions.link.messages import Answered, Diagnosed, Left, Pause, Resume, StatusChanged, Step, Stop
+from sessions.link.sockets import connect
+from sessions.link.wire import encode, read_messages
+from sessions.running.runner import Runner
+from sessions.store.revisions import Edit
+from sessions.store.session import CUT_OFF, RunState, Session, Status
 from tests.builders.text import group_of, wait_until
 from tests.tui.driving import using
 

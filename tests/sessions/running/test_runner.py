@@ -4,15 +4,15 @@ import time
 
 import pytest
 
-from engine.errors import InputError
-from engine.events import GroupsUpdated, Notice
-from engine.records import Question
-from engine.training import generation
-from sessions.messages import Answered, Checkpoint, EditAnswered, Mailbox, Pause, Resume, Step, Stop
-from sessions.revisions import Edit
-from sessions.runner import Runner
-from sessions.session import RunState
-from sessions.writer import Writer
+from engine.core.errors import InputError
+from engine.core.events import GroupsUpdated, Notice
+from engine.core.records import Question
+from engine.training import collect as generation
+from sessions.link.messages import Answered, Checkpoint, EditAnswered, Mailbox, Pause, Resume, Step, Stop
+from sessions.running.runner import Runner
+from sessions.store.revisions import Edit
+from sessions.store.session import RunState
+from sessions.store.writer import Writer
 from tests.builders.text import VOWELS, new_session, wait_until
 
 DOUBLED = Edit({"rewards.vowels.weight": 2.0, "method.temperature": 0.5})

@@ -1,7 +1,7 @@
 import pytest
 
-from sessions.checkpoints import steps_to_keep
-from sessions.logs import StepLog
+from sessions.store.checkpoints import steps_to_keep
+from sessions.store.logs import StepLog
 
 ROWS = [{"step": step, "text": "é\n" * size} for step, size in [(1, 0), (1, 3), (2, 1), (4, 9), (4, 0), (5, 2)]]
 

@@ -12,15 +12,15 @@ import pytest
 
 from benchmarks import kills
 from benchmarks.terminal import TILLER
+from engine.core.state import State
 from engine.settings.loading import load_settings
-from engine.trainer import State
 from engine.training.group_trainer import GroupTrainer
-from sessions.messages import EditAnswered, Resume, Stop
-from sessions.revisions import Edit
-from sessions.reward_code import read_folder
-from sessions.runner import Runner
-from sessions.session import RunState, Session
-from sessions.writer import create_session
+from sessions.link.messages import EditAnswered, Resume, Stop
+from sessions.running.runner import Runner
+from sessions.store.revisions import Edit
+from sessions.store.reward_code import read_folder
+from sessions.store.session import RunState, Session
+from sessions.store.writer import create_session
 from tests.builders.text import (
     VOWELS,
     new_session,

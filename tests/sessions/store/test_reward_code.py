@@ -1,7 +1,7 @@
 import pytest
 
-from engine.errors import InputError
-from sessions.reward_code import collect, read_folder, write_folder
+from engine.core.errors import InputError
+from sessions.store.reward_code import collect, read_folder, write_folder
 
 
 def test_a_reward_file_brings_its_local_imports_and_no_others(tmp_path):

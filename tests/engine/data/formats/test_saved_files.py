@@ -12,15 +12,15 @@ import zlib
 
 import pytest
 
-from engine import limits, text_files
-from engine.data import json_rows
+from engine.core import limits, text_files
+from engine.core.control import Control
+from engine.core.errors import InputError
 from engine.data.examples import load_dataset
-from engine.errors import InputError
+from engine.data.formats import json_rows
+from engine.methods.catalogue import ALL_METHODS
 from engine.settings import DataSettings
 from engine.settings.loading import changed, load_settings, read_document, validate
-from engine.settings.methods import ALL_METHODS
-from engine.trainer import Control
-from sessions.toml_files import as_toml
+from sessions.store.toml_files import as_toml
 from tests.builders.text import bare_settings, write_rows
 
 WORDS = ["007", "1.50", "NA", "null", "1e3", "é", "€5", "a,b", "c;d", '"', "'", "\t", "\n", "=1", "\\", "{", "]", "x y"]

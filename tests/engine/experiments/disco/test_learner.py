@@ -4,12 +4,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from engine.disco.agent import forward, new_agent
-from engine.disco.learner import Learner, adam_step, update
-from engine.disco.rule import Beliefs, Rule
-from engine.disco.values import Batch, Moments, estimate, squash, unsquash
-from engine.disco.weights import SHAPES, TRAJECTORY, load_rule_weights, random_weights
-from engine.trainer import Control
+from engine.core.control import Control
+from engine.experiments.disco.agent import forward, new_agent
+from engine.experiments.disco.learner import Learner, adam_step, update
+from engine.experiments.disco.rule import Beliefs, Rule
+from engine.experiments.disco.values import Batch, Moments, estimate, squash, unsquash
+from engine.experiments.disco.weights import SHAPES, TRAJECTORY, load_rule_weights, random_weights
 
 
 def close(ours, theirs, tolerance):

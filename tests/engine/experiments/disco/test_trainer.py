@@ -7,10 +7,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from engine.disco import trainer as disco
+from engine.core.control import Control
+from engine.experiments.disco import trainer as disco
 from engine.settings.loading import load_settings
-from engine.trainer import Control, build_trainer
-from sessions.session import Session
+from engine.trainer import build_trainer
+from sessions.store.session import Session
 from tests.builders.agents import write_disco_project
 
 CENTRED = "def shaped(observation, action, reward):\n    return reward - abs(observation[0]) + 10 * action\n"

@@ -8,9 +8,9 @@ import threading
 import numpy as np
 import pytest
 
-from engine.disco import weights
-from engine.errors import InputError
-from engine.trainer import Control
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.experiments.disco import weights
 
 
 @pytest.fixture

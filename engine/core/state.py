@@ -1,0 +1,39 @@
+"""What a checkpoint holds."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import mlx.core as mx
+
+
+@dataclass(frozen=True)
+class State:
+    """Everything that changes as a run trains. It shares the trainer's arrays, so it is cheap to take."""
+
+    arrays: dict[str, "mx.array"]
+    values: dict[str, Any]
+
+    def save(self, folder: Path) -> None:
+        import mlx.core as mx
+
+        path = folder / "arrays.safetensors"
+        try:
+            mx.save_safetensors(str(path), self.arrays)
+        except RuntimeError:
+            # MLX does not say why it could not write. If the disk is the cause, this raises an error that does.
+            with path.open("ab") as file:
+                file.write(bytes(1 << 20))
+            raise
+        (folder / "values.json").write_text(json.dumps(self.values))
+
+    @classmethod
+    def load(cls, folder: Path) -> "State":
+        import mlx.core as mx
+
+        arrays = mx.load(str(folder / "arrays.safetensors"))
+        assert isinstance(arrays, dict)
+        mx.eval(arrays)  # Reading is lazy, and the checkpoint may be pruned.
+        return cls(arrays, json.loads((folder / "values.json").read_text()))

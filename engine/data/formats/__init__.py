@@ -1,0 +1,1 @@
+"""Reads the rows of JSON, JSONL and CSV files, and of image folders."""

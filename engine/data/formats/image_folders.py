@@ -1,0 +1,40 @@
+"""A folder of images with a metadata file, in the layout of Hugging Face's `imagefolder`."""
+
+from pathlib import Path
+
+from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, read_csv_rows, read_json_rows
+from engine.data.images import looks_like_image
+
+_SPLIT_FOLDERS = {
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+def image_folder_splits(folder: Path) -> dict[str, list[Row]]:
+    """Empty if the folder is not one. `datasets` reads these too, but retypes their values."""
+    splits: dict[str, list[Row]] = {}
+    for file in sorted(folder.rglob("metadata.*")):
+        subfolder, suffix = file.parent.relative_to(folder), file.suffix.lower()
+        if suffix not in JSON_SUFFIXES + CSV_SUFFIXES or any(part.startswith(".") for part in subfolder.parts):
+            continue
+        if not any(looks_like_image(path.name) for path in file.parent.rglob("*")):
+            continue  # It describes some other kind of data set.
+        rows = (read_json_rows if suffix in JSON_SUFFIXES else read_csv_rows)(file, str(file))
+        if rows and not any(looks_like_image(value) for row in rows for value in row.values()):
+            continue
+        split = next((_SPLIT_FOLDERS[part.lower()] for part in subfolder.parts if part.lower() in _SPLIT_FOLDERS), "")
+        splits.setdefault(split or "train", []).extend(_from_top(row, subfolder) for row in rows)
+    return splits
+
+
+def _from_top(row: Row, subfolder: Path) -> Row:
+    """A metadata file's paths start at its own folder."""
+
+    def moved(name: str, value: object) -> object:
+        if isinstance(value, list):
+            return [moved(name, each) for each in value]
+        is_path = isinstance(value, str) and looks_like_image(value) and "text" not in name.lower()
+        return str(subfolder / str(value)) if is_path else value
+
+    return {name: moved(name, value) for name, value in row.items()} if subfolder.parts else row

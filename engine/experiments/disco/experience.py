@@ -1,0 +1,86 @@
+"""Plays the agent in its environments, and keeps what happened."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.core.control import Control
+from engine.core.errors import TillerError
+from engine.core.randomness import Key, stream
+from engine.experiments.disco.agent import policy_logits
+from engine.experiments.disco.environments import Player
+from engine.experiments.disco.layers import Weights
+
+
+class Experience(NamedTuple):
+    """Time comes first, then trajectories. Each step holds an action and what came of it, with the unshaped reward."""
+
+    follows_an_end: NDArray[Any]
+    observation: NDArray[Any]
+    behaviour: NDArray[Any]
+    action: NDArray[Any]
+    next_observation: NDArray[Any]
+    reward: NDArray[Any]
+    terminated: NDArray[Any]
+    truncated: NDArray[Any]
+
+    @property
+    def ended(self) -> NDArray[Any]:
+        return np.asarray(self.terminated | self.truncated)
+
+    @property
+    def trajectories(self) -> int:
+        return int(self.action.shape[1])
+
+    def joined(self, later: "Experience | None") -> "Experience":
+        return Experience(*(np.concatenate(pair, axis=1) for pair in zip(self, later, strict=True))) if later else self
+
+    def select(self, trajectories: NDArray[Any] | slice) -> "Experience":
+        return Experience(*(part[:, trajectories] for part in self))
+
+
+class Episode(NamedTuple):
+    player: int
+    total: float
+    length: int
+
+
+def collect(
+    agent: Weights, players: Sequence[Player], steps: int, key: Key, control: Control
+) -> tuple[Experience, list[Episode]]:
+    """With the episodes that ended, in order."""
+    rows, ended, random = [], [], stream(*key)
+    for _ in range(steps):
+        control.poll()
+        observations = np.stack([player.observation for player in players])
+        logits, follows = _logits(agent, observations), [player.follows_an_end for player in players]
+        actions = (logits + random.gumbel(size=logits.shape)).argmax(axis=1).astype(np.int32)
+        outcomes = [player.act(action) for player, action in zip(players, actions.tolist(), strict=True)]
+        reached, rewards, terminated, truncated = zip(*outcomes, strict=True)
+        rows.append(
+            (follows, observations, logits, actions, reached, np.array(rewards, np.float32), terminated, truncated)
+        )
+        ended += [Episode(index, *player.last_episode) for index, player in enumerate(players) if not player.actions]
+    return Experience(*map(np.array, zip(*rows, strict=True))), ended
+
+
+def play(agent: Weights, players: Sequence[Player], temperature: float, key: Key, control: Control) -> list[Episode]:
+    """One whole episode each. A temperature of 0 is greedy."""
+    playing, noises = list(players), {player: stream(*key, index) for index, player in enumerate(players)}
+    while playing:
+        control.poll()
+        logits = _logits(agent, np.stack([player.observation for player in playing]))
+        for player, row in zip(playing, logits, strict=True):
+            player.act(int((row + temperature * noises[player].gumbel(size=row.shape)).argmax()))
+        playing = [player for player in playing if player.actions]
+    return [Episode(index, *player.last_episode) for index, player in enumerate(players)]
+
+
+def _logits(agent: Weights, observations: NDArray[Any]) -> NDArray[Any]:
+    logits = np.array(policy_logits(agent, mx.array(observations)))
+    if not np.isfinite(logits).all():
+        raise TillerError("The agent's policy is not finite. Fork from an earlier step, with a lower learning rate.")
+    return logits

@@ -1,0 +1,94 @@
+"""Downloads from the Hugging Face hub, with progress, in a process whose stderr may not be a file."""
+
+import io
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tqdm.std
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
+from tqdm.auto import tqdm as Bar
+
+from engine.core.control import Control
+from engine.core.errors import InputError, TillerError
+from engine.core.events import Progress
+
+Result = TypeVar("Result")
+
+# tqdm's own lock starts a helper process, which fails when stderr has no descriptor, as inside the app.
+tqdm.std.tqdm.set_lock(threading.RLock())
+
+
+class SilentBar(Bar):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
+
+
+def in_background(work: Callable[[], Result], progress: Callable[[], Progress], control: Control) -> Result:
+    """Run a blocking download on another thread, so that this one can report progress and be stopped."""
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    while thread.is_alive():
+        control.emit(progress())
+        control.poll()
+        thread.join(0.1)
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def download_model(name: str, patterns: list[str], control: Control, revision: str | None = None) -> Path:
+    byte_bars: list[Any] = []
+    abandoned = threading.Event()
+
+    class WatchedBar(SilentBar):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            if kwargs.get("unit") == "B":
+                byte_bars.append(self)
+
+        def update(self, n: float | None = 1) -> bool | None:
+            if abandoned.is_set():
+                raise TillerError("The download was stopped.")
+            return super().update(n)
+
+    def progress() -> Progress:
+        done, total = max(((int(bar.n), int(bar.total or 0)) for bar in byte_bars), default=(0, 0))
+        if total < 10**6:
+            return Progress(f"looking up {name}")
+        return Progress(f"downloading {name} (MB)", done // 10**6, total // 10**6)
+
+    try:
+        return in_background(
+            lambda: Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=WatchedBar)),
+            progress,
+            control,
+        )
+    except RevisionNotFoundError as error:
+        raise InputError(
+            f"model.name: {name} has no revision '{revision}' on the hub. Check model.revision."
+        ) from error
+    except (OSError, HFValidationError) as error:
+        raise unreachable("model.name", name, error) from error
+    finally:
+        abandoned.set()
+
+
+def unreachable(key: str, name: str, error: Exception) -> InputError:
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return InputError(
+        f"{key}: '{name}' is not on this machine and could not be fetched from the hub ({cause}). "
+        "Check the name and the connection; a gated one needs `hf auth login`."
+    )

@@ -1,0 +1,70 @@
+"""Decides from a model's config whether mlx-lm or mlx-vlm loads it."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mlx_lm.utils import MODEL_REMAPPING
+
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.text_files import read_text
+from engine.models.loading import model_folder
+from engine.models.policy import Policy
+from engine.settings import Settings
+from engine.settings.loading import read_adapter_config
+
+_VISION_KEY = re.compile("vision|visual|^im(g|age)_|^vit_")
+
+
+def load_policy(settings: Settings, control: Control, with_images: bool, trains: bool = True) -> Policy:
+    folder = model_folder(settings, control)
+    if not needs_mlx_vlm(read_config(folder, settings), settings, with_images, trains):
+        return Policy(settings, control, folder, trains)
+    from engine.vision.backend import VisionPolicy  # Takes seconds, which text runs need not pay.
+
+    return VisionPolicy(settings, control, model_folder(settings, control, for_vision=True), trains)
+
+
+def needs_mlx_vlm(config: dict[str, Any], settings: Settings, with_images: bool, trains: bool) -> bool:
+    """A vision model that will be shown no image loads without its tower, if mlx-lm has its language model."""
+    if not _has_vision(config):
+        if with_images:
+            raise InputError(
+                f"model.name: {settings.model.name} is a text model, and {settings.data.source} has images. "
+                "Choose a vision model, or set data.images = false to train on the text alone."
+            )
+        return False
+    if not (with_images or settings.lora.vision or _starts_from_vision_adapter(settings)) and _mlx_lm_has(config):
+        return False
+    if trains and settings.method.head:
+        raise InputError(f"model.name: {settings.method.name} needs a model that mlx-lm loads, with lora.vision off.")
+    return True
+
+
+def read_config(folder: Path, settings: Settings) -> dict[str, Any]:
+    try:
+        config = dict(json.loads(read_text(folder / "config.json")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"model.name: {folder / 'config.json'} is not a JSON object: {error}.") from error
+    return config | ({"model_type": settings.model.type} if settings.model.type else {})
+
+
+def _has_vision(config: dict[str, Any]) -> bool:
+    """Omni models keep their vision config one level down."""
+    tables = [config, *(value for value in config.values() if isinstance(value, dict) and "vision_config" in value)]
+    return any(value and _VISION_KEY.search(key) for table in tables for key, value in table.items())
+
+
+def _mlx_lm_has(config: dict[str, Any]) -> bool:
+    kind = str(config.get("model_type"))
+    kind = MODEL_REMAPPING.get(kind, kind)
+    return "model_file" in config or (kind.isidentifier() and find_spec(f"mlx_lm.models.{kind}") is not None)
+
+
+def _starts_from_vision_adapter(settings: Settings) -> bool:
+    """mlx-vlm names an adapter's layers from the top of the model, and mlx-lm from within a block."""
+    config = read_adapter_config(Path(settings.model.adapter)) if settings.model.adapter else {}
+    return any(re.search(r"\.\d+\.", key) for key in config.get("lora_parameters", {}).get("keys") or ())

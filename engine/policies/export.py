@@ -1,0 +1,161 @@
+"""Writes a policy as mlx-lm or mlx-vlm reads it, and proves it by loading it back.
+
+Every comparison is made in float32. Half precision's own rounding is larger than a short run's whole effect.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_unflatten
+
+from engine.core.control import Control
+from engine.core.errors import TillerError
+from engine.core.records import LEAST_UPDATE_KEPT, Figures
+from engine.host.device import float32_tolerance
+from engine.methods.alignment_methods import Ppo, Reward
+from engine.models.policy import Policy, Weights, is_head
+from engine.models.precision import float_type, in_float32
+from engine.policies.reward_model import RewardModel, last_hidden
+from engine.policies.whole_models import fused, model_weights, rounded, share_kept, write_companions, write_weights
+
+# Of the largest logit.
+_RELATIVE_TOLERANCE = 1e-4
+
+
+class Export:
+    """`master` holds the trained weights in float32. The policy's own may be rounded, and stay as they are.
+
+    Networks are made afresh for each use and never kept, so that a large model is not held whole in float32.
+    """
+
+    def __init__(self, policy: Policy, master: Weights, folder: Path) -> None:
+        self._policy, self._master, self._folder = policy, master, folder
+        self._expected = self._logits(self._trained)
+
+    def as_trained(self) -> Figures:
+        """An adapter for the base model. Full weights are a model folder of their own as well."""
+        policy = self._policy
+        if not policy.settings.lora.rank:
+            return self.as_whole_model(None)
+        trained = {name: weight for name, weight in self._master.items() if not is_head(name)}
+        mx.save_safetensors(str(self._folder / "adapters.safetensors"), policy.adapter_weights() | trained)
+        self._write_adapter_config()
+        self._write_head()
+        difference = self._check_adapter(self._expected)
+        self._check_scores(self._trained, policy.settings.model.dtype)
+        return self._report(is_adapter=True, is_whole_model=False, difference=difference)
+
+    def as_whole_model(self, precision: str | None) -> Figures:
+        """With no `precision`, the one it was trained in, or float32 if that would lose the update."""
+        policy, folder = self._policy, self._folder
+        self._compare("With the adapter added in, the model's", lambda: fused(self._trained()), self._expected)
+        precision = precision or self._precision_that_keeps_the_update()
+
+        def written() -> nn.Module:
+            return rounded(fused(self._trained()), precision, policy)[0]
+
+        # Full weights were unpacked for training, and no longer fit a quantised base.
+        is_adapter = not policy.settings.lora.rank and "quantization" not in policy.config and "bit" not in precision
+        write_companions(policy, rounded(fused(self._trained()), precision, policy)[1], folder)
+        write_weights(model_weights(written()), folder, in_one_file=is_adapter)
+        self._write_head()
+        if is_adapter:
+            _link_or_copy(folder / "model.safetensors", folder / "adapters.safetensors")
+            self._write_adapter_config()
+
+        # Only now that the folder is complete, since one file can change how another loads.
+        intended = self._expected if precision == "float32" else self._logits(written)
+        loaded = self._compare("Loaded back, the export's", lambda: policy.load_plainly(folder), intended)
+        if is_adapter:
+            self._check_adapter(intended)
+        self._check_scores(written, "float32")
+        report = self._report(is_adapter, is_whole_model=True, difference=_largest(loaded - self._expected))
+        return report | {"dtype": precision, "update_kept": self._share_kept(lambda: policy.load_plainly(folder))}
+
+    def _trained(self) -> nn.Module:
+        network = in_float32(self._policy.network)
+        network.update(tree_unflatten(list(self._master.items())))
+        return network
+
+    def _precision_that_keeps_the_update(self) -> str:
+        own = float_type(self._policy.network)
+        if own == "float32":
+            return own
+        kept = self._share_kept(lambda: rounded(fused(self._trained()), own, self._policy)[0])
+        return own if kept is None or kept >= LEAST_UPDATE_KEPT else "float32"
+
+    def _share_kept(self, written: Callable[[], nn.Module]) -> float | None:
+        policy = self._policy
+        base, exact, held = (model_weights(fused(make())) for make in (policy.load_base, self._trained, written))
+        adapted = [f"{name}.weight" for name, module in policy.network.named_modules() if "lora_a" in module]
+        return share_kept(base, exact, held, adapted or [name for name in self._master if name in base])
+
+    def _logits(self, make: Callable[[], nn.Module]) -> mx.array:
+        logits = self._policy.probe_logits(in_float32(make()).eval())
+        mx.eval(logits)
+        return logits
+
+    def _compare(self, subject: str, make: Callable[[], nn.Module], expected: mx.array) -> mx.array:
+        logits = self._logits(make)
+        difference = _largest(logits - expected)
+        if not difference <= float32_tolerance(_RELATIVE_TOLERANCE) * _largest(expected):
+            raise TillerError(f"{subject} logits differ from the policy's by {difference:.3g}.")
+        return logits
+
+    def _check_adapter(self, expected: mx.array) -> float:
+        loaded = self._compare("Loaded back, the export's", lambda: self._policy.load_base(self._folder), expected)
+        return _largest(loaded - expected)
+
+    def _check_scores(self, make: Callable[[], nn.Module], dtype: str) -> None:
+        """A reward model is loaded back as the methods that take one load it."""
+        policy = self._policy
+        if policy.head_name != Reward.head:
+            return
+        method = Ppo(name="ppo", reward_model=str(self._folder.resolve()))
+        model = policy.settings.model.model_copy(update={"dtype": dtype})
+        loaded = RewardModel(policy.settings.model_copy(update={"method": method, "model": model}), Control())
+        loaded.network, network, rows = in_float32(loaded.network), in_float32(make()), [policy.sample_tokens]
+        expected = network[Reward.head](last_hidden(network, rows))[:, 0]
+        difference = _largest(loaded.score_tokens(rows) - expected)
+        if not difference <= float32_tolerance(_RELATIVE_TOLERANCE) * max(1.0, _largest(expected)):
+            raise TillerError(f"Loaded back, the export's score differs from the trained one by {difference:.3g}.")
+
+    def _write_adapter_config(self) -> None:
+        policy = self._policy
+        base = {"model": policy.settings.model.name} | ({"revision": policy.commit} if policy.commit else {})
+        (self._folder / "adapter_config.json").write_text(json.dumps(base | policy.adapter_config, indent=2) + "\n")
+
+    def _write_head(self) -> None:
+        """In a file of its own, since mlx-lm refuses an adapter that holds other tensors."""
+        if name := self._policy.head_name:
+            self._policy.network[name].save_weights(str(self._folder / f"{name}.safetensors"))
+
+    def _report(self, is_adapter: bool, is_whole_model: bool, difference: float) -> Figures:
+        policy = self._policy
+        with policy.as_reference():
+            change = _largest(self._logits(lambda: policy.network) - self._expected)
+        return {
+            "base_model": policy.settings.model.name,
+            "library": policy.library,
+            "head": policy.head_name,
+            "adapter": is_adapter,
+            "whole_model": is_whole_model,
+            "reload_difference": difference,
+            "change_from_start": change,
+        }
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _largest(values: mx.array) -> float:
+    return float(mx.abs(values).max())

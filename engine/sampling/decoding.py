@@ -1,0 +1,134 @@
+"""Decodes all of a batch's completions together. Axis letters: B completions, V vocabulary."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from engine.core.errors import TillerError
+from engine.core.randomness import Key, stream
+from engine.core.records import Finish
+from engine.models.decoders import Decoder
+from engine.models.policy import Policy
+
+_RESERVED_TOKENS = 256
+# Dropping finished rows copies the cache, so it waits until this share of the batch has finished.
+_FINISHED_SHARE_TO_DROP = 0.25
+
+
+@dataclass
+class Sample:
+    """One completion. Its tokens depend on its key, not on what else is in the batch."""
+
+    key: Key
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    summed_entropy: float = 0.0
+    finish: Finish | None = None
+
+
+def decode(
+    policy: Policy,
+    prompts: list[list[int]],
+    samples: list[Sample],
+    temperature: float,
+    limit: int,
+    between_tokens: Callable[[], None],
+    between_prompts: Callable[[], None] | None = None,
+) -> None:
+    """Write `samples`, an equal number in a row for each prompt, up to an end token or `limit` tokens."""
+    waiting, between_prompts = iter(samples), between_prompts or between_tokens
+    most_rows = policy.budget.decoding_rows(max(map(len, prompts)) + limit)
+    for together, copies in _waves(prompts, len(samples) // len(prompts), most_rows):
+        between_prompts()
+        for decoder in policy.decoders(together, copies, min(limit, _RESERVED_TOKENS), between_prompts):
+            _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), temperature, limit, between_tokens)
+
+
+def _waves(prompts: list[list[int]], copies: int, most_rows: int) -> list[tuple[list[list[int]], int]]:
+    """Prompts to decode together, with how many completions of each. A group that is too large is divided."""
+    if at_once := most_rows // copies:
+        return [(prompts[start : start + at_once], copies) for start in range(0, len(prompts), at_once)]
+    return [([prompt], min(most_rows, copies - start)) for prompt in prompts for start in range(0, copies, most_rows)]
+
+
+def _decode_batch(
+    policy: Policy,
+    decoder: Decoder,
+    batch: list[Sample],
+    temperature: float,
+    limit: int,
+    between_tokens: Callable[[], None],
+) -> None:
+    """The next token's graph is built while the device works on this one's, and is evaluated only if it is needed."""
+    uniforms = mx.array(np.stack([stream(*sample.key).random((limit, 2), np.float32) for sample in batch]))
+    drawn = _draw_compiled(policy.allowed(decoder.first_logits()), temperature, uniforms[:, 0])
+    for position in range(1, limit + 1):
+        between_tokens()
+        # Evaluating the cache too keeps its graph, and Metal's count of live buffers, from growing.
+        mx.async_eval(drawn, [layer.state for layer in decoder.cache])
+        writing, written = batch, drawn
+        if position < limit:
+            tokens_B, unfinished = drawn[0], [row for row, sample in enumerate(batch) if sample.finish is None]
+            if decoder.can_drop_rows and len(unfinished) <= (1 - _FINISHED_SHARE_TO_DROP) * len(batch):
+                kept = mx.array(unfinished)
+                decoder.keep(kept)
+                batch, tokens_B, uniforms = [batch[row] for row in unfinished], tokens_B[kept], uniforms[kept]
+            drawn = _draw_compiled(policy.allowed(decoder.next_logits(tokens_B)), temperature, uniforms[:, position])
+        columns: list[Any] = [array.tolist() for array in written]
+        for sample, token, logprob, entropy in zip(writing, *columns, strict=True):
+            if sample.finish is None:
+                _append(sample, token, logprob, entropy, policy.chat.end_tokens, limit)
+        if all(sample.finish for sample in batch):
+            return
+
+
+def _append(sample: Sample, token: int, logprob: float, entropy: float, end_tokens: set[int], limit: int) -> None:
+    if not math.isfinite(logprob):
+        raise TillerError(
+            "The model's logits are not finite. If training caused it, fork from an earlier step with a lower "
+            "train.learning_rate; otherwise set model.dtype to bfloat16 or float32."
+        )
+    sample.token_ids.append(token)
+    sample.logprobs.append(logprob)
+    sample.summed_entropy += entropy
+    if token in end_tokens:
+        sample.finish = "stop"
+    elif len(sample.token_ids) == limit:
+        sample.finish = "length"
+
+
+def draw_tokens(logits_BV: mx.array, temperature: float, uniforms_B2: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    """A token per row, its log-probability and the row's entropy, all at `temperature`. 0 is greedy."""
+    logits_BV = logits_BV.astype(mx.float32) / (temperature or 1.0)
+    logits_BV = logits_BV - logits_BV.max(axis=-1, keepdims=True)
+    weights_BV = mx.exp(logits_BV)
+    total_B = weights_BV.sum(axis=-1)
+    tokens_B = _draw_in_blocks(weights_BV, uniforms_B2) if temperature else logits_BV.argmax(axis=-1)
+    logprobs_B = mx.take_along_axis(logits_BV, tokens_B[:, None], axis=-1)[:, 0] - mx.log(total_B)
+    entropy_B = mx.log(total_B) - mx.where(weights_BV > 0, weights_BV * logits_BV, 0).sum(axis=-1) / total_B
+    return tokens_B.astype(mx.int32), logprobs_B, entropy_B
+
+
+# It fuses the passes over the vocabulary. `engine.host.device` turns compiling off where it does not pay.
+_draw_compiled = mx.compile(draw_tokens)
+
+
+def _draw_in_blocks(weights_BV: mx.array, uniforms_B2: mx.array) -> mx.array:
+    """A block of the vocabulary, then a token in it: one float32 running sum would lose the rare tokens."""
+    rows, vocabulary = weights_BV.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = mx.pad(weights_BV, [(0, 0), (0, side * side - vocabulary)]).reshape(rows, side, side)
+    block_B = _invert_distribution(blocks.sum(axis=-1), uniforms_B2[:, 0])
+    return block_B * side + _invert_distribution(blocks[mx.arange(rows), block_B], uniforms_B2[:, 1])
+
+
+def _invert_distribution(weights: mx.array, uniforms: mx.array) -> mx.array:
+    cumulative = mx.cumsum(weights, axis=-1)
+    # Rounding must not land the draw on an entry that has no weight.
+    possible = mx.where(weights > 0, cumulative, 0)
+    return (possible >= (1 - uniforms[:, None]) * possible.max(axis=-1, keepdims=True)).argmax(axis=-1)

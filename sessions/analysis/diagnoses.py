@@ -1,0 +1,206 @@
+"""What can be seen to be going wrong, from a run's metrics alone. Each finding has its evidence and a next step."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import takewhile
+from statistics import fmean, median
+from typing import Any
+
+from engine.core.records import Figures
+
+WINDOW = 10
+_FEWEST_STEPS = 5
+_MOST_TIED, _MOST_CUT = 0.8, 0.5
+_COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.15
+_KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
+_FOLLOWS_LENGTH, _LONGER = 0.7, 1.2
+_LEAST_FALL, _STANDARD_ERRORS = 0.05, 3.0
+_STILL = 1e-9
+
+# By name: what is wrong, the evidence, and what to do.
+SENTENCES = {
+    "held_out": (
+        "Training reward rises while the held-out figure falls.",
+        "Since step {since}, reward went from {reward_then:.3g} to {reward_now:.3g}, "
+        "and held-out {figure} from {then:.3g} to {now:.3g}.",
+        "Read the best-scored completions for a trick. Mend the reward, and fork from step {since}.",
+    ),
+    "length": (
+        "Reward rises with length alone.",
+        "It follows length (r = {correlation:.2f}), and completions grew from {then:.1f} to {now:.1f} tokens.",
+        "See whether the longest are really better. If not, cap what a reward counts, or add the built-in length.",
+    ),
+    "kl": (
+        "KL has jumped.",
+        "It was {now:.3g} at step {at}, against about {then:.3g} before.",
+        "Lower train.learning_rate or raise the KL weight, and fork from before step {at}.",
+    ),
+    "entropy": (
+        "Entropy has collapsed.",
+        "It is {now:.3g} nats, from {then:.3g} at the start, so the model hardly explores.",
+        "Raise the temperature or the KL weight, or lower train.learning_rate, and fork from before the fall.",
+    ),
+    "constant": (
+        "A reward is constant.",
+        "{reward} gave {score} to every completion of the last {steps} steps, so it teaches nothing.",
+        "Check it against a few completions. If it is out of reach, give partial credit.",
+    ),
+    "ties": (
+        "Most groups tie.",
+        "{share:.0%} did in the last {steps} steps, at a mean reward of {reward:.3g}. A tied group teaches nothing.",
+        "Use a finer reward, more generations or a higher temperature. If all are right, the data is too easy.",
+    ),
+    "cut": (
+        "Completions hit the length limit.",
+        "{share:.0%} were cut in the last {steps} steps, and were scored unfinished.",
+        "Raise method.max_completion_length, or ask for and reward shorter answers.",
+    ),
+    "stalled": (
+        "The weights are not moving.",
+        "In the last {steps} steps there were {updates} updates, at a learning rate of {rate:.3g}.",
+        "Raise train.learning_rate. If there were no updates, every group tied or no gradient was finite.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    values: dict[str, Any]
+
+    def sentences(self, translate: Callable[[str], str] = str) -> list[str]:
+        return [translate(sentence).format(**self.values) for sentence in SENTENCES[self.name]]
+
+
+@dataclass
+class Watch:
+    """Give it each step's metrics and each evaluation, in order. What it holds does not grow with the steps."""
+
+    _recent: deque[Figures] = field(default_factory=lambda: deque(maxlen=2 * WINDOW))
+    _first: list[Figures] = field(default_factory=list)
+    # Under the latest rewards: their first steps, and each evaluation with the training reward around it.
+    _first_of_version: list[Figures] = field(default_factory=list)
+    _evaluations: list[tuple[Figures, float | None]] = field(default_factory=list)
+
+    def add_step(self, metrics: Figures) -> None:
+        if self._recent and self._recent[-1].get("reward_version") != metrics.get("reward_version"):
+            self._first_of_version, self._evaluations = [], []
+        self._recent.append(metrics)
+        for firsts in (self._first, self._first_of_version):
+            firsts += [metrics] * (len(firsts) < _FEWEST_STEPS)
+
+    def add_evaluation(self, figures: Figures) -> None:
+        if self._evaluations and self._evaluations[-1][0].get("reward_version") != figures.get("reward_version"):
+            self._evaluations = []
+        self._evaluations.append((figures, _mean(self._window[-_FEWEST_STEPS:], "reward")))
+
+    def findings(self) -> list[Finding]:
+        """The gravest first."""
+        found = ((name, getattr(self, f"_{name}")()) for name in SENTENCES if len(self._window) >= _FEWEST_STEPS)
+        return [Finding(name, values) for name, values in found if values]
+
+    @property
+    def _window(self) -> list[Figures]:
+        """Steps under other rewards say nothing of these."""
+        version = self._recent[-1].get("reward_version") if self._recent else None
+        return [*takewhile(lambda row: row.get("reward_version") == version, reversed(self._recent))][:WINDOW][::-1]
+
+    def _ties(self) -> Figures | None:
+        share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}
+        return facts | {"share": share, "steps": len(self._window)} if share > _MOST_TIED else None
+
+    def _cut(self) -> Figures | None:
+        share = _mean(self._window, "cut_fraction") or 0
+        return {"share": share, "steps": len(self._window)} if share > _MOST_CUT else None
+
+    def _entropy(self) -> Figures | None:
+        if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.
+            return None
+        then, now = _mean(self._first[:2], "entropy"), _mean(self._window[-_FEWEST_STEPS:], "entropy")
+        has_collapsed = then is not None and now is not None and now < min(_COLLAPSED_NATS, _COLLAPSED_SHARE * then)
+        return {"then": then, "now": now} if has_collapsed else None
+
+    def _kl(self) -> Figures | None:
+        """It must last two steps, since one rare token can throw a single step's estimate far off."""
+        rows = [row for row in self._recent if row.get("kl") is not None]
+        for index in range(max(_FEWEST_STEPS, len(rows) - _FEWEST_STEPS), len(rows) - 1):
+            now = min(row["kl"] for row in rows[index : index + 2])
+            before = sorted(row["kl"] for row in rows[max(0, index - WINDOW) : index])
+            if now > max(_KL_FACTOR * before[-2], before[-2] + _LEAST_KL_JUMP):
+                return {"now": rows[index]["kl"], "then": median(before), "at": rows[index]["step"]}
+        return None
+
+    def _constant(self) -> Figures | None:
+        for name in self._window[-1].get("reward_ranges", ()):
+            scores = {score for row in self._window for score in row.get("reward_ranges", {}).get(name) or [None]}
+            if len(scores) == 1 and len(self._window) == WINDOW:
+                return {"reward": name, "score": "None" if None in scores else f"{scores.pop():g}", "steps": WINDOW}
+        return None
+
+    def _length(self) -> Figures | None:
+        correlation = _mean(self._window, "length_correlation") or 0
+        if correlation < _FOLLOWS_LENGTH:
+            return None
+        then, now = (
+            [_mean(rows, key) or 0 for key in ("length", "reward")] for rows in (self._first_of_version, self._window)
+        )
+        has_grown = now[0] > _LONGER * then[0] and now[1] > then[1]
+        return {"correlation": correlation, "then": then[0], "now": now[0]} if has_grown else None
+
+    def _held_out(self) -> Figures | None:
+        """By more than the evaluation's own noise, from its best."""
+        reward_now = _mean(self._window, "reward")
+        if reward_now is None or not self._evaluations:
+            return None
+        for figure, (read, sign) in _HELD_OUT.items():
+            known = [
+                (value, figures, reward)
+                for figures, reward in self._evaluations
+                if (value := read(figures)) is not None
+            ]
+            if not known:
+                continue
+            (best, figures, reward_then), now = max(reversed(known), key=lambda each: sign * each[0]), known[-1][0]
+            reward_then = _mean(self._first_of_version, "reward") if reward_then is None else reward_then
+            spread = (
+                math.sqrt(max(min(share, 1) * (1 - min(share, 1)) for share in (best, now)))
+                if figure != "reward"
+                else abs(best) / 2
+            )
+            noise = max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures.get("rows", 1)))
+            if sign * (best - now) > noise and reward_then is not None and reward_now > reward_then:
+                rewards = {"reward_then": reward_then, "reward_now": reward_now}
+                return {"since": figures["step"], "figure": figure, "then": best, "now": now} | rewards
+        return None
+
+    def _stalled(self) -> Figures | None:
+        """Without a measured change, a step of Adam is about as large as its rate."""
+        rows = self._window
+        if "flat_fraction" in rows[-1] or any(
+            (row.get("weight_change", row.get("learning_rate", 1)) or 0) > _STILL for row in rows
+        ):
+            return None
+        return {
+            "steps": len(rows),
+            "updates": sum(row.get("updates", 1) for row in rows),
+            "rate": rows[-1]["learning_rate"],
+        }
+
+
+def overall_pass_at_1(figures: Figures) -> float | None:
+    return fmean(figures["pass_at_1"].values()) if figures.get("pass_at_1") else None
+
+
+# With whether more is better (1) or worse (-1).
+_HELD_OUT: dict[str, tuple[Callable[[Figures], float | None], int]] = {
+    "pass@1": (overall_pass_at_1, 1),
+    "CER": (lambda figures: figures.get("cer"), -1),
+    "reward": (lambda figures: figures.get("reward"), 1),
+}
+
+
+def _mean(rows: Iterable[Figures], key: str) -> float | None:
+    known = [row[key] for row in rows if row.get(key) is not None]
+    return fmean(known) if known else None

@@ -1,0 +1,113 @@
+"""Stored groups as rows to train on, and metrics as a table."""
+
+import csv
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from engine.core.errors import InputError
+from engine.core.records import Group, Prompt, Rollout
+from engine.data.images import looks_like_image
+from engine.methods.base import RewardedMethod
+from engine.settings.tables import dotted
+from sessions.analysis.rescoring import best_of, totals
+from sessions.analysis.search import has_tied
+from sessions.analysis.wording import one_line
+from sessions.store.atomic import new_file
+from sessions.store.logs import Row
+from sessions.store.session import Session
+
+
+def export_table(
+    session: Session, kind: str, target: Path, steps: tuple[int | None, int | None], least: float | None
+) -> int:
+    """The number of rows. The file appears only once it is whole."""
+    if target.exists():
+        raise InputError(f"{target} already exists. Choose another.")
+    if kind != "csv" and not isinstance(session.settings.method, RewardedMethod):
+        raise InputError(f"--as {kind}: {session.settings.method.name} samples no completions to choose among.")
+    with new_file(target) as file:
+        if kind == "csv":
+            write_metrics_csv(session, file)
+            return session.steps_done
+        rows = training_rows(session, steps, least, as_pairs=kind == "pairs")
+        if not (count := sum(bool(file.write(json.dumps(row) + "\n")) for row in rows)):
+            raise InputError(
+                f"--as {kind}: no group qualifies. One needs a best completion that was not cut, reaches any "
+                "--min-reward and, for a pair, beats another."
+            )
+    return count
+
+
+def training_rows(
+    session: Session, steps: tuple[int | None, int | None], least: float | None, as_pairs: bool
+) -> Iterator[Row]:
+    """Each group's best completion, and for a pair its worst too. None is given twice.
+
+    One that was cut is never the one to imitate, since the row would teach the model to stop there.
+    """
+    seen = set()
+    for stored in session.rollouts.between(*steps):
+        group = Group.from_json(stored)
+        if group.rollouts[0].reward is None or (as_pairs and has_tied(group)):
+            continue
+        best = [group.rollouts[index] for index in sorted(best_of(totals(group)))]
+        chosen = next((each for each in best if each.finish == "stop" and each.completion.strip()), None)
+        if chosen is None or (least is not None and (chosen.reward or 0) < least):
+            continue
+        responses = _pair(group, chosen) if as_pairs else {"completion": chosen.completion}
+        row = _asked(session, group) | responses
+        if responses and (key := hash(json.dumps(row))) not in seen:
+            seen.add(key)
+            yield row | {"step": group.step, "reward": chosen.reward}
+
+
+def write_metrics_csv(session: Session, file: TextIO) -> None:
+    """A table within a row gives a column for each of its entries, and a list is written as JSON."""
+    columns = dict.fromkeys(name for row in session.metrics_with_evaluations() for name in dotted(row))
+    writer = csv.DictWriter(file, list(columns or ["step"]), lineterminator="\n")
+    writer.writerow({name: _cell(name) for name in writer.fieldnames})
+    for row in session.metrics_with_evaluations():
+        writer.writerow({name: _cell(value) for name, value in dotted(row).items()})
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):  # A spreadsheet would run it, if it began as a formula does.
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + one_line(value)
+    return json.dumps(value) if isinstance(value, list) else value
+
+
+def _pair(group: Group, chosen: Rollout) -> Row:
+    worst = min(group.rollouts, key=lambda rollout: rollout.reward or 0)
+    return {"chosen": chosen.completion, "rejected": worst.completion} if worst.completion != chosen.completion else {}
+
+
+def _asked(session: Session, group: Group) -> Row:
+    """With the system prompt and tools that the model had. Images are the originals, where the row names them."""
+    data = session.revision_at(group.step).settings.data
+    system = group.columns.get(data.columns.system or "system") or data.system
+    tools = group.columns.get(data.columns.tools or "tools") if isinstance(group.prompt, list) else None
+    extras = {"system": system, "tools": tools, "bucket": group.bucket, "images": _images(session, group)}
+    return {"prompt": _without_image_sources(group.prompt), **{name: value for name, value in extras.items() if value}}
+
+
+def _images(session: Session, group: Group) -> list[str]:
+    for value in group.columns.values() if group.images else ():
+        paths = value if isinstance(value, list) else [value]
+        if len(paths) == len(group.images) and all(
+            looks_like_image(each) and str(each).startswith("/") for each in paths
+        ):
+            return paths
+    return list(map(str, session.image_paths(group)))
+
+
+def _without_image_sources(prompt: Prompt) -> Prompt:
+    def bare(content: Any) -> Any:
+        return (
+            [part if "text" in part else {"type": "image"} for part in content]
+            if isinstance(content, list)
+            else content
+        )
+
+    return prompt if isinstance(prompt, str) else [turn | {"content": bare(turn["content"])} for turn in prompt]

@@ -1,0 +1,114 @@
+"""How other rewards would have ranked a run's stored groups. Nothing is written, and no model is loaded."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from engine.core.control import Control
+from engine.core.errors import InputError, rewards_as_input
+from engine.core.records import Group
+from engine.methods.advantages import group_advantages, is_tied
+from engine.rewards.transitions import scorer_for
+from sessions.editing.edits import check_answers_are_there
+from sessions.store.revisions import Edit, propose, with_reward_folder
+from sessions.store.reward_code import as_folder
+from sessions.store.session import Session
+
+SENTENCES = (
+    "{best_changed} of {groups} groups change their best completion.",
+    "{sign_flips} of {rollouts} advantages change sign.",
+    "{ties_broken} ties break, and {ties_made} appear. Mean reward {old:.3g} → {new:.3g}.",
+)
+_LARGEST_KEPT = 20
+# An advantage that is 0 in exact arithmetic may be left this far from it, in deviations of its group.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, order=True)
+class Change:
+    """`size` is how far the completions' standings in their group moved, in deviations, on average."""
+
+    size: float
+    place: tuple[int, int]
+    old: Group = field(compare=False)
+    new: Group = field(compare=False)
+
+
+@dataclass
+class Rescored:
+    """A group's best has changed if none of its best completions is still among the best."""
+
+    groups: int = 0
+    rollouts: int = 0
+    best_changed: int = 0
+    sign_flips: int = 0
+    ties_broken: int = 0
+    ties_made: int = 0
+    # Each step's mean reward, as stored and as rescored.
+    means: dict[int, tuple[float, float]] = field(default_factory=dict)
+    _largest: list[Change] = field(default_factory=list)
+
+    @property
+    def largest(self) -> list[Change]:
+        return sorted(self._largest, reverse=True)
+
+    def add_step(self, stored: list[Group], rescored: list[Group]) -> None:
+        old, new = (fmean(reward for group in groups for reward in totals(group)) for groups in (stored, rescored))
+        self.means[stored[0].step] = old, new
+        for pair in zip(stored, rescored, strict=True):
+            self._add(*pair)
+
+    def _add(self, old: Group, new: Group) -> None:
+        before, after = totals(old), totals(new)
+        standings = list(zip(group_advantages(before), group_advantages(after), strict=True))
+        self.groups += 1
+        self.rollouts += len(before)
+        self.best_changed += best_of(before).isdisjoint(best_of(after))
+        self.sign_flips += sum(min(pair) < -_ROUNDING and max(pair) > _ROUNDING for pair in standings)
+        self.ties_broken += is_tied(before) and not is_tied(after)
+        self.ties_made += is_tied(after) and not is_tied(before)
+        moves = standings if len(before) > 1 else [(before[0], after[0])]  # One alone has only its reward.
+        if (size := fmean(abs(first - second) for first, second in moves)) > 1e-6:
+            self._largest = heapq.nlargest(
+                _LARGEST_KEPT, [*self._largest, Change(size, (old.step, old.group), old, new)]
+            )
+
+
+def totals(group: Group) -> list[float]:
+    return [rollout.reward or 0.0 for rollout in group.rollouts]
+
+
+def best_of(rewards: list[float]) -> set[int]:
+    highest = max(rewards)
+    return {index for index, reward in enumerate(rewards) if is_tied([reward, highest])}
+
+
+def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control) -> Iterator[Rescored]:
+    """Under the latest rewards with `edit` on top. It gives its one result again after each step, as it grows."""
+    latest, result = session.revision, Rescored()
+    proposal = propose(latest, session.reward_code(), edit, latest.first_step)
+    settings, code = (
+        (proposal.revision.settings, proposal.code) if proposal else (latest.settings, session.reward_code())
+    )
+    if not settings.reward_names:
+        raise InputError(f"{session.name} has no rewards to score with.")
+    with (
+        as_folder(code) as folder,
+        closing(scorer_for(with_reward_folder(settings, folder))) as scorer,
+        rewards_as_input(),
+    ):
+        scorer.load(control)
+        for step in steps:
+            control.poll()
+            # A fork may begin with the steps of a method that samples nothing.
+            if session.revision_at(step).settings.method.takes_rewards and (groups := session.groups(step)):
+                check_answers_are_there(settings, groups)
+                result.add_step(groups, scorer.score(groups, control))
+                yield result
+
+
+def describe_rescoring(result: Rescored, translate: Callable[[str], str] = str) -> list[str]:
+    means = [fmean(side) for side in zip(*result.means.values(), strict=True)] or [0.0, 0.0]
+    return [translate(sentence).format(**vars(result), old=means[0], new=means[1]) for sentence in SENTENCES]

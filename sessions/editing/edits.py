@@ -1,0 +1,125 @@
+"""Checks an edit, and tries it on stored rollouts, before it may change a run."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from engine.core.control import Control
+from engine.core.declaration import Change
+from engine.core.errors import InputError, RewardError
+from engine.core.events import Notice
+from engine.core.records import Group
+from engine.data.bandit import check_target
+from engine.rewards.transitions import scorer_for
+from engine.settings import Settings
+from engine.settings.keys import Changes, change_needed
+from sessions.editing.inputs import is_relocation
+from sessions.editing.outside_edits import hand_edits
+from sessions.store.revisions import Edit, Proposal, propose, with_reward_folder
+from sessions.store.reward_code import as_folder
+from sessions.store.session import Session
+from sessions.store.sweep import Sweep
+from sessions.store.writer import Writer
+
+_TRIAL_STEPS = 2
+
+
+@dataclass(frozen=True)
+class CheckedEdit:
+    proposal: Proposal
+    summary: str
+
+
+def check_edit(
+    session: Session,
+    edit: Edit,
+    control: Control,
+    unfinished: list[Group] | None = None,
+    allowed: Change = Change.LIVE,
+) -> CheckedEdit | None:
+    """None if the edit changes nothing. `unfinished` are groups of the step in hand, to try it on as well."""
+    done, old = session.steps_done, session.revision
+    # After a crash the journal may hold edits for steps that are yet to be redone. This one follows them.
+    proposal = propose(old, session.reward_code(), edit, max(done + 1, old.first_step))
+    if proposal is None:
+        return None
+    revision = proposal.revision
+    _check_allowed(session, proposal, allowed)
+    same_data = revision.settings.data == old.settings.data
+    if same_data and (last := session.metrics.last()):
+        check_target(revision.settings.curriculum, list(last.get("buckets", ())))
+    summary = f"From step {revision.first_step}: {proposal.describe() or 'no change to the rewards'}."
+    if revision.reward_version != old.reward_version and revision.settings.reward_names:
+        batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
+        batches = [
+            batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.takes_rewards
+        ]
+        with as_folder(proposal.code) as folder:
+            outcome = _try_rewards(with_reward_folder(revision.settings, folder), batches, control)
+        summary = f"Rewards v{revision.reward_version}. {summary} {outcome}"
+    return CheckedEdit(proposal, summary)
+
+
+def reopen(writer: Writer, edit: Edit, control: Control) -> CheckedEdit | None:
+    """Ready a stored session to go on: recover it, then apply its hand edits together with `edit`."""
+    edit = hand_edits(writer.session) | edit
+    for note in writer.recover():
+        control.emit(Notice(note))
+    checked = check_edit(writer.session, edit, control) if edit else None
+    if checked:
+        writer.commit(checked.proposal)
+    return checked
+
+
+def check_not_varied(sweep: Sweep, changes: Changes) -> None:
+    if key := next((key for key in changes if key in sweep.varied or key.partition(".")[0] == "sweep"), None):
+        raise InputError(
+            f"{key}: that is what {sweep.name} varies. Change it in one of its runs, or start a new sweep."
+        )
+
+
+def check_answers_are_there(settings: Settings, groups: list[Group]) -> None:
+    for reward in settings.rewards:
+        if reward.needs_answer and any(group.answer is None for group in groups):
+            raise InputError(f"Reward '{reward.name}' compares with an answer, and this data has rows with none.")
+
+
+def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> None:
+    fits = session.settings.method.shares_checkpoints_with(type(proposal.revision.settings.method))
+    for key, value in proposal.changes.items() if fits else [("method.name", None)]:
+        if is_relocation(session, key, value):
+            continue
+        if change_needed(key) is Change.NEW_RUN or not fits:
+            raise InputError(
+                f"{key} cannot change, even in a fork: the checkpoints would not fit. "
+                "Put it back as it was, or start a new run with `tiller run`."
+            )
+        if change_needed(key) > allowed:
+            raise InputError(
+                f"{key} cannot change in a run that has begun. Put it back as it was, and fork: "
+                f"tiller fork {session.folder} --set {key}={'' if value is None else value}"
+            )
+    if proposal.revision.settings.train.steps < session.steps_done:
+        raise InputError(f"train.steps: {session.steps_done} are already done. To go back, use `tiller fork`.")
+
+
+def _try_rewards(settings: Settings, batches: list[list[Group]], control: Control) -> str:
+    groups = [group for batch in batches for group in batch]
+    check_answers_are_there(settings, groups)
+    scorer = scorer_for(settings)
+    try:
+        scorer.load(control)
+        rescored = [group for batch in batches for group in scorer.score(batch, control)]
+    except RewardError as error:
+        raise InputError(f"{error} The edit was not applied.") from error
+    finally:
+        scorer.close()
+    pairs = [
+        (before.reward, after.reward or 0.0)
+        for old, new in zip(groups, rescored, strict=True)
+        for before, after in zip(old.rollouts, new.rollouts, strict=True)
+        if before.reward is not None
+    ]
+    if not pairs:
+        return "There were no scored rollouts to compare on."
+    old_mean, new_mean = (fmean(column) for column in zip(*pairs, strict=True))
+    return f"On the last {len(pairs)} rollouts, mean reward {old_mean:.2f} → {new_mean:.2f}."

@@ -1,0 +1,90 @@
+"""A new session that begins at another's checkpoint, and needs nothing of it afterwards."""
+
+import shutil
+from pathlib import Path
+
+from engine.core.control import Control
+from engine.core.declaration import Change
+from engine.core.errors import InputError
+from engine.core.records import Group
+from engine.settings.keys import Changes
+from sessions.editing.edits import check_edit, check_not_varied
+from sessions.editing.inputs import inputs_kept
+from sessions.store.atomic import new_folder
+from sessions.store.home import remember
+from sessions.store.revisions import Edit
+from sessions.store.reward_code import Code, write_folder
+from sessions.store.session import Session
+from sessions.store.sweep import Sweep
+from sessions.store.writer import Writer
+
+
+def fork_session(
+    parent: Session, step: int | None, folder: Path, changes: Changes, control: Control, code: Code | None = None
+) -> Session:
+    """`code` holds reward files that take the place of those in force at that step."""
+    step = parent.checkpoints.require(step)
+    with new_folder(folder) as partial:
+        _fill(Session(partial), parent, step, Edit(changes, code or {}), control)
+    session = Session(folder)
+    remember(session)
+    return session
+
+
+def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, control: Control) -> Sweep:
+    """A fork of each of its sessions. One that has not come as far as `step` is forked where it stands."""
+    check_not_varied(parent, changes)
+    sessions = parent.sessions
+    if step is not None and step > (furthest := max((session.steps_done for session in sessions), default=0)):
+        raise InputError(f"--step {step}: no run of {parent.name} is past step {furthest}.")
+    with new_folder(folder) as partial:
+        for session in sessions:
+            own = step if step is not None and step <= session.steps_done else None
+            own = session.checkpoints.require(own) if session.checkpoints.steps() else 0
+            (partial / session.folder.name).mkdir()
+            _fill(Session(partial / session.folder.name), session, own, Edit(changes), control)
+        Sweep(partial).describe(parent.varied, [session.folder.name for session in sessions])
+    remember(sweep := Sweep(folder))
+    return sweep
+
+
+def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Control) -> None:
+    revision = parent.revision_at(step)
+    if revision.settings.train.steps <= step:
+        # The parent was extended right here. Without the same extension the fork would have nothing to do.
+        edit = Edit({"train.steps": parent.settings.train.steps}) | edit
+    with Writer(child) as writer:
+        child.journal.append(entry for entry in parent.entries if "settings" in entry and entry["step"] <= step)
+        for version in range(1, revision.reward_version + 1):
+            if parent.reward_folder(version).exists():
+                shutil.copytree(parent.reward_folder(version), child.reward_folder(version))
+        write_folder(child.working_copy, child.reward_code())
+        for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
+            log.copy_through(step, copy.path)
+        _copy_images(parent, child)
+        parent.checkpoints.copy_through(step, child.checkpoints)
+        writer.write_toml(revision.settings)
+        writer.record("forked", step=step, parent=str(parent.folder))
+        writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits)
+        if checked := check_edit(child, edit, control, allowed=Change.FORK):
+            writer.commit(checked.proposal)
+            writer.record("inputs", step=step, digests=inputs_kept(parent, checked.proposal.changes))
+        if (child.settings.data, child.settings.method.name) != (revision.settings.data, revision.settings.method.name):
+            _check_data(child, control)
+
+
+def _copy_images(parent: Session, child: Session) -> None:
+    if parent.images_folder.is_dir():
+        child.images_folder.mkdir()
+        for path in {path for row in child.rollouts.rows() for path in parent.image_paths(Group.from_json(row))}:
+            if path.is_file():
+                shutil.copyfile(path, child.images_folder / path.name)
+
+
+def _check_data(session: Session, control: Control) -> None:
+    """Data cannot change on resume, so a mistake in it has to show now."""
+    from engine.data.examples import load_dataset
+    from engine.data.feed import Feed
+
+    settings = session.engine_settings(session.revision)
+    Feed(load_dataset(settings.pinned_data, control, settings.method), settings.seed, settings.curriculum)

@@ -1,0 +1,58 @@
+"""Notices data and models that are not what a session was trained with. Their digests are in its journal."""
+
+from pathlib import Path
+
+from engine.core.errors import InputError
+from engine.data.fingerprints import Fingerprints
+from engine.settings.keys import OTHER_MODELS, Changes, flatten
+from engine.trainer import Fingerprinted, Trainer
+from sessions.store.session import Session
+from sessions.store.writer import Writer
+
+_LOCATIONS = ("model.name", "model.adapter", "data.source", *OTHER_MODELS)
+
+
+def changed_inputs(session: Session, trainer: Trainer) -> str:
+    """In sentences; empty if nothing has changed."""
+    recorded, named, sentences = session.digests, flatten(session.settings.to_document()), []
+    for key, parts in _inputs_of(trainer).items():
+        before = recorded.get(key, parts)
+        # A file that is only new may be one that another program fetched into the hub's cache.
+        if differing := [part for part in before if before[part] != parts.get(part)]:
+            sentences.append(f"{key}: {named[key]} has changed since the run began (in {', '.join(differing)}).")
+    return " ".join(sentences)
+
+
+def check_inputs(writer: Writer, trainer: Trainer) -> None:
+    """Record those that are new, and refuse those that have changed."""
+    session = writer.session
+    if changes := changed_inputs(session, trainer):
+        raise InputError(
+            f"{changes} The run would not go on as it would have. Put it back as it was, or go on all the same with: "
+            f"tiller resume {session.folder} --accept-changes"
+        )
+    digests, commits = _inputs_of(trainer), trainer.commits if isinstance(trainer, Fingerprinted) else {}
+    if digests.keys() - session.digests.keys() or commits.keys() - session.commits.keys():
+        writer.record("inputs", step=session.steps_done, digests=digests, commits=commits)
+
+
+def accept_changed_inputs(writer: Writer) -> None:
+    writer.record("inputs", step=writer.session.steps_done, digests={})
+
+
+def inputs_kept(parent: Session, changes: Changes) -> Fingerprints:
+    """Those that a fork with these changes still reads. Its model can only have moved."""
+    replaced = {"data.source" if key.startswith("data.") or key == "method.name" else key for key in changes}
+    return {key: each for key, each in parent.digests.items() if key.startswith("model.") or key not in replaced}
+
+
+def is_relocation(session: Session, key: str, value: object) -> bool:
+    """Whether this names the new place of something that has moved. Its digests are checked when it loads."""
+    if key not in _LOCATIONS or not isinstance(value, str) or not Path(value).is_absolute():
+        return False
+    earlier = (Path(flatten(revision.settings.to_document()).get(key, "")) for revision in session.revisions)
+    return key in session.digests and any(path.is_absolute() and not path.exists() for path in earlier)
+
+
+def _inputs_of(trainer: Trainer) -> Fingerprints:
+    return trainer.fingerprints if isinstance(trainer, Fingerprinted) else {}

@@ -1,0 +1,59 @@
+"""Notices changes made with other tools: to `session.toml`, the working copy, or a reward's original file."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from engine.core.errors import InputError
+from engine.settings.loading import anchor, changed, read_document, validate
+from sessions.store.revisions import (
+    DATA_SETTINGS_OF_OLDER_SESSIONS,
+    WORKING_COPY,
+    Edit,
+    assuming,
+    collect_stored,
+    stored_files,
+)
+from sessions.store.reward_code import collect, digest, under
+from sessions.store.session import Session
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Changed reward files, and the edit that would take them up."""
+
+    paths: list[Path]
+    edit: Edit
+
+
+def changed_originals(session: Session) -> Offer:
+    paths, edit = [], Edit()
+    includes = stored_files(session.settings)
+    for name, origin in session.revision.origins.items():
+        try:
+            code = collect(Path(origin.path), includes[name])
+        except InputError:
+            continue  # The original may go: the session has its own copy.
+        if digest(code) != origin.digest:
+            paths.append(Path(origin.path))
+            edit |= Edit(code=under(PurePosixPath(name).parent, code), taken={name: digest(code)})
+    return Offer(paths, edit)
+
+
+def changed_working_copy(session: Session) -> Offer:
+    try:
+        code, stored = collect_stored(session.working_copy, session.settings), session.reward_code()
+    except InputError:
+        return Offer([], Edit())
+    edited = {name: text for name, text in code.items() if text != stored.get(name)}
+    return Offer([session.working_copy / name for name in edited], Edit(code=edited))
+
+
+def hand_edits(session: Session) -> Edit:
+    """How the session's own files differ from what the journal says is in force."""
+    unchanged = {name: getattr(session.settings.data, name) for name in DATA_SETTINGS_OF_OLDER_SESSIONS}
+    written = validate(assuming(read_document(session.toml_path), unchanged), str(session.toml_path))
+    stored = [WORKING_COPY + name for name in stored_files(session.settings)]
+    kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
+    wanted, in_force = changed(anchor(written, session.folder), kept).to_document(), session.settings.to_document()
+    tables = {name: wanted.get(name) for name in wanted | in_force if wanted.get(name) != in_force.get(name)}
+    return Edit(tables) | changed_working_copy(session).edit

@@ -1,0 +1,42 @@
+"""Saves settings as a preset of the user's own, which needs nothing of where they came from."""
+
+import re
+from pathlib import Path
+
+from engine.core.errors import InputError
+from engine.settings import Settings
+from engine.settings.loading import changed
+from engine.settings.rewards import EDITABLE_FILES
+from presets import all_presets, is_bundled, own_presets_folder
+from sessions.store.atomic import write_file
+from sessions.store.revisions import WORKING_COPY
+from sessions.store.reward_code import Code, collect, write_folder
+from sessions.store.session import Session
+from sessions.store.toml_files import as_toml
+
+
+def own_preset_path(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise InputError("A preset's name is letters, digits, `_` and `-`.")
+    if any(preset.name == name and is_bundled(preset.path) for preset in all_presets()):
+        raise InputError(f"'{name}' comes with Tiller. Choose another name.")
+    return own_presets_folder() / f"{name}.toml"
+
+
+def save_preset(name: str, settings: Settings, session: Session | None = None) -> Path:
+    """Reward code that belongs to Tiller or to `session` is copied beside it. Other files stay where they are."""
+    path, copies = own_preset_path(name), f"{name}-rewards"
+    code: Code = {}
+    for reward in settings.rewards:
+        file = Path(reward.file or "")
+        if session and str(reward.file).startswith(WORKING_COPY):
+            code, kept = code | session.reward_code(), str(reward.file).removeprefix(WORKING_COPY)
+        elif is_bundled(file) or file in EDITABLE_FILES.values():
+            code, kept = code | collect(file, reward.include or []), file.name
+        else:
+            continue
+        settings = changed(settings, {f"rewards.{reward.name}.file": f"{copies}/{kept}"})
+    write_folder(path.parent / copies, code)
+    summary = f"# Your own: {settings.method.name} on {Path(settings.subject).name!r}.\n\n"
+    write_file(path, (summary + as_toml(settings)).encode())
+    return path

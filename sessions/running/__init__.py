@@ -1,0 +1,1 @@
+"""The runner, which drives a trainer and obeys commands."""

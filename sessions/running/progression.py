@@ -1,0 +1,163 @@
+"""Moves a session forward one piece of work at a time, keeping the trainer and the disk in agreement."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.events import Notice, Progress
+from engine.core.records import Figures, Question, Rollout
+from engine.core.state import State
+from engine.trainer import Answering, Build, Trainer, build_trainer
+from sessions.analysis.watching import Onsets
+from sessions.editing.inputs import check_inputs
+from sessions.link.messages import Diagnosed, Evaluated, StepFinished
+from sessions.running.stopwatch import Stopwatch
+from sessions.store.revisions import Revision
+from sessions.store.writer import Writer
+
+
+class Progression:
+    """`clock` gives seconds, and stands still while the run is paused."""
+
+    def __init__(
+        self, writer: Writer, control: Control, clock: Callable[[], float], build: Build = build_trainer
+    ) -> None:
+        self._build = build
+        self._writer, self._session, self._control, self._clock = writer, writer.session, control, clock
+        self.steps_done = self._session.steps_done
+        self._evaluated_step = self._session.evaluations.last_step()
+        self._has_held_out = True
+        self._trainer: Trainer | None = None
+        self._configured: Revision | None = None
+        self._last_whole_state: State | None = None
+        self._saved_at = clock()
+        self._onsets = Onsets()
+        self._onsets.catch_up(self._session)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._last_whole_state is not None
+
+    @property
+    def is_finished(self) -> bool:
+        return self._has_trained and not self._evaluation_due() and not self._export_due()
+
+    @property
+    def _has_trained(self) -> bool:
+        return self.steps_done >= self._session.settings.train.steps
+
+    def advance(self) -> bool:
+        """Load, evaluate, export or train, whichever is due. True if that completed a step."""
+        # Looking it up for each step is also what replays, after a crash, the edits made since the checkpoint.
+        revision = self._session.revision_at(self.steps_done + 1)
+        if self._trainer is None:
+            self._load(revision, self._control)
+            return False
+        self._configure(self._trainer, revision)
+        if self._evaluation_due():
+            self._evaluate(self._trainer, revision)
+            return False
+        if self._export_due():
+            self._export(self._trainer)
+            return False
+        self._step(self._trainer, revision)
+        return True
+
+    def answer(self, question: Question, control: Control) -> list[Rollout]:
+        """Between steps only."""
+        revision = self._session.revision_at(self.steps_done + 1)
+        if self._trainer is None:
+            self._load(revision, control)
+        trainer = self._trainer
+        if not (trainer and revision.settings.method.writes and isinstance(trainer, Answering)):
+            raise InputError(f"What {revision.settings.method.name} trains does not answer prompts.")
+        self._configure(trainer, revision)
+        return trainer.answer(question, control)
+
+    def abandon_step(self) -> None:
+        """Go back to the end of the last whole step."""
+        if self._trainer and self._last_whole_state:
+            self._trainer.restore(self._last_whole_state)
+        self._writer.drop_after(self.steps_done)
+
+    def checkpoint(self) -> None:
+        """Save the last whole step. A step in hand is not disturbed."""
+        if self._last_whole_state:
+            self._writer.checkpoint(self.steps_done, self._last_whole_state)
+            self._saved_at = self._clock()
+
+    def close(self) -> None:
+        if self._trainer:
+            self._trainer.close()
+        self._trainer = self._last_whole_state = None
+
+    def _configure(self, trainer: Trainer, revision: Revision) -> None:
+        if revision != self._configured:
+            trainer.configure(self._session.engine_settings(revision))
+            self._configured = revision
+
+    def _diagnose(self, row: Figures, is_evaluation: bool) -> None:
+        for finding in self._onsets.add(row, is_evaluation):
+            self._control.emit(Diagnosed(row["step"], finding))
+
+    def _load(self, revision: Revision, control: Control) -> None:
+        control.emit(Progress("starting MLX"))
+        trainer = self._build(self._session.engine_settings(revision), control)
+        try:
+            check_inputs(self._writer, trainer)
+            if self._session.checkpoints.steps():
+                trainer.restore(self._session.checkpoints.load(self.steps_done))
+        except BaseException:
+            trainer.close()
+            raise
+        self._trainer, self._configured, self._last_whole_state = trainer, revision, trainer.state()
+        self.checkpoint()
+
+    def _evaluation_due(self) -> bool:
+        train, step = self._session.revision_at(self.steps_done + 1).settings.train, self.steps_done
+        is_scheduled = train.eval_every > 0 and (step % train.eval_every == 0 or step == train.steps)
+        return is_scheduled and self._has_held_out and self._evaluated_step != step
+
+    def _export_due(self) -> bool:
+        return self._has_trained and self._session.settings.train.save_adapter and not self._session.has_saved_adapter()
+
+    def _export(self, trainer: Trainer) -> None:
+        self.checkpoint()
+        self._control.emit(Progress("saving the adapter"))
+        self._writer.save_adapter(trainer)
+        self._control.emit(Notice(f"Saved the adapter in {self._session.adapter_folder}."))
+
+    def _evaluate(self, trainer: Trainer, revision: Revision) -> None:
+        figures = trainer.evaluate(self._control)
+        if figures is None:
+            self._has_held_out = False
+            self._control.emit(Notice("There are no held-out rows, so there is no evaluation. See data.holdout."))
+            return
+        row = {"step": self.steps_done, **figures, "reward_version": revision.reward_version}
+        self._session.evaluations.append([row])
+        self._evaluated_step = self.steps_done
+        self._control.emit(Evaluated(row))
+        self._diagnose(row, is_evaluation=True)
+        if self._session.best_step() == self.steps_done:
+            self.checkpoint()
+
+    def _step(self, trainer: Trainer, revision: Revision) -> None:
+        from engine.host.device import peak_memory_bytes  # Loads MLX.
+
+        step, started, version = self.steps_done + 1, self._clock(), revision.reward_version
+        result = trainer.step(stopwatch := Stopwatch(self._control, self._clock))
+        metrics = {
+            "step": step,
+            "seconds": self._clock() - started,
+            **({"seconds_by_phase": stopwatch.stop()} if revision.settings.method.takes_model else {}),
+            **result.metrics,
+            "reward_version": version,
+        }
+        self._writer.append_step(metrics, [replace(group, reward_version=version) for group in result.groups])
+        self.steps_done, self._last_whole_state = step, trainer.state()
+        self._control.emit(StepFinished(metrics, peak_memory_bytes()))
+        self._diagnose(metrics, is_evaluation=False)
+        every, minutes = revision.settings.train.checkpoint_every, revision.settings.train.checkpoint_minutes
+        if (every and step % every == 0) or (minutes and self._clock() - self._saved_at >= 60 * minutes):
+            self.checkpoint()

@@ -1,0 +1,1 @@
+"""A run on disk: its journal, logs, checkpoints and reward code."""

@@ -1,0 +1,98 @@
+"""Whole trainer states on disk, and which of them to keep."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from engine.core.errors import InputError
+from engine.core.state import State
+from sessions.store.atomic import PARTIAL_SUFFIX, new_folder
+
+_CHECKSUMS = "checksums.json"
+_LOGGED = "logged.json"
+_RECENT_KEPT = 5
+
+
+def steps_to_keep(steps: list[int], pinned: Iterable[int]) -> set[int]:
+    """Step 0, the pinned, the last five, and the oldest in each doubling of age."""
+    oldest_by_age = {(steps[-1] - step).bit_length(): step for step in reversed(steps)}
+    return {0, *pinned, *steps[-_RECENT_KEPT:], *oldest_by_age.values()} & set(steps)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def require(self, step: int | None) -> int:
+        """`step`, or the newest if it is None, once its checkpoint is known to be whole."""
+        steps, name = self.steps(), self.folder.parent
+        if not steps:
+            raise InputError(f"{name} has no checkpoint yet. Start it with `tiller resume {name}`.")
+        step = steps[-1] if step is None else step
+        if step in steps and self.is_whole(step):
+            return step
+        problem = "a damaged" if step in steps else "no"
+        others = ", ".join(str(other) for other in steps if other != step)
+        raise InputError(f"{name} has {problem} checkpoint at step {step}. It has these: {others}.")
+
+    def is_whole(self, step: int) -> bool:
+        try:
+            return bool(json.loads((self._path(step) / _CHECKSUMS).read_text()) == _checksums(self._path(step)))
+        except (FileNotFoundError, ValueError):
+            return False
+
+    def load(self, step: int) -> State:
+        return State.load(self._path(step))
+
+    def logged(self, step: int) -> dict[str, int]:
+        """What was noted of the logs when it was saved, if anything."""
+        path = self._path(step) / _LOGGED
+        return dict(json.loads(path.read_text())) if path.exists() else {}
+
+    def save(self, step: int, state: State, logged: dict[str, int] | None = None) -> None:
+        with new_folder(self._path(step)) as folder:
+            state.save(folder)
+            (folder / _LOGGED).write_text(json.dumps(logged or {}))
+            (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
+
+    def prune(self, pinned: Iterable[int]) -> None:
+        steps = self.steps()
+        for step in set(steps) - steps_to_keep(steps, pinned):
+            # Renamed first, so that a crash cannot leave half a checkpoint under a whole one's name.
+            self._path(step).rename(self._path(step).with_suffix(PARTIAL_SUFFIX))
+        for partial in self.folder.glob(f"*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(partial)
+
+    def set_aside(self, step: int) -> None:
+        aside = self._path(step).with_suffix(".damaged")
+        shutil.rmtree(aside, ignore_errors=True)
+        self._path(step).rename(aside)
+
+    def copy_through(self, last_step: int, target: "Checkpoints") -> None:
+        """Linked where the disk allows: a checkpoint never changes, and a link outlives the original."""
+        for step in self.steps():
+            if step <= last_step:
+                try:
+                    shutil.copytree(self._path(step), target._path(step), copy_function=os.link)
+                except shutil.Error:
+                    shutil.copytree(self._path(step), target._path(step), dirs_exist_ok=True)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    checksums = {}
+    for path in sorted(folder.iterdir()):
+        if path.name != _CHECKSUMS and not path.name.startswith("."):
+            with path.open("rb") as file:
+                checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums

@@ -1,0 +1,99 @@
+"""Where sessions live, and how one is found by name."""
+
+import contextlib
+import hashlib
+import os
+import re
+from itertools import count
+from pathlib import Path
+
+from engine.core.errors import InputError, nearest
+from engine.host.home import home
+from sessions.store.session import SWEEP_FILE, Session
+from sessions.store.sweep import Run, Sweep
+
+
+def unused_folder(stem: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", stem)
+    folders = (home() / "sessions" / f"{stem}-{number}" for number in count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def remember(session: Run) -> None:
+    """Link to a run kept elsewhere, so that it is listed. It runs just as well if that fails."""
+    folder = session.folder.parent if isinstance(session, Session) and session.is_in_sweep else session.folder
+    if folder.parent != (home() / "sessions").resolve():
+        link = home() / "elsewhere" / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+        with contextlib.suppress(OSError):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(folder)
+
+
+def all_sessions() -> list[Session]:
+    """The most recently active first."""
+    folders = [*home().glob("sessions/[!.]*"), *home().glob("elsewhere/*")]
+    folders += [inner for folder in folders if _is_sweep(folder) for inner in folder.glob("[!.]*/")]
+    sessions = [Session(folder) for folder in {folder.resolve() for folder in folders}]
+    found = [session for session in sessions if os.path.isfile(session.journal.path)]  # noqa: PTH113 (never raises)
+    return sorted(found, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
+
+
+def parent_of(session: Session) -> Session | None:
+    """None if it is no fork, or if either cannot be read."""
+    with contextlib.suppress(InputError, OSError):
+        if (origin := session.fork_point) and origin[0].entries:
+            return origin[0]
+    return None
+
+
+def family_of(session: Session) -> list[Session]:
+    """What it is most worth comparing with: its sweep, or else its parent and its forks."""
+    if sweep := Sweep.around(session):
+        return sweep.sessions
+    forks = [each for each in all_sessions() if (parent := parent_of(each)) and parent.folder == session.folder]
+    return [*filter(None, [parent_of(session)]), session, *forks]
+
+
+def find_session(folder_or_name: str | None) -> Session:
+    """None finds the latest."""
+    found = _find(folder_or_name)
+    if isinstance(found, Sweep):
+        names = ", ".join(session.name for session in found.sessions)
+        raise InputError(
+            f"{found.name} is a sweep. Use `tiller compare {found.name}`, or name one of its runs: {names}."
+        )
+    return found
+
+
+def find_run(folder_or_name: str | None) -> Run:
+    """A session or a sweep. None finds the latest session, or the sweep that it is part of."""
+    found = _find(folder_or_name)
+    sweep = Sweep.around(found) if folder_or_name is None and isinstance(found, Session) else None
+    return sweep if sweep and any(each.folder == found.folder for each in sweep.sessions) else found
+
+
+def _is_sweep(folder: Path) -> bool:
+    return os.path.isfile(folder / SWEEP_FILE)  # noqa: PTH113 (never raises)
+
+
+def _find(folder_or_name: str | None) -> Run:
+    if folder_or_name is not None:
+        path = Path(folder_or_name).expanduser()
+        if _is_sweep(path):
+            return Sweep(path)
+        session = Session(path.parent if path.name == "session.toml" else path)
+        if session.journal.path.is_file():
+            return session
+    sessions = all_sessions()
+    sweeps = {sweep.folder: sweep for sweep in map(Sweep.around, sessions) if sweep}
+    runs: list[Run] = [*sessions, *sweeps.values()]
+    matches = runs[:1] if folder_or_name is None else [each for each in runs if each.name == folder_or_name]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        folders = ", ".join(str(each.folder) for each in matches)
+        raise InputError(f"Several sessions are named '{folder_or_name}'. Give one of their folders: {folders}.")
+    if folder_or_name is None:
+        raise InputError("There are no sessions yet. Start one with `tiller run addition`.")
+    hint = f"The nearest is {nearest(folder_or_name, (each.name for each in runs))}; " if sessions else ""
+    raise InputError(f"'{folder_or_name}' is not a session's folder or name. {hint}`tiller list` shows them.")

@@ -1,0 +1,186 @@
+"""A session folder, for reading. Nothing here writes, runs the session's code or loads MLX."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from engine.core.errors import InputError
+from engine.core.records import Group
+from engine.data.fingerprints import Fingerprints, cached_commit_with
+from engine.settings import FORMAT, ModelSettings, Settings
+from engine.settings.loading import changed, other_models
+from presets import with_bundled_paths
+from sessions.store.checkpoints import Checkpoints
+from sessions.store.logs import Log, Row, StepLog
+from sessions.store.revisions import WORKING_COPY, Revision, with_reward_folder
+from sessions.store.reward_code import Code, read_folder
+
+SWEEP_FILE = "tiller-sweep.json"
+CUT_OFF = "its terminal went away"
+
+
+class RunState(StrEnum):
+    READY = "ready"
+    TRAINING = "training"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    FINISHED = "finished"
+    FAILED = "failed"
+    CRASHED = "crashed"
+
+
+@dataclass(frozen=True)
+class Status:
+    state: RunState
+    reason: str = ""
+
+
+class Session:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.is_in_sweep = os.path.isfile(self.folder.parent / SWEEP_FILE)  # noqa: PTH113 (never raises)
+        self.name = f"{self.folder.parent.name}/" * self.is_in_sweep + self.folder.name
+        self.toml_path = self.folder / "session.toml"
+        self.lock_path = self.folder / ".lock"
+        self.address_path = self.folder / ".socket"
+        self.reward_log_path = self.folder / "rewards.log"
+        self.images_folder = self.folder / "images"
+        self.adapter_folder = self.folder / "adapter"
+        self.working_copy = self.folder / WORKING_COPY
+        self.journal = Log(self.folder / "journal.jsonl")
+        self.metrics = StepLog(self.folder / "metrics.jsonl")
+        self.evaluations = StepLog(self.folder / "evaluations.jsonl")
+        self.rollouts = StepLog(self.folder / "rollouts.jsonl")
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+        self._parsed: tuple[int, list[Row], list[Revision]] = (-1, [], [])
+
+    @property
+    def step_logs(self) -> tuple[StepLog, ...]:
+        return self.metrics, self.evaluations, self.rollouts
+
+    @property
+    def entries(self) -> list[Row]:
+        return self._parse_journal()[1]
+
+    @property
+    def revisions(self) -> list[Revision]:
+        return self._parse_journal()[2]
+
+    @property
+    def revision(self) -> Revision:
+        return self.revisions[-1]
+
+    @property
+    def settings(self) -> Settings:
+        """As last journalled. `session.toml` may hold edits that no run has taken up yet."""
+        return self.revision.settings
+
+    @property
+    def steps_done(self) -> int:
+        return self.metrics.last_step() or 0
+
+    @property
+    def fork_point(self) -> tuple["Session", int] | None:
+        """The session that this was forked from, which may be gone, and the step."""
+        entry = next((entry for entry in reversed(self.entries) if entry["event"] == "forked"), None)
+        return (Session(Path(entry["parent"])), entry["step"]) if entry else None
+
+    @property
+    def digests(self) -> Fingerprints:
+        """Of the data and models that it was trained with."""
+        return next((entry["digests"] for entry in reversed(self.entries) if entry["event"] == "inputs"), {})
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """Of everything that it took from the hub."""
+        return {key: commit for entry in self.entries for key, commit in entry.get("commits", {}).items()}
+
+    def revision_at(self, step: int) -> Revision:
+        return next(revision for revision in reversed(self.revisions) if revision.first_step <= step)
+
+    def reward_folder(self, version: int) -> Path:
+        return self.folder / "rewards" / f"v{version}"
+
+    def reward_code(self) -> Code:
+        return read_folder(self.reward_folder(self.revision.reward_version))
+
+    def engine_settings(self, revision: Revision) -> Settings:
+        """With the path of every file filled in, and with the date and the commits that the run began with."""
+        settings = with_bundled_paths(
+            with_reward_folder(revision.settings, self.reward_folder(revision.reward_version))
+        )
+        if not settings.method.takes_model:
+            return settings
+        created = next(entry for entry in self.entries if "settings" in entry)
+        date = settings.data.date or created.get("date") or created["time"].partition("T")[0]
+        return changed(settings, {"data.date": date, "commits": self.commits or self._commits_by_digest(settings)})
+
+    def _commits_by_digest(self, settings: Settings) -> dict[str, str]:
+        """A session stored before commits were recorded still knows its models' files."""
+        names = {"model.name": settings.model.name, **other_models(settings)}
+        from_hub = {key: name for key, name in names.items() if key in self.digests and not Path(name).is_absolute()}
+        found = {name: cached_commit_with(name, self.digests[key]) for key, name in from_hub.items()}
+        return {ModelSettings(name=name).hub_key: commit for name, commit in found.items() if commit}
+
+    def groups(self, step: int) -> list[Group]:
+        return [Group.from_json(row) for row in self.rollouts.at(step)]
+
+    def image_paths(self, group: Group) -> list[Path]:
+        """Always inside the session, whatever the log of someone else's says."""
+        return [self.images_folder / Path(name).name for name in group.images]
+
+    def has_saved_adapter(self) -> bool:
+        """Of the last step."""
+        steps = [entry["step"] for entry in self.entries if entry["event"] == "exported"]
+        return steps[-1:] == [self.steps_done]
+
+    def metrics_with_evaluations(self) -> Iterator[Row]:
+        evaluations = {row.pop("step"): row for row in self.evaluations.rows()}
+        for row in self.metrics.rows():
+            yield row | ({"eval": evaluations[row["step"]]} if row["step"] in evaluations else {})
+
+    def best_step(self) -> int | None:
+        """By the method's held-out figure. Those of other reward versions or methods do not compare with the last."""
+        rows, (figure, sign) = list(self.evaluations.rows()), self.settings.method.merit
+        alike = [
+            row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
+        ]
+        merits = {row["step"]: sign * row[figure] for row in alike if row.get(figure) is not None}
+        return max(merits, key=merits.__getitem__, default=None)
+
+    def status(self) -> Status:
+        last = next((entry for entry in reversed(self.entries) if "state" in entry), None)
+        if last is None:
+            return Status(RunState.READY)
+        state = RunState(last["state"])
+        if state is RunState.TRAINING and not self.is_locked():
+            return Status(RunState.CRASHED, "its process ended without saving: it was killed, or ran out of memory")
+        if state is RunState.FINISHED and self.steps_done < self.settings.train.steps:
+            return Status(RunState.READY, "train.steps was raised")
+        return Status(state, last.get("reason", ""))
+
+    def is_locked(self) -> bool:
+        """The system drops a dead process's lock."""
+        try:
+            with FileLock(self.lock_path, blocking=False):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # Someone else's session, or a read-only disk.
+            return False
+
+    def _parse_journal(self) -> tuple[int, list[Row], list[Revision]]:
+        size, source = self.journal.size(), str(self.journal.path)
+        if size != self._parsed[0]:
+            entries = list(self.journal.rows())
+            stored = [entry for entry in entries if "settings" in entry]
+            if not stored:
+                raise InputError(f"{self.folder} is not a session: its journal.jsonl is missing or empty.")
+            if any(entry["settings"]["format"] > FORMAT for entry in stored):
+                raise InputError(f"{self.folder} has a newer format than this Tiller reads. Upgrade Tiller.")
+            self._parsed = size, entries, [Revision.from_entry(entry, source) for entry in stored]
+        return self._parsed

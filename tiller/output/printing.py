@@ -1,0 +1,81 @@
+"""How steps and events read as lines of text."""
+
+import contextlib
+import threading
+from collections import deque
+from typing import TextIO
+
+from engine.core.control import Control
+from engine.core.events import Event, Notice, Progress
+from engine.core.records import Figures
+from sessions.analysis.wording import describe_evaluation, number, own_figures, printable
+from sessions.link.messages import Diagnosed, EditAnswered, Evaluated
+
+_MOST_LINES_WAITING = 10_000
+
+
+def describe_step(metrics: Figures, steps: int) -> str:
+    reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
+    kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
+    length = f"  length {metrics['length']:.1f}" if "length" in metrics else ""
+    tied = f"  tied {metrics['tied_fraction']:.0%}" if "tied_fraction" in metrics else ""
+    return (
+        f"step {metrics['step']}/{steps}{reward}  loss {number(metrics['loss'], 'z.4f')}{own_figures(metrics)}"
+        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}{length}{tied}"
+        f"  {metrics['seconds']:.2f} s"
+    )
+
+
+class Printer(Control):
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # Whoever was reading has gone; the run need not.
+            print(printable(text), file=self._stream, flush=True)
+
+    def say_once(self, text: str) -> None:
+        if text and text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def emit(self, event: Event) -> None:
+        match event:
+            case Notice(text) | EditAnswered(_, text):
+                self.say_once(text)
+            case Progress(activity, done, total) if event.is_loading:
+                self.say_once(f"{activity}: {10 * done // total * 10}% of {total}" if total else activity)
+            case Diagnosed(step, finding):
+                self.say(f"! step {step}  {' '.join(finding.sentences())}")
+            case Evaluated(figures):
+                self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
+
+
+class UnhurriedPrinter(Printer):
+    """Prints on a thread of its own, so that a reader who stops reading holds nothing up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._waiting: deque[str] = deque(maxlen=_MOST_LINES_WAITING)
+        self._wake, self._is_closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._print, daemon=True)
+        self._thread.start()
+
+    def say(self, text: str) -> None:
+        self._waiting.append(text)
+        self._wake.set()
+
+    def close(self, seconds: float | None = None) -> bool:
+        """Whether everything was printed in that time."""
+        self._is_closing = True
+        self._wake.set()
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _print(self) -> None:
+        while self._waiting or not self._is_closing:
+            self._wake.wait()
+            self._wake.clear()
+            while self._waiting:
+                super().say(self._waiting.popleft())

@@ -1,0 +1,1 @@
+"""The frame around the panes: launching, the layout, the status lines and help."""

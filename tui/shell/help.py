@@ -1,0 +1,125 @@
+"""What `?` and the command palette show."""
+
+from functools import lru_cache
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.segment import Segment
+from rich.style import Style
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import VerticalScroll
+from textual.geometry import Size
+from textual.screen import ModalScreen
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tui.widgets.language import KeyHints, language, say
+
+_SECTIONS = {
+    "The run": {
+        "space": "Pause, between tokens, or carry on.",
+        ".": "Train one step, then pause.",
+        "e": "Edit reward code and weights. An edit is tried before it applies.",
+        "s": "Every setting. Those marked live can be changed now.",
+        "b": "Detach: the run goes on in the background, and `tiller resume` comes back to it.",
+        "q": "Save and quit. `tiller resume` carries on from the same step.",
+    },
+    "Rollouts": {
+        "← →  enter": "Select a completion; open its group in full.",
+        "↑ ↓  [ ]": "Previous and next group; previous and next step.",
+        "g  l": "Go to the first step; follow the newest again.",
+        "d": "Edits against the answer: in colour, with marks, or off.",
+    },
+    "Repairing": {
+        "!": "What looks wrong, with the evidence and a next step.",
+        "tab  ← →": "In the curves, move a cursor. The rollouts go to its step.",
+        "/  w": "Search and filter every rollout; follow this prompt through training.",
+        "i": "One completion, token by token, with what its rewards printed. y copies it.",
+        "e  ctrl+g": "Preview an edit of the rewards on the stored groups.",
+        "r  h": "Redraw the reward curves under the latest rewards; see and restore earlier ones.",
+        "f": "Fork from a checkpoint, with other rewards or settings.",
+        "t": "Give the model a prompt, and see it answer as it is and as it began.",
+    },
+    "The screen": {
+        "p": "Presets and sessions. Enter sets one up or resumes it; o only looks.",
+        "m  v": "Mark sessions in that list; compare them, or the runs of a sweep.",
+        "c": "The next curves. A vertical line marks an edit.",
+        "tab  z": "Move to the next pane; let it fill the screen, or put it back.",
+        "ctrl+t": "English or Chinese.",
+        "ctrl+p": "The command palette.",
+    },
+    "Reading it": {
+        "adv": "How far above its group a completion scored. Training moves toward positive ones.",
+        "tied": "Every completion in the group scored the same, so it teaches nothing.",
+        "[cut]": "The completion reached method.max_completion_length.",
+        "margin": "How far a pair's chosen response is above its rejected one, in implicit reward.",
+        "loss": "A group method's reads about 0 with one update a step. Watch the reward and gradient norm.",
+        "buckets": "used: share of groups so far. score: how learnable it has lately been. "
+        "prob: chance of the next draw. succ: recent success rate. pass@1: on held-out rows.",
+    },
+}
+# The command palette's, by action.
+COMMANDS = {
+    "pause": ("Pause", "Hold between tokens, and save."),
+    "resume": ("Resume", "Carry on training."),
+    "step": ("Step", "Train one step, then pause."),
+    "rewards": ("Edit rewards", "Change reward code and weights."),
+    "settings": ("Edit settings", "Change the learning rate, temperature and more."),
+    "tool('diagnose')": ("Diagnoses", "What looks wrong, with the evidence and a next step."),
+    "tool('search')": ("Search", "Search and filter every rollout."),
+    "tool('fork')": ("Fork", "Fork from a checkpoint, with other rewards or settings."),
+    "tool('versions')": ("Reward versions", "See and restore earlier rewards."),
+    "tool('try_model')": ("Try the model", "Give the model a prompt, and see it answer as it is and as it began."),
+    "redraw": ("Redraw the curves", "Under the latest rewards, or as they were scored."),
+    "checkpoint": ("Save a checkpoint", "Of the last whole step."),
+    "library": ("Presets and sessions", "Show or hide the list."),
+    "compare": ("Compare", "Set a sweep's runs, or the marked sessions, side by side."),
+    "next_curves": ("Next curves", "Page through the curves."),
+    "zoom": ("Zoom", "Let the pane in focus fill the screen, or put it back."),
+    "help": ("Help", "The keys, and how to read the panes."),
+    "next_language": ("中文 / English", "Change the language."),
+    "change_theme": ("Theme", "Change the colours."),
+    "detach": ("Detach", "Leave the run going in the background."),
+    "quit": ("Quit", "Save and leave."),
+}
+
+
+class HelpScreen(ModalScreen[None]):
+    BINDINGS = [Binding("escape,question_mark,q", "dismiss", "close")]
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll(classes="dialog") as page:
+            page.border_title, page.border_subtitle = say("Help"), say("↑↓ scroll")
+            yield _Entries()
+        yield KeyHints()
+
+
+class _Entries(Widget):
+    """Wrapped here, once for a width. A table is laid out anew several times, which makes `?` feel slow."""
+
+    DEFAULT_CSS = "_Entries { height: auto; }"
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(_lines(width, language()))
+
+    def render_line(self, y: int) -> Strip:
+        lines = _lines(self.size.width, language())
+        return Strip(Segment.apply_style(lines[y] if y < len(lines) else [], self.rich_style))
+
+
+@lru_cache(maxsize=8)
+def _lines(width: int, _language: str) -> list[list[Segment]]:
+    console, rows = Console(), []
+    for heading, entries in _SECTIONS.items():
+        rows.append((say(heading), Style(bold=True, underline=True), ""))
+        for keys, meaning in entries.items():
+            rows.append((say(keys) if heading == "Reading it" else keys, Style(color="cyan"), say(meaning)))
+    indent, lines = max(cell_len(name) for name, _, _ in rows) + 1, []
+    for name, style, meaning in rows:
+        start = [Segment(name, style), Segment(" " * (indent - cell_len(name)))]
+        for part in Text(meaning).wrap(console, max(width - indent, 2)):
+            lines.append([*start, Segment(part.plain.rstrip())])
+            start = [Segment(" " * indent)]
+    return lines

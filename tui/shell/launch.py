@@ -1,0 +1,112 @@
+"""Runs the app, and sees that the run is saved, or goes on, however the app ends."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+from engine.core.errors import TillerError
+from sessions.link.attaching import Attachment
+from sessions.link.messages import Left, Stop
+from sessions.running.background import relaunch
+from sessions.running.runner import Runner
+from sessions.running.signals import on_termination
+from sessions.store.session import CUT_OFF, RunState
+from sessions.store.sweep import Run, Sweep
+from tui.app import TillerApp
+from tui.followed_run import FollowedRun
+from tui.shell.collecting import put_off_full_collections
+
+# Textual never finishes closing a terminal that has gone away, or that takes no more output.
+_SECONDS_TO_CLOSE_THE_SCREEN = 2.0
+
+
+def launch(session: Run | None, train: bool, is_new: bool, language: str | None = None) -> str:
+    """What to tell the user once the screen is gone."""
+    put_off_full_collections()
+    app = TillerApp(session, train, is_new, language)
+    _Lifeline(app).run()
+    if app.return_code:
+        raise TillerError("The app failed. The run was saved, and `tiller resume` continues it.")
+    run = app.followed
+    if run is None or app.opened is None or not run.has_run:
+        return ""
+    if run.load_error:
+        raise run.load_error
+    if app.is_detaching and not run.session.is_locked():
+        relaunch(app.opened)
+    return _farewell(run, app.opened)
+
+
+def _farewell(run: FollowedRun, opened: Run) -> str:
+    session, status = run.session, run.session.status()
+    if session.is_locked():
+        return f"{opened.name} goes on in the background. Come back to it with: tiller resume {opened.name}"
+    if isinstance(opened, Sweep):
+        if opened.unfinished:
+            return f"{opened.name} is saved. Go on with: tiller resume {opened.name}"
+        return f"{opened.name} is finished. See it with: tiller compare {opened.name}"
+    name, step = session.name, max(session.checkpoints.steps(), default=0)
+    if status.state is RunState.FINISHED:
+        return f"{name} is finished at step {step}. Take it away with: tiller export {name} --to DIR"
+    why = f"{status.reason}\n" if step < session.steps_done else ""
+    return f"{why}{name} is saved at step {step}. Go on with: tiller resume {name}"
+
+
+class _Lifeline:
+    """What follows a signal or a hang-up. None of it waits on the app's own loop, which may be stuck on output."""
+
+    def __init__(self, app: TillerApp) -> None:
+        self._app, self._has_ended = app, threading.Event()
+        self._alone: Runner | None = None
+
+    def run(self) -> None:
+        try:
+            with on_termination(self._save_and_exit, self._go_on_alone):
+                self._app.run()
+                while self._has_lost_its_terminal():  # The app may be the first to notice, and fail.
+                    self._has_ended.wait(1)
+        finally:
+            if self._app.followed:
+                self._app.followed.close()
+            self._has_ended.set()
+
+    def _has_lost_its_terminal(self) -> bool:
+        return not (os.isatty(0) and os.isatty(1))
+
+    def _save_and_exit(self, signal_name: str) -> None:
+        if self._alone:
+            self._alone.send(Stop(f"stopped by {signal_name}"))
+            return
+        if (run := self._app.followed) and run.is_attached:
+            run.close()  # The signal is for this process, and the run is in another.
+        self._app.leave(f"stopped by {signal_name}")
+        _in_background(self._exit_if_the_screen_hangs)
+
+    def _exit_if_the_screen_hangs(self) -> None:
+        if self._app.followed:
+            self._app.followed.close()
+        if not self._has_ended.wait(_SECONDS_TO_CLOSE_THE_SCREEN):
+            os._exit(1)
+
+    def _go_on_alone(self) -> None:
+        """The process ends here, once the run needs it no longer."""
+        app, run = self._app, self._app.followed
+        driver = run.hand_over() if run else None
+        app.leave(CUT_OFF)
+        if isinstance(driver, Attachment):
+            driver.send(Left(was_cut_off=True))
+        elif driver:
+            self._alone = driver
+            driver.go_on_alone()
+            driver.wait()
+        with contextlib.suppress(TillerError, OSError):  # There is nobody to tell.
+            if run and run.has_run and app.opened and not isinstance(driver, Attachment):
+                is_between_runs = isinstance(app.opened, Sweep) and run.session.status().state is RunState.FINISHED
+                if app.is_detaching or is_between_runs:
+                    relaunch(app.opened)
+        os._exit(0)
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, daemon=True).start()
