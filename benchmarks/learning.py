@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from sessions.store.session import Session
 
 _OWN_FIGURES = ("cer", "wer", "exact_match", "loss", "perplexity", "accuracy", "margin", "divergence")
@@ -38,7 +38,7 @@ def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
     }
 
 
-def _held_out(figures: Figures) -> dict[str, float]:
+def _held_out(figures: Metrics) -> dict[str, float]:
     own = {f"held-out {name}": figures[name] for name in _OWN_FIGURES if figures.get(name) is not None}
     if "reward" not in figures:
         return own

@@ -12,12 +12,12 @@ from typing import Any
 
 from benchmarks.true_widths import CHECKPOINTS, Checkpoint, shallow_sam, write_checkpoint
 from engine.core.control import Control
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.doctor.real_step import LEAST_RATIO, MOST_RATIO, try_real_step
 from engine.settings.loading import validate
 
 
-def measure(checkpoint: Checkpoint, model: Path, trains_tower: bool, tokens: int) -> Figures:
+def measure(checkpoint: Checkpoint, model: Path, trains_tower: bool, tokens: int) -> Metrics:
     data: dict[str, Any] = {"source": "formulas", "split": "train[:1]", "eval_split": "test[:1]", "max_pixels": 320**2}
     if not checkpoint.processor:
         (rows := model.with_name("rows.jsonl")).write_text(json.dumps({"prompt": "x" * 56}))

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.true_widths import CHECKPOINTS, shallow_sam, write_checkpoint
 from engine.core.control import Control
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.models.patching import replaced
 from engine.settings.loading import load_settings
 from presets import find_toml
@@ -32,7 +32,7 @@ PRESETS = {"Qwen2.5-1.5B": "gsm8k"} | dict.fromkeys(
 _NOISE = "import zlib\n\n\ndef noise(response, ground_truth):\n    return zlib.crc32(response.encode()) / 2**32\n"
 
 
-def rehearse(name: str, folder: Path) -> Figures:
+def rehearse(name: str, folder: Path) -> Metrics:
     """Trains a step, pauses, edits a reward, stops, resumes to the end, and exports both ways."""
     checkpoint, started = CHECKPOINTS[name], time.perf_counter()
     (folder / "noise.py").write_text(_NOISE)

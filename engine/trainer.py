@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from engine.core.control import Control
-from engine.core.records import Figures, Question, Rollout, StepResult
+from engine.core.records import Metrics, Question, Rollout, StepResult
 from engine.core.state import State
 from engine.data.fingerprints import Fingerprints
 from engine.settings import Settings
@@ -18,7 +18,7 @@ class Trainer(Protocol):
     def step(self, control: Control) -> StepResult:
         """Train one step. If this raises, `restore` the earlier state before going on."""
 
-    def evaluate(self, control: Control) -> Figures | None:
+    def evaluate(self, control: Control) -> Metrics | None:
         """Held-out figures, or None when nothing is held out. The state does not change."""
 
     def state(self) -> State: ...
@@ -28,11 +28,11 @@ class Trainer(Protocol):
     def configure(self, settings: Settings) -> None:
         """Use these settings from the next step on. They differ in live settings only."""
 
-    def export(self, folder: Path) -> Figures:
+    def export(self, folder: Path) -> Metrics:
         """Write what has been learned to `folder`, check it by loading it back, and describe it."""
 
     @staticmethod
-    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
         """As `export`, from a stored state. It needs no data."""
 
     def close(self) -> None: ...
@@ -62,13 +62,13 @@ def build_trainer(settings: Settings, control: Control) -> Trainer:
     return _class_for(settings)(settings, control)
 
 
-def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
     return _class_for(settings).export_state(settings, state, folder, control)
 
 
 def fuse_state(
     settings: Settings, state: State, folder: Path, control: Control, precision: str | None = None
-) -> Figures:
+) -> Metrics:
     """As `export_state`, but always a whole model."""
     from engine.training.step import stored_export
 

@@ -11,7 +11,7 @@ from statistics import fmean, median
 
 from engine.core.errors import TillerError
 from engine.core.events import Event, GroupsUpdated, Progress
-from engine.core.records import Figures, Group, Question
+from engine.core.records import Group, Metrics, Question
 from engine.settings import Settings
 from sessions.analysis.diagnoses import Finding, Watch
 from sessions.analysis.watching import in_order
@@ -186,8 +186,8 @@ class FollowedRun:
         self._metrics, self._evaluations = _Tail(self.session.metrics), _Tail(self.session.evaluations)
         self.history, self._watch = History(), Watch()
         self.findings: list[Finding] = []
-        self.last_metrics: Figures | None = None
-        self.last_evaluation: Figures | None = None
+        self.last_metrics: Metrics | None = None
+        self.last_evaluation: Metrics | None = None
         self._recent_seconds: deque[float] = deque(maxlen=9)
         self._recent_phases: deque[dict[str, float]] = deque(maxlen=9)
 

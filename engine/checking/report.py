@@ -10,7 +10,7 @@ from engine.checking.outline import Outline, outline_of
 from engine.checking.rows import Measured, measure_rows, spans
 from engine.core.control import Control
 from engine.core.errors import explain, rewards_as_input
-from engine.core.records import Figures, Group, Rollout
+from engine.core.records import Group, Metrics, Rollout
 from engine.data.examples import Dataset, load_dataset
 from engine.data.feed import Feed
 from engine.host.device import memory_limit_bytes
@@ -27,7 +27,7 @@ _ROWS_REWARDED = 16
 TRIED = ("the answer", "another row's", "nothing")
 
 
-def check(settings: Settings, control: Control) -> Figures:
+def check(settings: Settings, control: Control) -> Metrics:
     if arms := arms_of(settings):
         return check(arms[0].settings, control) | {"sweep": [arm.name for arm in arms]}
     about = {"method": settings.method.name, "subject": settings.subject}
@@ -55,20 +55,20 @@ def check(settings: Settings, control: Control) -> Figures:
     }
 
 
-def _example(outline: Outline, row: Measured) -> Figures:
+def _example(outline: Outline, row: Measured) -> Metrics:
     """A list of (text, weight) for each response. One that is yet to be sampled has no text."""
     sampled = [[(outline.chat.as_seen(row.prompt), 0.0), (None, 1.0)]]
     return {"row": row.index + 1, "spans": [spans(outline.chat, each) for each in row.responses] or sampled}
 
 
-def _thinking(settings: Settings, outline: Outline) -> Figures | None:
+def _thinking(settings: Settings, outline: Outline) -> Metrics | None:
     if (thinks := outline.chat.thinks()) is None:
         return None
     is_set = "enable_thinking" in (settings.data.template_options or {})
     return {"on": thinks, "chosen_by": "data.template_options" if is_set else settings.data.thinking}
 
 
-def _lengths(settings: Settings, rows: list[Measured]) -> Figures:
+def _lengths(settings: Settings, rows: list[Measured]) -> Metrics:
     data, limit = settings.data, getattr(settings.method, "max_completion_length", None)
     counted = {
         "prompt": ([len(row.prompt) for row in rows], "data.max_prompt_length", data.max_prompt_length),
@@ -87,7 +87,7 @@ def _lengths(settings: Settings, rows: list[Measured]) -> Figures:
     }
 
 
-def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control: Control) -> Figures:
+def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control: Control) -> Metrics:
     """Each reward's mean score for a row's own answer, for a different one, and for an empty completion."""
     check_answers(settings, dataset)
     examples = [dataset.train.examples[row.index] for row in rows[:: max(1, len(rows) // _ROWS_REWARDED)]]
@@ -101,7 +101,7 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control
     with closing(Scorer(settings)) as scorer, rewards_as_input():
         scored = scorer.score(groups, control)
 
-    def of_reward(name: str, weight: float) -> Figures:
+    def of_reward(name: str, weight: float) -> Metrics:
         scores = [[rollout.rewards[name] for rollout in group.rollouts] for group in scored]
         known = ([score for score in column if score is not None] for column in zip(*scores, strict=True))
         means = {tried: fmean(column) if column else None for tried, column in zip(TRIED, known, strict=True)}
@@ -113,7 +113,7 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control
     return {name: of_reward(name, weight) for name, weight in settings.reward_weights if name != REWARD_MODEL}
 
 
-def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[Measured], control: Control) -> Figures:
+def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[Measured], control: Control) -> Metrics:
     parts = training_bytes(outline, settings, rows)
     for key in (key.removeprefix("method.") for key in other_models(settings)):
         with naming(key):

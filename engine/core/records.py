@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]
-Prompt = str | list[Message]
-Figures = dict[str, Any]
+RawPrompt = str | list[Message]
+Metrics = dict[str, Any]
 Finish = Literal["stop", "length"]
 # A whole model that holds less of its training than this has lost it to rounding.
 LEAST_UPDATE_KEPT = 0.9
@@ -25,7 +25,7 @@ def action_names(environment: str, count: int) -> list[str]:
     return list(names) if len(names) == count else [str(action) for action in range(count)]
 
 
-def as_turns(prompt: Prompt) -> list[Message]:
+def as_turns(prompt: RawPrompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
@@ -45,7 +45,7 @@ class Rollout:
     rewards: dict[str, float | None] = field(default_factory=dict)
     reward: float | None = None
     advantage: float | None = None
-    details: Figures = field(default_factory=dict)
+    details: Metrics = field(default_factory=dict)
     token_texts: list[str] = field(default_factory=list)
     printed: dict[str, str] = field(default_factory=dict)
 
@@ -60,7 +60,7 @@ class Group:
 
     step: int
     group: int
-    prompt: Prompt
+    prompt: RawPrompt
     answer: Any
     bucket: str | None
     columns: dict[str, Any]
@@ -93,5 +93,5 @@ class Question:
 
 @dataclass
 class StepResult:
-    metrics: Figures
+    metrics: Metrics
     groups: list[Group]

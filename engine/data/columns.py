@@ -8,7 +8,7 @@ from engine.core.errors import InputError, nearest
 from engine.data.formats.text_formats import Row
 from engine.data.images import looks_like_image
 from engine.data.turns import is_turn
-from engine.methods.base import MethodSettings, Need
+from engine.methods.base import Method, RowKind
 from engine.settings import DataSettings
 
 Roles = dict[str, str | None]
@@ -33,15 +33,20 @@ _USUAL_NAMES = {
 _ANSWERS_BESIDE_AN_IMAGE = ("text", "transcription", "latex", "formula", "latex_formula", "caption")
 _LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 _NEEDED_COLUMNS = {
-    Need.PROMPTS: f"one of {', '.join(_USUAL_NAMES['prompt'])}, or an image",
-    Need.RESPONSES: "prompt with completion or answer, messages that end with a reply, or text",
-    Need.PAIRS: "chosen and rejected, or messages with rejected_response",
-    Need.LABELS: "label with completion or messages, or chosen and rejected",
+    RowKind.PROMPTS: f"one of {', '.join(_USUAL_NAMES['prompt'])}, or an image",
+    RowKind.RESPONSES: "prompt with completion or answer, messages that end with a reply, or text",
+    RowKind.PAIRS: "chosen and rejected, or messages with rejected_response",
+    RowKind.LABELS: "label with completion or messages, or chosen and rejected",
 }
-_EXAMPLE_ROLES = {Need.PROMPTS: "prompt", Need.RESPONSES: "completion", Need.PAIRS: "rejected", Need.LABELS: "label"}
+_EXAMPLE_ROLES = {
+    RowKind.PROMPTS: "prompt",
+    RowKind.RESPONSES: "completion",
+    RowKind.PAIRS: "rejected",
+    RowKind.LABELS: "label",
+}
 
 
-def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need: Need) -> Roles:
+def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need: RowKind) -> Roles:
     """`sample` holds the first rows. Their values tell a column from one that is only named like it."""
     by_plain_name = {plain(name): name for name in reversed(names)}
     mapped = data.columns.model_dump(exclude_none=True)
@@ -58,36 +63,36 @@ def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need
             found["image"] = None
 
     conversation = next((by_plain_name[name] for name in ("messages", "conversations") if name in by_plain_name), None)
-    if need is not Need.PROMPTS and "prompt" not in mapped and conversation and not found["completion"]:
+    if need is not RowKind.PROMPTS and "prompt" not in mapped and conversation and not found["completion"]:
         found["prompt"] = conversation  # Such data often repeats the first turn as `prompt`.
     if "answer" in mapped and "completion" not in mapped:
         found["completion"] = found["answer"]
     has_replies = bool(found["completion"]) or _ends_with_reply(found["prompt"], sample)
-    if found["answer"] == found["label"] and need is not Need.PROMPTS:
-        found["answer" if has_replies or need is Need.LABELS else "label"] = None
-    if need is Need.RESPONSES and any(read_label(row.get(found["label"] or "")) is None for row in sample):
+    if found["answer"] == found["label"] and need is not RowKind.PROMPTS:
+        found["answer" if has_replies or need is RowKind.LABELS else "label"] = None
+    if need is RowKind.RESPONSES and any(read_label(row.get(found["label"] or "")) is None for row in sample):
         found["label"] = None
-    if found["prompt"] or found["image"] or found["chosen"] or need is not Need.RESPONSES:
+    if found["prompt"] or found["image"] or found["chosen"] or need is not RowKind.RESPONSES:
         found["text"] = found["text"] if "text" in mapped else None
     return found
 
 
 def check_roles(
-    found: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: MethodSettings | None
+    found: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: Method | None
 ) -> None:
-    need = method.needs if method else Need.PROMPTS
+    need = method.needs if method else RowKind.PROMPTS
     has_conversations = any(isinstance(row.get(found["chosen"] or ""), list) for row in sample)
     has_prompts = any((found["prompt"], found["image"], found["text"], data.instruction, has_conversations))
     has_responses = any(found[role] for role in ("completion", "answer", "chosen", "text"))
     has_responses |= _ends_with_reply(found["prompt"], sample)
     suits = {
-        Need.PROMPTS: True,
-        Need.RESPONSES: has_responses,
-        Need.PAIRS: has_responses and found["rejected"],
-        Need.LABELS: has_responses and (found["label"] or found["rejected"]),
+        RowKind.PROMPTS: True,
+        RowKind.RESPONSES: has_responses,
+        RowKind.PAIRS: has_responses and found["rejected"],
+        RowKind.LABELS: has_responses and (found["label"] or found["rejected"]),
     }
     if not (has_prompts and suits[need]):
-        lacking = Need.PROMPTS if suits[need] else need
+        lacking = RowKind.PROMPTS if suits[need] else need
         raise InputError(
             f"{data.source}: found the columns {', '.join(names)}, but {method.name if method else 'training'} needs "
             f"{lacking.value}: {_NEEDED_COLUMNS[lacking]}. Choose another method, or name the columns under "

@@ -15,14 +15,14 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.randomness import stream
-from engine.core.records import Message, Prompt, as_turns
+from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.formats.text_formats import Row, WrittenNumber
 from engine.data.images import without_pixels
 from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import Example, recognise
 from engine.data.sources import TASKS, Rows, open_split, open_split_at_commit
-from engine.methods.base import MethodSettings, Need
+from engine.methods.base import Method, RowKind
 from engine.settings import DataSettings
 
 MOST_BUCKETS = 100
@@ -42,7 +42,7 @@ class Examples:
         limit: int | None = None,
         split: str = "train",
         control: Control | None = None,
-        method: MethodSettings | None = None,
+        method: Method | None = None,
     ) -> None:
         self._rows, self._data = rows, data
         self._label = data.source if split == "train" else f"{data.source} ({split})"
@@ -58,7 +58,7 @@ class Examples:
         self.first_without_response: int | None = None
         # Rows labelled false, under a method that would only imitate them.
         self.unwanted: set[int] = set()
-        imitates = self._shape.need in (Need.RESPONSES, Need.PROMPTS)
+        imitates = self._shape.need in (RowKind.RESPONSES, RowKind.PROMPTS)
         answer_types, of_rows, of_images = set(), hashlib.sha256(), hashlib.sha256()
         for index, row in enumerate(islice(rows, self.size)):
             with self.naming_row(index):
@@ -107,7 +107,7 @@ class Examples:
     def usable(self) -> list[int]:
         return [index for index in range(self.size) if index not in self.unwanted]
 
-    def model_input(self, example: Example) -> Prompt:
+    def model_input(self, example: Example) -> RawPrompt:
         """The example's prompt, with the system prompt that applies to it and the places of its images."""
         system = example.columns.get(self._shape.system or "") or self._data.system
         prompt = with_image_places(example.prompt, len(example.images)) if example.images else example.prompt
@@ -164,7 +164,7 @@ class Dataset:
         return train.fingerprints | {f"{part} held out": digest for part, digest in others.items()}
 
 
-def load_dataset(data: DataSettings, control: Control, method: MethodSettings | None = None) -> Dataset:
+def load_dataset(data: DataSettings, control: Control, method: Method | None = None) -> Dataset:
     rows, commit = open_split_at_commit(data, data.split, control)
     if commit:  # The held-out rows must be of the same one.
         data = data.model_copy(update={"revision": commit})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.core.randomness import stream
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.data.bandit import Bandit, check_target
 from engine.data.examples import Dataset
 from engine.settings import CurriculumSettings
@@ -46,7 +46,7 @@ class Feed:
             self._shuffled[pool] = epoch, stream(self._seed, "order", pool, epoch).permutation(rows).tolist()
         return self._shuffled[pool][1][position]
 
-    def bucket_figures(self) -> Figures:
+    def bucket_metrics(self) -> Metrics:
         if self._steered:
             chances = self.bandit.probabilities()
         else:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from engine.core.records import Message, Prompt, as_turns
+from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.turns import in_standard_form, with_calls_gathered
 
 IMAGE_TAG = "<image>"
@@ -55,7 +55,7 @@ def with_instruction(turns: list[Message], instruction: str) -> list[Message]:
     return [*earlier, last | {"content": [*last["content"], {"type": "text", "text": instruction}]}]
 
 
-def with_image_places(prompt: Prompt, count: int) -> list[Message]:
+def with_image_places(prompt: RawPrompt, count: int) -> list[Message]:
     """Messages with `<image>` tags turned into parts. Images that have no place go with the first user turn."""
     turns = as_turns(prompt)
     are_tags_places = not image_parts(turns)

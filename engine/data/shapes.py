@@ -6,13 +6,13 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from engine.core.records import Message, Prompt, as_turns
+from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.columns import check_roles, find_roles, plain, read_label
 from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource, image_source
 from engine.data.messages import as_text, image_parts, read_messages, with_image_places, with_instruction
 from engine.data.turns import is_turn, read_tools, reply_text
-from engine.methods.base import MethodSettings, Need, RewardedMethod
+from engine.methods.base import Method, RewardedMethod, RowKind
 from engine.settings import DataSettings
 
 DEFAULT_IMAGE_INSTRUCTION = "Transcribe the text in this image."
@@ -34,7 +34,7 @@ class Response:
 class Example:
     """An empty prompt means plain text, which is its one response."""
 
-    prompt: Prompt
+    prompt: RawPrompt
     answer: Any
     bucket: str | None
     columns: Row
@@ -61,8 +61,8 @@ class Shape:
     history: str | None = None
     reads_images: bool = True
     folder: Path | None = None
-    # None reads prompts alone. With `Need.PROMPTS`, responses are read where there are any.
-    need: Need | None = None
+    # None reads prompts alone. With `RowKind.PROMPTS`, responses are read where there are any.
+    need: RowKind | None = None
 
     def read(self, row: Row) -> Example:
         if self.text:
@@ -82,7 +82,7 @@ class Shape:
             with_image_places(example.prompt, len(images))
         return replace(example, bucket=self._bucket(row), tools=self._tools(row))
 
-    def _prompt_and_reply(self, row: Row, written: Any, has_images: bool) -> tuple[Prompt, Message | None]:
+    def _prompt_and_reply(self, row: Row, written: Any, has_images: bool) -> tuple[RawPrompt, Message | None]:
         if isinstance(written, list):
             turns = read_messages(written, self.reads_images)
             reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
@@ -99,16 +99,16 @@ class Shape:
         sources = [_cell(row, self.chosen), _cell(row, self.completion), reply, _cell(row, self.answer)]
         first = next((each for each in sources if each not in (None, "", [])), None)
         if first is None:
-            if self.need is Need.PROMPTS:
+            if self.need is RowKind.PROMPTS:
                 return example
             column = self.chosen or self.completion or self.answer or self.prompt
             raise ValueError(f"it has no response (column '{column}')")
         written, label = [self._turns(first, "response")], read_label(_cell(row, self.label))
-        if self.need is Need.PAIRS or (self.need is Need.LABELS and self.rejected and label is None):
+        if self.need is RowKind.PAIRS or (self.need is RowKind.LABELS and self.rejected and label is None):
             if _cell(row, self.rejected) in (None, []):
                 raise ValueError(f"its rejected response (column '{self.rejected}') is missing")
             written.append(self._turns(row[self.rejected or ""], "rejected response"))
-        elif self.label and label is None and self.need is not Need.PROMPTS:
+        elif self.label and label is None and self.need is not RowKind.PROMPTS:
             raise ValueError(f"its label (column '{self.label}') is {_cell(row, self.label)!r:.40}, not true or false")
         prompt, continuations = _after_shared_turns(example.prompt, written)
         labels = [True, False] if len(written) == 2 else [label is not False]
@@ -152,10 +152,8 @@ class Shape:
         return tuple(image_source(value, self.folder) for value in values)
 
 
-def recognise(
-    names: list[str], data: DataSettings, sample: Sequence[Row] = (), method: MethodSettings | None = None
-) -> Shape:
-    found = find_roles(names, data, sample, method.needs if method else Need.PROMPTS)
+def recognise(names: list[str], data: DataSettings, sample: Sequence[Row] = (), method: Method | None = None) -> Shape:
+    found = find_roles(names, data, sample, method.needs if method else RowKind.PROMPTS)
     check_roles(found, names, data, sample, method)
     by_plain_name, source = {plain(name): name for name in reversed(names)}, Path(data.source)
     is_alpaca = plain(found["prompt"] or "") == "instruction"
@@ -174,7 +172,7 @@ def _cell(row: Row, column: str | None) -> Any:
     return row.get(column) if column else None
 
 
-def _after_shared_turns(prompt: Prompt, responses: list[list[Message]]) -> tuple[Prompt, list[list[Message]]]:
+def _after_shared_turns(prompt: RawPrompt, responses: list[list[Message]]) -> tuple[RawPrompt, list[list[Message]]]:
     """A response may be a whole conversation. The prompt is then what all of them begin with."""
     if all(turns[0]["role"] == "assistant" for turns in responses):
         return prompt, responses

@@ -10,7 +10,7 @@ from engine.checking.report import check
 from engine.checking.rows import measure_rows
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.core.records import Figures, Rollout
+from engine.core.records import Metrics, Rollout
 from engine.data.examples import load_dataset
 from engine.host.device import peak_bytes_of
 from engine.learners.micro_batches import MicroBatch
@@ -25,7 +25,7 @@ from engine.training.step import LanguageTrainer
 LEAST_RATIO, MOST_RATIO = 0.8, 1.3
 
 
-def try_real_step(settings: Settings, control: Control, with_step: bool = True) -> Figures:
+def try_real_step(settings: Settings, control: Control, with_step: bool = True) -> Metrics:
     """The estimate is of the longest step that the settings allow, so that step's largest pass is run too."""
     settings = next((arm.settings for arm in arms_of(settings)), settings)
     if not settings.method.takes_model:

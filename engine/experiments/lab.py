@@ -13,13 +13,13 @@ import mlx.core as mx
 
 from engine.core.control import Control
 from engine.core.errors import InputError, RewardError, TillerError
-from engine.core.records import Figures, Group, Rollout, StepResult
+from engine.core.records import Group, Metrics, Rollout, StepResult
 from engine.core.state import State
 from engine.host.device import double_precision
 from engine.methods.advantages import group_advantages
 from engine.methods.catalogue import METHODS
 from engine.methods.experiments import GspoLab
-from engine.objectives.group import GroupLoss, StepSize, group_loss
+from engine.objectives.group import GroupLoss, TokenCounts, group_loss
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 
@@ -34,7 +34,7 @@ class LabTrainer:
     def __init__(self, settings: Settings, control: Control) -> None:
         self._settings, self._scorer = settings, Scorer(settings)
         self._logits: dict[str, Logits] = {name: [[0.0, 0.0], [0.0, 0.0]] for name in ("gspo", "grpo")}
-        self._rows: list[Figures] = []
+        self._rows: list[Metrics] = []
         try:
             self._scorer.load(control)
         except RewardError as error:
@@ -55,7 +55,7 @@ class LabTrainer:
             rollout.details |= {"grpo_ratios": grpo["ratios"][index], "grpo_flat": grpo["flat"][index]}
         return StepResult(row, [replace(group, columns=row)])
 
-    def evaluate(self, control: Control) -> Figures:
+    def evaluate(self, control: Control) -> Metrics:
         measured = self._measured("gspo", self._scored(control))
         return {key: measured[key] for key in ("objective", "exact_expected_reward", "flat_fraction")}
 
@@ -70,11 +70,11 @@ class LabTrainer:
         self._scorer.configure(settings)
         self._settings = settings
 
-    def export(self, folder: Path) -> Figures:
+    def export(self, folder: Path) -> Metrics:
         return self.export_state(self._settings, self.state(), folder, Control())
 
     @staticmethod
-    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
         if not (rows := state.values["rows"]):
             raise InputError("The lab has nothing to report before its first step. Export a later one.")
         document = settings.to_document()
@@ -110,7 +110,7 @@ class LabTrainer:
                 raise TillerError("The lab's logits are no longer finite. Lower train.learning_rate.")
             return [[float(logit) for logit in decision] for decision in moved]
 
-    def _measured(self, name: str, group: Group) -> Figures:
+    def _measured(self, name: str, group: Group) -> Metrics:
         """GSPO has a ratio for each response, and GRPO one for each token."""
         with double_precision():
             logits = _array(self._logits[name])
@@ -134,7 +134,7 @@ class LabTrainer:
         method = METHODS[name](name=name, epsilon=_epsilon(self._settings), beta=0.0)
         logprobs_BT, advantages_B = _logprobs(logits), _array([each.advantage or 0.0 for each in group.rollouts])
         sampled_BT, mask_BT = _array([each.logprobs for each in group.rollouts]), mx.ones_like(logprobs_BT)
-        size = StepSize(len(RESPONSES), mask_BT.size)
+        size = TokenCounts(len(RESPONSES), mask_BT.size)
         return group_loss(method, logprobs_BT, sampled_BT, None, advantages_B, mask_BT, size)
 
 

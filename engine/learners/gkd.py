@@ -10,7 +10,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Progress
 from engine.core.randomness import Key, stream
-from engine.core.records import Figures, Group, Rollout, finite
+from engine.core.records import Group, Metrics, Rollout, finite
 from engine.data.examples import Examples
 from engine.learners.responses import Batch, Objective, ResponseTrainer
 from engine.methods.alignment_methods import Gkd
@@ -112,7 +112,7 @@ class GkdTrainer(ResponseTrainer):
                 **self._differences(target.rollout, reply),
             }
 
-    def _differences(self, rollout: Rollout, reply: dict[str, np.ndarray]) -> Figures:
+    def _differences(self, rollout: Rollout, reply: dict[str, np.ndarray]) -> Metrics:
         """The tokens with the most divergence, and what each model would rather write there."""
         chat, tokens = self.policy.chat, rollout.token_ids
 
@@ -129,7 +129,7 @@ class GkdTrainer(ResponseTrainer):
         ]
         return {"pieces": chat.pieces(tokens), "differences": differences}
 
-    def _figures(self, groups: list[Group]) -> Figures:
+    def _figures(self, groups: list[Group]) -> Metrics:
         details = [group.rollouts[0].details for group in groups]
         own = sum(each["source"] == "student" for each in details) / len(details)
         if any(each["divergence"] is None for each in details):

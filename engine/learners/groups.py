@@ -6,10 +6,10 @@ import mlx.core as mx
 
 from engine.core.control import Control
 from engine.core.events import Progress
-from engine.core.records import Figures, Group, Rollout, finite
+from engine.core.records import Group, Metrics, Rollout, finite
 from engine.learners.micro_batches import MicroBatch, by_divided_prompt, plan_passes
 from engine.models.policy import Policy, Weights
-from engine.objectives.group import StepSize, group_loss, kl_estimate
+from engine.objectives.group import TokenCounts, group_loss, kl_estimate
 from engine.settings import GroupMethod, Settings
 from engine.training.collect import sampled_weights
 from engine.training.gradients import Measured, accumulate, descend
@@ -39,11 +39,11 @@ def learn(
     prompts: list[list[int]],
     groups: list[Group],
     control: Control,
-) -> Figures:
+) -> Metrics:
     method, step = settings.method, groups[0].step
     assert isinstance(method, GroupMethod)
     weights = [sampled_weights(policy.chat, each, method.loss_modifiers) for group in groups for each in group.rollouts]
-    size = StepSize(len(weights), max(1, sum(weight > 0 for each in weights for weight in each)))
+    size = TokenCounts(len(weights), max(1, sum(weight > 0 for each in weights for weight in each)))
 
     def plan(teaching: bool) -> list[Pass]:
         chosen = [
@@ -59,7 +59,7 @@ def learn(
     if measured:
         _add_reference(policy, measured, method.temperature, control)
 
-    figures: Figures = {"loss": 0.0, "grad_norm": 0.0, "weight_change": 0.0, "updates": 0}
+    figures: Metrics = {"loss": 0.0, "grad_norm": 0.0, "weight_change": 0.0, "updates": 0}
     clipped_tokens = 0
     for iteration in range(method.num_iterations if any(_teaches(group, method) for group in groups) else 0):
         gradient = accumulate_gradient(policy, method, passes, size, control)
@@ -78,7 +78,7 @@ def learn(
 
 
 def accumulate_gradient(
-    policy: Policy, method: GroupMethod, passes: list[Pass], size: StepSize, control: Control
+    policy: Policy, method: GroupMethod, passes: list[Pass], size: TokenCounts, control: Control
 ) -> Gradient:
     def measure(each: Pass) -> Measured:
         batch = each.batch

@@ -4,11 +4,11 @@ import mlx.core as mx
 
 from engine.core.control import Control
 from engine.core.randomness import Key
-from engine.core.records import Figures, Group
+from engine.core.records import Group, Metrics
 from engine.data.examples import Examples
 from engine.learners.responses import Batch, Objective, ResponseTrainer, likelihood, without_gradient
 from engine.methods.alignment_methods import Kto
-from engine.methods.metrics import label_figures
+from engine.methods.metrics import label_metrics
 from engine.objectives.kto import kto_loss, reference_point
 from engine.policies.reference import Reference
 from engine.tokens.tasks import Row, Target
@@ -59,5 +59,5 @@ class KtoTrainer(ResponseTrainer):
         deltas = [float(delta) for key in ours for delta in ours[key].sum_B - theirs[key].sum_B]
         return reference_point([delta for of_rank in control.ranks.exchange(deltas) for delta in of_rank])
 
-    def _figures(self, groups: list[Group]) -> Figures:
-        return label_figures(groups)
+    def _figures(self, groups: list[Group]) -> Metrics:
+        return label_metrics(groups)

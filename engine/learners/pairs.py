@@ -4,12 +4,12 @@ import mlx.core as mx
 
 from engine.core.control import Control
 from engine.core.randomness import Key
-from engine.core.records import Figures, Group, Rollout
+from engine.core.records import Group, Metrics, Rollout
 from engine.data.examples import Examples
 from engine.learners.responses import Batch, Objective, ResponseTrainer, likelihood, without_gradient
 from engine.methods.alignment_methods import Dpo, PairMethod
-from engine.methods.metrics import preference_figures
-from engine.objectives.pairs import PairStep, pair_loss, ranking_loss
+from engine.methods.metrics import preference_metrics
+from engine.objectives.pairs import PairCounts, pair_loss, ranking_loss
 from engine.policies.reference import Reference
 from engine.policies.reward_model import scored_tokens
 from engine.tokens.sequences import shared_length
@@ -29,7 +29,7 @@ class PairTrainer(ResponseTrainer):
     def _objective(self, rows: list[Row], batches: list[Batch], control: Control) -> Objective:
         method = self._settings.method
         assert isinstance(method, PairMethod)
-        step = PairStep(len(rows), sum(row.targets[0].trained_tokens for row in rows))
+        step = PairCounts(len(rows), sum(row.targets[0].trained_tokens for row in rows))
         references = without_gradient(self._reference.logprobs, batches, control) if isinstance(method, Dpo) else {}
 
         def measure(batch: Batch) -> Measured:
@@ -42,8 +42,8 @@ class PairTrainer(ResponseTrainer):
 
         return measure
 
-    def _figures(self, groups: list[Group]) -> Figures:
-        return preference_figures(groups)
+    def _figures(self, groups: list[Group]) -> Metrics:
+        return preference_metrics(groups)
 
 
 class RewardTrainer(ResponseTrainer):
@@ -74,8 +74,8 @@ class RewardTrainer(ResponseTrainer):
 
         return measure
 
-    def _figures(self, groups: list[Group]) -> Figures:
-        return preference_figures(groups)
+    def _figures(self, groups: list[Group]) -> Metrics:
+        return preference_metrics(groups)
 
 
 def _with_roles(row: Row | None) -> Row | None:

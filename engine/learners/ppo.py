@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.core.control import Control
 from engine.core.events import GroupsUpdated, Progress
-from engine.core.records import Figures, Group, Rollout, finite
+from engine.core.records import Group, Metrics, Rollout, finite
 from engine.learners.micro_batches import MicroBatch, plan_passes
 from engine.methods.alignment_methods import Ppo
 from engine.objectives.ppo import Floats, generalised_advantages, ppo_loss, token_rewards, whitened
@@ -42,7 +42,7 @@ class PpoTrainer(RewardedTrainer):
         super()._load_other_models(control)
         self._reference = Reference(self.policy, False, control)
 
-    def _learn(self, tasks: list[Task], groups: list[Group], control: Control) -> tuple[Figures, list[Group]]:
+    def _learn(self, tasks: list[Task], groups: list[Group], control: Control) -> tuple[Metrics, list[Group]]:
         by_group = [[self._trajectory(rollout) for rollout in group.rollouts] for group in groups]
         trajectories = [each for group in by_group for each in group]
         prompts = (task.prompt.token_ids for task in tasks)
@@ -89,7 +89,7 @@ class PpoTrainer(RewardedTrainer):
             each.advantages = generalised_advantages(rewards_T, each.values, method.gamma, method.lam)
             each.returns = each.advantages + each.values
 
-    def _run_epochs(self, batches: list[MicroBatch[Trajectory]], tokens: int, control: Control) -> Figures:
+    def _run_epochs(self, batches: list[MicroBatch[Trajectory]], tokens: int, control: Control) -> Metrics:
         method = self._method
 
         def measure(batch: MicroBatch[Trajectory]) -> Measured:
@@ -109,7 +109,7 @@ class PpoTrainer(RewardedTrainer):
             parts = {"policy_loss": result.policy_loss, "value_loss": result.value_loss}
             return result.loss, parts | {"clipped": result.clipped_BT.sum()}
 
-        figures: Figures = {"updates": 0, "clipped_fraction": 0.0}
+        figures: Metrics = {"updates": 0, "clipped_fraction": 0.0}
         for epoch in range(method.num_ppo_epochs):
             total = accumulate(self.policy, batches, measure, control, batches)
             names = ("policy_loss", "value_loss", "clipped")

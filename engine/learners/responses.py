@@ -12,13 +12,13 @@ import numpy as np
 from engine.core.control import Control
 from engine.core.events import GroupsUpdated, Progress
 from engine.core.randomness import Key
-from engine.core.records import Figures, Group, StepResult, finite
+from engine.core.records import Group, Metrics, StepResult, finite
 from engine.data.examples import Examples
 from engine.learners.micro_batches import MicroBatch, plan_passes
 from engine.methods.base import WeightedMethod
 from engine.objectives.likelihood import Likelihood
 from engine.tokens.tasks import Row, Target, prepare_row
-from engine.training.collect import show_images, spell_out
+from engine.training.collect import add_token_texts, show_images
 from engine.training.gradients import Arrays, Measured, accumulate, descend
 from engine.training.step import LanguageTrainer
 
@@ -36,7 +36,7 @@ class ResponseTrainer(LanguageTrainer):
         """The loss of each batch of these rows. Whatever needs no gradient is worked out first."""
 
     @abstractmethod
-    def _figures(self, groups: list[Group]) -> Figures:
+    def _figures(self, groups: list[Group]) -> Metrics:
         """Of groups whose rollouts have been recorded."""
 
     def step(self, control: Control) -> StepResult:
@@ -44,7 +44,7 @@ class ResponseTrainer(LanguageTrainer):
         rows, skipped = self._draw_rows(control)
         groups = [row.as_group(step, number, show_images(row.images, control)) for number, row in enumerate(rows)]
         for row, group in zip(rows, groups, strict=True):
-            spell_out(self.policy.chat, group, row.conversations[0].context if row.conversations else row.prompt)
+            add_token_texts(self.policy.chat, group, row.conversations[0].context if row.conversations else row.prompt)
         control.emit(GroupsUpdated(copy.deepcopy(groups)))  # Their figures are yet to be written in.
         batches = self._plan(control.ranks.own(rows))
         total = accumulate(self.policy, batches, self._objective(rows, batches, control), control, batches)
@@ -56,7 +56,7 @@ class ResponseTrainer(LanguageTrainer):
         metrics = made | {"updates": int(made["grad_norm"] is not None), **self._figures(groups), "length": length}
         return self._finish_step(metrics, groups, skipped)
 
-    def evaluate(self, control: Control) -> Figures | None:
+    def evaluate(self, control: Control) -> Metrics | None:
         held_out, seed = self._dataset.held_out, self._settings.seed
         prepared = (self._prepare(held_out.examples, index, (seed, "evaluation", index)) for index in held_out.indices)
         waiting, summed_loss = filter(None, prepared), 0.0

@@ -3,7 +3,7 @@
 import math
 
 from engine.core.control import Control
-from engine.core.records import Figures, Group
+from engine.core.records import Group, Metrics
 from engine.learners.responses import Batch, Objective, ResponseTrainer, likelihood
 from engine.objectives.likelihood import nll
 from engine.tokens.tasks import Row
@@ -25,7 +25,7 @@ class SftTrainer(ResponseTrainer):
 
         return measure
 
-    def _figures(self, groups: list[Group]) -> Figures:
+    def _figures(self, groups: list[Group]) -> Metrics:
         details = [group.rollouts[0].details for group in groups]
         if any(each["nll"] is None for each in details):
             return {"perplexity": None}

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from engine.core.declaration import setting
 from engine.methods.base import (
     LossScale,
-    MethodSettings,
-    Need,
+    Method,
     RewardedMethod,
+    RowKind,
     WeightedMethod,
     completion_limit,
     generations,
@@ -31,14 +31,14 @@ def _ref_model_type() -> Any:
 
 
 class Sft(WeightedMethod):
-    needs = Need.RESPONSES
+    needs = RowKind.RESPONSES
 
     name: Literal["sft"]
     loss_scale: LossScale = loss_scale("default")
 
 
 class PairMethod(WeightedMethod):
-    needs = Need.PAIRS
+    needs = RowKind.PAIRS
 
     beta: float = _beta(0.1)
 
@@ -71,7 +71,7 @@ class Orpo(PairMethod):
 
 
 class Kto(WeightedMethod):
-    needs = Need.LABELS
+    needs = RowKind.LABELS
 
     name: Literal["kto"]
     beta: float = _beta(0.1)
@@ -86,7 +86,7 @@ class Kto(WeightedMethod):
 
 
 class Gkd(WeightedMethod):
-    needs = Need.PROMPTS
+    needs = RowKind.PROMPTS
     takes_images = False
 
     name: Literal["gkd"]
@@ -123,8 +123,8 @@ class Ppo(RewardedMethod):
     lam: float = setting(0.95, "GAE lambda", "GAE 系数", "0 trusts the value head, and 1 the rewards.", ge=0, le=1)
 
 
-class Reward(MethodSettings):
-    needs = Need.PAIRS
+class Reward(Method):
+    needs = RowKind.PAIRS
     takes_images = False
     writes = False
     head = "score_head"

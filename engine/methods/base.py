@@ -13,7 +13,7 @@ LOSS_MODIFIERS = ("ignore_empty_think", "hermes", "react")
 REWARD_MODEL = "reward_model"
 
 
-class Need(StrEnum):
+class RowKind(StrEnum):
     """What a method must find in each row of its data."""
 
     PROMPTS = "a prompt"
@@ -64,7 +64,7 @@ def ref_model() -> Any:
     return setting(None, "Reference model", "参考模型", "A hub id or folder. Unset, the starting policy.", min_length=1)
 
 
-class MethodSettings(Table):
+class Method(Table):
     # Without one there is no `[model]`, `[lora]`, `[data]` or `[curriculum]`.
     takes_model: ClassVar[bool] = True
     takes_rewards: ClassVar[bool] = False
@@ -74,10 +74,10 @@ class MethodSettings(Table):
     train_keys: ClassVar[tuple[str, ...] | None] = None
     train_defaults: ClassVar[dict[str, Any]] = {}
     # The held-out figure by which a checkpoint is the best, and whether more of it is better (1) or worse (-1).
-    merit: ClassVar[tuple[str, int]] = ("loss", -1)
+    best_metric: ClassVar[tuple[str, int]] = ("loss", -1)
     # The name of its export, where that is a single file.
     export_file: ClassVar[str | None] = None
-    needs: ClassVar[Need]
+    needs: ClassVar[RowKind]
     takes_images: ClassVar[bool] = True
     # A scalar head that trains with the model, by the name that it has in checkpoints and exports.
     head: ClassVar[str | None] = None
@@ -90,11 +90,11 @@ class MethodSettings(Table):
         return ""
 
     @classmethod
-    def shares_checkpoints_with(cls, other: type["MethodSettings"]) -> bool:
+    def shares_checkpoints_with(cls, other: type["Method"]) -> bool:
         return cls is other or (cls.takes_model and other.takes_model)
 
 
-class WeightedMethod(MethodSettings):
+class WeightedMethod(Method):
     loss_scale: LossScale = loss_scale("last_round")
 
     @property
@@ -111,9 +111,9 @@ class WeightedMethod(MethodSettings):
 class RewardedMethod(WeightedMethod):
     """It samples completions, and learns from their rewards."""
 
-    needs = Need.PROMPTS
+    needs = RowKind.PROMPTS
     takes_rewards = True
-    merit = ("reward", 1)
+    best_metric = ("reward", 1)
 
     temperature: float
     num_generations: int

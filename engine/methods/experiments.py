@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from engine.core.declaration import Change, setting
-from engine.methods.base import MethodSettings
+from engine.methods.base import Method
 
 RANDOM_RULE = "random"
 USUAL_EPISODE_LIMIT = 500
@@ -14,7 +14,7 @@ _SHARED_TRAIN_KEYS = (
 )
 
 
-class Experiment(MethodSettings):
+class Experiment(Method):
     """Its `[[rewards]]` are optional, and take the place of a reward that it has of its own."""
 
     takes_model = False
@@ -35,7 +35,7 @@ class Disco(Experiment):
         "eval_every": 100,
         "checkpoint_every": 100,
     }
-    merit = ("episode_return", 1)
+    best_metric = ("episode_return", 1)
     export_file = "agent.npz"
 
     name: Literal["disco"]
@@ -103,7 +103,7 @@ class GspoLab(Experiment):
         "eval_every": 0,
         "checkpoint_every": 1,
     }
-    merit = ("exact_expected_reward", 1)
+    best_metric = ("exact_expected_reward", 1)
     export_file = "report.json"
 
     name: Literal["gspo_lab"]

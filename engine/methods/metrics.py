@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from engine.core.records import Figures, Group, Rollout, finite
+from engine.core.records import Group, Metrics, Rollout, finite
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
 from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
 
@@ -13,7 +13,7 @@ from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
 _TIED_MARGIN = 1e-5
 
 
-def rollout_figures(groups: list[Group]) -> Figures:
+def rollout_metrics(groups: list[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     return {
         "reward": _mean(rollout.reward for rollout in rollouts),
@@ -24,7 +24,7 @@ def rollout_figures(groups: list[Group]) -> Figures:
     }
 
 
-def spread_figures(groups: list[Group]) -> Figures:
+def spread_metrics(groups: list[Group]) -> Metrics:
     """Whether each reward varies, and how closely reward follows length among completions that compete."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     known = {
@@ -41,7 +41,7 @@ def spread_figures(groups: list[Group]) -> Figures:
     }
 
 
-def transcription_figures(groups: list[Group], rewards: list[RewardSettings], has_images: bool) -> Figures:
+def transcription_metrics(groups: list[Group], rewards: list[RewardSettings], has_images: bool) -> Metrics:
     """`cer`, `wer` and `exact_match`, for a run that reads images or is rewarded for its characters."""
     if not has_images and not any(reward.callee in TRANSCRIPTION_REWARDS for reward in rewards):
         return {}
@@ -57,7 +57,7 @@ def transcription_figures(groups: list[Group], rewards: list[RewardSettings], ha
     return compute_ocr_metrics(completions, answers, any(reward.case_sensitive for reward in rewards))
 
 
-def preference_figures(groups: list[Group]) -> Figures:
+def preference_metrics(groups: list[Group]) -> Metrics:
     """Of pairs. `accuracy` is the share whose chosen response has the higher reward."""
     margins = [group.rollouts[0].details["margin"] for group in groups]
     return {
@@ -68,7 +68,7 @@ def preference_figures(groups: list[Group]) -> Figures:
     }
 
 
-def label_figures(groups: list[Group]) -> Figures:
+def label_metrics(groups: list[Group]) -> Metrics:
     """`accuracy` is the share of responses whose implicit reward has its label's sign."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     desirable, undesirable = (
@@ -93,7 +93,7 @@ def tied_fraction(groups: list[Group]) -> float:
     return fmean(not any(rollout.advantage for rollout in group.rollouts) for group in groups)
 
 
-def pass_at_1(groups: list[Group], bucket_order: list[str], success: Callable[[Rollout], float | None]) -> Figures:
+def pass_at_1(groups: list[Group], bucket_order: list[str], success: Callable[[Rollout], float | None]) -> Metrics:
     """The share of samples that fully succeed, by bucket. Data with no buckets has one, `all`."""
     passed: dict[str, list[bool]] = {name: [] for name in bucket_order or ["all"]}
     for group in groups:

@@ -1,4 +1,4 @@
-"""Figures that need a token's whole row of logits, worked out a few tokens at a time.
+"""Metrics that need a token's whole row of logits, worked out a few tokens at a time.
 
 Axis letters: N tokens, D hidden size, V vocabulary. Neither pass ever holds N × V.
 """

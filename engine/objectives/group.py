@@ -10,7 +10,7 @@ from engine.settings import GroupMethod
 _LARGEST_LOG_RATIO = 20.0
 
 
-class StepSize(NamedTuple):
+class TokenCounts(NamedTuple):
     """Counts over the whole step, so that the losses of its parts add up to its loss."""
 
     completions: int
@@ -36,7 +36,7 @@ def group_loss(
     reference_logprobs_BT: mx.array | None,
     advantages_B: mx.array,
     mask_BT: mx.array,
-    step_size: StepSize,
+    step_size: TokenCounts,
 ) -> GroupLoss:
     """`−min(ρA, clip(ρ, 1 − ε, 1 + ε_high)·A) + β·KL` per token, averaged as the method does.
 

@@ -17,7 +17,7 @@ _NEARLY_CERTAIN = -1e-7
 
 
 @dataclass(frozen=True)
-class PairStep:
+class PairCounts:
     pairs: int
     chosen_tokens: int
 
@@ -34,7 +34,7 @@ def pair_loss(
     chosen: Likelihood,
     rejected: Likelihood,
     reference: tuple[Likelihood, Likelihood] | None,
-    step: PairStep,
+    step: PairCounts,
 ) -> PairLoss:
     """
     dpo    −log σ(β(Δ⁺ − Δ⁻)) + rpo_alpha·NLL                     Rafailov et al. 2023

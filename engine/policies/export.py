@@ -15,7 +15,7 @@ from mlx.utils import tree_unflatten
 
 from engine.core.control import Control
 from engine.core.errors import TillerError
-from engine.core.records import LEAST_UPDATE_KEPT, Figures
+from engine.core.records import LEAST_UPDATE_KEPT, Metrics
 from engine.host.device import float32_tolerance
 from engine.methods.alignment_methods import Ppo, Reward
 from engine.models.policy import Policy, Weights, is_head
@@ -37,7 +37,7 @@ class Export:
         self._policy, self._master, self._folder = policy, master, folder
         self._expected = self._logits(self._trained)
 
-    def as_trained(self) -> Figures:
+    def as_trained(self) -> Metrics:
         """An adapter for the base model. Full weights are a model folder of their own as well."""
         policy = self._policy
         if not policy.settings.lora.rank:
@@ -50,7 +50,7 @@ class Export:
         self._check_scores(self._trained, policy.settings.model.dtype)
         return self._report(is_adapter=True, is_whole_model=False, difference=difference)
 
-    def as_whole_model(self, precision: str | None) -> Figures:
+    def as_whole_model(self, precision: str | None) -> Metrics:
         """With no `precision`, the one it was trained in, or float32 if that would lose the update."""
         policy, folder = self._policy, self._folder
         self._compare("With the adapter added in, the model's", lambda: fused(self._trained()), self._expected)
@@ -135,7 +135,7 @@ class Export:
         if name := self._policy.head_name:
             self._policy.network[name].save_weights(str(self._folder / f"{name}.safetensors"))
 
-    def _report(self, is_adapter: bool, is_whole_model: bool, difference: float) -> Figures:
+    def _report(self, is_adapter: bool, is_whole_model: bool, difference: float) -> Metrics:
         policy = self._policy
         with policy.as_reference():
             change = _largest(self._logits(lambda: policy.network) - self._expected)

@@ -9,7 +9,7 @@ from typing import Any
 from engine.core.control import Control
 from engine.core.errors import InputError, explain
 from engine.core.events import Event
-from engine.core.records import Figures, Question, Rollout, StepResult
+from engine.core.records import Metrics, Question, Rollout, StepResult
 from engine.core.state import State
 from engine.ranks.network import GivenUp, Network, RankLost
 from engine.settings import Settings
@@ -44,7 +44,7 @@ class LeadingTrainer:
         with self._working("step", control) as among:
             return self._trainer.step(among)
 
-    def evaluate(self, control: Control) -> Figures | None:
+    def evaluate(self, control: Control) -> Metrics | None:
         with self._working("evaluate", control) as among:
             return self._trainer.evaluate(among)
 
@@ -62,11 +62,11 @@ class LeadingTrainer:
     def answer(self, question: Question, control: Control) -> list[Rollout]:
         return self._trainer.answer(question, control)
 
-    def export(self, folder: Path) -> Figures:
+    def export(self, folder: Path) -> Metrics:
         return self._trainer.export(folder)
 
     @staticmethod
-    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
         return export_state(settings, state, folder, control)
 
     def close(self) -> None:

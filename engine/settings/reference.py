@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from engine.core.declaration import Change
-from engine.methods.base import MethodSettings
+from engine.methods.base import Method
 from engine.methods.catalogue import ALL_METHODS, METHODS
 from engine.settings.keys import FIELDS, TABLES, change_needed, method_fields
 from engine.settings.ranges import describe_values
@@ -41,7 +41,7 @@ def reference_page() -> str:
     return "\n".join(lines)
 
 
-def _train_note(method: type[MethodSettings]) -> list[str]:
+def _train_note(method: type[Method]) -> list[str]:
     own = method.train_defaults
     keys = [f"`{key}`" + (f" (default {_spelled(own[key])})" if key in own else "") for key in method.train_keys or ()]
     return [f"Of `[train]` it reads only {', '.join(keys)}.\n"] if keys else []

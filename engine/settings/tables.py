@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from engine.core.declaration import Change, Table, setting
-from engine.methods.base import REWARD_MODEL, MethodSettings, RewardedMethod, model_type
-from engine.methods.catalogue import ALL_METHODS, Method
+from engine.methods.base import REWARD_MODEL, Method, RewardedMethod, model_type
+from engine.methods.catalogue import ALL_METHODS, AnyMethod
 from engine.methods.experiments import Disco
 from engine.settings.rewards import RewardSettings
 
@@ -277,7 +277,7 @@ class Settings(Table):
     model: ModelSettings
     lora: LoraSettings = LoraSettings()
     data: DataSettings
-    method: Method
+    method: AnyMethod
     train: TrainSettings = TrainSettings()
     curriculum: CurriculumSettings | None = None
     rewards: list[RewardSettings] = Field(default=[])
@@ -384,7 +384,7 @@ class Settings(Table):
         return document | {"train": {key: each for key, each in document["train"].items() if not read or key in read}}
 
 
-def method_of(document: Any) -> type[MethodSettings] | None:
+def method_of(document: Any) -> type[Method] | None:
     method = document.get("method") if isinstance(document, dict) else None
     return ALL_METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
 

@@ -12,7 +12,7 @@ from mlx_lm.utils import load_tokenizer
 from PIL import Image
 
 from engine.core.errors import InputError
-from engine.core.records import Message, Prompt, as_turns
+from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.turns import reply_text, with_tools_as_text
 from engine.host.internals import template_renderer
 from engine.settings import Settings
@@ -41,7 +41,7 @@ class Chat:
         self.image_tokens: set[int] = set()
         self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
 
-    def encode(self, prompt: Prompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
+    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
         if images:
             raise ValueError("it has an image, which a text model cannot be shown")
         text = self._render(as_turns(prompt), add_generation_prompt=True, tools=tools)

@@ -118,7 +118,7 @@ def sampled_weights(chat: Chat, rollout: Rollout, modifiers: list[str]) -> list[
     return reply_weights(chat, rollout.token_ids, modifiers, opened)
 
 
-def spell_out(chat: Chat, group: Group, prompt: list[int]) -> None:
+def add_token_texts(chat: Chat, group: Group, prompt: list[int]) -> None:
     """Adds to a group what it takes to inspect it with no tokenizer."""
     group.model_input = chat.as_seen(prompt)
     for rollout in group.rollouts:

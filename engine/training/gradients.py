@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 
 from engine.core.control import Control
 from engine.core.events import Notice, Progress
-from engine.core.records import Figures, finite
+from engine.core.records import Metrics, finite
 from engine.learners.micro_batches import MicroBatch, by_divided_prompt, pass_sizes
 from engine.models.array_trees import floats_in, with_floats
 from engine.models.policy import Policy, Weights
@@ -123,7 +123,7 @@ def _gradient(
 
 def descend(
     optimizer: Optimizer, loss: float, gradient: Weights, train: TrainSettings, step: int, control: Control
-) -> Figures:
+) -> Metrics:
     """`loss`, `weight_change` and `grad_norm`, which is None if the update was skipped."""
     norm = optimizer.update(gradient, train, step) if math.isfinite(loss) else None
     if norm is None:

@@ -9,15 +9,15 @@ from itertools import islice
 from engine.core.control import Control
 from engine.core.errors import InputError, rewards_as_input
 from engine.core.events import GroupsUpdated, Progress
-from engine.core.records import Figures, Group, StepResult
+from engine.core.records import Group, Metrics, StepResult
 from engine.data.examples import Dataset, Examples
 from engine.methods.base import REWARD_MODEL, RewardedMethod
-from engine.methods.metrics import pass_at_1, rollout_figures, spread_figures, transcription_figures
+from engine.methods.metrics import pass_at_1, rollout_metrics, spread_metrics, transcription_metrics
 from engine.policies.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
 from engine.rewards.scorer import Known, Scorer
 from engine.settings import Settings
-from engine.training.collect import Task, generate, prepare_task, spell_out
+from engine.training.collect import Task, add_token_texts, generate, prepare_task
 from engine.training.step import LanguageTrainer
 
 
@@ -27,7 +27,7 @@ class RewardedTrainer(LanguageTrainer):
         super().__init__(settings, control)
 
     @abstractmethod
-    def _learn(self, tasks: list[Task], groups: list[Group], control: Control) -> tuple[Figures, list[Group]]:
+    def _learn(self, tasks: list[Task], groups: list[Group], control: Control) -> tuple[Metrics, list[Group]]:
         """Update the policy. The groups come back with whatever that found out about them."""
 
     @property
@@ -52,16 +52,16 @@ class RewardedTrainer(LanguageTrainer):
                 on_finished=early.add if early.rewards else None,
             )
             for task, group in zip(tasks, written.groups, strict=True):
-                spell_out(self.policy.chat, group, task.prompt.token_ids)
+                add_token_texts(self.policy.chat, group, task.prompt.token_ids)
             control.emit(GroupsUpdated(written.groups))
             control.emit(Progress("scoring"))
             groups = self._score(self._dataset.train.examples, tasks, written.groups, control, early.results())
         control.emit(GroupsUpdated(groups))
         metrics, groups = self._learn(tasks, groups, control)
-        metrics |= rollout_figures(groups) | spread_figures(groups) | {"entropy": written.entropy}
+        metrics |= rollout_metrics(groups) | spread_metrics(groups) | {"entropy": written.entropy}
         return self._finish_step(metrics, groups, skipped)
 
-    def evaluate(self, control: Control) -> Figures | None:
+    def evaluate(self, control: Control) -> Metrics | None:
         settings, method, train, held_out = self._settings, self._sampling, self._settings.train, self._dataset.held_out
         # The keys leave out the step, so evaluations differ by the policy and not by luck.
         prepared = (
@@ -86,8 +86,8 @@ class RewardedTrainer(LanguageTrainer):
             groups += self._score(held_out.examples, batch, written.groups, control)
         if not groups:
             return None
-        return rollout_figures(groups) | {
-            **transcription_figures(groups, settings.rewards, self._dataset.has_images),
+        return rollout_metrics(groups) | {
+            **transcription_metrics(groups, settings.rewards, self._dataset.has_images),
             "pass_at_1": pass_at_1(groups, self._dataset.bucket_order, self._scorer.success),
             "rows": len(groups),
             "skipped_rows": len(held_out.indices) - len(groups),

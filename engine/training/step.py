@@ -12,7 +12,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
 from engine.core.randomness import Key
-from engine.core.records import Figures, Group, Question, Rollout, StepResult
+from engine.core.records import Group, Metrics, Question, Rollout, StepResult
 from engine.core.state import State
 from engine.data.examples import Examples, load_dataset
 from engine.data.feed import Feed
@@ -58,7 +58,7 @@ class LanguageTrainer(ABC):
     def step(self, control: Control) -> StepResult: ...
 
     @abstractmethod
-    def evaluate(self, control: Control) -> Figures | None: ...
+    def evaluate(self, control: Control) -> Metrics | None: ...
 
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
@@ -84,11 +84,11 @@ class LanguageTrainer(ABC):
         self.policy.configure(settings)
         self._settings = settings
 
-    def export(self, folder: Path) -> Figures:
+    def export(self, folder: Path) -> Metrics:
         return Export(self.policy, self._optimizer.master, folder).as_trained()
 
     @staticmethod
-    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
         return stored_export(settings, state, folder, control).as_trained()
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
@@ -131,7 +131,7 @@ class LanguageTrainer(ABC):
             control.emit(Notice(f"Rows longer than {limits} are skipped, and counted in skipped_rows."))
         return drawn, skipped
 
-    def _finish_step(self, metrics: Figures, groups: list[Group], skipped: int) -> StepResult:
+    def _finish_step(self, metrics: Metrics, groups: list[Group], skipped: int) -> StepResult:
         for group in groups:
             if group.bucket:
                 self._feed.bandit.observe(group.bucket, self._success(group))
@@ -139,7 +139,7 @@ class LanguageTrainer(ABC):
         common = {
             "learning_rate": learning_rate(self._settings.train, self._steps_done),
             "skipped_rows": skipped,
-            "buckets": self._feed.bucket_figures(),
+            "buckets": self._feed.bucket_metrics(),
         }
         return StepResult(metrics | common, groups)
 

@@ -3,11 +3,11 @@
 from pkgutil import resolve_name
 
 from engine.methods.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
-from engine.methods.base import MethodSettings
+from engine.methods.base import Method
 from engine.methods.experiments import Disco, GspoLab
 from engine.settings import GroupMethod
 
-TRAINERS: dict[type[MethodSettings], str] = {
+TRAINERS: dict[type[Method], str] = {
     GroupMethod: "engine.training.group_trainer:GroupTrainer",
     Sft: "engine.learners.sft:SftTrainer",
     PairMethod: "engine.learners.pairs:PairTrainer",
@@ -20,6 +20,6 @@ TRAINERS: dict[type[MethodSettings], str] = {
 }
 
 
-def trainer_class(method: MethodSettings) -> type:
+def trainer_class(method: Method) -> type:
     found: type = resolve_name(next(name for kind, name in TRAINERS.items() if isinstance(method, kind)))
     return found

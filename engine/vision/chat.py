@@ -12,7 +12,7 @@ from mlx_vlm.utils import prepare_inputs, resolve_eos_token_ids, should_add_spec
 from PIL import Image
 
 from engine.core.errors import InputError
-from engine.core.records import Message, Prompt, as_turns
+from engine.core.records import Message, RawPrompt, as_turns
 from engine.settings import Settings
 from engine.tokens.chat import Chat, EncodedPrompt, Tools
 from engine.vision.processor import load_vision_processor, silenced, splitting
@@ -37,7 +37,7 @@ class VisionChat(Chat):
             raise InputError(f"model.name: {settings.model.name} cannot be shown an image: {error}.") from error
         self.image_tokens = self._image_tokens()
 
-    def encode(self, prompt: Prompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
+    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
         """Raises ValueError if the processor refuses the prompt."""
         return self._encode(prompt, images, self._splits_images, tools)
 
@@ -57,7 +57,9 @@ class VisionChat(Chat):
     def _template_source(self) -> str:
         return str(getattr(self._processor, "chat_template", None) or super()._template_source())
 
-    def _encode(self, prompt: Prompt, images: Sequence[Image.Image], split: bool, tools: Tools = ()) -> EncodedPrompt:
+    def _encode(
+        self, prompt: RawPrompt, images: Sequence[Image.Image], split: bool, tools: Tools = ()
+    ) -> EncodedPrompt:
         text = self._render(as_turns(prompt), add_generation_prompt=True, images=len(images), tools=tools)
         inputs = self._process(text, images, split)
         bos = self._tokenizer.bos_token

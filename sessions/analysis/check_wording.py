@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from sessions.analysis.wording import named_figures, number, one_line, printable
 
 _LONGEST_SPAN = 1200
@@ -35,8 +35,8 @@ class Line:
     is_warning: bool = False
 
 
-def describe_check(report: Figures, translate: Callable[[str], str] = str) -> dict[str, list[Line]]:
-    def line(key: str, values: Figures, *more: str, is_warning: bool = False) -> Line:
+def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> dict[str, list[Line]]:
+    def line(key: str, values: Metrics, *more: str, is_warning: bool = False) -> Line:
         return Line(one_line(translate(SENTENCES[key]).format(*more, **values)), is_warning)
 
     sweep = [line("sweep", {"count": len(names), "names": ", ".join(names)})] if (names := report.get("sweep")) else []

@@ -8,7 +8,7 @@ from itertools import takewhile
 from statistics import fmean, median
 from typing import Any
 
-from engine.core.records import Figures
+from engine.core.records import Metrics
 
 WINDOW = 10
 _FEWEST_STEPS = 5
@@ -78,20 +78,20 @@ class Finding:
 class Watch:
     """Give it each step's metrics and each evaluation, in order. What it holds does not grow with the steps."""
 
-    _recent: deque[Figures] = field(default_factory=lambda: deque(maxlen=2 * WINDOW))
-    _first: list[Figures] = field(default_factory=list)
+    _recent: deque[Metrics] = field(default_factory=lambda: deque(maxlen=2 * WINDOW))
+    _first: list[Metrics] = field(default_factory=list)
     # Under the latest rewards: their first steps, and each evaluation with the training reward around it.
-    _first_of_version: list[Figures] = field(default_factory=list)
-    _evaluations: list[tuple[Figures, float | None]] = field(default_factory=list)
+    _first_of_version: list[Metrics] = field(default_factory=list)
+    _evaluations: list[tuple[Metrics, float | None]] = field(default_factory=list)
 
-    def add_step(self, metrics: Figures) -> None:
+    def add_step(self, metrics: Metrics) -> None:
         if self._recent and self._recent[-1].get("reward_version") != metrics.get("reward_version"):
             self._first_of_version, self._evaluations = [], []
         self._recent.append(metrics)
         for firsts in (self._first, self._first_of_version):
             firsts += [metrics] * (len(firsts) < _FEWEST_STEPS)
 
-    def add_evaluation(self, figures: Figures) -> None:
+    def add_evaluation(self, figures: Metrics) -> None:
         if self._evaluations and self._evaluations[-1][0].get("reward_version") != figures.get("reward_version"):
             self._evaluations = []
         self._evaluations.append((figures, _mean(self._window[-_FEWEST_STEPS:], "reward")))
@@ -102,27 +102,27 @@ class Watch:
         return [Finding(name, values) for name, values in found if values]
 
     @property
-    def _window(self) -> list[Figures]:
+    def _window(self) -> list[Metrics]:
         """Steps under other rewards say nothing of these."""
         version = self._recent[-1].get("reward_version") if self._recent else None
         return [*takewhile(lambda row: row.get("reward_version") == version, reversed(self._recent))][:WINDOW][::-1]
 
-    def _ties(self) -> Figures | None:
+    def _ties(self) -> Metrics | None:
         share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}
         return facts | {"share": share, "steps": len(self._window)} if share > _MOST_TIED else None
 
-    def _cut(self) -> Figures | None:
+    def _cut(self) -> Metrics | None:
         share = _mean(self._window, "cut_fraction") or 0
         return {"share": share, "steps": len(self._window)} if share > _MOST_CUT else None
 
-    def _entropy(self) -> Figures | None:
+    def _entropy(self) -> Metrics | None:
         if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.
             return None
         then, now = _mean(self._first[:2], "entropy"), _mean(self._window[-_FEWEST_STEPS:], "entropy")
         has_collapsed = then is not None and now is not None and now < min(_COLLAPSED_NATS, _COLLAPSED_SHARE * then)
         return {"then": then, "now": now} if has_collapsed else None
 
-    def _kl(self) -> Figures | None:
+    def _kl(self) -> Metrics | None:
         """It must last two steps, since one rare token can throw a single step's estimate far off."""
         rows = [row for row in self._recent if row.get("kl") is not None]
         for index in range(max(_FEWEST_STEPS, len(rows) - _FEWEST_STEPS), len(rows) - 1):
@@ -132,14 +132,14 @@ class Watch:
                 return {"now": rows[index]["kl"], "then": median(before), "at": rows[index]["step"]}
         return None
 
-    def _constant(self) -> Figures | None:
+    def _constant(self) -> Metrics | None:
         for name in self._window[-1].get("reward_ranges", ()):
             scores = {score for row in self._window for score in row.get("reward_ranges", {}).get(name) or [None]}
             if len(scores) == 1 and len(self._window) == WINDOW:
                 return {"reward": name, "score": "None" if None in scores else f"{scores.pop():g}", "steps": WINDOW}
         return None
 
-    def _length(self) -> Figures | None:
+    def _length(self) -> Metrics | None:
         correlation = _mean(self._window, "length_correlation") or 0
         if correlation < _FOLLOWS_LENGTH:
             return None
@@ -149,7 +149,7 @@ class Watch:
         has_grown = now[0] > _LONGER * then[0] and now[1] > then[1]
         return {"correlation": correlation, "then": then[0], "now": now[0]} if has_grown else None
 
-    def _held_out(self) -> Figures | None:
+    def _held_out(self) -> Metrics | None:
         """By more than the evaluation's own noise, from its best."""
         reward_now = _mean(self._window, "reward")
         if reward_now is None or not self._evaluations:
@@ -175,7 +175,7 @@ class Watch:
                 return {"since": figures["step"], "figure": figure, "then": best, "now": now} | rewards
         return None
 
-    def _stalled(self) -> Figures | None:
+    def _stalled(self) -> Metrics | None:
         """Without a measured change, a step of Adam is about as large as its rate."""
         rows = self._window
         if "flat_fraction" in rows[-1] or any(
@@ -189,18 +189,18 @@ class Watch:
         }
 
 
-def overall_pass_at_1(figures: Figures) -> float | None:
+def overall_pass_at_1(figures: Metrics) -> float | None:
     return fmean(figures["pass_at_1"].values()) if figures.get("pass_at_1") else None
 
 
 # With whether more is better (1) or worse (-1).
-_HELD_OUT: dict[str, tuple[Callable[[Figures], float | None], int]] = {
+_HELD_OUT: dict[str, tuple[Callable[[Metrics], float | None], int]] = {
     "pass@1": (overall_pass_at_1, 1),
     "CER": (lambda figures: figures.get("cer"), -1),
     "reward": (lambda figures: figures.get("reward"), 1),
 }
 
 
-def _mean(rows: Iterable[Figures], key: str) -> float | None:
+def _mean(rows: Iterable[Metrics], key: str) -> float | None:
     known = [row[key] for row in rows if row.get(key) is not None]
     return fmean(known) if known else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from engine.core.errors import InputError
-from engine.core.records import Group, Prompt, Rollout
+from engine.core.records import Group, RawPrompt, Rollout
 from engine.data.images import looks_like_image
 from engine.methods.base import RewardedMethod
 from engine.settings.tables import dotted
@@ -102,7 +102,7 @@ def _images(session: Session, group: Group) -> list[str]:
     return list(map(str, session.image_paths(group)))
 
 
-def _without_image_sources(prompt: Prompt) -> Prompt:
+def _without_image_sources(prompt: RawPrompt) -> RawPrompt:
     def bare(content: Any) -> Any:
         return (
             [part if "text" in part else {"type": "image"} for part in content]

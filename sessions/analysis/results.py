@@ -7,14 +7,14 @@ from pathlib import Path
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.trainer import build_trainer, export_state, fuse_state
 from sessions.editing.inputs import changed_inputs
 from sessions.store.atomic import new_folder, write_file
 from sessions.store.session import Session
 
 
-def evaluate_checkpoint(session: Session, step: int | None, control: Control) -> Figures:
+def evaluate_checkpoint(session: Session, step: int | None, control: Control) -> Metrics:
     """Under the session's latest rewards and settings, so that any two steps can be compared."""
     step, revision = session.checkpoints.require(step), session.revision
     with closing(build_trainer(session.engine_settings(revision), control)) as trainer:
@@ -31,7 +31,7 @@ def evaluate_checkpoint(session: Session, step: int | None, control: Control) ->
 
 def fuse_checkpoint(
     session: Session, step: int | None, target: Path, control: Control, precision: str | None = None
-) -> Figures:
+) -> Metrics:
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
     if not settings.method.takes_model:
         raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
@@ -40,7 +40,7 @@ def fuse_checkpoint(
     return {"step": step, "folder": str(target), **figures}
 
 
-def export_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Figures:
+def export_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Metrics:
     """An export that is one file goes in the folder `target`, or is `target` if that has the file's suffix."""
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
     state, name = session.checkpoints.load(step), settings.method.export_file

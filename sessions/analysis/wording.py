@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from engine.core.records import Figures, Prompt, Rollout
+from engine.core.records import Metrics, RawPrompt, Rollout
 
 # Control codes, marks that reorder or break lines, and lone surrogates. Line feeds pass.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -46,7 +46,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def question(prompt: Prompt) -> str:
+def question(prompt: RawPrompt) -> str:
     """The turn that a completion replies to."""
     return prompt if isinstance(prompt, str) else content_text(prompt[-1]["content"])
 
@@ -60,12 +60,12 @@ def named_figures(figures: dict[str, Any]) -> str:
     return "  ".join(f"{one_line(name)} {number(value)}" for name, value in figures.items())
 
 
-def own_figures(figures: Figures) -> str:
+def own_figures(figures: Metrics) -> str:
     """Those that only some methods have."""
     return "".join(f"  {name} {number(figures[key], '.3f')}" for key, name in _OWN_FIGURES.items() if key in figures)
 
 
-def describe_evaluation(figures: Figures) -> str:
+def describe_evaluation(figures: Metrics) -> str:
     if "reward" not in figures:
         loss = f"held-out loss {number(figures['loss'], '.4f')}" if "loss" in figures else "evaluation"
         episodes = f" over {figures['episodes']} episodes" if "episodes" in figures else ""
@@ -76,7 +76,7 @@ def describe_evaluation(figures: Figures) -> str:
     )
 
 
-def remark_on_step(metrics: Figures) -> str:
+def remark_on_step(metrics: Metrics) -> str:
     """Why a step's loss reads 0 or its weights stood still, and whether that matters."""
     if metrics["grad_norm"] is None:
         return "The gradient was not finite, so the update was skipped."

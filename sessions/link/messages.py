@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from engine.core.events import Event, GroupsUpdated, Progress
-from engine.core.records import Figures, Question, Rollout
+from engine.core.records import Metrics, Question, Rollout
 from sessions.analysis.diagnoses import Finding
 from sessions.store.revisions import Edit
 from sessions.store.session import Status
@@ -53,13 +53,13 @@ class StatusChanged(Event):
 
 @dataclass(frozen=True)
 class StepFinished(Event):
-    metrics: Figures
+    metrics: Metrics
     peak_memory_bytes: int
 
 
 @dataclass(frozen=True)
 class Evaluated(Event):
-    figures: Figures
+    figures: Metrics
 
 
 @dataclass(frozen=True)

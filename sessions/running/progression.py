@@ -6,7 +6,7 @@ from dataclasses import replace
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
-from engine.core.records import Figures, Question, Rollout
+from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
 from engine.trainer import Answering, Build, Trainer, build_trainer
 from sessions.analysis.watching import Onsets
@@ -97,7 +97,7 @@ class Progression:
             trainer.configure(self._session.engine_settings(revision))
             self._configured = revision
 
-    def _diagnose(self, row: Figures, is_evaluation: bool) -> None:
+    def _diagnose(self, row: Metrics, is_evaluation: bool) -> None:
         for finding in self._onsets.add(row, is_evaluation):
             self._control.emit(Diagnosed(row["step"], finding))
 

@@ -145,7 +145,7 @@ class Session:
 
     def best_step(self) -> int | None:
         """By the method's held-out figure. Those of other reward versions or methods do not compare with the last."""
-        rows, (figure, sign) = list(self.evaluations.rows()), self.settings.method.merit
+        rows, (figure, sign) = list(self.evaluations.rows()), self.settings.method.best_metric
         alike = [
             row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
         ]

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from engine.core.errors import InputError
 from engine.core.events import ImageShown, Printed
-from engine.core.records import Figures, Group
+from engine.core.records import Group, Metrics
 from engine.core.state import State
 from engine.settings import Settings
 from engine.trainer import Trainer
@@ -117,7 +117,7 @@ class Writer:
     def write_toml(self, settings: Settings) -> None:
         write_file(self.session.toml_path, (_TOML_HEADER + as_toml(settings)).encode())
 
-    def append_step(self, metrics: Figures, groups: list[Group]) -> None:
+    def append_step(self, metrics: Metrics, groups: list[Group]) -> None:
         # Readers go by the metrics, so a step's rollouts must be there first.
         self.session.rollouts.append(group.to_json() for group in groups)
         self.session.metrics.append([metrics])

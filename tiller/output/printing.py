@@ -7,14 +7,14 @@ from typing import TextIO
 
 from engine.core.control import Control
 from engine.core.events import Event, Notice, Progress
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from sessions.analysis.wording import describe_evaluation, number, own_figures, printable
 from sessions.link.messages import Diagnosed, EditAnswered, Evaluated
 
 _MOST_LINES_WAITING = 10_000
 
 
-def describe_step(metrics: Figures, steps: int) -> str:
+def describe_step(metrics: Metrics, steps: int) -> str:
     reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
     kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
     length = f"  length {metrics['length']:.1f}" if "length" in metrics else ""

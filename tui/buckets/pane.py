@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from sessions.analysis.wording import number, one_line
 from tui.followed_run import FollowedRun
 from tui.widgets.language import say
@@ -52,7 +52,7 @@ class BucketsPane(TablePane):
         self.set_table(say("Buckets") + mode, text)
 
 
-def draw_buckets(buckets: Figures, passed: Figures, width: int) -> Text:
+def draw_buckets(buckets: Metrics, passed: Metrics, width: int) -> Text:
     names = {name: one_line(name) for name in buckets}
     name_width = max(1, min(max(map(cell_len, names.values())), width - len(_HEADINGS)))
     is_wide = bool(passed) and width - name_width - len(_HEADINGS + _WIDE_HEADING) > 5

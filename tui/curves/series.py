@@ -5,9 +5,9 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.methods.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
-from engine.methods.base import MethodSettings
+from engine.methods.base import Method
 from engine.methods.experiments import Disco, GspoLab
 from sessions.analysis.comparison_table import equal_stretches
 from sessions.analysis.diagnoses import overall_pass_at_1
@@ -41,7 +41,7 @@ _OF_PREFERENCES = [
 ]
 # The group methods' curves, and then the other methods', in the order they are paged through.
 CURVES = {key: TITLES[key] for key in ("reward", EVALUATION, "loss", *_OF_SAMPLES, "tied_fraction")}
-_BY_METHOD: dict[type[MethodSettings], list[str]] = {
+_BY_METHOD: dict[type[Method], list[str]] = {
     Sft: ["loss", "held_out_loss", "perplexity", "length", "grad_norm"],
     PairMethod: _OF_PREFERENCES,
     Reward: _OF_PREFERENCES,
@@ -80,17 +80,17 @@ class History:
     def __init__(self) -> None:
         self.series = {key: Series() for key in TITLES}
 
-    def curves(self, method: MethodSettings | None) -> list[str]:
+    def curves(self, method: Method | None) -> list[str]:
         keys = next((keys for kind, keys in _BY_METHOD.items() if isinstance(method, kind)), list(CURVES))
         if self.series["pass_at_1"].steps and EVALUATION in keys:
             keys = [*keys[: keys.index(EVALUATION)], "pass_at_1", *keys[keys.index(EVALUATION) :]]
         return [keys[0], "cer", *keys[1:], "wer", "exact_match"] if self.series["cer"].steps else keys
 
-    def add_step(self, metrics: Figures) -> None:
+    def add_step(self, metrics: Metrics) -> None:
         for key in _OF_STEPS:
             self.series[key].add(metrics["step"], metrics.get(key))
 
-    def add_evaluation(self, figures: Figures) -> None:
+    def add_evaluation(self, figures: Metrics) -> None:
         figures = figures | {"pass_at_1": overall_pass_at_1(figures)}
         for key, (figure, _) in HELD_OUT.items():
             self.series[key].add(figures["step"], figures.get(figure))

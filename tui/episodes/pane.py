@@ -3,7 +3,7 @@
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from engine.core.records import Figures, action_names
+from engine.core.records import Metrics, action_names
 from engine.methods.experiments import Disco
 from sessions.analysis.wording import number
 from tui.buckets.pane import TablePane, bar
@@ -29,7 +29,7 @@ class ActionsPane(TablePane):
             self.set_table(say("Actions · loss terms"), text)
 
 
-def draw_usage(metrics: Figures, environment: str, width: int) -> Text:
+def draw_usage(metrics: Metrics, environment: str, width: int) -> Text:
     shares = dict(zip(action_names(environment, len(metrics["actions"])), metrics["actions"], strict=True))
     room = max(0, width - 8)
     lines = [Text.assemble(f"{name:>2}", (bar(share, room), "cyan"), f"{share:5.0%}") for name, share in shares.items()]

@@ -12,7 +12,7 @@ from textual.binding import Binding
 
 from engine.core.control import Control
 from engine.core.errors import InputError, TillerError
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.settings import Settings
 from presets import with_bundled_paths
 from sessions.analysis.check_wording import describe_check
@@ -51,7 +51,7 @@ class CheckPage(Page[bool]):
         return Text("\n\n").join(sections)
 
 
-def _report(settings: Settings, control: Control) -> Iterator[Figures]:
+def _report(settings: Settings, control: Control) -> Iterator[Metrics]:
     command = [sys.executable, "-P", "-m", "engine.checking.report"]
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
         given.write(json.dumps(with_bundled_paths(settings).to_document()).encode())

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual.widgets import Static
 
 from engine.core.errors import InputError
-from engine.core.records import Figures
+from engine.core.records import Metrics
 from engine.methods.base import RewardedMethod
 from engine.settings import Settings
 from engine.settings.loading import load_settings, other_models
@@ -74,7 +74,7 @@ def _preset(preset: Preset) -> RenderableType:
     return Group(Text(printable(summary), "bold"), facts, Text(f"\n{printable(details)}"))
 
 
-def _change(first: Figures, last: Figures) -> str:
+def _change(first: Metrics, last: Metrics) -> str:
     names = [key for key in _SHOWN_FIGURES if key in first and key in last]
     changes = ", ".join(f"{_SHOWN_FIGURES[key]} {number(first[key])} → {number(last[key])}" for key in names)
     edited = ", under edited rewards" if first["reward_version"] != last["reward_version"] else ""

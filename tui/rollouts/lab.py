@@ -4,7 +4,7 @@ from rich.cells import set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from engine.core.records import Figures, Group
+from engine.core.records import Group, Metrics
 from sessions.analysis.wording import number, one_line
 from tui.rollouts.cards import View
 from tui.widgets.language import say
@@ -65,5 +65,5 @@ def _against_band(ratios: list[float], flat: list[bool], epsilon: float, reach: 
     return Text.assemble(*cells, figures, (f" {say('flat')}" * any(flat), "bold red"))
 
 
-def _figure(state: Figures, key: str) -> Text:
+def _figure(state: Metrics, key: str) -> Text:
     return Text(number(state[key], "z.6f"))

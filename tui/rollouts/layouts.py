@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group
-from engine.methods.base import MethodSettings
+from engine.methods.base import Method
 from engine.methods.experiments import Disco, GspoLab
 from tui.episodes.cards import draw_episodes
 from tui.rollouts.cards import View, draw_group
@@ -24,12 +24,12 @@ class Layout:
     moves: bool = False
 
 
-LAYOUTS: dict[type[MethodSettings], Layout] = {
+LAYOUTS: dict[type[Method], Layout] = {
     Disco: Layout("Episodes", draw_episodes, moves=True),
     GspoLab: Layout("Ratios", draw_lab),
-    MethodSettings: Layout("Rollouts", draw_group, has_groups=True),
+    Method: Layout("Rollouts", draw_group, has_groups=True),
 }
 
 
-def layout_for(method: MethodSettings | None) -> Layout:
-    return next((layout for kind, layout in LAYOUTS.items() if isinstance(method, kind)), LAYOUTS[MethodSettings])
+def layout_for(method: Method | None) -> Layout:
+    return next((layout for kind, layout in LAYOUTS.items() if isinstance(method, kind)), LAYOUTS[Method])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.core.records import Figures, Group, Rollout, action_names
+from engine.core.records import Group, Metrics, Rollout, action_names
 from engine.experiments.disco.environments import Player
 from engine.experiments.disco.experience import Experience
 
@@ -49,7 +49,7 @@ def as_group(
     return Group(step, 0, environment, None, None, {}, rollouts)
 
 
-def policy_figures(played: Experience) -> Figures:
+def policy_figures(played: Experience) -> Metrics:
     logprobs = _logprobs(played)
     counts = np.bincount(played.action.flatten(), minlength=logprobs.shape[-1])
     entropy = -(np.exp(logprobs) * logprobs).sum(axis=-1).mean()

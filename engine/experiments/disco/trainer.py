@@ -14,7 +14,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError, TillerError, rewards_as_input
 from engine.core.events import Notice, Progress
 from engine.core.randomness import stream
-from engine.core.records import Figures, StepResult, finite
+from engine.core.records import Metrics, StepResult, finite
 from engine.core.state import State
 from engine.experiments.disco.agent import new_agent, policy_logits
 from engine.experiments.disco.environments import Player
@@ -90,7 +90,7 @@ class DiscoTrainer:
         }
         return StepResult(metrics, [group])
 
-    def evaluate(self, control: Control) -> Figures:
+    def evaluate(self, control: Control) -> Metrics:
         method, seed, chosen = _method(self._settings), self._settings.seed, self._settings.train.eval_temperature
         control.emit(Progress("evaluating"))
         with ExitStack() as stack:
@@ -142,11 +142,11 @@ class DiscoTrainer:
         self._scorer.configure(settings)
         self._settings = settings
 
-    def export(self, folder: Path) -> Figures:
+    def export(self, folder: Path) -> Metrics:
         return self.export_state(self._settings, self.state(), folder, self._control)
 
     @staticmethod
-    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Figures:
+    def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
         method, agent = _method(settings), under("agent", state.arrays)
         file = folder / method.export_file
         described = json.dumps({"environment": method.environment, "options": method.environment_options or {}})

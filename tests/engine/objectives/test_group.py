@@ -7,7 +7,7 @@ import pytest
 
 from engine.methods.advantages import group_advantages
 from engine.methods.catalogue import METHODS
-from engine.objectives.group import StepSize, group_loss
+from engine.objectives.group import TokenCounts, group_loss
 from tests.builders.text import FIXTURES
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())
@@ -20,7 +20,7 @@ INPUTS = [
 
 def loss_and_gradient(name, settings, logprobs, *fixed, size=None):
     method, mask = METHODS[name](name=name, **settings), fixed[-1]
-    size = size or StepSize(len(mask), int(mask.sum()))
+    size = size or TokenCounts(len(mask), int(mask.sum()))
     loss, gradient = mx.value_and_grad(lambda values: group_loss(method, values, *fixed, size).loss)(logprobs)
     return float(loss), np.array(gradient)
 
@@ -38,7 +38,7 @@ def test_loss_and_gradient_match_trl(case):
 
 @pytest.mark.parametrize("case", GROUP_CASES, ids=lambda case: case["objective"])
 def test_the_parts_of_a_step_add_up_to_it(case):
-    size = StepSize(6, int(INPUTS[-1].sum()))
+    size = TokenCounts(6, int(INPUTS[-1].sum()))
     parts = [[array[rows] for array in INPUTS] for rows in (slice(2), slice(2, 6))]
     losses = [loss_and_gradient(case["objective"], case["settings"], *part, size=size)[0] for part in parts]
     assert sum(losses) == pytest.approx(case["loss"], abs=1e-5)

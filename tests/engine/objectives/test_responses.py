@@ -10,7 +10,7 @@ from engine.methods.catalogue import ALL_METHODS, METHODS
 from engine.objectives.distillation import gkd_loss
 from engine.objectives.kto import kto_loss, reference_point
 from engine.objectives.likelihood import Likelihood
-from engine.objectives.pairs import PairStep, pair_loss, ranking_loss
+from engine.objectives.pairs import PairCounts, pair_loss, ranking_loss
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
 from tests.builders.text import FIXTURES
 
@@ -21,7 +21,7 @@ CHOSEN, REJECTED = slice(3), slice(3, 6)
 
 
 def of_pairs(name, settings, logprobs):
-    both, step = Likelihood.of(logprobs, GIVEN["mask"]), PairStep(3, int(GIVEN["mask"][CHOSEN].sum()))
+    both, step = Likelihood.of(logprobs, GIVEN["mask"]), PairCounts(3, int(GIVEN["mask"][CHOSEN].sum()))
     method = ALL_METHODS[name](name=name, **settings)
     return pair_loss(method, both[CHOSEN], both[REJECTED], (KNOWN[CHOSEN], KNOWN[REJECTED]), step).loss
 

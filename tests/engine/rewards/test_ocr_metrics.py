@@ -4,7 +4,7 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
-from engine.methods.metrics import transcription_figures
+from engine.methods.metrics import transcription_metrics
 from engine.rewards.scorer import Scorer
 from tests.builders.text import bare_settings, group_of
 from tiller import combined_ocr_reward, compute_ocr_metrics
@@ -54,6 +54,6 @@ def test_error_rates_are_for_runs_that_transcribe_and_use_the_closest_answer():
     by_characters, by_result = (
         bare_settings({"rewards": [{"name": name}]}).rewards for name in ("cer", "final_number")
     )
-    assert transcription_figures(groups, by_characters, False) == {"cer": 0.5, "wer": 1, "exact_match": 0}
-    assert transcription_figures(groups, by_result, True)["cer"] == 0.5
-    assert transcription_figures(groups, by_result, False) == {}
+    assert transcription_metrics(groups, by_characters, False) == {"cer": 0.5, "wer": 1, "exact_match": 0}
+    assert transcription_metrics(groups, by_result, True)["cer"] == 0.5
+    assert transcription_metrics(groups, by_result, False) == {}
