@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Protocol, runtime_checkable
 
 from engine.core.control import Control
@@ -9,7 +10,6 @@ from engine.core.records import Metrics, Question, Rollout, StepResult
 from engine.core.state import State
 from engine.data.fingerprints import Fingerprints
 from engine.settings import Settings
-from engine.training.trainers import trainer_class
 
 
 class Trainer(Protocol):
@@ -76,4 +76,5 @@ def fuse_state(
 
 
 def _class_for(settings: Settings) -> type[Trainer]:
-    return trainer_class(settings.method)
+    trainer: type[Trainer] = resolve_name(settings.method.trainer)  # The model libraries take seconds to import.
+    return trainer

@@ -56,7 +56,7 @@ class FollowedRun:
         self.status = session.status()
         # As of the last refresh. Panes are also drawn between refreshes, when the folder may be gone.
         self.revisions = session.revisions
-        self.has_rewards, self.writes = session.settings.method.takes_rewards, session.settings.method.writes
+        self.has_rewards, self.writes = session.settings.method.needs.rewards, session.settings.method.writes
         self.answered: Answered | None = None
         self.progress = Progress("")
         self.unfinished: list[Group] = []

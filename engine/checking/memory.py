@@ -1,8 +1,7 @@
 """Estimates a step's memory from the shapes of a network and the lengths of the rows."""
 
 import json
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import mlx.core as mx
 from mlx import nn
@@ -10,40 +9,26 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from engine.checking.outline import Outline
-from engine.checking.rows import Measured
+from engine.checking.rows import MeasuredRow
 from engine.core.records import Rollout
 from engine.host.device import compute_dtype
-from engine.learners.micro_batches import MicroBatch, pass_sizes, plan_passes
-from engine.methods.base import RewardedMethod
+from engine.learners.planning import pass_sizes, plan_passes
+from engine.methods.base import Sampling
 from engine.models.budget import CHUNK_COPIES, Budget
-from engine.models.costs import LANGUAGE, Costs, PassSize, TowerSize, linear_shapes, vision_side
+from engine.models.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision_side
 from engine.models.measuring import measured_costs
 from engine.models.output_head import find_output_head
-from engine.models.policy import Policy
 from engine.models.precision import FLOAT_TYPES, cloned
 from engine.models.sharing_check import require_gradient
 from engine.settings import Settings
+from engine.tokens.micro_batch import MicroBatch
+from engine.tokens.prompt import Prompt
+from engine.tokens.sequences import TokenSequence
 
 # For each trained number, in float32: a master, two moments, a gradient and its sum; and with an update's new copies.
 _BYTES_PER_TRAINED, _BYTES_PER_UPDATED = 20, 32
 # More of either only makes more passes, and none of them larger.
 _MOST_GROUPS, _MOST_ROWS, _LONGEST_ROW = 256, 256, 1 << 20
-
-
-@dataclass(frozen=True)
-class PlannedPolicy:
-    """What the planner asks of a policy, answered from its outline."""
-
-    outline: Outline
-    budget: Budget
-    shares_prompts: bool = True
-
-    @property
-    def prompts_per_pass(self) -> int | None:
-        return self.outline.kind.prompts_per_pass
-
-    def tower_size(self, prompt: list[int]) -> TowerSize:
-        return self.outline.kind.size_of_tower(self.outline.network, prompt)
 
 
 def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
@@ -55,18 +40,17 @@ def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
     return float(size * unpacked + packed_size * (_count(outline.network) - unpacked))
 
 
-def training_bytes(outline: Outline, settings: Settings, rows: list[Measured]) -> dict[str, float]:
+def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]) -> dict[str, float]:
     """Of the phase that needs most: the largest backward pass, decoding, or reading an image."""
-    policy = PlannedPolicy(outline, Budget(_costs(outline, settings), settings))
-    budget, costs, groups = policy.budget, policy.budget.costs, longest_groups(settings, rows)
-    phases = [
-        _backward_bytes(budget, size) for batch in longest_passes(policy, groups) for size in pass_sizes(policy, batch)
-    ]
-    prompt, rollouts = groups[0]
-    phases.append((costs.frozen_tower_bytes(policy.tower_size(prompt)), 0))
-    if hasattr(settings.method, "max_completion_length"):
-        length = len(prompt) + len(rollouts[0].token_ids)
-        decoded = min(settings.train.batch_size * _copies(settings), budget.decoding_rows(length))
+    backend, costs, sampling = outline.backend, _costs(outline, settings), settings.method.sampling
+    budget = Budget(costs, settings, True, backend.prompts_per_pass, partial(backend.tower_size, outline.network))
+    batches = longest_passes(budget, rows)
+    phases = [_backward_bytes(budget, size) for batch in batches for size in pass_sizes(budget, batch)]
+    prompt = batches[0].sequences[0].prompt
+    phases.append((costs.frozen_tower_bytes(budget.tower_size(prompt)), 0))
+    if sampling:
+        length = len(prompt) + sampling.max_length
+        decoded = min(settings.train.batch_size * sampling.copies, budget.decoding_rows(length))
         phases.append((decoded * budget.decoding_row_bytes(length), 0))
     activations, logits = max(phases, key=sum)
     trained = _trained_numbers(outline.network, settings)
@@ -74,34 +58,25 @@ def training_bytes(outline: Outline, settings: Settings, rows: list[Measured]) -
     return {"weights": costs.weights, "optimiser": optimiser, "activations": activations, "logits": logits}
 
 
-def longest_groups(settings: Settings, rows: list[Measured]) -> list[tuple[list[int], list[Rollout]]]:
-    """A step in which every row is the longest that fits, and every completion reaches its limit."""
-    data = settings.data
+def longest_passes(budget: Budget, rows: list[MeasuredRow]) -> list[MicroBatch]:
+    """One of each size, in a step whose rows are all the longest that fits and whose completions reach their limit."""
+    data, method = budget.settings.data, budget.settings.method
     fitting = [row for row in rows if len(row.prompt) <= data.max_prompt_length] or rows[:1]
-    prompt = max((row.prompt for row in fitting), key=len)
-    given = [each for row in fitting for each in row.responses if len(each.weights) <= data.max_length]
-    if given:  # Training may begin at an earlier reply.
-        longest = max(given, key=lambda each: len(each.weights) - each.first_trained)
-        prompt = (
-            prompt[: longest.first_trained]
-            if longest.first_trained < len(longest.context) and type(prompt) is list
-            else prompt
-        )
-    lengths = [
-        getattr(settings.method, "max_completion_length", 1),
-        *(len(each.weights) - each.first_trained for each in given),
+    longest = [
+        row.responses
+        for row in fitting
+        if row.responses and all(len(each.weights) <= data.max_length for each in row.responses)
     ]
-    rollout = Rollout("", prompt[-1:] * min(max(lengths), _LONGEST_ROW), [], "stop")
-    count = min(_MOST_ROWS, max(_copies(settings), *(len(row.responses) for row in fitting)))
-    return [(prompt, [rollout] * count)] * min(settings.train.batch_size, _MOST_GROUPS)
-
-
-def longest_passes(
-    policy: Policy | PlannedPolicy, groups: list[tuple[list[int], list[Rollout]]]
-) -> list[MicroBatch[Rollout]]:
-    """One of each size."""
-    batches = plan_passes(policy, groups, divisible=isinstance(policy.budget.settings.method, RewardedMethod))
-    return list({(batch.is_piece, len(batch.prompts), len(batch.rollouts)): batch for batch in batches}.values())
+    if method.sampling or not longest:
+        prompt, sampling = max((row.prompt for row in fitting), key=len), method.sampling or Sampling(1.0, 1)
+        reply = prompt.token_ids[-1:] * min(sampling.max_length, _LONGEST_ROW)
+        longest.append(
+            [TokenSequence.replying(prompt, reply, [1.0] * len(reply), Rollout("", reply, [], "stop"))]
+            * min(sampling.copies, _MOST_ROWS)
+        )
+    group = max(longest, key=lambda group: MicroBatch([group]).tokens)
+    batches = plan_passes(budget, [group] * min(budget.settings.train.batch_size, _MOST_GROUPS), method.scores_samples)
+    return list({(batch.is_piece, len(batch.groups), len(batch.sequences)): batch for batch in batches}.values())
 
 
 def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
@@ -111,13 +86,15 @@ def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
 
 def _costs(outline: Outline, settings: Settings) -> Costs:
     network, dtype, token = outline.network, _float_type(outline, settings), min(outline.chat.end_tokens, default=0)
-    forward, weights = outline.kind.text_logits, weight_bytes(outline, settings, trains=True)
+    forward, weights = outline.backend.logits, weight_bytes(outline, settings, trains=True)
     costs = Costs.of(network, outline.config, weights, dtype.size, _vocabulary(outline), bool(settings.lora.rank))
     if costs.is_known:
         return costs
     network = _hollow(network, dtype, settings)
-    require_gradient(network, lambda: forward(network, [token] * 2))
-    return measured_costs(costs, find_output_head(network, lambda each: forward(each, [token] * 2)), forward, token)
+    require_gradient(network, lambda: forward(network, Prompt([token] * 2)))
+    return measured_costs(
+        costs, find_output_head(network, lambda each: forward(each, Prompt([token] * 2))), forward, token
+    )
 
 
 def _hollow(network: nn.Module, dtype: mx.Dtype, settings: Settings) -> nn.Module:
@@ -141,10 +118,6 @@ def _trained_numbers(network: nn.Module, settings: Settings) -> int:
     return lora.rank * sum(
         map(sum, linear_shapes(*blocks, *others, experts_per_token=1 << 30 if adapts_experts else 1))
     )
-
-
-def _copies(settings: Settings) -> int:
-    return settings.method.num_generations if isinstance(settings.method, RewardedMethod) else 1
 
 
 def _vocabulary(outline: Outline) -> int:

@@ -8,9 +8,9 @@ from mlx import nn
 
 from engine.core.control import Control
 from engine.host.internals import text_model_classes
-from engine.models.loading import model_folder, unloadable
-from engine.models.policy import Policy
-from engine.policies.choice import needs_mlx_vlm, read_config
+from engine.models.loading import unloadable
+from engine.models.text_backend import TextBackend
+from engine.policies.choice import choose_backend, read_config
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 
@@ -21,26 +21,22 @@ class Outline:
     config: dict[str, Any]
     chat: Chat
     folder: Path
-    kind: type[Policy]
+    backend: type[TextBackend]
 
 
 def outline_of(settings: Settings, with_images: bool, control: Control, trains: bool = True) -> Outline:
-    folder = model_folder(settings, control, with_weights=False)
-    config = read_config(folder, settings)
-    sees = needs_mlx_vlm(config, settings, with_images, trains)
-    if sees:
-        folder = model_folder(settings, control, with_weights=False, for_vision=True)
+    backend, folder = choose_backend(settings, control, with_images, trains, with_weights=False)
+    config, sees = read_config(folder, settings), backend is not TextBackend
     trusts = settings.model.trust_remote_code
     try:
         network = _vision_network(folder, trusts) if sees else _text_network(folder, config, trusts)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
-        raise unloadable("mlx-vlm" if sees else "mlx-lm", settings.model, error) from error
+        raise unloadable(backend.library, settings.model, error) from error
     if not sees:
-        return Outline(network, config, Chat(folder, config, settings), folder, Policy)
-    from engine.vision.backend import VisionPolicy
+        return Outline(network, config, Chat(folder, config, settings), folder, backend)
     from engine.vision.chat import VisionChat
 
-    return Outline(network, config, VisionChat(folder, network.config, settings), folder, VisionPolicy)
+    return Outline(network, config, VisionChat(folder, network.config, settings), folder, backend)
 
 
 def _text_network(folder: Path, config: dict[str, Any], trusts: bool) -> nn.Module:

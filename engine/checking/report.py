@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 from engine.checking.memory import training_bytes, weight_bytes
 from engine.checking.outline import Outline, outline_of
-from engine.checking.rows import Measured, measure_rows, spans
+from engine.checking.rows import MeasuredRow, measure_rows, spans
 from engine.core.control import Control
 from engine.core.errors import explain, rewards_as_input
 from engine.core.records import Group, Metrics, Rollout
@@ -18,10 +18,10 @@ from engine.methods.base import REWARD_MODEL
 from engine.policies.frozen import naming, settings_for
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
-from engine.settings.loading import other_models, validate
+from engine.settings.loading import validate
 from engine.settings.sweeps import arms_of
 from engine.trainer import build_trainer
-from engine.training.rewarded_trainer import check_answers
+from engine.training.scoring import check_rows_suffice
 
 _ROWS_REWARDED = 16
 TRIED = ("the answer", "another row's", "nothing")
@@ -31,12 +31,13 @@ def check(settings: Settings, control: Control) -> Metrics:
     if arms := arms_of(settings):
         return check(arms[0].settings, control) | {"sweep": [arm.name for arm in arms]}
     about = {"method": settings.method.name, "subject": settings.subject}
-    if not settings.method.takes_model:
+    if not settings.method.needs.model:
         with closing(build_trainer(settings, control)) as trainer:
             step = trainer.step(control)
         return about | {"trial_step": {key: value for key, value in step.metrics.items() if type(value) is float}}
     dataset = load_dataset(settings.pinned_data, control, settings.method)
     Feed(dataset, settings.seed, settings.curriculum)
+    check_rows_suffice(settings, dataset)
     outline = outline_of(settings, dataset.has_images, control)
     rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
     return about | {
@@ -50,14 +51,14 @@ def check(settings: Settings, control: Control) -> Metrics:
         "example": _example(outline, rows[0]),
         "thinking": _thinking(settings, outline),
         "tokens": _lengths(settings, rows),
-        "rewards": _rewards(settings, dataset, rows, control) if settings.method.takes_rewards else {},
+        "rewards": _rewards(settings, dataset, rows, control) if settings.method.needs.rewards else {},
         "memory": _memory(settings, outline, dataset, rows, control),
     }
 
 
-def _example(outline: Outline, row: Measured) -> Metrics:
+def _example(outline: Outline, row: MeasuredRow) -> Metrics:
     """A list of (text, weight) for each response. One that is yet to be sampled has no text."""
-    sampled = [[(outline.chat.as_seen(row.prompt), 0.0), (None, 1.0)]]
+    sampled = [[(outline.chat.as_seen(row.prompt.token_ids), 0.0), (None, 1.0)]]
     return {"row": row.index + 1, "spans": [spans(outline.chat, each) for each in row.responses] or sampled}
 
 
@@ -68,8 +69,8 @@ def _thinking(settings: Settings, outline: Outline) -> Metrics | None:
     return {"on": thinks, "chosen_by": "data.template_options" if is_set else settings.data.thinking}
 
 
-def _lengths(settings: Settings, rows: list[Measured]) -> Metrics:
-    data, limit = settings.data, getattr(settings.method, "max_completion_length", None)
+def _lengths(settings: Settings, rows: list[MeasuredRow]) -> Metrics:
+    data, limit = settings.data, settings.method.sampling and settings.method.sampling.max_length
     counted = {
         "prompt": ([len(row.prompt) for row in rows], "data.max_prompt_length", data.max_prompt_length),
         "whole": (
@@ -87,9 +88,8 @@ def _lengths(settings: Settings, rows: list[Measured]) -> Metrics:
     }
 
 
-def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control: Control) -> Metrics:
+def _rewards(settings: Settings, dataset: Dataset, rows: list[MeasuredRow], control: Control) -> Metrics:
     """Each reward's mean score for a row's own answer, for a different one, and for an empty completion."""
-    check_answers(settings, dataset)
     examples = [dataset.train.examples[row.index] for row in rows[:: max(1, len(rows) // _ROWS_REWARDED)]]
     answers = [each.answer[0] if isinstance(each.answer, list) and each.answer else each.answer for each in examples]
     texts = ["" if answer is None else str(answer) for answer in answers]
@@ -113,9 +113,11 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[Measured], control
     return {name: of_reward(name, weight) for name, weight in settings.reward_weights if name != REWARD_MODEL}
 
 
-def _memory(settings: Settings, outline: Outline, dataset: Dataset, rows: list[Measured], control: Control) -> Metrics:
+def _memory(
+    settings: Settings, outline: Outline, dataset: Dataset, rows: list[MeasuredRow], control: Control
+) -> Metrics:
     parts = training_bytes(outline, settings, rows)
-    for key in (key.removeprefix("method.") for key in other_models(settings)):
+    for key in settings.method.other_models:
         with naming(key):
             own = settings_for(settings, key)
             other = outline_of(own, dataset.has_images and key == "ref_model", control, trains=False)

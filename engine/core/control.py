@@ -1,6 +1,6 @@
 """How work in progress is watched, paused and abandoned."""
 
-from engine.core.events import Event
+from engine.core.events import Event, GroupsUpdated, Progress
 from engine.core.ranks import Ranks
 
 
@@ -13,9 +13,27 @@ class Control:
 
     # Those that share the work.
     ranks: Ranks = Ranks()
+    # Whether groups are worth making ready for the screen.
+    is_shown = True
 
     def emit(self, event: Event) -> None:
         """Report progress. It never blocks."""
 
     def poll(self) -> None:
         """Mark a point where the work may wait or be abandoned."""
+
+
+class Unshown(Control):
+    """Keeps the groups and phases of an evaluation, or of a trial prompt, off the screen."""
+
+    is_shown = False
+
+    def __init__(self, control: Control) -> None:
+        self._control, self.ranks = control, control.ranks
+
+    def emit(self, event: Event) -> None:
+        if not isinstance(event, Progress | GroupsUpdated):
+            self._control.emit(event)
+
+    def poll(self) -> None:
+        self._control.poll()

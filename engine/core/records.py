@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]
 RawPrompt = str | list[Message]
@@ -80,6 +80,14 @@ class Group:
 
 def _stored(record: Group | Rollout) -> dict[str, Any]:
     return {name: value for name, value in vars(record).items() if value or name not in _LEFT_OUT_IF_EMPTY}
+
+
+class Finished(NamedTuple):
+    """A completion that has just ended, with its place among all of its step's."""
+
+    place: int
+    completion: str
+    answer: Any
 
 
 @dataclass(frozen=True)

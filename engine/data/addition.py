@@ -3,7 +3,6 @@
 import hashlib
 from itertools import product
 
-NAME = "addition"
 BUCKETS = ("1+1", "2+1", "1+2", "2+2", "3+1")
 HELD_OUT_PER_BUCKET = 60
 

@@ -80,7 +80,7 @@ def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need
 def check_roles(
     found: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: Method | None
 ) -> None:
-    need = method.needs if method else RowKind.PROMPTS
+    need = method.needs.rows if method else RowKind.PROMPTS
     has_conversations = any(isinstance(row.get(found["chosen"] or ""), list) for row in sample)
     has_prompts = any((found["prompt"], found["image"], found["text"], data.instruction, has_conversations))
     has_responses = any(found[role] for role in ("completion", "answer", "chosen", "text"))

@@ -175,7 +175,7 @@ def load_dataset(data: DataSettings, control: Control, method: Method | None = N
         control.emit(
             Notice(f"{len(examples.unwanted)} rows are labelled false, and are left out. kto learns from them.")
         )
-    if examples.has_images and method and not method.takes_images:
+    if examples.has_images and method and not method.needs.images:
         raise InputError(
             f"{data.source} has images, which {method.name} does not take. "
             "Choose another method, or set data.images = false to train on the text alone."

@@ -12,7 +12,7 @@ from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource, image_source
 from engine.data.messages import as_text, image_parts, read_messages, with_image_places, with_instruction
 from engine.data.turns import is_turn, read_tools, reply_text
-from engine.methods.base import Method, RewardedMethod, RowKind
+from engine.methods.base import Method, RowKind
 from engine.settings import DataSettings
 
 DEFAULT_IMAGE_INSTRUCTION = "Transcribe the text in this image."
@@ -153,7 +153,7 @@ class Shape:
 
 
 def recognise(names: list[str], data: DataSettings, sample: Sequence[Row] = (), method: Method | None = None) -> Shape:
-    found = find_roles(names, data, sample, method.needs if method else RowKind.PROMPTS)
+    found = find_roles(names, data, sample, method.needs.rows if method else RowKind.PROMPTS)
     check_roles(found, names, data, sample, method)
     by_plain_name, source = {plain(name): name for name in reversed(names)}, Path(data.source)
     is_alpaca = plain(found["prompt"] or "") == "instruction"
@@ -164,7 +164,7 @@ def recognise(names: list[str], data: DataSettings, sample: Sequence[Row] = (), 
         instruction=data.instruction,
         reads_images=data.images,
         folder=(source if source.is_dir() else source.parent) if source.is_absolute() else None,
-        need=None if method is None or isinstance(method, RewardedMethod) else method.needs,
+        need=None if method is None or method.scores_samples else method.needs.rows,
     )
 
 

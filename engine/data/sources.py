@@ -12,10 +12,10 @@ from engine.data.fetching import fetch
 from engine.data.formats.image_folders import image_folder_splits
 from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
 from engine.host.hub import in_background, unreachable
-from engine.settings import DataSettings
+from engine.settings.tables import ADDITION_TASK, DataSettings
 
 Rows = Sequence[Row]
-TASKS = {addition.NAME: addition.splits, formulas.NAME: formulas.splits}
+TASKS = {ADDITION_TASK: addition.splits, formulas.NAME: formulas.splits}
 
 
 def open_split(data: DataSettings, split: str, control: Control) -> Rows:

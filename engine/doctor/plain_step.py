@@ -15,6 +15,7 @@ from engine.core.records import Group
 from engine.host.device import on_plain_cpu
 from engine.models.policy import Policy, Weights
 from engine.models.precision import in_float32
+from engine.tokens.prompt import Prompt
 
 _DPO_BETA = 0.1
 
@@ -23,7 +24,7 @@ def plain_step(
     policy: Policy, weights: Weights, groups: list[Group], images: Sequence[Image.Image]
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The log-probability of each token of the groups, and the gradient of their loss, for an adapter of `weights`."""
-    prompts = [policy.chat.encode(group.prompt, images).token_ids for group in groups]
+    prompts = [policy.chat.encode(group.prompt, images) for group in groups]
     with on_plain_cpu():
         network = in_float32(policy.network).train()
 
@@ -46,9 +47,9 @@ def plain_step(
         return np.array(flat), {name: np.array(each) for name, each in dict(tree_flatten(gradient)).items()}
 
 
-def _logprobs(policy: Policy, network: nn.Module, prompt: list[int], completion: list[int]) -> mx.array:
-    tokens = mx.array([[*prompt, *completion]])
-    if inputs := dict(getattr(prompt, "inputs", {})):
+def _logprobs(policy: Policy, network: nn.Module, prompt: Prompt, completion: list[int]) -> mx.array:
+    tokens = mx.array([[*prompt.token_ids, *completion]])
+    if inputs := dict(prompt.image_inputs):
         inputs.pop("attention_mask", None)
         logits_1TV = network(tokens, inputs.pop("pixel_values"), **inputs).logits
     else:

@@ -5,20 +5,21 @@ from contextlib import closing
 
 import mlx.core as mx
 
-from engine.checking.memory import longest_groups, longest_passes
+from engine.checking.memory import longest_passes
 from engine.checking.report import check
 from engine.checking.rows import measure_rows
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.core.records import Metrics, Rollout
+from engine.core.records import Metrics
 from engine.data.examples import load_dataset
 from engine.host.device import peak_bytes_of
-from engine.learners.micro_batches import MicroBatch
+from engine.learners.batch import LossOutput
 from engine.models.precision import precision_name
 from engine.settings import Settings
 from engine.settings.sweeps import arms_of
+from engine.tokens.micro_batch import MicroBatch
 from engine.trainer import build_trainer
-from engine.training.gradients import Measured, accumulate
+from engine.training.gradients import accumulate
 from engine.training.step import LanguageTrainer
 
 # Of the estimate to the peak. Below the first, a run can run out of memory; above the second, it is only slower.
@@ -28,7 +29,7 @@ LEAST_RATIO, MOST_RATIO = 0.8, 1.3
 def try_real_step(settings: Settings, control: Control, with_step: bool = True) -> Metrics:
     """The estimate is of the longest step that the settings allow, so that step's largest pass is run too."""
     settings = next((arm.settings for arm in arms_of(settings)), settings)
-    if not settings.method.takes_model:
+    if not settings.method.needs.model:
         raise InputError(f"{settings.method.name} has no model to try. `tiller check` takes a step of it.")
     memory = check(settings, control)["memory"]
     dataset = load_dataset(settings.pinned_data, control, settings.method)
@@ -42,12 +43,12 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
         step_peak = peak_bytes_of(lambda: metrics.update(trainer.step(control).metrics)) if with_step else 0
         seconds = time.perf_counter() - started
 
-        def loss(batch: MicroBatch[Rollout]) -> Measured:
-            return policy.logprobs(batch.prompts, batch.completions, 1.0).mean(), {}
+        def loss(batch: MicroBatch) -> LossOutput:
+            return LossOutput(policy.logprobs(batch).mean())
 
         rows = measure_rows(policy.chat, settings, dataset.train.examples, dataset.train.indices)
-        batches = longest_passes(policy, longest_groups(settings, rows))
-        pass_peak = peak_bytes_of(lambda: accumulate(policy, batches, loss, control, batches))
+        batches = longest_passes(policy.budget, rows)
+        pass_peak = peak_bytes_of(lambda: accumulate(policy, batches, loss, control))
         peak, precision = resident + max(step_peak, pass_peak), precision_name(policy.network)
     ratio, problems = memory["estimate"] / peak, []
     if with_step and (metrics["loss"] is None or metrics["grad_norm"] is None):
@@ -58,7 +59,7 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
         "model": settings.model.name,
         "method": settings.method.name,
         "precision": precision,
-        "shares_prompts": policy.shares_prompts,
+        "shares_prompts": policy.backend.shares_prompts,
         "seconds": seconds,
         "loss": metrics.get("loss"),
         "grad_norm": metrics.get("grad_norm"),

@@ -61,7 +61,7 @@ def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
     control = Control()
     with closing(build_trainer(settings, control)) as trainer:
         assert isinstance(trainer, LanguageTrainer)
-        if not trainer.policy.shares_prompts:
+        if not trainer.policy.backend.shares_prompts:
             outcome.problems.append("prompts are not shared, so training takes the slower plain path")
         trainer.step(control)
         before = trainer.state()

@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import cast
 
 import mlx.core as mx
 
@@ -18,8 +20,8 @@ from engine.core.state import State
 from engine.host.device import double_precision
 from engine.methods.advantages import group_advantages
 from engine.methods.catalogue import METHODS
-from engine.methods.experiments import GspoLab
-from engine.objectives.group import GroupLoss, TokenCounts, group_loss
+from engine.methods.gspo_lab import GspoLab
+from engine.objectives.group import GroupInputs, GroupLoss, TokenCounts
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 
@@ -84,7 +86,7 @@ class LabTrainer:
         ]
         report = {"settings": document, "responses": RESPONSES, "rewards": rows[-1]["response_rewards"]}
         report |= {"advantages": rows[-1]["advantages"], "rows": rows}
-        (folder / GspoLab.export_file).write_text(json.dumps(report, indent=2) + "\n")
+        (folder / str(GspoLab.export_file)).write_text(json.dumps(report, indent=2) + "\n")
         return {"rows": len(rows)}
 
     def close(self) -> None:
@@ -131,11 +133,12 @@ class LabTrainer:
         return gradient
 
     def _loss(self, name: str, group: Group, logits: mx.array) -> GroupLoss:
-        method = METHODS[name](name=name, epsilon=_epsilon(self._settings), beta=0.0)
+        method = METHODS[name].model_validate({"name": name, "epsilon": _epsilon(self._settings), "beta": 0.0})
         logprobs_BT, advantages_B = _logprobs(logits), _array([each.advantage or 0.0 for each in group.rollouts])
         sampled_BT, mask_BT = _array([each.logprobs for each in group.rollouts]), mx.ones_like(logprobs_BT)
-        size = TokenCounts(len(RESPONSES), mask_BT.size)
-        return group_loss(method, logprobs_BT, sampled_BT, None, advantages_B, mask_BT, size)
+        inputs = GroupInputs(logprobs_BT, sampled_BT, None, advantages_B, mask_BT)
+        loss: GroupLoss = resolve_name(method.objective)(method, inputs, TokenCounts(len(RESPONSES), mask_BT.size))
+        return loss
 
 
 def _logprobs(logits: mx.array) -> mx.array:
@@ -153,5 +156,4 @@ def _rewards(group: Group) -> list[float]:
 
 
 def _epsilon(settings: Settings) -> float:
-    assert isinstance(settings.method, GspoLab)
-    return settings.method.epsilon
+    return cast(GspoLab, settings.method).epsilon

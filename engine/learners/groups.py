@@ -1,123 +1,70 @@
-"""The learning half of a step: from scored groups to new weights."""
+"""The learner of the group methods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
 
 import mlx.core as mx
 
 from engine.core.control import Control
-from engine.core.events import Progress
-from engine.core.records import Group, Metrics, Rollout, finite
-from engine.learners.micro_batches import MicroBatch, by_divided_prompt, plan_passes
-from engine.models.policy import Policy, Weights
-from engine.objectives.group import TokenCounts, group_loss, kl_estimate
-from engine.settings import GroupMethod, Settings
-from engine.training.collect import sampled_weights
-from engine.training.gradients import Measured, accumulate, descend
-from engine.training.optimizer import Optimizer
+from engine.core.records import Metrics, finite
+from engine.learners.batch import Batch, LossOutput, Update
+from engine.learners.planning import plan_passes
+from engine.learners.without_gradient import fix_reference_logprobs
+from engine.methods.group import GroupMethod
+from engine.objectives.group import GroupInputs, TokenCounts, kl_estimate
+from engine.policies.reference import Models
+from engine.tokens.micro_batch import MicroBatch, per_token
+from engine.tokens.sequences import TokenSequence
 
 
 @dataclass
-class Pass:
-    """A micro-batch, with the log-probabilities that stay fixed over a step's iterations."""
+class GroupLearner:
+    method: GroupMethod
+    models: Models
+    batch: Batch
+    control: Control
+    # With those that get no backward pass.
+    _with_reference: list[MicroBatch] = field(default_factory=list)
 
-    batch: MicroBatch[Rollout]
-    reference_BT: mx.array | None = None
-    old_BT: mx.array | None = None
+    def __post_init__(self) -> None:
+        self._counts = TokenCounts(sum(map(len, self.batch.sequences)), max(1, self.batch.trained_tokens))
+        self._has_kl = bool(self.method.beta or self.method.track_kl)
 
+    def prepare(self) -> tuple[list[MicroBatch], int]:
+        budget, own = self.models.policy.budget, self.control.ranks.own(self.batch.sequences)
+        parts = plan_passes(budget, [group for group in own if self._has_gradient(group)])
+        if self._has_kl:
+            self._with_reference = parts + plan_passes(
+                budget, [group for group in own if not self._has_gradient(group)]
+            )
+            fix_reference_logprobs(self.models, self._with_reference, self.control, self.method.temperature)
+        return parts, self.method.num_iterations if any(map(self._has_gradient, self.batch.sequences)) else 0
 
-@dataclass
-class Gradient:
-    loss: float
-    clipped_tokens: int
-    by_weight: Weights
-
-
-def learn(
-    policy: Policy,
-    optimizer: Optimizer,
-    settings: Settings,
-    prompts: list[list[int]],
-    groups: list[Group],
-    control: Control,
-) -> Metrics:
-    method, step = settings.method, groups[0].step
-    assert isinstance(method, GroupMethod)
-    weights = [sampled_weights(policy.chat, each, method.loss_modifiers) for group in groups for each in group.rollouts]
-    size = TokenCounts(len(weights), max(1, sum(weight > 0 for each in weights for weight in each)))
-
-    def plan(teaching: bool) -> list[Pass]:
-        chosen = [
-            (prompt, group.rollouts)
-            for prompt, group in control.ranks.own(list(zip(prompts, groups, strict=True)))
-            if _teaches(group, method) == teaching
-        ]
-        return list(map(Pass, plan_passes(policy, chosen)))
-
-    passes = plan(teaching=True)
-    has_kl = bool(method.beta or method.track_kl)
-    measured = passes + plan(teaching=False) if has_kl else []
-    if measured:
-        _add_reference(policy, measured, method.temperature, control)
-
-    figures: Metrics = {"loss": 0.0, "grad_norm": 0.0, "weight_change": 0.0, "updates": 0}
-    clipped_tokens = 0
-    for iteration in range(method.num_iterations if any(_teaches(group, method) for group in groups) else 0):
-        gradient = accumulate_gradient(policy, method, passes, size, control)
-        made = descend(optimizer, gradient.loss, gradient.by_weight, settings.train, step, control)
-        if iteration == 0:
-            figures |= made
-        if made["grad_norm"] is None:
-            break
-        figures["updates"] += 1
-        clipped_tokens += gradient.clipped_tokens
-    kl = control.ranks.sum(sum(map(_summed_kl, measured))) / sum(map(len, weights))
-    return figures | {
-        "kl": finite(kl) if has_kl else None,
-        "clipped_fraction": control.ranks.sum(clipped_tokens) / (size.tokens * method.num_iterations),
-    }
-
-
-def accumulate_gradient(
-    policy: Policy, method: GroupMethod, passes: list[Pass], size: TokenCounts, control: Control
-) -> Gradient:
-    def measure(each: Pass) -> Measured:
-        batch = each.batch
-        logprobs_BT = policy.logprobs(batch.prompts, batch.completions, method.temperature)
-        # The first iteration's policy is the one that sampled. Its own figures, unlike the sampler's, hold
+    def loss(self, part: MicroBatch) -> LossOutput:
+        logprobs_BT = self.models.policy.logprobs(part, self.method.temperature)
+        # The first iteration's policy is the one that sampled. Its own log-probabilities, unlike the sampler's, hold
         # no rounding that a narrow clip range would take for movement.
-        old_BT = mx.stop_gradient(logprobs_BT) if each.old_BT is None else each.old_BT
-        advantages_B = mx.array([rollout.advantage or 0.0 for rollout in batch.rollouts])
-        weights_BT = batch.per_token(
-            [sampled_weights(policy.chat, one, method.loss_modifiers) for one in batch.rollouts]
-        )
-        result = group_loss(method, logprobs_BT, old_BT, each.reference_BT, advantages_B, weights_BT, size)
-        return result.loss, {"clipped": result.clipped_BT.sum(), "old": old_BT}
+        old_BT = part.fixed.get("old", mx.stop_gradient(logprobs_BT))
+        advantages_B = mx.array([sequence.rollout.advantage or 0.0 for sequence in part.sequences])
+        inputs = GroupInputs(logprobs_BT, old_BT, part.fixed.get("reference"), advantages_B, part.weights_BT())
+        result = resolve_name(self.method.objective)(self.method, inputs, self._counts)
+        return LossOutput(result.loss, {"clipped": result.clipped_BT.sum()}, {"old": old_BT})
 
-    total = accumulate(policy, passes, measure, control, [each.batch for each in passes])
-    for each, found in zip(passes, total.found, strict=True):
-        each.old_BT = found["old"]
-    return Gradient(total.loss, sum(int(found["clipped"]) for found in total.found), total.by_weight)
+    def report(self, parts: list[MicroBatch], updates: list[Update]) -> Metrics:
+        ranks, tokens = self.control.ranks, sum(len(each.reply) for group in self.batch.sequences for each in group)
+        kl = ranks.sum(sum(map(_summed_kl, self._with_reference))) / tokens
+        clipped = sum(int(aux["clipped"]) for update in updates if update.grad_norm is not None for aux in update.aux)
+        return {
+            "kl": finite(kl) if self._has_kl else None,
+            "clipped_fraction": ranks.sum(clipped) / (self._counts.tokens * self.method.num_iterations),
+        }
 
-
-def _add_reference(policy: Policy, passes: list[Pass], temperature: float, control: Control) -> None:
-    with policy.as_reference():
-        for prompt, places in by_divided_prompt([each.batch for each in passes]):
-            control.emit(Progress("reference", places[0], len(passes)))
-            with policy.given(policy.prompt_as_read(prompt) if prompt else None):
-                for each in (passes[place] for place in places):
-                    control.poll()
-                    each.reference_BT = policy.logprobs(each.batch.prompts, each.batch.completions, temperature)
-                    mx.eval(each.reference_BT)
+    def _has_gradient(self, group: list[TokenSequence]) -> bool:
+        """A tied group has no advantage, so only a KL penalty gives it one. It still counts in the denominators."""
+        return bool(self.method.beta) or any(sequence.rollout.advantage for sequence in group)
 
 
-def _teaches(group: Group, method: GroupMethod) -> bool:
-    """A tied group has no advantage, so only a KL penalty gives it a gradient."""
-    return bool(method.beta) or any(rollout.advantage for rollout in group.rollouts)
-
-
-def _summed_kl(each: Pass) -> float:
-    assert each.reference_BT is not None
-    batch = each.batch
-    sampled_BT = batch.per_token([rollout.logprobs for rollout in batch.rollouts])
-    kl_BT = kl_estimate(sampled_BT if each.old_BT is None else each.old_BT, each.reference_BT)
-    return float(mx.where(batch.mask(), kl_BT, 0).sum())
+def _summed_kl(part: MicroBatch) -> float:
+    sampled_BT = per_token(sequence.rollout.logprobs for sequence in part.sequences)
+    kl_BT = kl_estimate(part.fixed.get("old", sampled_BT), part.fixed["reference"])
+    return float(mx.where(per_token([1.0] * len(targets) for targets in part.targets), kl_BT, 0).sum())

@@ -1,63 +1,48 @@
-"""The trainer of `kto`. A pair counts as two labelled responses."""
+"""The learner of `kto`. `Δ` is a summed log-probability less the reference's."""
 
 import mlx.core as mx
 
-from engine.core.control import Control
-from engine.core.randomness import Key
-from engine.core.records import Group, Metrics
-from engine.data.examples import Examples
-from engine.learners.responses import Batch, Objective, ResponseTrainer, likelihood, without_gradient
-from engine.methods.alignment_methods import Kto
-from engine.methods.metrics import label_metrics
+from engine.learners.batch import LossOutput
+from engine.learners.responses import ResponseLearner
+from engine.learners.without_gradient import fix_logprobs
+from engine.methods.kto import Kto
 from engine.objectives.kto import kto_loss, reference_point
-from engine.policies.reference import Reference
-from engine.tokens.tasks import Row, Target
-from engine.training.gradients import Measured
+from engine.objectives.likelihood import Likelihood
+from engine.tokens.micro_batch import MicroBatch
+from engine.tokens.sequences import TokenSequence
 
 
-class KtoTrainer(ResponseTrainer):
-    def _load_other_models(self, control: Control) -> None:
-        self._reference = Reference(self.policy, self._dataset.has_images, control)
+class KtoLearner(ResponseLearner[Kto]):
+    def prepare(self) -> tuple[list[MicroBatch], int]:
+        self._z = self._reference_point()
+        return super().prepare()
 
-    def _prepare(self, examples: Examples, index: int, key: Key) -> Row | None:
-        row = super()._prepare(examples, index, key)
-        for target in row.targets if row else []:
-            target.rollout.details["label"] = target.is_desirable
-        return row
+    def loss(self, part: MicroBatch) -> LossOutput:
+        logprobs_BT = self.models.policy.logprobs(part)
+        sum_B = _summed(part, logprobs_BT)
+        delta_B = sum_B - _summed(part, part.fixed["reference"])
+        labels_B = mx.array([sequence.rollout.details["label"] for sequence in part.sequences])
+        loss = kto_loss(self.method, delta_B, labels_B, self._z, sum(map(len, self.batch.sequences)))
+        aux = {"logprobs": logprobs_BT, "logprob": sum_B, "reward": self.method.beta * delta_B}
+        return LossOutput(loss, aux | {"z": mx.full(len(delta_B), self._z)})
 
-    def _objective(self, rows: list[Row], batches: list[Batch], control: Control) -> Objective:
-        method, responses = self._settings.method, sum(len(row.targets) for row in rows)
-        assert isinstance(method, Kto)
-        z = self._reference_point(rows, control)
-        references = without_gradient(self._reference.logprobs, batches, control)
-
-        def measure(batch: Batch) -> Measured:
-            logprobs_BT = self.policy.logprobs(batch.prompts, batch.completions, 1.0)
-            sum_B = likelihood(batch, logprobs_BT).sum_B
-            delta_B = sum_B - references[id(batch)].sum_B
-            labels_B = mx.array([target.is_desirable for target in batch.rollouts])
-            found = {"logprobs": logprobs_BT, "logprob": sum_B, "reward": method.beta * delta_B}
-            return kto_loss(method, delta_B, labels_B, z, responses), found | {"z": mx.full(len(delta_B), z)}
-
-        return measure
-
-    def _reference_point(self, rows: list[Row], control: Control) -> float:
+    def _reference_point(self) -> float:
         """Each row's prompt is given the replies of the row before it. One row alone has no other, and gets 0."""
+        groups = self.batch.sequences
         mismatched = [
-            (
-                row.conversations[0].context,
-                [
-                    Target(each.reply, each.weights[len(each.context) :], target.rollout)
-                    for each, target in zip(other.conversations, other.targets, strict=True)
-                ],
-            )
-            for row, other in zip(rows, rows[-1:] + rows[:-1], strict=True)
-            if other is not row
+            [
+                TokenSequence.replying(own[0].prompt, each.reply, each.weights[len(each.prompt) :], each.rollout)
+                for each in other
+            ]
+            for own, other in zip(groups, groups[-1:] + groups[:-1], strict=True)
+            if other is not own
         ]
-        batches = self._pack(control.ranks.own(mismatched))
-        ours, theirs = (without_gradient(model.logprobs, batches, control) for model in (self.policy, self._reference))
-        deltas = [float(delta) for key in ours for delta in ours[key].sum_B - theirs[key].sum_B]
-        return reference_point([delta for of_rank in control.ranks.exchange(deltas) for delta in of_rank])
+        parts = self._plan(mismatched)
+        fix_logprobs("policy", self.models.policy, parts, self.control)
+        deltas_B = (_summed(part, part.fixed["policy"]) - _summed(part, part.fixed["reference"]) for part in parts)
+        of_ranks = self.control.ranks.exchange([float(delta) for delta_B in deltas_B for delta in delta_B])
+        return reference_point([delta for deltas in of_ranks for delta in deltas])
 
-    def _figures(self, groups: list[Group]) -> Metrics:
-        return label_metrics(groups)
+
+def _summed(part: MicroBatch, logprobs_BT: mx.array) -> mx.array:
+    return Likelihood.of(logprobs_BT, part.weights_BT()).sum_B

@@ -1,34 +1,15 @@
-"""The trainer of `sft`."""
+"""The learner of `sft`."""
 
-import math
-
-from engine.core.control import Control
-from engine.core.records import Group, Metrics
-from engine.learners.responses import Batch, Objective, ResponseTrainer, likelihood
-from engine.objectives.likelihood import nll
-from engine.tokens.tasks import Row
-from engine.training.gradients import Measured
-
-# exp() of more overflows.
-_LARGEST_NLL = 700.0
+from engine.learners.batch import LossOutput
+from engine.learners.responses import ResponseLearner
+from engine.methods.sft import Sft
+from engine.objectives.likelihood import Likelihood, nll
+from engine.tokens.micro_batch import MicroBatch
 
 
-class SftTrainer(ResponseTrainer):
-    def _objective(self, rows: list[Row], batches: list[Batch], control: Control) -> Objective:
-        tokens = sum(target.trained_tokens for row in rows for target in row.targets)
-
-        def measure(batch: Batch) -> Measured:
-            logprobs_BT = self.policy.logprobs(batch.prompts, batch.completions, 1.0)
-            responses = likelihood(batch, logprobs_BT)
-            found = {"logprobs": logprobs_BT, "nll": -responses.mean_B, "trained_tokens": responses.tokens_B}
-            return nll(responses, tokens), found
-
-        return measure
-
-    def _figures(self, groups: list[Group]) -> Metrics:
-        details = [group.rollouts[0].details for group in groups]
-        if any(each["nll"] is None for each in details):
-            return {"perplexity": None}
-        tokens = sum(each["trained_tokens"] for each in details)
-        mean = sum(each["nll"] * each["trained_tokens"] for each in details) / tokens
-        return {"perplexity": math.exp(min(mean, _LARGEST_NLL))}
+class SftLearner(ResponseLearner[Sft]):
+    def loss(self, part: MicroBatch) -> LossOutput:
+        logprobs_BT = self.models.policy.logprobs(part)
+        responses = Likelihood.of(logprobs_BT, part.weights_BT())
+        aux = {"logprobs": logprobs_BT, "nll": -responses.mean_B, "trained_tokens": responses.tokens_B}
+        return LossOutput(nll(responses, self.batch.trained_tokens), aux)

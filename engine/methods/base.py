@@ -1,16 +1,25 @@
-"""What the methods' settings have in common."""
+"""What a method declares. The step, the checks and the app ask the method, and never which one it is."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import AfterValidator, field_validator
+from pydantic import field_validator
 
 from engine.core.declaration import Table, setting
+from engine.core.records import Group, Metrics
+from engine.methods import fields
+from engine.methods.fields import LOSS_BASES, LOSS_MODIFIERS, LossScale
+from engine.methods.metrics import rollout_metrics, spread_metrics
 
-LOSS_BASES = ("default", "last_round", "all")
-LOSS_MODIFIERS = ("ignore_empty_think", "hermes", "react")
 # The name under which a reward model's score stands among the rewards.
 REWARD_MODEL = "reward_model"
+# The settings that name a model to load beside the policy. Each has a `_type` setting too.
+OTHER_MODELS = ("ref_model", REWARD_MODEL, "teacher_model")
+EXPERIMENT_TRAIN_KEYS = (
+    *("learning_rate", "steps", "checkpoint_every", "checkpoint_minutes", "on_disconnect", "eval_every", "pause_every"),
+)
 
 
 class RowKind(StrEnum):
@@ -22,65 +31,48 @@ class RowKind(StrEnum):
     LABELS = "a response with a true or false label"
 
 
-def _check_loss_scale(written: str) -> str:
-    parts = [part.strip() for part in written.split("+")]
-    modifiers = parts[1:] if parts[0] in LOSS_BASES else parts
-    if not set(modifiers) <= set(LOSS_MODIFIERS) or len(set(modifiers)) < len(modifiers):
-        raise ValueError(
-            f"write one of {', '.join(LOSS_BASES)}, then any of +{', +'.join(LOSS_MODIFIERS)}, not {written!r}"
-        )
-    return "+".join(parts)
+@dataclass(frozen=True)
+class Needs:
+    """A method with no `model` has no `[model]`, `[lora]`, `[data]` or `[curriculum]`."""
+
+    rows: RowKind = RowKind.PROMPTS
+    model: bool = True
+    rewards: bool = False
+    reference: bool = False
+    images: bool = True
+    # A scalar head that trains with the model, by the name that it has in checkpoints and exports.
+    head: str | None = None
 
 
-LossScale = Annotated[str, AfterValidator(_check_loss_scale)]
-
-
-def loss_scale(default: str) -> Any:
-    return setting(
-        default,
-        "Token weights",
-        "损失权重",
-        "`default` (every reply), `last_round` or `all`, then any of `+ignore_empty_think`, `+hermes`, `+react`.",
-    )
-
-
-def temperature(default: float) -> Any:
-    return setting(default, "Temperature", "温度", "Used both to sample and to score tokens.", gt=0)
-
-
-def generations(default: int, least: int) -> Any:
-    return setting(default, "Generations", "每组生成数", "Completions sampled per prompt.", ge=least)
-
-
-def completion_limit(default: int) -> Any:
-    return setting(default, "Completion limit", "最大生成长度", "Tokens after which a completion is cut.", ge=1)
-
-
-def model_type(label: str, label_zh: str) -> Any:
-    return setting(None, label, label_zh, "The architecture to load it as. Unset, the one that its config names.")
-
-
-def ref_model() -> Any:
-    return setting(None, "Reference model", "参考模型", "A hub id or folder. Unset, the starting policy.", min_length=1)
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    max_length: int
+    copies: int = 1
 
 
 class Method(Table):
-    # Without one there is no `[model]`, `[lora]`, `[data]` or `[curriculum]`.
-    takes_model: ClassVar[bool] = True
-    takes_rewards: ClassVar[bool] = False
+    needs: ClassVar[Needs]
+    # Code is named, and not imported, since reading a session must not load MLX.
+    trainer: ClassVar[str] = "engine.training.step:LanguageTrainer"
+    learner: ClassVar[str] = ""
+    # The loss, where one learner serves several methods.
+    objective: ClassVar[str] = ""
+    # The methods of a family give the same meaning and order to the settings that they share.
+    family: ClassVar[str] = ""
     # Whether what it trains can answer a prompt.
     writes: ClassVar[bool] = True
     # The `[train]` settings that it reads, if not all, and where it has defaults of its own.
     train_keys: ClassVar[tuple[str, ...] | None] = None
     train_defaults: ClassVar[dict[str, Any]] = {}
-    # The held-out figure by which a checkpoint is the best, and whether more of it is better (1) or worse (-1).
+    # The held-out metric by which a checkpoint is the best, and whether more of it is better (1) or worse (-1).
     best_metric: ClassVar[tuple[str, int]] = ("loss", -1)
     # The name of its export, where that is a single file.
     export_file: ClassVar[str | None] = None
-    needs: ClassVar[RowKind]
-    takes_images: ClassVar[bool] = True
-    # A scalar head that trains with the model, by the name that it has in checkpoints and exports.
-    head: ClassVar[str | None] = None
+    # What its reward functions are given, how the app draws its groups, and the curves in the order they are paged.
+    reward_input: ClassVar[str] = "completions"
+    layout: ClassVar[str] = "rollouts"
+    curves: ClassVar[tuple[str, ...]]
 
     name: str = setting(..., "Method", "方法", "What the model is trained on, and with which loss.")
 
@@ -89,13 +81,61 @@ class Method(Table):
         """What it trains on, if it has no model."""
         return ""
 
+    @property
+    def sampling(self) -> Sampling | None:
+        """None if it learns from the data's responses alone."""
+        return None
+
+    def sampling_at(self, seed: int, step: int) -> Sampling | None:
+        return self.sampling
+
+    @property
+    def scores_samples(self) -> bool:
+        return self.needs.rewards and self.needs.model
+
+    @property
+    def why_rows_need_responses(self) -> str | None:
+        """Where that depends on a setting, and so is not said by `needs.rows`."""
+        return None
+
+    @property
+    def loss_base(self) -> str:
+        return "last_round"
+
+    @property
+    def loss_modifiers(self) -> list[str]:
+        return []
+
+    @property
+    def other_models(self) -> dict[str, str]:
+        return {key: name for key in OTHER_MODELS if (name := vars(self).get(key))}
+
+    @property
+    def reward_model_weights(self) -> dict[str, float]:
+        return {}
+
+    def advantages(self, totals: list[float]) -> Sequence[float | None]:
+        """Of a group's completions, from their weighted rewards."""
+        return [None] * len(totals)
+
+    def response_details(self, index: int, is_desirable: bool) -> Metrics:
+        """What is recorded of a row's response before anything is computed."""
+        return {}
+
+    def sample_details(self) -> Metrics:
+        return {}
+
+    def metrics(self, groups: list[Group]) -> Metrics:
+        """Those that follow from a step's or an evaluation's finished groups."""
+        return {}
+
     @classmethod
     def shares_checkpoints_with(cls, other: type["Method"]) -> bool:
-        return cls is other or (cls.takes_model and other.takes_model)
+        return cls is other or (cls.needs.model and other.needs.model)
 
 
 class WeightedMethod(Method):
-    loss_scale: LossScale = loss_scale("last_round")
+    loss_scale: LossScale = fields.loss_scale("last_round")
 
     @property
     def loss_base(self) -> str:
@@ -111,8 +151,7 @@ class WeightedMethod(Method):
 class RewardedMethod(WeightedMethod):
     """It samples completions, and learns from their rewards."""
 
-    needs = RowKind.PROMPTS
-    takes_rewards = True
+    needs = Needs(rewards=True)
     best_metric = ("reward", 1)
 
     temperature: float
@@ -125,8 +164,19 @@ class RewardedMethod(WeightedMethod):
         "A hub id or folder with a scalar `score` head, or an export of the `reward` method.",
         min_length=1,
     )
-    reward_model_type: str | None = model_type("Reward model type", "奖励模型类型")
+    reward_model_type: str | None = fields.model_type("Reward model type", "奖励模型类型")
     reward_model_weight: float = setting(1.0, "Reward model weight", "奖励模型权重", "Multiplies the model's score.")
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.max_completion_length, self.num_generations)
+
+    @property
+    def reward_model_weights(self) -> dict[str, float]:
+        return {REWARD_MODEL: self.reward_model_weight} if self.reward_model else {}
+
+    def metrics(self, groups: list[Group]) -> Metrics:
+        return rollout_metrics(groups) | spread_metrics(groups)
 
     @field_validator("loss_scale")
     @classmethod

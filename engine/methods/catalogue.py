@@ -1,24 +1,19 @@
-"""Every method, by its name."""
+"""Every method, by its name, in the order that the form and the settings reference list them."""
 
-from typing import Annotated
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Union
 
 from pydantic import Field
 
-from engine.methods.alignment_methods import Cpo, Dpo, Gkd, Kto, Orpo, Ppo, Reward, Sft, Simpo
 from engine.methods.base import Method
-from engine.methods.experiments import Disco, GspoLab
-from engine.methods.group import Dapo, DrGrpo, GroupMethod, Grpo, Gspo
 
-__all__ = ["ALL_METHODS", "METHODS", "AnyMethod", "Dapo", "DrGrpo", "GroupMethod", "Grpo", "Gspo"]
-
-METHODS: dict[str, type[GroupMethod]] = {"grpo": Grpo, "gspo": Gspo, "dapo": Dapo, "dr_grpo": DrGrpo}
-ALL_METHODS: dict[str, type[Method]] = {
-    **METHODS,
-    **{"sft": Sft, "dpo": Dpo, "cpo": Cpo, "simpo": Simpo, "orpo": Orpo},
-    **{"kto": Kto, "gkd": Gkd, "ppo": Ppo, "reward": Reward},
-    **{"disco": Disco, "gspo_lab": GspoLab},
+_NAMES = "grpo gspo dapo dr_grpo sft dpo cpo simpo orpo kto gkd ppo reward disco gspo_lab"
+# `dr_grpo` is the class `DrGrpo` in `engine.methods.dr_grpo`.
+METHODS: dict[str, type[Method]] = {
+    name: resolve_name(f"engine.methods.{name}:{name.title().replace('_', '')}") for name in _NAMES.split()
 }
-AnyMethod = Annotated[
-    Grpo | Gspo | Dapo | DrGrpo | Sft | Dpo | Cpo | Simpo | Orpo | Kto | Gkd | Ppo | Reward | Disco | GspoLab,
-    Field(discriminator="name"),
-]
+
+if TYPE_CHECKING:
+    AnyMethod = Method
+else:
+    AnyMethod = Annotated[Union[*METHODS.values()], Field(discriminator="name")]

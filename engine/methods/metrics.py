@@ -1,23 +1,26 @@
-"""Summaries of scored groups, for a step's metrics and for evaluation."""
+"""The metrics of finished groups that several methods report, and the curves that they are drawn as."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from statistics import fmean
 
 import numpy as np
 
-from engine.core.records import Group, Metrics, Rollout, finite
-from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
-from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
+from engine.core.records import Group, Metrics, finite
 
 # Rounding alone can set the same weights this far apart in two passes.
 _TIED_MARGIN = 1e-5
+SAMPLE_CURVES = ("kl", "entropy", "length", "grad_norm", "clipped_fraction")
+PREFERENCE_CURVES = (
+    *("margin", "accuracy", "held_out_margin", "held_out_accuracy", "loss", "held_out_loss"),
+    *("chosen_reward", "rejected_reward", "grad_norm"),
+)
 
 
 def rollout_metrics(groups: list[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     return {
-        "reward": _mean(rollout.reward for rollout in rollouts),
-        "rewards": {name: _mean(each.rewards[name] for each in rollouts) for name in rollouts[0].rewards},
+        "reward": mean_of_known(rollout.reward for rollout in rollouts),
+        "rewards": {name: mean_of_known(each.rewards[name] for each in rollouts) for name in rollouts[0].rewards},
         "length": fmean(len(rollout.token_ids) for rollout in rollouts),
         "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),
         "unscored_fraction": fmean(set(rollout.rewards.values()) == {None} for rollout in rollouts),
@@ -41,67 +44,31 @@ def spread_metrics(groups: list[Group]) -> Metrics:
     }
 
 
-def transcription_metrics(groups: list[Group], rewards: list[RewardSettings], has_images: bool) -> Metrics:
-    """`cer`, `wer` and `exact_match`, for a run that reads images or is rewarded for its characters."""
-    if not has_images and not any(reward.callee in TRANSCRIPTION_REWARDS for reward in rewards):
-        return {}
-    pairs = [
-        (rollout.completion, answer)
-        for group in groups
-        for rollout in group.rollouts
-        if (answer := closest_answer(rollout.completion, group.answer)) is not None
-    ]
-    if not pairs:
-        return {}
-    completions, answers = zip(*pairs, strict=True)
-    return compute_ocr_metrics(completions, answers, any(reward.case_sensitive for reward in rewards))
-
-
 def preference_metrics(groups: list[Group]) -> Metrics:
     """Of pairs. `accuracy` is the share whose chosen response has the higher reward."""
     margins = [group.rollouts[0].details["margin"] for group in groups]
     return {
-        "accuracy": _mean(map(_agreement, margins)),
-        "margin": _mean(margins),
-        "chosen_reward": _mean(group.rollouts[0].reward for group in groups),
-        "rejected_reward": _mean(group.rollouts[1].reward for group in groups),
+        "accuracy": mean_of_known(map(agreement, margins)),
+        "margin": mean_of_known(margins),
+        "chosen_reward": mean_of_known(group.rollouts[0].reward for group in groups),
+        "rejected_reward": mean_of_known(group.rollouts[1].reward for group in groups),
     }
 
 
-def label_metrics(groups: list[Group]) -> Metrics:
-    """`accuracy` is the share of responses whose implicit reward has its label's sign."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    desirable, undesirable = (
-        _mean(each.reward for each in rollouts if each.details["label"] is label) for label in (True, False)
-    )
-    signed = (each.reward and each.reward * (1 if each.details["label"] else -1) for each in rollouts)
-    return {
-        "accuracy": _mean(map(_agreement, signed)),
-        "margin": None if desirable is None or undesirable is None else desirable - undesirable,
-        "chosen_reward": desirable,
-        "rejected_reward": undesirable,
-        "z": _mean(each.details["z"] for each in rollouts),
-    }
-
-
-def _agreement(margin: float | None) -> float | None:
+def agreement(margin: float | None) -> float | None:
     """A tie, such as every pair's before the first update, counts as half."""
     return None if margin is None else 0.5 if abs(margin) < _TIED_MARGIN else float(margin > 0)
 
 
-def tied_fraction(groups: list[Group]) -> float:
-    return fmean(not any(rollout.advantage for rollout in group.rollouts) for group in groups)
-
-
-def pass_at_1(groups: list[Group], bucket_order: list[str], success: Callable[[Rollout], float | None]) -> Metrics:
-    """The share of samples that fully succeed, by bucket. Data with no buckets has one, `all`."""
-    passed: dict[str, list[bool]] = {name: [] for name in bucket_order or ["all"]}
-    for group in groups:
-        scores = map(success, group.rollouts)
-        passed.setdefault(group.bucket or "all", []).extend(score >= 1 for score in scores if score is not None)
-    return {name: fmean(outcomes) for name, outcomes in passed.items() if outcomes}
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
+
+
+def token_mean(groups: list[Group], name: str) -> float | None:
+    """Over all trained tokens, of a detail that each group's one response has as its own mean."""
+    details = [group.rollouts[0].details for group in groups]
+    if any(each[name] is None for each in details):
+        return None
+    tokens = sum(each["trained_tokens"] for each in details)
+    return float(sum(each[name] * each["trained_tokens"] for each in details) / max(1, tokens))

@@ -1,10 +1,12 @@
 """How much work fits at once. It follows from the settings, the model and the device, never from free memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.host.device import memory_limit_bytes, useful_pass_bytes
-from engine.models.costs import Costs, PassSize
+from engine.models.costs import Costs, PassSize, TowerSize
 from engine.settings import Settings
+from engine.tokens.prompt import Prompt
 
 # Of the memory beyond the weights. The rest is for the optimiser, the estimate's error and other programs.
 _SHARE_OF_ROOM = 1 / 3
@@ -18,6 +20,9 @@ _LEAST_CHUNK_TOKENS = 32
 class Budget:
     costs: Costs
     settings: Settings
+    shares_prompts: bool
+    prompts_per_pass: int | None
+    tower_size: Callable[[Prompt], TowerSize]
 
     @property
     def room(self) -> float:

@@ -1,4 +1,4 @@
-"""Metrics that need a token's whole row of logits, worked out a few tokens at a time.
+"""Values that need a token's whole row of logits, worked out a few tokens at a time.
 
 Axis letters: N tokens, D hidden size, V vocabulary. Neither pass ever holds N × V.
 """
@@ -9,53 +9,53 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-# From some tokens' hidden states, and which of the N they are. Only the first figure has a gradient.
-Measure = Callable[[mx.array, slice], list[mx.array]]
+# From some tokens' hidden states, and which of the N they are. Only the first value has a gradient.
+PerToken = Callable[[mx.array, slice], list[mx.array]]
 # A slope is taken before the loss and its scale are known, and an unlikely token's part of it is too small for float16.
 _FLOAT16_SLOPE_SCALE = 128
 
 
 def in_chunks(
-    measure: Measure, hidden_ND: mx.array, size: int, layer: nn.Module, with_gradient: bool
+    compute: PerToken, hidden_ND: mx.array, size: int, layer: nn.Module, with_gradient: bool
 ) -> list[mx.array]:
-    """`layer` holds whatever weights `measure` uses."""
+    """`layer` holds whatever weights `compute` uses."""
     chunks = [slice(start, start + size) for start in range(0, len(hidden_ND), size)]
     if len(chunks) == 1:
-        return measure(hidden_ND, chunks[0])
+        return compute(hidden_ND, chunks[0])
     if not with_gradient:
-        return _one_by_one(measure, hidden_ND, chunks)
+        return _one_by_one(compute, hidden_ND, chunks)
     if layer.trainable_parameters():
-        return _recomputed(measure, hidden_ND, chunks, layer)
+        return _recomputed(compute, hidden_ND, chunks, layer)
 
     scale = _FLOAT16_SLOPE_SCALE if hidden_ND.dtype == mx.float16 else 1
 
     def with_slope(hidden: mx.array, rows: slice) -> list[mx.array]:
-        scaled = mx.value_and_grad(lambda each: (scale * (found := measure(each, rows))[0].sum(), found))
-        (_, figures), slope = scaled(hidden)
-        return [slope.astype(mx.float32) / scale, *figures]
+        scaled = mx.value_and_grad(lambda each: (scale * (results := compute(each, rows))[0].sum(), results))
+        (_, values), slope = scaled(hidden)
+        return [slope.astype(mx.float32) / scale, *values]
 
-    # A token's figure depends on its own state alone, so its slope can be had while its logits are at hand.
+    # A token's value depends on its own state alone, so its slope can be had while its logits are at hand.
     still_ND = mx.stop_gradient(hidden_ND)
     slope_ND, first_N, *others = map(mx.stop_gradient, _one_by_one(with_slope, still_ND, chunks))
     return [first_N + ((hidden_ND - still_ND).astype(mx.float32) * slope_ND).sum(axis=-1), *others]
 
 
-def _one_by_one(measure: Measure, hidden_ND: mx.array, chunks: list[slice]) -> list[mx.array]:
-    found: list[list[mx.array]] = []
+def _one_by_one(compute: PerToken, hidden_ND: mx.array, chunks: list[slice]) -> list[mx.array]:
+    results: list[list[mx.array]] = []
     for rows in chunks:
-        found.append(measure(after(hidden_ND[rows], found[-1] if found else []), rows))
-    return [mx.concatenate(list(parts)) for parts in zip(*found, strict=True)]
+        results.append(compute(after(hidden_ND[rows], results[-1] if results else []), rows))
+    return [mx.concatenate(list(parts)) for parts in zip(*results, strict=True)]
 
 
-def _recomputed(measure: Measure, hidden_ND: mx.array, chunks: list[slice], layer: nn.Module) -> list[mx.array]:
+def _recomputed(compute: PerToken, hidden_ND: mx.array, chunks: list[slice], layer: nn.Module) -> list[mx.array]:
     """The layer's gradient needs each token's share of the loss, so the logits are made again once that is known."""
-    found = [mx.stop_gradient(each) for each in _one_by_one(measure, mx.stop_gradient(hidden_ND), chunks)]
+    results = [mx.stop_gradient(each) for each in _one_by_one(compute, mx.stop_gradient(hidden_ND), chunks)]
 
     def weighted(weights: dict[str, Any], hidden: mx.array, shares: mx.array, rows: slice) -> mx.array:
         usual = layer.trainable_parameters()
         layer.update(weights)
         try:
-            return (measure(hidden, rows)[0] * shares).sum()
+            return (compute(hidden, rows)[0] * shares).sum()
         finally:
             layer.update(usual)
 
@@ -72,7 +72,7 @@ def _recomputed(measure: Measure, hidden_ND: mx.array, chunks: list[slice], laye
 
     linked: Any = mx.custom_function(lambda weights, hidden, first: first)
     linked.vjp(backward)
-    return [linked(layer.trainable_parameters(), hidden_ND, found[0]), *found[1:]]
+    return [linked(layer.trainable_parameters(), hidden_ND, results[0]), *results[1:]]
 
 
 def after(array: mx.array, earlier: list[mx.array]) -> mx.array:

@@ -1,16 +1,23 @@
 """A batch of completions in the middle of being written. Axis letters: B completions, V vocabulary."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
 from engine.models.shared_prompt import Cache
+from engine.tokens.prompt import Prompt
+
+# For each prompt that the sampler has read, a way to get its prefix without reading it again.
+Prefixes = dict[Prompt, Callable[[], Any]]
 
 
 class Decoder(ABC):
     def __init__(self, network: nn.Module, cache: Cache, rows: int, can_drop_rows: bool) -> None:
         self.network, self.cache, self.rows, self.can_drop_rows = network, cache, rows, can_drop_rows
+        self.prefixes: Prefixes = {}
 
     @abstractmethod
     def first_logits(self) -> mx.array:

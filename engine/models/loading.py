@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,7 @@ from engine.settings import LoraSettings, ModelSettings, Settings
 from engine.settings.loading import adapter_shape, read_adapter_config
 
 VISION_FILES = [*DEFAULT_ALLOW_PATTERNS, "*.safetensors", "*.model"]
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    network: nn.Module
-    config: dict[str, Any]
-    adapter_config: dict[str, Any]
+ADAPTER_WEIGHTS = ("lora_a", "lora_b", "m")
 
 
 def model_folder(settings: Settings, control: Control, with_weights: bool = True, for_vision: bool = False) -> Path:
@@ -70,40 +63,22 @@ def remote_code_hint(error: Exception) -> str:
     return " (the setting is model.trust_remote_code)" if "trust_remote_code" in str(error) else ""
 
 
-def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
-    lora, adapter = settings.lora, settings.model.adapter
+def make_trainable(network: nn.Module, settings: Settings) -> dict[str, Any]:
+    """Gives the config of its adapter."""
+    lora = settings.lora
     if lora.vision:
         raise InputError(f"lora.vision: {settings.model.name} loads as a text model. Set it to false.")
-    network, config = load_network(folder, settings.model)
     if lora.rank:
         network.freeze()
-    if adapter:
-        adapter_config = _start_from_adapter(network, Path(adapter), lora)
-    elif lora.rank:
-        parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
-        layers = len(network.layers)
-        adapter_config = {"fine_tune_type": "lora", "num_layers": layers, "lora_parameters": parameters}
-        mx.random.seed(derive_seed(settings.seed, "lora"))
-        linear_to_lora_layers(network, layers, parameters)
-    else:
-        adapter_config = {"fine_tune_type": "full"}
+    adapter_config = start_from_adapter(network, settings)
     if not lora.rank:
-        network = dequantize_model(network)  # Packed integers have no gradient.
-    # Training must score the very policy that sampled.
-    network.apply_to_modules(disable_dropout)
-    network.eval()
-    mx.eval(network.parameters())
-    return LoadedModel(network, config, adapter_config)
-
-
-def load_untrained(folder: Path, settings: Settings) -> LoadedModel:
-    network, config = load_network(folder, settings.model)
-    if settings.model.adapter:
-        _start_from_adapter(network, Path(settings.model.adapter), settings.lora)
-    network.freeze()
-    network.eval()
-    mx.eval(network.parameters())
-    return LoadedModel(network, config, {})
+        dequantize_model(network)  # Packed integers have no gradient.
+    elif not settings.model.adapter:
+        parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
+        mx.random.seed(derive_seed(settings.seed, "lora"))
+        linear_to_lora_layers(network, len(network.layers), parameters)
+        return {"fine_tune_type": "lora", "num_layers": len(network.layers), "lora_parameters": parameters}
+    return adapter_config or {"fine_tune_type": "full"}
 
 
 def check_adapter_shape(config: dict[str, Any], folder: Path, lora: LoraSettings) -> None:
@@ -112,9 +87,12 @@ def check_adapter_shape(config: dict[str, Any], folder: Path, lora: LoraSettings
             raise InputError(f"lora.{key}: the adapter in {folder} has {value:g}. Set it to that, or unset it.")
 
 
-def _start_from_adapter(network: nn.Module, folder: Path, lora: LoraSettings) -> dict[str, Any]:
-    config = read_adapter_config(folder)
-    check_adapter_shape(config, folder, lora)
+def start_from_adapter(network: nn.Module, settings: Settings) -> dict[str, Any]:
+    """Applies `model.adapter`, if there is one, and gives its config."""
+    if not settings.model.adapter:
+        return {}
+    config = read_adapter_config(folder := Path(settings.model.adapter))
+    check_adapter_shape(config, folder, settings.lora)
     try:
         load_adapters(network, str(folder))
     except (OSError, ValueError, RuntimeError, AttributeError, KeyError) as error:

@@ -12,12 +12,13 @@ from engine.host.device import peak_bytes_of
 from engine.models.costs import Costs, PassSize
 from engine.models.output_head import OutputHead
 from engine.models.training_mode import training_mode
+from engine.tokens.prompt import Prompt
 
 _SHORT_ROW, _LONG_ROW = 16, 64
 # A GPU frees its buffers in no fixed order. Coarse steps keep that from changing the plan from one run to the next.
 _STEPS_PER_DOUBLING = 6
 
-Forward = Callable[[nn.Module, list[int]], mx.array]
+Forward = Callable[[nn.Module, Prompt], mx.array]
 
 
 def measured_costs(costs: Costs, head: OutputHead, forward: Forward, token: int) -> Costs:
@@ -26,7 +27,9 @@ def measured_costs(costs: Costs, head: OutputHead, forward: Forward, token: int)
 
     def backward(length: int) -> None:
         with training_mode(network), head.bypassed():
-            _, tree = nn.value_and_grad(network, lambda: forward(network, [token] * length).astype(mx.float32).sum())()
+            _, tree = nn.value_and_grad(
+                network, lambda: forward(network, Prompt([token] * length)).astype(mx.float32).sum()
+            )()
         # The gradients of whole matrices would hide the activations.
         mx.eval([each for name, each in dict(tree_flatten(tree)).items() if "lora_" in name or each.ndim == 1])
 

@@ -40,10 +40,6 @@ def one_row(cache: Cache, row: int) -> Cache:
     return cache
 
 
-def shared_prompt_cache(network: nn.Module, prompts: list[list[int]], copies: int, room: int) -> Cache:
-    return spread(read_prompts(network, prompts), copies, room)
-
-
 def spread(cache: Cache, copies: int, room: int) -> Cache:
     """A cache of `copies` rows for each of this one's, which reserves space for `room` more tokens at a time."""
     cache = copied(cache)
@@ -53,7 +49,7 @@ def spread(cache: Cache, copies: int, room: int) -> Cache:
     return cache
 
 
-def read_prompts(network: nn.Module, prompts: list[list[int]]) -> Cache:
+def prefill(network: nn.Module, prompts: list[list[int]]) -> Cache:
     """A batch cache that holds all but each prompt's last token.
 
     That token is the first input of every completion, so the prompt's own logits are never asked for, and

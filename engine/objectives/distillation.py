@@ -1,18 +1,8 @@
 """GKD's divergence (Agarwal et al. 2024). Axis letters: B responses, T tokens, V vocabulary."""
 
 import math
-from typing import NamedTuple
 
 import mlx.core as mx
-
-from engine.methods.alignment_methods import Gkd
-
-
-class GkdLoss(NamedTuple):
-    loss: mx.array
-    divergence_BT: mx.array
-    student_logprobs_BTV: mx.array
-    teacher_logprobs_BTV: mx.array
 
 
 def tempered_logprobs(logits_BTV: mx.array, temperature: float) -> mx.array:
@@ -31,17 +21,6 @@ def divergence(beta: float, student_BTV: mx.array, teacher_BTV: mx.array) -> mx.
         return _kl(student_BTV, teacher_BTV)
     mixture_BTV = mx.logaddexp(teacher_BTV + math.log(beta), student_BTV + math.log(1 - beta))
     return beta * _kl(teacher_BTV, mixture_BTV) + (1 - beta) * _kl(student_BTV, mixture_BTV)
-
-
-def gkd_loss(
-    method: Gkd, student_logits_BTV: mx.array, teacher_logits_BTV: mx.array, weights_BT: mx.array, step_tokens: int
-) -> GkdLoss:
-    """The loss is these tokens' share of the step's mean divergence."""
-    student_BTV, teacher_BTV = (
-        tempered_logprobs(logits, method.temperature) for logits in (student_logits_BTV, teacher_logits_BTV)
-    )
-    divergence_BT = divergence(method.beta, student_BTV, teacher_BTV)
-    return GkdLoss(*weighted_divergence(divergence_BT, weights_BT, step_tokens), student_BTV, teacher_BTV)
 
 
 def weighted_divergence(divergence_BT: mx.array, weights_BT: mx.array, step_tokens: int) -> tuple[mx.array, mx.array]:

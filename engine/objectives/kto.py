@@ -5,7 +5,7 @@ from statistics import fmean
 
 import mlx.core as mx
 
-from engine.methods.alignment_methods import Kto
+from engine.methods.kto import Kto
 
 
 def reference_point(mismatched_deltas: Sequence[float]) -> float:

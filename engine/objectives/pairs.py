@@ -4,67 +4,77 @@
 Each loss is its pairs' share of the step's, so the parts of a step add up to it.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 from mlx import nn
 
-from engine.methods.alignment_methods import Cpo, Dpo, PairMethod, Simpo
+from engine.methods.cpo import Cpo
+from engine.methods.dpo import Dpo
+from engine.methods.orpo import Orpo
+from engine.methods.simpo import Simpo
 from engine.objectives.likelihood import Likelihood, nll
 
 # A mean log-probability of exactly 0 would have infinite odds.
 _NEARLY_CERTAIN = -1e-7
 
 
-@dataclass(frozen=True)
-class PairCounts:
+class PairCounts(NamedTuple):
     pairs: int
     chosen_tokens: int
 
 
-@dataclass(frozen=True)
-class PairLoss:
+class PairInputs(NamedTuple):
+    chosen: Likelihood
+    rejected: Likelihood
+    reference: tuple[Likelihood, Likelihood] | None
+
+
+class PairLoss(NamedTuple):
     loss: mx.array
     chosen_reward_P: mx.array
     rejected_reward_P: mx.array
 
 
-def pair_loss(
-    method: PairMethod,
-    chosen: Likelihood,
-    rejected: Likelihood,
-    reference: tuple[Likelihood, Likelihood] | None,
-    step: PairCounts,
-) -> PairLoss:
-    """
-    dpo    −log σ(β(Δ⁺ − Δ⁻)) + rpo_alpha·NLL                     Rafailov et al. 2023
-    cpo    −log σ(β(sum⁺ − sum⁻)) + cpo_alpha·NLL                 Xu et al. 2024
-    simpo  −log σ(β(avg⁺ − avg⁻) − simpo_gamma) + cpo_alpha·NLL   Meng et al. 2024
-    orpo   −β·log σ(logit(exp avg⁺) − logit(exp avg⁻)) + NLL      Hong et al. 2024
-    """
-    if isinstance(method, Dpo):
-        if reference is None:
-            raise ValueError("DPO needs the reference's log-probabilities.")
-        scores = chosen.sum_B - reference[0].sum_B, rejected.sum_B - reference[1].sum_B
-    else:
-        scores = (chosen.sum_B, rejected.sum_B) if isinstance(method, Cpo) else (chosen.mean_B, rejected.mean_B)
-    chosen_P, rejected_P = (method.beta * score for score in scores)
+def dpo_loss(method: Dpo, inputs: PairInputs, counts: PairCounts) -> PairLoss:
+    """`−log σ(β(Δ⁺ − Δ⁻)) + rpo_alpha·NLL`"""
+    if inputs.reference is None:
+        raise ValueError("DPO needs the reference's log-probabilities.")
+    chosen_P = method.beta * (inputs.chosen.sum_B - inputs.reference[0].sum_B)
+    rejected_P = method.beta * (inputs.rejected.sum_B - inputs.reference[1].sum_B)
+    preference = ranking_loss(chosen_P, rejected_P, counts.pairs)
+    return PairLoss(preference + (method.rpo_alpha or 0.0) * _nll(inputs, counts), chosen_P, rejected_P)
 
-    if isinstance(method, Dpo):
-        preference, nll_weight = ranking_loss(chosen_P, rejected_P, step.pairs), method.rpo_alpha or 0.0
-    elif isinstance(method, Cpo | Simpo):
-        margin = method.simpo_gamma if isinstance(method, Simpo) else 0.0
-        preference, nll_weight = ranking_loss(chosen_P - margin, rejected_P, step.pairs), method.cpo_alpha
-    else:
-        chosen_odds_P, rejected_odds_P = map(_log_odds, scores)
-        preference, nll_weight = method.beta * ranking_loss(chosen_odds_P, rejected_odds_P, step.pairs), 1.0
-    return PairLoss(preference + nll_weight * nll(chosen, step.chosen_tokens), chosen_P, rejected_P)
+
+def cpo_loss(method: Cpo, inputs: PairInputs, counts: PairCounts) -> PairLoss:
+    """`−log σ(β(sum⁺ − sum⁻)) + cpo_alpha·NLL`"""
+    chosen_P, rejected_P = method.beta * inputs.chosen.sum_B, method.beta * inputs.rejected.sum_B
+    preference = ranking_loss(chosen_P, rejected_P, counts.pairs)
+    return PairLoss(preference + method.cpo_alpha * _nll(inputs, counts), chosen_P, rejected_P)
+
+
+def simpo_loss(method: Simpo, inputs: PairInputs, counts: PairCounts) -> PairLoss:
+    """`−log σ(β(avg⁺ − avg⁻) − simpo_gamma) + cpo_alpha·NLL`"""
+    chosen_P, rejected_P = method.beta * inputs.chosen.mean_B, method.beta * inputs.rejected.mean_B
+    preference = ranking_loss(chosen_P - method.simpo_gamma, rejected_P, counts.pairs)
+    return PairLoss(preference + method.cpo_alpha * _nll(inputs, counts), chosen_P, rejected_P)
+
+
+def orpo_loss(method: Orpo, inputs: PairInputs, counts: PairCounts) -> PairLoss:
+    """`−β·log σ(logit(exp avg⁺) − logit(exp avg⁻)) + NLL`"""
+    chosen_P, rejected_P = inputs.chosen.mean_B, inputs.rejected.mean_B
+    preference = method.beta * ranking_loss(_log_odds(chosen_P), _log_odds(rejected_P), counts.pairs)
+    return PairLoss(preference + _nll(inputs, counts), method.beta * chosen_P, method.beta * rejected_P)
 
 
 def ranking_loss(chosen_P: mx.array, rejected_P: mx.array, step_pairs: int) -> mx.array:
     """`−log σ(score⁺ − score⁻)`, after Bradley and Terry. Alone, it trains a reward model."""
     loss: mx.array = -nn.log_sigmoid(chosen_P - rejected_P).sum() / step_pairs
     return loss
+
+
+def _nll(inputs: PairInputs, counts: PairCounts) -> mx.array:
+    return nll(inputs.chosen, counts.chosen_tokens)
 
 
 def _log_odds(logprob_P: mx.array) -> mx.array:

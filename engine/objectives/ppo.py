@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.methods.alignment_methods import Ppo
+from engine.methods.ppo import Ppo
 
 Floats = NDArray[np.float64]
 # exp() of more would overflow float32 once it is squared for the gradient's norm.

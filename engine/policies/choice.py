@@ -10,22 +10,38 @@ from mlx_lm.utils import MODEL_REMAPPING
 
 from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.core.events import Notice, Progress
 from engine.core.text_files import read_text
+from engine.host.blas import INSTALL_HINT
+from engine.host.device import lacks_fast_blas, prepare_device
 from engine.models.loading import model_folder
 from engine.models.policy import Policy
+from engine.models.text_backend import TextBackend
 from engine.settings import Settings
 from engine.settings.loading import read_adapter_config
 
 _VISION_KEY = re.compile("vision|visual|^im(g|age)_|^vit_")
 
 
-def load_policy(settings: Settings, control: Control, with_images: bool, trains: bool = True) -> Policy:
-    folder = model_folder(settings, control)
-    if not needs_mlx_vlm(read_config(folder, settings), settings, with_images, trains):
-        return Policy(settings, control, folder, trains)
-    from engine.vision.backend import VisionPolicy  # Takes seconds, which text runs need not pay.
+def load_policy(settings: Settings, control: Control, with_images: bool = False, trains: bool = True) -> Policy:
+    prepare_device()
+    if trains and lacks_fast_blas():
+        control.emit(Notice(f"Matrix products on this CPU are many times slower than need be. {INSTALL_HINT}"))
+    backend, folder = choose_backend(settings, control, with_images, trains)
+    control.emit(Progress("loading the model" if trains else f"loading {Path(settings.model.name).name}"))
+    return Policy(backend(folder, settings, control, trains))
 
-    return VisionPolicy(settings, control, model_folder(settings, control, for_vision=True), trains)
+
+def choose_backend(
+    settings: Settings, control: Control, with_images: bool, trains: bool, with_weights: bool = True
+) -> tuple[type[TextBackend], Path]:
+    """With the folder of the files that it reads."""
+    folder = model_folder(settings, control, with_weights)
+    if not needs_mlx_vlm(read_config(folder, settings), settings, with_images, trains):
+        return TextBackend, folder
+    from engine.vision.backend import VisionBackend  # Takes seconds, which text runs need not pay.
+
+    return VisionBackend, model_folder(settings, control, with_weights, for_vision=True)
 
 
 def needs_mlx_vlm(config: dict[str, Any], settings: Settings, with_images: bool, trains: bool) -> bool:
@@ -39,7 +55,7 @@ def needs_mlx_vlm(config: dict[str, Any], settings: Settings, with_images: bool,
         return False
     if not (with_images or settings.lora.vision or _starts_from_vision_adapter(settings)) and _mlx_lm_has(config):
         return False
-    if trains and settings.method.head:
+    if trains and settings.method.needs.head:
         raise InputError(f"model.name: {settings.method.name} needs a model that mlx-lm loads, with lora.vision off.")
     return True
 

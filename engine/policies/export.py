@@ -17,7 +17,9 @@ from engine.core.control import Control
 from engine.core.errors import TillerError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
 from engine.host.device import float32_tolerance
-from engine.methods.alignment_methods import Ppo, Reward
+from engine.methods.ppo import Ppo
+from engine.methods.reward import SCORE_HEAD
+from engine.models.loading import ADAPTER_WEIGHTS
 from engine.models.policy import Policy, Weights, is_head
 from engine.models.precision import float_type, in_float32
 from engine.policies.reward_model import RewardModel, last_hidden
@@ -25,6 +27,7 @@ from engine.policies.whole_models import fused, model_weights, rounded, share_ke
 
 # Of the largest logit.
 _RELATIVE_TOLERANCE = 1e-4
+_PROBED_TOKENS = 16
 
 
 class Export:
@@ -43,7 +46,7 @@ class Export:
         if not policy.settings.lora.rank:
             return self.as_whole_model(None)
         trained = {name: weight for name, weight in self._master.items() if not is_head(name)}
-        mx.save_safetensors(str(self._folder / "adapters.safetensors"), policy.adapter_weights() | trained)
+        mx.save_safetensors(str(self._folder / "adapters.safetensors"), _adapter_weights(policy.network) | trained)
         self._write_adapter_config()
         self._write_head()
         difference = self._check_adapter(self._expected)
@@ -60,7 +63,9 @@ class Export:
             return rounded(fused(self._trained()), precision, policy)[0]
 
         # Full weights were unpacked for training, and no longer fit a quantised base.
-        is_adapter = not policy.settings.lora.rank and "quantization" not in policy.config and "bit" not in precision
+        is_adapter = (
+            not policy.settings.lora.rank and "quantization" not in policy.backend.config and "bit" not in precision
+        )
         write_companions(policy, rounded(fused(self._trained()), precision, policy)[1], folder)
         write_weights(model_weights(written()), folder, in_one_file=is_adapter)
         self._write_head()
@@ -70,17 +75,26 @@ class Export:
 
         # Only now that the folder is complete, since one file can change how another loads.
         intended = self._expected if precision == "float32" else self._logits(written)
-        loaded = self._compare("Loaded back, the export's", lambda: policy.load_plainly(folder), intended)
+        loaded = self._compare("Loaded back, the export's", self._load_written, intended)
         if is_adapter:
             self._check_adapter(intended)
         self._check_scores(written, "float32")
         report = self._report(is_adapter, is_whole_model=True, difference=_largest(loaded - self._expected))
-        return report | {"dtype": precision, "update_kept": self._share_kept(lambda: policy.load_plainly(folder))}
+        return report | {"dtype": precision, "update_kept": self._share_kept(self._load_written)}
 
     def _trained(self) -> nn.Module:
         network = in_float32(self._policy.network)
         network.update(tree_unflatten(list(self._master.items())))
         return network
+
+    def _load_base(self) -> nn.Module:
+        backend = self._policy.backend
+        return backend.load_network(backend.folder, backend.settings.model)[0]
+
+    def _load_written(self) -> nn.Module:
+        """As its own library loads it, with nothing rounded."""
+        backend = self._policy.backend
+        return backend.load_network(self._folder, backend.settings.model.model_copy(update={"dtype": "float32"}))[0]
 
     def _precision_that_keeps_the_update(self) -> str:
         own = float_type(self._policy.network)
@@ -91,12 +105,13 @@ class Export:
 
     def _share_kept(self, written: Callable[[], nn.Module]) -> float | None:
         policy = self._policy
-        base, exact, held = (model_weights(fused(make())) for make in (policy.load_base, self._trained, written))
+        base, exact, held = (model_weights(fused(make())) for make in (self._load_base, self._trained, written))
         adapted = [f"{name}.weight" for name, module in policy.network.named_modules() if "lora_a" in module]
         return share_kept(base, exact, held, adapted or [name for name in self._master if name in base])
 
     def _logits(self, make: Callable[[], nn.Module]) -> mx.array:
-        logits = self._policy.probe_logits(in_float32(make()).eval())
+        backend = self._policy.backend
+        logits = backend.logits(in_float32(make()).eval(), backend.probe)[:, -_PROBED_TOKENS:]
         mx.eval(logits)
         return logits
 
@@ -108,27 +123,35 @@ class Export:
         return logits
 
     def _check_adapter(self, expected: mx.array) -> float:
-        loaded = self._compare("Loaded back, the export's", lambda: self._policy.load_base(self._folder), expected)
+        loaded = self._compare(
+            "Loaded back, the export's",
+            lambda: self._policy.backend.apply_adapter(self._load_base(), self._folder),
+            expected,
+        )
         return _largest(loaded - expected)
 
     def _check_scores(self, make: Callable[[], nn.Module], dtype: str) -> None:
         """A reward model is loaded back as the methods that take one load it."""
         policy = self._policy
-        if policy.head_name != Reward.head:
+        if policy.head_name != SCORE_HEAD:
             return
         method = Ppo(name="ppo", reward_model=str(self._folder.resolve()))
         model = policy.settings.model.model_copy(update={"dtype": dtype})
         loaded = RewardModel(policy.settings.model_copy(update={"method": method, "model": model}), Control())
-        loaded.network, network, rows = in_float32(loaded.network), in_float32(make()), [policy.sample_tokens]
-        expected = network[Reward.head](last_hidden(network, rows))[:, 0]
+        loaded.network, network, rows = in_float32(loaded.network), in_float32(make()), [policy.backend.sample_tokens]
+        expected = network[SCORE_HEAD](last_hidden(network, rows))[:, 0]
         difference = _largest(loaded.score_tokens(rows) - expected)
         if not difference <= float32_tolerance(_RELATIVE_TOLERANCE) * max(1.0, _largest(expected)):
             raise TillerError(f"Loaded back, the export's score differs from the trained one by {difference:.3g}.")
 
     def _write_adapter_config(self) -> None:
         policy = self._policy
-        base = {"model": policy.settings.model.name} | ({"revision": policy.commit} if policy.commit else {})
-        (self._folder / "adapter_config.json").write_text(json.dumps(base | policy.adapter_config, indent=2) + "\n")
+        name = policy.settings.model.name
+        # The hub's cache names a model's folder by its commit.
+        base = {"model": name} | ({} if Path(name).is_absolute() else {"revision": policy.backend.folder.name})
+        (self._folder / "adapter_config.json").write_text(
+            json.dumps(base | policy.backend.adapter_config, indent=2) + "\n"
+        )
 
     def _write_head(self) -> None:
         """In a file of its own, since mlx-lm refuses an adapter that holds other tensors."""
@@ -141,13 +164,19 @@ class Export:
             change = _largest(self._logits(lambda: policy.network) - self._expected)
         return {
             "base_model": policy.settings.model.name,
-            "library": policy.library,
+            "library": policy.backend.library,
             "head": policy.head_name,
             "adapter": is_adapter,
             "whole_model": is_whole_model,
             "reload_difference": difference,
             "change_from_start": change,
         }
+
+
+def _adapter_weights(network: nn.Module) -> Weights:
+    """Frozen ones too: a run may start from an adapter, and train only one side of it."""
+    adapted = ((name, module) for name, module in network.named_modules() if "lora_a" in module)
+    return {f"{name}.{key}": module[key] for name, module in adapted for key in ADAPTER_WEIGHTS if key in module}
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -10,12 +10,12 @@ from engine.data.fingerprints import stored_folder
 from engine.models.policy import Policy
 from engine.policies.choice import load_policy
 from engine.settings import LoraSettings, ModelSettings, Settings
-from engine.settings.loading import adapter_shape, other_models, read_adapter_config
+from engine.settings.loading import adapter_shape, read_adapter_config
 
 
 def settings_for(settings: Settings, key: str) -> Settings:
     """The run's, with the model of `method.KEY` in the policy's place. An export stands for its base and adapter."""
-    name, adapter, revision = getattr(settings.method, key), None, None
+    name, adapter, revision = settings.method.other_models[key], None, None
     folder = Path(name)
     if folder.is_absolute() and (folder / "session.toml").is_file():
         if not (folder / "adapter").is_dir():
@@ -23,14 +23,14 @@ def settings_for(settings: Settings, key: str) -> Settings:
         folder = folder / "adapter"
         name = str(folder)
     if folder.is_absolute() and (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        name, revision = map(read_adapter_config(folder).get, ("model", "revision"))
-        adapter = str(folder)
-        if not isinstance(name, str):
+        config = read_adapter_config(folder)
+        name, revision, adapter = config.get("model", ""), config.get("revision"), str(folder)
+        if not (name and isinstance(name, str)):
             raise InputError(f"method.{key}: the adapter in {folder} does not name its base as `model` in its config.")
     model = ModelSettings(
         name=name,
         revision=revision,
-        type=getattr(settings.method, f"{key}_type"),
+        type=settings.method.model_dump()[f"{key}_type"],
         adapter=adapter,
         dtype=settings.model.dtype,
         trust_remote_code=settings.model.trust_remote_code,
@@ -41,7 +41,7 @@ def settings_for(settings: Settings, key: str) -> Settings:
 
 def model_commits(settings: Settings) -> dict[str, str]:
     """Of the hub's models, which have been loaded, and so are on this machine."""
-    others = (settings_for(settings, key.removeprefix("method.")).model for key in other_models(settings))
+    others = (settings_for(settings, key).model for key in settings.method.other_models)
     from_hub = (model for model in (settings.model, *others) if not Path(model.name).is_absolute())
     return {model.hub_key: stored_folder(model, settings).name for model in from_hub}
 
@@ -67,12 +67,10 @@ def load_frozen(settings: Settings, key: str, policy: Policy, with_images: bool,
             f"method.{key}: {other.settings.model.name} and {settings.model.name} have different vocabularies "
             f"({len(real)} tokens differ, such as {real[0]!r}). Choose a model of the same family."
         )
-    if with_images and other.config.get("model_type") != policy.config.get("model_type"):
+    if with_images and other.backend.config.get("model_type") != policy.backend.config.get("model_type"):
         raise InputError(f"method.{key}: with images, it must be of the same architecture as {settings.model.name}.")
     # Either may pad its vocabulary further. Neither is then given a token that the other has no row for.
-    widths = (
-        {each.logits([each.sample_tokens], [[0]]).shape[-1] for each in (policy, other)} if not with_images else {0}
-    )
+    widths = {each.budget.costs.vocabulary for each in (policy, other)} if not with_images else {0}
     if len(widths) > 1:
         policy.vocabulary_limit = other.vocabulary_limit = min(widths)
     return other

@@ -1,25 +1,27 @@
-"""The model whose log-probabilities the policy's are measured against."""
+"""The models of a run: the policy, and those that its method consults."""
 
-import mlx.core as mx
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 from engine.core.control import Control
 from engine.models.policy import Policy
+from engine.policies.choice import load_policy
 from engine.policies.frozen import load_frozen
+from engine.settings import Settings
 
 
-class Reference:
-    """`method.ref_model`, or else the policy with the weights it started from, which under LoRA is no second copy."""
+@dataclass(frozen=True)
+class Models:
+    policy: Policy
+    ref_model: Policy | None = None
+    teacher_model: Policy | None = None
 
-    def __init__(self, policy: Policy, with_images: bool, control: Control) -> None:
-        self._policy, self._other = policy, None
-        if getattr(policy.settings.method, "ref_model", None):
-            self._other = load_frozen(policy.settings, "ref_model", policy, with_images, control)
+    @classmethod
+    def load(cls, settings: Settings, with_images: bool, control: Control) -> "Models":
+        policy = load_policy(settings, control, with_images)
+        keys = [key for key in ("ref_model", "teacher_model") if key in settings.method.other_models]
+        return cls(policy, **{key: load_frozen(settings, key, policy, with_images, control) for key in keys})
 
-    def logprobs(self, prompts: list[list[int]], completions: list[list[int]], temperature: float) -> mx.array:
-        if self._other:
-            logprobs_BT = self._other.logprobs(prompts, completions, temperature)
-        else:
-            with self._policy.as_reference():
-                logprobs_BT = self._policy.logprobs(prompts, completions, temperature)
-        mx.eval(logprobs_BT)
-        return logprobs_BT
+    def reference(self) -> AbstractContextManager[Policy]:
+        """`method.ref_model`, or else the policy with its starting weights, which under LoRA is no second copy."""
+        return nullcontext(self.ref_model) if self.ref_model else self.policy.as_reference()

@@ -19,16 +19,9 @@ from engine.models.shared_prompt import padded
 from engine.policies.frozen import naming, settings_for
 from engine.settings import Settings
 from engine.tokens.chat import Chat
+from engine.tokens.sequences import scored_tokens
 
 SCORE_HEAD_FILE = "score_head.safetensors"
-
-
-def scored_tokens(chat: Chat, config: dict[str, Any], turns: list[Message], tools: list[dict[str, Any]]) -> list[int]:
-    """Up to the token that Hugging Face reads the score from: the last that is not padding."""
-    tokens = chat.encode_whole(turns, tools)
-    while len(tokens) > 1 and tokens[-1] == config.get("pad_token_id"):
-        tokens.pop()
-    return tokens
 
 
 def last_hidden(network: nn.Module, rows: list[list[int]]) -> mx.array:

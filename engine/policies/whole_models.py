@@ -33,10 +33,13 @@ def fused(network: nn.Module) -> nn.Module:
 def rounded(exact: nn.Module, precision: str, policy: Policy) -> tuple[nn.Module, Config]:
     """A lazy copy in `precision`, a float type or `N-bit`, with the config that describes it."""
     floats = precision if precision in FLOAT_TYPES else float_type(policy.network)
-    network, config = cloned(exact), _unpacked_config(policy.config, floats) | dict.fromkeys(_DTYPE_KEYS, floats)
+    network, config = (
+        cloned(exact),
+        _unpacked_config(policy.backend.config, floats) | dict.fromkeys(_DTYPE_KEYS, floats),
+    )
     if precision not in FLOAT_TYPES:
         config = _quantise(
-            network, config, int(precision.removesuffix("-bit")), policy.config.get("quantization") or {}
+            network, config, int(precision.removesuffix("-bit")), policy.backend.config.get("quantization") or {}
         )
     may_round = getattr(network, "cast_predicate", None) or (lambda _: True)
 
@@ -83,10 +86,10 @@ def write_weights(weights: Weights, folder: Path, in_one_file: bool) -> None:
 
 def write_companions(policy: Policy, config: Config, folder: Path) -> None:
     """The config, and the base's tokenizer, template and processor."""
-    for file in {file for pattern in VISION_FILES for file in policy.folder.glob(pattern)}:
+    for file in {file for pattern in VISION_FILES for file in policy.backend.folder.glob(pattern)}:
         if ".safetensors" not in file.name and file.name not in ("adapter_config.json", "hf_quant_config.json"):
             shutil.copyfile(file, folder / file.name)
-    save_config(config, folder / "config.json", keep_vision_config=policy.library == "mlx-vlm")
+    save_config(config, folder / "config.json", keep_vision_config=policy.backend.library == "mlx-vlm")
 
 
 def _unpacked_config(config: Config, floats: str) -> Config:

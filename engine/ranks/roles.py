@@ -33,7 +33,7 @@ class LeadingTrainer:
     """To its runner, a trainer like any other. The followers are brought level with it before they next work."""
 
     def __init__(self, network: Network, settings: Settings, control: Control) -> None:
-        if not settings.method.takes_model:
+        if not settings.method.needs.model:
             raise InputError(f"{settings.method.name} runs in one process. Start it without mlx.launch.")
         self._network, self._settings, self._is_ahead = network, settings, True
         with self._ordering({"do": "load", "settings": settings.to_document()}, control) as among:

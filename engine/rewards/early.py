@@ -4,30 +4,22 @@ Only functions of one completion can begin early. Those that take a whole step a
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
 
 from engine.core.control import Control, Interrupted
 from engine.core.events import Event
+from engine.core.records import Finished
 from engine.rewards.scorer import Known, Scorer
+from engine.settings import RewardSettings
 
 _POLL_SECONDS = 0.05
-
-
-class Finished(NamedTuple):
-    # Among all of its step's completions.
-    place: int
-    completion: str
-    answer: Any
 
 
 class EarlyScoring(Control):
     """It is the control of its own thread, where only a step that is given up can cut in."""
 
-    def __init__(self, scorer: Scorer, step: int, control: Control) -> None:
-        self._scorer, self._step, self._control = scorer, step, control
-        # With several ranks, the first sees the others' completions only at the end.
-        self.rewards = scorer.rewards_of_one_completion(control) if control.ranks.size == 1 else []
-        self._known: Known = {reward.name: {} for reward in self.rewards}
+    def __init__(self, scorer: Scorer, rewards: list[RewardSettings], step: int, control: Control) -> None:
+        self._scorer, self._step, self._control, self._rewards = scorer, step, control, rewards
+        self._known: Known = {reward.name: {} for reward in rewards}
         self._thread, self._jobs = ThreadPoolExecutor(1), list[Future[None]]()
         self._is_closed = False
 
@@ -54,7 +46,7 @@ class EarlyScoring(Control):
 
     def _score(self, finished: list[Finished]) -> None:
         places, completions, answers = map(list, zip(*finished, strict=True))
-        for reward in self.rewards:
+        for reward in self._rewards:
             self.poll()
             scored = self._scorer.score_some(reward, self._step, places, completions, answers, self)
             self._known[reward.name] |= zip(places, scored, strict=True)

@@ -1,7 +1,7 @@
 """Scores groups with a run's weighted rewards."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,20 +12,16 @@ from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.randomness import derive_seed
 from engine.core.records import Group, Rollout
-from engine.methods.advantages import group_advantages
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in
 from engine.rewards.process import RewardProcess
-from engine.settings import CurriculumSettings, GroupMethod, RewardSettings, Settings
+from engine.settings import CurriculumSettings, RewardSettings, Settings
 
 # By a reward's name, and then by a completion's place in its step: the score, and what was printed meanwhile.
 Known = dict[str, dict[int, tuple[float | None, str]]]
 
 
 class Scorer:
-    # What its reward functions are given.
-    takes = "completions"
-
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._processes: dict[str, RewardProcess] = {}
@@ -68,9 +64,7 @@ class Scorer:
         for group in groups:
             scores = [dict(zip(names, next(by_rollout), strict=True)) for _ in group.rollouts]
             totals = [self._total(each) for each in scores]
-            advantages: Sequence[float | None] = [None] * len(totals)
-            if isinstance(method, GroupMethod):
-                advantages = group_advantages(totals, method.scale_rewards)
+            advantages = method.advantages(totals)
             rollouts = [
                 replace(rollout, rewards=each, reward=total, advantage=advantage, printed=next(prints))
                 for rollout, each, total, advantage in zip(group.rollouts, scores, totals, advantages, strict=True)
@@ -129,7 +123,7 @@ class Scorer:
 
     def _process(self, reward: RewardSettings, file: str, control: Control) -> RewardProcess:
         if file not in self._processes or not self._processes[file].alive:
-            self._processes[file] = RewardProcess(Path(file), self.takes)
+            self._processes[file] = RewardProcess(Path(file), self._settings.method.reward_input)
             self._processes[file].load(reward, control)
         return self._processes[file]
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from engine.core.control import Control
 from engine.core.records import Group
-from engine.methods.experiments import Disco
 from engine.rewards.scorer import Scorer, blaming
 from engine.settings import RewardSettings, Settings
 
@@ -17,8 +16,6 @@ class Transitions(NamedTuple):
 
 
 class TransitionScorer(Scorer):
-    takes = "transitions"
-
     def score_transitions(
         self, transitions: Transitions, step: int, control: Control
     ) -> tuple[list[float], dict[str, list[float | None]]]:
@@ -45,7 +42,7 @@ class TransitionScorer(Scorer):
 
 
 def scorer_for(settings: Settings) -> Scorer:
-    return TransitionScorer(settings) if isinstance(settings.method, Disco) else Scorer(settings)
+    return TransitionScorer(settings) if settings.method.reward_input == "transitions" else Scorer(settings)
 
 
 def _stored(actions: list[int], details: dict[str, Any]) -> Transitions:

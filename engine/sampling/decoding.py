@@ -12,8 +12,10 @@ import numpy as np
 from engine.core.errors import TillerError
 from engine.core.randomness import Key, stream
 from engine.core.records import Finish
-from engine.models.decoders import Decoder
+from engine.methods.base import Sampling
+from engine.models.decoders import Decoder, Prefixes
 from engine.models.policy import Policy
+from engine.tokens.prompt import Prompt
 
 _RESERVED_TOKENS = 256
 # Dropping finished rows copies the cache, so it waits until this share of the batch has finished.
@@ -33,23 +35,26 @@ class Sample:
 
 def decode(
     policy: Policy,
-    prompts: list[list[int]],
+    prompts: list[Prompt],
     samples: list[Sample],
-    temperature: float,
-    limit: int,
-    between_tokens: Callable[[], None],
-    between_prompts: Callable[[], None] | None = None,
-) -> None:
-    """Write `samples`, an equal number in a row for each prompt, up to an end token or `limit` tokens."""
-    waiting, between_prompts = iter(samples), between_prompts or between_tokens
+    sampling: Sampling,
+    between_tokens: Callable[[], None] = lambda: None,
+    between_prompts: Callable[[], None] = lambda: None,
+) -> Prefixes:
+    """Writes `samples`, an equal number in a row for each prompt. Memory allows only the last wave's prefixes."""
+    waiting, limit, prefixes = iter(samples), sampling.max_length, Prefixes()
     most_rows = policy.budget.decoding_rows(max(map(len, prompts)) + limit)
     for together, copies in _waves(prompts, len(samples) // len(prompts), most_rows):
         between_prompts()
-        for decoder in policy.decoders(together, copies, min(limit, _RESERVED_TOKENS), between_prompts):
-            _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), temperature, limit, between_tokens)
+        for decoder in policy.backend.decoders(together, copies, min(limit, _RESERVED_TOKENS), between_prompts):
+            prefixes = decoder.prefixes
+            _decode_batch(
+                policy, decoder, list(islice(waiting, decoder.rows)), sampling.temperature, limit, between_tokens
+            )
+    return prefixes
 
 
-def _waves(prompts: list[list[int]], copies: int, most_rows: int) -> list[tuple[list[list[int]], int]]:
+def _waves(prompts: list[Prompt], copies: int, most_rows: int) -> list[tuple[list[Prompt], int]]:
     """Prompts to decode together, with how many completions of each. A group that is too large is divided."""
     if at_once := most_rows // copies:
         return [(prompts[start : start + at_once], copies) for start in range(0, len(prompts), at_once)]

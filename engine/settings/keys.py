@@ -9,7 +9,9 @@ from pydantic.fields import FieldInfo
 
 from engine.core.declaration import Change, Table
 from engine.core.errors import InputError, nearest
-from engine.methods.catalogue import ALL_METHODS, GroupMethod
+from engine.methods import base
+from engine.methods.catalogue import METHODS
+from engine.methods.group import GroupMethod
 from engine.settings.ranges import extra
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
@@ -42,8 +44,7 @@ TABLES: dict[str, type[Table]] = {
     "rewards.NAME": RewardSettings,
 }
 
-# The models that a method loads beside the policy. Each has a `_type` setting too.
-OTHER_MODELS = ("method.ref_model", "method.reward_model", "method.teacher_model")
+OTHER_MODELS = tuple(f"method.{key}" for key in base.OTHER_MODELS)
 
 
 def _fields(table: str, declared: type[Table]) -> dict[str, FieldInfo]:
@@ -52,11 +53,11 @@ def _fields(table: str, declared: type[Table]) -> dict[str, FieldInfo]:
 
 def method_fields(method: str) -> dict[str, FieldInfo]:
     """As that method declares them: its name, its own settings, and last those that it inherits."""
-    declared = ALL_METHODS[method]
+    declared = METHODS[method]
     lineage = [each for each in declared.__mro__ if issubclass(each, Table)]
     by_class = [vars(each).get("__annotations__", {}) for each in lineage]
-    # A group method only changes defaults, so its family's order holds.
-    names = [name for names in by_class[issubclass(declared, GroupMethod) :] for name in names]
+    # A member of a family only changes defaults, so the family's order holds.
+    names = [name for names in by_class[bool(declared.family) :] for name in names]
     first = ["name", *(["beta"] if "beta" in names else [])]
     fields = _fields("method", declared) | {"method.name": GroupMethod.model_fields["name"]}
     return {key: fields[key] for name in [*first, *names] if (key := f"method.{name}") in fields}
@@ -65,7 +66,7 @@ def method_fields(method: str) -> dict[str, FieldInfo]:
 # Where methods share a key, the first one's declaration stands for it.
 FIELDS: dict[str, FieldInfo] = {}
 for _table, _declared in TABLES.items():
-    for _each in [_declared, *ALL_METHODS.values()] if _table == "method" else [_declared]:
+    for _each in [_declared, *METHODS.values()] if _table == "method" else [_declared]:
         for _key, _field in _fields(_table, _each).items():
             FIELDS.setdefault(_key, _field)
 
@@ -183,17 +184,17 @@ def _leave_method(document: Document, next_name: str) -> None:
     """Drop what another method has no use for, and the defaults that a resolved session spells out."""
     if (old := method_of(document)) is None:
         return
-    method, new = document["method"], ALL_METHODS.get(next_name, old)
+    method, new = document["method"], METHODS.get(next_name, old)
     if not old.shares_checkpoints_with(new):
         for table in (*MODEL_TABLES, "train", "rewards"):
             document.pop(table, None)
         method.clear()
-    # Outside the group methods, each `beta` is a different quantity.
-    keeps_beta = new is old or (issubclass(old, GroupMethod) and issubclass(new, GroupMethod))
+    # Outside a family, each `beta` is a different quantity.
+    keeps_beta = new is old or old.family == new.family != ""
     for name, field in old.model_fields.items():
         is_foreign = name not in new.model_fields or (name == "beta" and not keeps_beta)
         if name in method and (is_foreign or method[name] == field.default):
             del method[name]
-    if old.takes_rewards and not new.takes_rewards:
+    if old.needs.rewards and not new.needs.rewards:
         document.pop("rewards", None)
         document.pop("curriculum", None)

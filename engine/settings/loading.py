@@ -13,15 +13,14 @@ from pydantic_core import ErrorDetails
 from engine.core.errors import InputError, nearest
 from engine.core.limits import MOST_TOML_BYTES
 from engine.core.text_files import read_text
-from engine.data import addition
-from engine.methods.catalogue import ALL_METHODS
-from engine.methods.experiments import RANDOM_RULE
-from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, nearest_key, with_changes
-from engine.settings.tables import FORMAT, Settings, dotted
+from engine.methods.catalogue import METHODS
+from engine.methods.disco import RANDOM_RULE
+from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, flatten, nearest_key, with_changes
+from engine.settings.tables import ADDITION_TASK, FORMAT, Settings, dotted
 
 BUNDLED_PREFIX = "bundled:"
 _PATH_KEY = re.compile(r"model\.adapter|method\.weights|rewards\.[^.]+\.file")
-_NOT_PATHS = (("data.source", addition.NAME), ("method.weights", RANDOM_RULE))
+_NOT_PATHS = (("data.source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
 _PATH_OR_ID_KEYS = ("model.name", "data.source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
 
@@ -72,7 +71,7 @@ def anchor(settings: Settings, folder: Path) -> Settings:
         "model.name": settings.model.name,
         "model.adapter": settings.model.adapter,
         "data.source": settings.data.source,
-        "method.weights": getattr(settings.method, "weights", None),
+        "method.weights": flatten(settings.to_document()).get("method.weights"),
         **other_models(settings),
         **{f"rewards.{reward.name}.file": reward.file for reward in settings.rewards},
     }
@@ -82,8 +81,7 @@ def anchor(settings: Settings, folder: Path) -> Settings:
 
 
 def other_models(settings: Settings) -> dict[str, str]:
-    named = {key: getattr(settings.method, key.removeprefix("method."), None) for key in OTHER_MODELS}
-    return {key: name for key, name in named.items() if name}
+    return {f"method.{key}": name for key, name in settings.method.other_models.items()}
 
 
 def anchor_changes(changes: Changes, fallback: Path) -> Changes:
@@ -173,7 +171,7 @@ def _adopt_adapter_shape(document: Document, folder: Path) -> None:
 def _describe(problem: ErrorDetails, document: Document) -> str:
     key, kind = _key_of(problem["loc"], document), problem["type"]
     if kind == "extra_forbidden" and key in FIELDS and key.startswith("method."):
-        owners = [name for name, each in ALL_METHODS.items() if key.removeprefix("method.") in each.model_fields]
+        owners = [name for name, each in METHODS.items() if key.removeprefix("method.") in each.model_fields]
         return f"{key}: {document['method']['name']} has no such setting. It belongs to {', '.join(owners)}."
     if kind == "extra_forbidden":
         return f"{key}: unknown setting. The nearest is {nearest_key(key)}."
@@ -182,8 +180,8 @@ def _describe(problem: ErrorDetails, document: Document) -> str:
         return f"{required}: this setting is required. Add it."
     if kind == "union_tag_invalid":
         name = str(problem["input"]["name"])
-        closest = nearest(name, ALL_METHODS)
-        return f"method.name: unknown method '{name}'. The nearest is {closest}, of {', '.join(ALL_METHODS)}."
+        closest = nearest(name, METHODS)
+        return f"method.name: unknown method '{name}'. The nearest is {closest}, of {', '.join(METHODS)}."
     if kind == "value_error":
         message = problem["msg"].removeprefix("Value error, ")
         return f"{key}: {message}." if key else f"{message}."

@@ -1,13 +1,14 @@
 """Writes the settings reference: `python -m engine.settings.reference > docs/settings.md`."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from engine.core.declaration import Change
 from engine.methods.base import Method
-from engine.methods.catalogue import ALL_METHODS, METHODS
+from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, TABLES, change_needed, method_fields
 from engine.settings.ranges import describe_values
 
@@ -33,12 +34,18 @@ def reference_page() -> str:
             lines += [f"## {heading}\n", *_table(fields, [])]
             continue
         lines.append(f"## {heading}\n\n`name` is one of the methods below. Changing it takes a fork.\n")
-        for family in [list(METHODS), *([name] for name in ALL_METHODS if name not in METHODS)]:
+        for _, alike in groupby(METHODS, _meanings):
+            family = list(alike)
             fields = {key: field for key, field in method_fields(family[0]).items() if key != "method.name"}
             lines.append(f"### {', '.join(f'`{name}`' for name in family)}\n")
             lines += _table(fields, family[1:]) if fields else ["It has no settings of its own.\n"]
-            lines += _train_note(ALL_METHODS[family[0]])
+            lines += _train_note(METHODS[family[0]])
     return "\n".join(lines)
+
+
+def _meanings(method: str) -> list[str | None]:
+    """Methods whose settings differ only in their defaults share a table."""
+    return [field.description for field in method_fields(method).values()]
 
 
 def _train_note(method: type[Method]) -> list[str]:

@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from engine.core.declaration import Change, Table, setting
-from engine.methods.base import REWARD_MODEL, Method, RewardedMethod, model_type
-from engine.methods.catalogue import ALL_METHODS, AnyMethod
-from engine.methods.experiments import Disco
+from engine.methods.base import REWARD_MODEL, Method
+from engine.methods.catalogue import METHODS, AnyMethod
+from engine.methods.fields import model_type
 from engine.settings.rewards import RewardSettings
 
 FORMAT = 1
+ADDITION_TASK = "addition"
 MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 # Buckets and columns may be named by a number, which TOML and `--set` read as one.
@@ -296,7 +297,7 @@ class Settings(Table):
     def _fit_the_method(cls, written: Any) -> Any:
         """A method with no model gets blank tables for it, which are never written out."""
         method = method_of(written)
-        if method is None or method.takes_model:
+        if method is None or method.needs.model:
             return written
         train = written.get("train", {})
         unused = [table for table in MODEL_TABLES if written.get(table)]
@@ -324,19 +325,20 @@ class Settings(Table):
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         names = self.reward_names
-        if not self.method.takes_rewards:
+        if not self.method.needs.rewards:
             if self.curriculum and self.curriculum.mode == "learnability":
                 raise ValueError(
                     f"curriculum.mode: {self.method.name} has no rewards to measure learnability by. "
                     "Use uniform or target-only"
                 )
             return self
-        if isinstance(self.method, Disco) and (built_in := [each.name for each in self.rewards if not each.file]):
+        built_in = [each.name for each in self.rewards if not each.file]
+        if built_in and self.method.reward_input == "transitions":
             raise ValueError(
                 f"rewards.{built_in[0]}: the built-ins score text. Set `file` to a Python file with a function of "
                 "(observation, action, reward)"
             )
-        if not names and self.method.takes_model:
+        if not names and self.method.needs.model:
             raise ValueError(
                 f'rewards: {self.method.name} needs one. Add [[rewards]] with name = "exact_match", '
                 "or set method.reward_model"
@@ -349,15 +351,13 @@ class Settings(Table):
 
     @property
     def reward_model(self) -> str | None:
-        return self.method.reward_model if isinstance(self.method, RewardedMethod) else None
+        return self.method.other_models.get(REWARD_MODEL)
 
     @property
     def reward_weights(self) -> list[tuple[str, float]]:
         """Of everything that scores a completion. None does under a method that samples no rewards."""
-        weights = [(reward.name, reward.weight) for reward in self.rewards if self.method.takes_rewards]
-        if isinstance(self.method, RewardedMethod) and self.reward_model:
-            weights.append((REWARD_MODEL, self.method.reward_model_weight))
-        return weights
+        weights = [(reward.name, reward.weight) for reward in self.rewards if self.method.needs.rewards]
+        return [*weights, *self.method.reward_model_weights.items()]
 
     @property
     def reward_names(self) -> list[str]:
@@ -379,14 +379,14 @@ class Settings(Table):
 
     def to_document(self) -> dict[str, Any]:
         """As TOML holds it: a setting that is unset, or that the method has no use for, is left out."""
-        document = self.model_dump(exclude_none=True, exclude=None if self.method.takes_model else set(MODEL_TABLES))
+        document = self.model_dump(exclude_none=True, exclude=None if self.method.needs.model else set(MODEL_TABLES))
         read = self.method.train_keys
         return document | {"train": {key: each for key, each in document["train"].items() if not read or key in read}}
 
 
 def method_of(document: Any) -> type[Method] | None:
     method = document.get("method") if isinstance(document, dict) else None
-    return ALL_METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
+    return METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
 
 
 def dotted(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Between text and tokens: the chat template, the tokens that end a turn, and decoding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
 from itertools import groupby
 from pathlib import Path
@@ -16,17 +15,11 @@ from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.turns import reply_text, with_tools_as_text
 from engine.host.internals import template_renderer
 from engine.settings import Settings
+from engine.tokens.prompt import Prompt
 
 Tools = Sequence[dict[str, Any]]
 # In UTF-8, and so in tokens of one byte each.
 _LONGEST_CHARACTER = 4
-
-
-@dataclass(frozen=True)
-class EncodedPrompt:
-    token_ids: list[int]
-    # A reasoning tag that the template opened for the model. Rewards see it at the start of the completion.
-    opened: str
 
 
 class Chat:
@@ -41,11 +34,11 @@ class Chat:
         self.image_tokens: set[int] = set()
         self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
 
-    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
+    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> Prompt:
         if images:
             raise ValueError("it has an image, which a text model cannot be shown")
         text = self._render(as_turns(prompt), add_generation_prompt=True, tools=tools)
-        return EncodedPrompt(self._tokens(text), self._opened_tag(text))
+        return Prompt(self._tokens(text), self._opened_tag(text))
 
     def encode_whole(self, turns: list[Message], tools: Tools = ()) -> list[int]:
         return self._tokens(self._render(turns, add_generation_prompt=False, tools=tools))
@@ -113,7 +106,7 @@ class Chat:
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
 
-    def decode(self, prompt: EncodedPrompt, token_ids: list[int]) -> str:
+    def decode(self, prompt: Prompt, token_ids: list[int]) -> str:
         if token_ids and token_ids[-1] in self.end_tokens:
             token_ids = token_ids[:-1]
         return prompt.opened + self._text(token_ids)

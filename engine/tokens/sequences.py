@@ -1,66 +1,93 @@
 """From a conversation to tokens and their weights. Problems are ValueErrors, for the caller to name the row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
 
 from PIL import Image
 
-from engine.core.records import Message
+from engine.core.records import Message, Rollout
 from engine.data.examples import Examples
 from engine.data.messages import image_parts
 from engine.data.shapes import Example
+from engine.methods.base import Method
 from engine.tokens.chat import Chat
 from engine.tokens.loss_scale import modifier_weights
+from engine.tokens.prompt import Prompt
 
 
-@dataclass(frozen=True)
-class Conversation:
-    """`context` is what the model has read when it begins the last reply. `weights` covers both."""
+@dataclass
+class TokenSequence:
+    """`prompt` is what the model has read when it begins the last reply, and `weights` covers both.
 
-    context: list[int]
+    The first `shared_length` tokens are run once for a whole group, and none of them is trained on.
+    """
+
+    prompt: Prompt
     reply: list[int]
     weights: list[float]
+    shared_length: int
+    # The stored record, which a learner writes its results on.
+    rollout: Rollout
+    # Values that a learner has worked out for each token, and that stay the same over a step's iterations.
+    fixed: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def replying(cls, prompt: Prompt, reply: list[int], weights: list[float], rollout: Rollout) -> Self:
+        """One that trains on its reply alone."""
+        return cls(prompt, reply, [0.0] * len(prompt) + weights, len(prompt), rollout)
+
+    @cached_property
+    def targets(self) -> list[int]:
+        """The tokens whose log-probabilities are computed."""
+        return self.prompt.token_ids[self.shared_length :] + self.reply
 
     @property
-    def first_trained(self) -> int:
-        return next(index for index, weight in enumerate(self.weights) if weight)
+    def reply_targets(self) -> slice:
+        return slice(len(self.prompt) - self.shared_length, len(self.targets))
+
+    @cached_property
+    def trained_tokens(self) -> int:
+        return sum(weight > 0 for weight in self.weights[self.shared_length :])
 
 
 def encode_responses(
-    chat: Chat, examples: Examples, example: Example, images: Sequence[Image.Image], base: str, modifiers: list[str]
-) -> list[Conversation]:
-    return [
-        encode_conversation(
-            chat, examples.conversation(example, response.turns), images, example.tools, base, modifiers
-        )
-        if example.prompt
-        else encode_plain_text(chat, response.text, modifiers)
-        for response in example.responses
-    ]
+    chat: Chat, examples: Examples, example: Example, images: Sequence[Image.Image], method: Method
+) -> list[TokenSequence]:
+    sequences = []
+    for response in example.responses:
+        if example.prompt:
+            turns = examples.conversation(example, response.turns)
+            prompt, reply, weights = _encode_conversation(chat, turns, images, example.tools, method)
+        else:
+            first, *reply = chat.encode_text(response.text)
+            prompt, weights = Prompt([first]), [0.0, *reply_weights(chat, reply, method.loss_modifiers)]
+        first_trained = next((index for index, weight in enumerate(weights) if weight), len(prompt))
+        rollout = Rollout(response.text, reply, [], "stop")
+        sequences.append(TokenSequence(prompt, reply, weights, min(first_trained, len(prompt)), rollout))
+    return sequences
 
 
-def encode_conversation(
-    chat: Chat,
-    turns: list[Message],
-    images: Sequence[Image.Image],
-    tools: list[dict[str, Any]],
-    base: str,
-    modifiers: list[str],
-) -> Conversation:
-    context = chat.encode(turns[:-1], images, tools)
-    earlier, reply = context.token_ids, chat.encode_reply(turns, len(images), tools)
-    weights = [float(base == "all" and token not in chat.image_tokens) for token in earlier]
-    if base != "last_round":
+def scored_tokens(chat: Chat, config: dict[str, Any], turns: list[Message], tools: list[dict[str, Any]]) -> list[int]:
+    """Up to the token that Hugging Face reads a reward model's score from: the last that is not padding."""
+    tokens = chat.encode_whole(turns, tools)
+    while len(tokens) > 1 and tokens[-1] == config.get("pad_token_id"):
+        tokens.pop()
+    return tokens
+
+
+def _encode_conversation(
+    chat: Chat, turns: list[Message], images: Sequence[Image.Image], tools: list[dict[str, Any]], method: Method
+) -> tuple[Prompt, list[int], list[float]]:
+    prompt, modifiers = chat.encode(turns[:-1], images, tools), method.loss_modifiers
+    earlier, reply = prompt.token_ids, chat.encode_reply(turns, len(images), tools)
+    weights = [float(method.loss_base == "all" and token not in chat.image_tokens) for token in earlier]
+    if method.loss_base != "last_round":
         for start, end in _earlier_replies(chat, turns[:-1], earlier, images, tools):
             weights[start:end] = reply_weights(chat, earlier[start:end], modifiers)
-    weights = [0.0, *weights[1:], *reply_weights(chat, reply, modifiers, context.opened)]  # Nothing predicts the first.
-    return Conversation(earlier, reply, weights)
-
-
-def encode_plain_text(chat: Chat, text: str, modifiers: list[str]) -> Conversation:
-    first, *rest = chat.encode_text(text)
-    return Conversation([first], rest, [0.0, *reply_weights(chat, rest, modifiers)])
+    # Nothing predicts the first token.
+    return prompt, reply, [0.0, *weights[1:], *reply_weights(chat, reply, modifiers, prompt.opened)]
 
 
 def reply_weights(chat: Chat, reply: list[int], modifiers: list[str], opened: str = "") -> list[float]:
@@ -71,7 +98,7 @@ def reply_weights(chat: Chat, reply: list[int], modifiers: list[str], opened: st
     return modifier_weights(chat.pieces(reply[: len(reply) - has_ended]), modifiers, opened) + [1.0] * has_ended
 
 
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
@@ -83,7 +110,7 @@ def _earlier_replies(
 
     def read_by(index: int) -> int:
         shown = images[: len(image_parts(turns[:index]))]
-        return shared_length(chat.encode(turns[:index], shown, tools).token_ids, tokens)
+        return common_length(chat.encode(turns[:index], shown, tools).token_ids, tokens)
 
     spans: list[tuple[int, int]] = []
     for index, turn in enumerate(turns):

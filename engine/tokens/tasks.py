@@ -1,74 +1,82 @@
-"""A row's responses as tokens to train on, after a prompt that they share."""
+"""A row of the data, made ready for a step. One that is too long gives None, since cutting would change it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from PIL import Image
 
-from engine.core.records import Group, Rollout
+from engine.core.randomness import Key
+from engine.core.records import Rollout
 from engine.data.examples import Examples
 from engine.data.shapes import Example
-from engine.methods.base import WeightedMethod
-from engine.models.policy import Policy
-from engine.tokens.sequences import Conversation, encode_responses, shared_length
-from engine.training.collect import Task
-from engine.vision.prompts import PromptWithImages
+from engine.methods.reward import SCORE_HEAD
+from engine.settings import Settings
+from engine.tokens.chat import Chat
+from engine.tokens.prompt import Prompt
+from engine.tokens.sequences import TokenSequence, common_length, encode_responses, scored_tokens
 
 
 @dataclass(frozen=True)
-class Target:
-    """Everything from the first trained token on, and the record that its figures are written to."""
+class Task:
+    """With no `given` sequences it is to be sampled, and sample `i` draws its randomness from `(*key, i)`."""
 
-    token_ids: list[int]
-    weights: list[float]
-    rollout: Rollout
-    is_desirable: bool = True
-
-    @property
-    def trained_tokens(self) -> int:
-        return sum(weight > 0 for weight in self.weights)
-
-
-@dataclass(frozen=True)
-class Row:
     example: Example
-    prompt: list[int]
-    targets: list[Target]
+    prompt: Prompt
+    key: Key
     images: tuple[Image.Image, ...] = ()
-    conversations: tuple[Conversation, ...] = ()
-    # In place of targets, where the response is yet to be sampled.
-    task: Task | None = None
-
-    def as_group(self, step: int, number: int, images: list[str]) -> Group:
-        example, rollouts = self.example, [target.rollout for target in self.targets]
-        return Group(step, number, example.prompt, None, example.bucket, example.columns, rollouts, images=images)
+    given: list[TokenSequence] = field(default_factory=list)
 
 
-def prepare_row(policy: Policy, method: WeightedMethod, examples: Examples, index: int) -> Row | None:
-    """None if it is too long. Cutting it could remove the response, or an image's slots."""
-    example, chat, scale = examples[index], policy.chat, (method.loss_base, method.loss_modifiers)
-    with examples.naming_row(index):
-        images = examples.load_images(example)
-        conversations = encode_responses(chat, examples, example, images, *scale)
-        context = conversations[0].context
-        if isinstance(context, PromptWithImages) and any(each.context != context for each in conversations):
+@dataclass(frozen=True)
+class TaskEncoder:
+    chat: Chat
+    config: dict[str, Any]
+    settings: Settings
+
+    def encode(self, examples: Examples, index: int, key: Key, to_sample: bool = False) -> Task | None:
+        """A row with no response is always one to sample."""
+        example, data, method = examples[index], self.settings.data, self.settings.method
+        with examples.naming_row(index):
+            images = tuple(examples.load_images(example))
+            if to_sample or not example.responses:
+                prompt = self.chat.encode(examples.model_input(example), images, example.tools)
+                return Task(example, prompt, key, images) if 0 < len(prompt) <= data.max_prompt_length else None
+            is_scored = method.needs.head == SCORE_HEAD
+            given = self._to_score(examples, example) if is_scored else self._to_learn(examples, example, images)
+        # A scored conversation has one more target than it has tokens.
+        if not all(
+            0 < len(each.prompt) <= data.max_prompt_length and len(each.weights) - is_scored <= data.max_length
+            for each in given
+        ):
+            return None
+        for number, (sequence, response) in enumerate(zip(given, example.responses, strict=True)):
+            sequence.rollout.details = method.response_details(number, response.is_desirable)
+        return Task(example, given[0].prompt, key, images, given)
+
+    def _to_learn(self, examples: Examples, example: Example, images: tuple[Image.Image, ...]) -> list[TokenSequence]:
+        sequences = encode_responses(self.chat, examples, example, images, self.settings.method)
+        first = sequences[0].prompt
+        if first.image_inputs and any(each.prompt.token_ids != first.token_ids for each in sequences):
             raise ValueError("with an image, its conversations may differ only in their last reply")
-        if not all(each.context and each.reply for each in conversations):
+        if not all(each.prompt and each.reply for each in sequences):
             raise ValueError("its prompt or its text has no tokens")
-    if not all(fits(policy, len(each.context), len(each.weights)) for each in conversations):
-        return None
-    shared = min(min(each.first_trained, shared_length(context, each.context)) for each in conversations)
-    targets = [
-        Target(
-            [*each.context, *each.reply][shared:],
-            each.weights[shared:],
-            Rollout(response.text, each.reply, [], "stop"),
-            response.is_desirable,
+        shared = min(
+            min(each.shared_length, common_length(first.token_ids, each.prompt.token_ids)) for each in sequences
         )
-        for each, response in zip(conversations, example.responses, strict=True)
-    ]
-    return Row(example, policy.beginning(context, shared), targets, tuple(images), tuple(conversations))
+        return [replace(each, shared_length=shared) for each in sequences]
 
-
-def fits(policy: Policy, prompt_tokens: int, all_tokens: int) -> bool:
-    data = policy.settings.data
-    return prompt_tokens <= data.max_prompt_length and all_tokens <= data.max_length
+    def _to_score(self, examples: Examples, example: Example) -> list[TokenSequence]:
+        """A head's output at one more token is its score of all before it."""
+        conversations = (examples.conversation(example, response.turns) for response in example.responses)
+        wholes = [scored_tokens(self.chat, self.config, turns, example.tools) for turns in conversations]
+        shared = common_length(*wholes)
+        return [
+            TokenSequence(
+                Prompt(whole[:shared]),
+                [*whole[shared:], 0],
+                [0.0] * len(whole) + [1.0],
+                shared,
+                Rollout(each.text, whole[shared:], [], "stop"),
+            )
+            for whole, each in zip(wholes, example.responses, strict=True)
+        ]

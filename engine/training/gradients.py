@@ -1,135 +1,127 @@
-"""Adds up the gradient of a step's backward passes, and makes the update unless it is not finite."""
+"""Adds up the gradient of a step's micro-batches."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from engine.core.control import Control
-from engine.core.events import Notice, Progress
-from engine.core.records import Metrics, finite
-from engine.learners.micro_batches import MicroBatch, by_divided_prompt, pass_sizes
+from engine.core.events import Progress
+from engine.learners.batch import Arrays, LossOutput
+from engine.learners.planning import by_divided_prompt, pass_sizes
 from engine.models.array_trees import floats_in, with_floats
+from engine.models.costs import PassSize
+from engine.models.decoders import Prefixes
 from engine.models.policy import Policy, Weights
-from engine.settings import TrainSettings
-from engine.training.optimizer import Optimizer
+from engine.models.training_mode import training_mode
+from engine.tokens.micro_batch import MicroBatch
+from engine.tokens.prompt import Prompt
+from engine.training.loss_scaler import LossScaler
 
-Part = TypeVar("Part")
-Arrays = dict[str, mx.array]
-# A part's share of the step's loss, and whatever else it found on the way.
-Measured = tuple[mx.array, Arrays]
+# A loss, as a function of the prefix that its pass continues.
+LossOfPrefix = Callable[[Any], LossOutput]
 
 
 @dataclass
-class Accumulated:
-    loss: float
-    by_weight: Weights
-    found: list[Arrays]
+class Gradient:
+    """Over all ranks, though `aux` is of this one's micro-batches."""
+
+    loss: float = 0.0
+    by_weight: Weights = field(default_factory=dict)
+    aux: list[Arrays] = field(default_factory=list)
 
 
 def accumulate(
     policy: Policy,
-    parts: Sequence[Part],
-    measure: Callable[[Part], Measured],
+    parts: list[MicroBatch],
+    loss_fn: Callable[[MicroBatch], LossOutput],
     control: Control,
-    batches: Sequence[MicroBatch[Any]] = (),
-) -> Accumulated:
-    """Over all ranks, though `found` is of this one's parts. `batches` are the parts', and say how large each is.
-
-    A divided group's pieces each give a gradient to its prompt's keys and values. One last pass takes their sum back
-    through the prompt, so that memory holds the prompt or a piece, and never both.
+    sampled: Prefixes | None = None,
+    scaler: LossScaler | None = None,
+) -> Gradient:
+    """A divided group's pieces each give a gradient to its prompt's keys and values. One last pass takes their sum
+    back through the prompt, so that memory holds the prompt or a piece, and never both.
     """
-    total, budget = Accumulated(0.0, {}, []), policy.budget
-    for prompt, places in by_divided_prompt(batches) if batches else [(None, list(range(len(parts))))]:
-        read = policy.prompt_as_read(prompt) if prompt else None
-        pulls: list[Any] = [0.0] * len(floats_in(read))
-        for place in places:
-            control.emit(Progress("gradient", place, len(parts)))
+    total = Gradient()
+    backward = partial(_backward, total, policy, scaler)
+    for prompt, run in by_divided_prompt(parts):
+        prefix = policy.cached_prefill(prompt, (sampled or {}).get(prompt)) if prompt else None
+        prefix_gradients: list[Any] = [0.0] * len(floats_in(prefix))
+        for number, part in run:
+            control.emit(Progress("gradient", number, len(parts)))
             control.poll()
-            with policy.differentiable(
-                bool(batches) and budget.needs_checkpointing(pass_sizes(policy, batches[place])[0])
-            ):
-                (loss, found), own_pulls = _add_gradient(total, policy, partial(measure, parts[place]), read)
-            pulls = [pull + own for pull, own in zip(pulls, own_pulls, strict=True)]
-            del own_pulls
-            mx.eval(loss, found, total.by_weight, pulls)
-            total.loss += float(loss)
-            total.found.append(found)
+            sizes = pass_sizes(policy.budget, part)
+            output, of_prefix = backward(sizes[0], partial(_continuing, loss_fn, part), prefix)
+            prefix_gradients = [summed + own for summed, own in zip(prefix_gradients, of_prefix, strict=True)]
+            del of_prefix
+            mx.eval(output.loss, output.aux, output.fixed, total.by_weight, prefix_gradients)
+            part.fixed.update(output.fixed)
+            total.loss += float(output.loss)
+            total.aux.append(output.aux)
         if prompt:
             control.poll()
-            with policy.differentiable(budget.needs_checkpointing(pass_sizes(policy, batches[places[0]])[-1])):
-                _add_gradient(total, policy, partial(_pulled, policy, prompt, pulls), None)
+            backward(sizes[-1], partial(_through_prompt, policy, prompt, prefix_gradients), None)
             mx.eval(total.by_weight)
     if control.ranks.size > 1:
-        if scaler := policy.loss_scaler:
+        if scaler:
             scaler.back_off_to(min(control.ranks.exchange(scaler.scale)))
         own = total.by_weight or {name: mx.zeros(weight.shape) for name, weight in policy.weights().items()}
         total.loss, total.by_weight = control.ranks.sum(total.loss), control.ranks.sum_arrays(own)
-    if policy.loss_scaler:
-        policy.loss_scaler.count_update()
     return total
 
 
-def _pulled(policy: Policy, prompt: list[int], pulls: list[mx.array]) -> Measured:
-    pairs = zip(floats_in(policy.read_prompt(prompt)), pulls, strict=True)
-    return mx.stack([(array * pull).sum() for array, pull in pairs]).sum(), {}
+def _continuing(loss_fn: Callable[[MicroBatch], LossOutput], part: MicroBatch, prefix: Any) -> LossOutput:
+    return loss_fn(replace(part, prefix=prefix))
 
 
-def _add_gradient(
-    total: Accumulated, policy: Policy, measure: Callable[[], Measured], read: Any
-) -> tuple[Measured, list[mx.array]]:
-    """Gives what was measured, and the gradient of the prompt as it was `read`. A pass that overflows is done again."""
-    scaler = policy.loss_scaler
+def _through_prompt(policy: Policy, prompt: Prompt, prefix_gradients: list[mx.array], _: None) -> LossOutput:
+    pairs = zip(floats_in(policy.backend.prefill(prompt)), prefix_gradients, strict=True)
+    return LossOutput(mx.stack([(array * gradient).sum() for array, gradient in pairs]).sum())
+
+
+def _backward(
+    total: Gradient, policy: Policy, scaler: LossScaler | None, size: PassSize, loss_fn: LossOfPrefix, prefix: Any
+) -> tuple[LossOutput, list[mx.array]]:
+    """Adds the weights' gradient to `total`, and gives the prefix's. A pass that overflows is done again."""
     for scale in scaler.scales_to_try() if scaler else [1.0]:
-        measured, gradients, pulls = _gradient(policy, measure, read, scale)
+        with training_mode(policy.network, policy.budget.needs_checkpointing(size)):
+            output, of_weights, of_prefix = _differentiate(policy, loss_fn, prefix, scale)
         if scaler is None:
             break
-        is_finite = mx.isfinite(mx.stack([each.sum() for each in (*gradients.values(), *pulls)]).sum())
-        mx.eval(is_finite, measured)
+        is_finite = mx.isfinite(mx.stack([each.sum() for each in (*of_weights.values(), *of_prefix)]).sum())
+        mx.eval(is_finite, output.loss, output.aux, output.fixed)
         if is_finite:
             scaler.back_off_to(scale)
-        if is_finite or not mx.isfinite(measured[0]):  # No scale mends a loss that is not finite.
+        if is_finite or not mx.isfinite(output.loss):  # No scale mends a loss that is not finite.
             break
-    for name, gradient in gradients.items():
+    for name, gradient in of_weights.items():
         total.by_weight[name] = total.by_weight[name] + gradient if name in total.by_weight else gradient
-    return measured, pulls
+    return output, of_prefix
 
 
-def _gradient(
-    policy: Policy, measure: Callable[[], Measured], read: Any, scale: float
-) -> tuple[Measured, Weights, list[mx.array]]:
+def _differentiate(
+    policy: Policy, loss_fn: LossOfPrefix, prefix: Any, scale: float
+) -> tuple[LossOutput, Weights, list[mx.array]]:
     """The loss is differentiated at `scale` times its size, and the gradients are brought back in float32."""
 
-    def scaled(weights: dict[str, Any], floats: list[mx.array]) -> tuple[mx.array, Measured]:
+    def scaled(weights: dict[str, Any], floats: list[mx.array]) -> tuple[mx.array, LossOutput]:
         policy.network.update(weights)
-        with policy.given(with_floats(read, floats)):
-            measured = measure()
-        return scale * measured[0], measured
+        output = loss_fn(with_floats(prefix, floats))
+        return scale * output.loss, output
 
     def unscaled(gradient: mx.array) -> mx.array:
         return gradient.astype(mx.float32) if scale == 1 else gradient.astype(mx.float32) / scale
 
     weights = policy.network.trainable_parameters()
     try:
-        (_, measured), (tree, pulls) = mx.value_and_grad(scaled, argnums=(0, 1))(weights, floats_in(read))
+        (_, output), (tree, of_prefix) = mx.value_and_grad(scaled, argnums=(0, 1))(weights, floats_in(prefix))
     finally:
         policy.network.update(weights)
-    return measured, {name: unscaled(each) for name, each in dict(tree_flatten(tree)).items()}, [*map(unscaled, pulls)]
-
-
-def descend(
-    optimizer: Optimizer, loss: float, gradient: Weights, train: TrainSettings, step: int, control: Control
-) -> Metrics:
-    """`loss`, `weight_change` and `grad_norm`, which is None if the update was skipped."""
-    norm = optimizer.update(gradient, train, step) if math.isfinite(loss) else None
-    if norm is None:
-        control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
-    return {
-        "loss": finite(loss),
-        "grad_norm": norm,
-        "weight_change": 0.0 if norm is None else finite(optimizer.last_change),
-    }
+    return (
+        output,
+        {name: unscaled(each) for name, each in dict(tree_flatten(tree)).items()},
+        [*map(unscaled, of_prefix)],
+    )

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 
 import mlx.core as mx
 from mlx.optimizers import AdamW
 
 from engine.core.errors import InputError
+from engine.core.records import finite
+from engine.core.state import State
+from engine.learners.batch import Update
 from engine.models.policy import Policy, Weights, is_head
+from engine.models.precision import float_type
 from engine.settings import TrainSettings
+from engine.training.gradients import Gradient
+from engine.training.loss_scaler import LossScaler
 from engine.training.schedule import learning_rate
 
 
@@ -22,41 +29,44 @@ class Optimizer:
         self._adam = AdamW(learning_rate=0.0, bias_correction=True)
         self._adam.init(self.master)
         self._apply = self._compiled()
-        # The root mean square of what the last update did to the weights.
-        self.last_change = 0.0
+        self.loss_scaler = LossScaler() if float_type(policy.network) == "float16" else None
 
-    def update(self, gradients: Weights, train: TrainSettings, step: int) -> float | None:
-        """The gradient's norm before clipping, or None if it is not finite and nothing was changed."""
-        norm = float(mx.sqrt(mx.stack([gradient.square().sum() for gradient in gradients.values()]).sum()))
-        if not math.isfinite(norm):
-            return None
+    def apply(self, gradient: Gradient, train: TrainSettings, step: int) -> Update:
+        """It uses the gradient up. If that or its loss is not finite, nothing changes."""
+        gradients, gradient.by_weight = gradient.by_weight, {}
+        norm = float(mx.sqrt(mx.stack([each.square().sum() for each in gradients.values()]).sum()))
+        if not math.isfinite(gradient.loss + norm):
+            return Update(finite(gradient.loss), gradient.aux)
         if 0 < train.max_grad_norm < norm:
-            gradients = {name: gradient * (train.max_grad_norm / norm) for name, gradient in gradients.items()}
+            gradients = {name: each * (train.max_grad_norm / norm) for name, each in gradients.items()}
         self._adam.learning_rate = learning_rate(train, step)
         if self._adam.weight_decay != train.weight_decay:  # A compiled function keeps the numbers it was traced with.
             self._adam.weight_decay, self._apply = train.weight_decay, self._compiled()
         before = self.master
         self._adopt(self._apply(gradients, before))
+        if self.loss_scaler:
+            self.loss_scaler.count_update()
         moved = mx.stack([(self.master[name] - weight).square().sum() for name, weight in before.items()]).sum()
-        self.last_change = math.sqrt(float(moved) / sum(weight.size for weight in before.values()))
-        return norm
+        root_mean_square = math.sqrt(float(moved) / sum(weight.size for weight in before.values()))
+        return Update(gradient.loss, gradient.aux, norm, finite(root_mean_square))
 
-    def state(self) -> Weights:
+    def state(self) -> State:
         arrays = {"updates": self._adam.state["step"]}
         for name, weight in self.master.items():
             moments = self._adam.state[name]
             arrays |= {f"weights/{name}": weight, f"m/{name}": moments["m"], f"v/{name}": moments["v"]}
-        return arrays
+        return State(arrays, {"loss_scaler": asdict(self.loss_scaler)} if self.loss_scaler else {})
 
-    def restore(self, arrays: Weights) -> None:
+    def restore(self, state: State) -> None:
         """A fork to another method may lack its head, which then starts afresh, or have one too many."""
-        stored = {name.removeprefix("weights/") for name in arrays if name.startswith("weights/")}
+        stored = {name.removeprefix("weights/") for name in state.arrays if name.startswith("weights/")}
         if not all(map(is_head, stored ^ self.master.keys())):
             raise InputError(
                 "The checkpoint's weights do not fit the model as it loads now. The model may have changed, or the "
                 "data gained or lost its images, so that another library loads it. Start a new run."
             )
-        arrays = self.state() | arrays
+        arrays = self.state().arrays | state.arrays
+        self.loss_scaler = self.loss_scaler and LossScaler(**state.values.get("loss_scaler", {}))
         self._adam.state["step"] = arrays["updates"]
         for name in self.master:
             self._adam.state[name] = {"m": arrays[f"m/{name}"], "v": arrays[f"v/{name}"]}

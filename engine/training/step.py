@@ -1,91 +1,104 @@
-"""What every trainer of a language model has: data, a policy, an optimiser, and a state to save."""
+"""The trainer of every language method. `LanguageTrainer.step` is the whole of a training step."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from pkgutil import resolve_name
+from statistics import fmean
 
 import mlx.core as mx
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
-from engine.core.randomness import Key
-from engine.core.records import Group, Metrics, Question, Rollout, StepResult
+from engine.core.records import Metrics, Question, Rollout, StepResult
 from engine.core.state import State
-from engine.data.examples import Examples, load_dataset
+from engine.data.examples import load_dataset
 from engine.data.feed import Feed
 from engine.data.fingerprints import model_fingerprints
-from engine.models.loss_scaler import LossScaler
+from engine.learners.batch import Batch, Learner, Update
 from engine.policies.choice import load_policy
 from engine.policies.export import Export
 from engine.policies.frozen import model_commits
+from engine.policies.reference import Models
 from engine.settings import Settings
+from engine.tokens.tasks import Task, TaskEncoder
+from engine.training.collect import collect, with_sequences
+from engine.training.evaluation import evaluate
+from engine.training.gradients import accumulate
 from engine.training.optimizer import Optimizer
 from engine.training.schedule import learning_rate
+from engine.training.scoring import Scoring, check_rows_suffice
 from engine.training.trying import answer_both_ways
 
-Prepared = TypeVar("Prepared")
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
 
 
-class LanguageTrainer(ABC):
-    # The settings for which a row may be too long.
-    length_limits: tuple[str, ...] = ("max_prompt_length",)
-
+class LanguageTrainer:
     def __init__(self, settings: Settings, control: Control) -> None:
-        self._settings, self._steps_done = settings, 0
+        self._settings, self._steps_done, self._scoring = settings, 0, Scoring(settings)
         try:
             # Whatever is quick to check comes before the model, which may be a long download.
             control.emit(Progress("reading the data"))
-            self._dataset = load_dataset(settings.pinned_data, control, settings.method)
-            self._feed = Feed(self._dataset, settings.seed, settings.curriculum)
-            self._check_data(settings)
-            self._before_loading(control)
-            self.policy = load_policy(settings, control, self._dataset.has_images)
-            self._load_other_models(control)
-            self.fingerprints = {"data.source": self._dataset.fingerprints, **model_fingerprints(settings)}
-            self.commits = model_commits(settings)
-            if self._dataset.commit:
-                self.commits[settings.data.hub_key] = self._dataset.commit
+            self._dataset = dataset = load_dataset(settings.pinned_data, control, settings.method)
+            self._feed = Feed(dataset, settings.seed, settings.curriculum)
+            check_rows_suffice(settings, dataset)
+            self._scoring.load_functions(control)
+            self._models = Models.load(settings, dataset.has_images, control)
+            self._scoring.load_model(control)
+            self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
+            self.commits = model_commits(settings) | ({settings.data.hub_key: dataset.commit} if dataset.commit else {})
         except BaseException:
             self.close()
             raise
-        self._optimizer = Optimizer(self.policy)
+        self.policy, self.optimizer = self._models.policy, Optimizer(self._models.policy)
 
-    @abstractmethod
-    def step(self, control: Control) -> StepResult: ...
+    def step(self, control: Control) -> StepResult:
+        step, settings, policy, optimizer = self._steps_done + 1, self._settings, self.policy, self.optimizer
+        method, sampling = settings.method, settings.method.sampling_at(settings.seed, step)
+        tasks, skipped = self._draw(step, to_sample=sampling is not None, control=control)
+        with self._scoring.while_decoding(step, control) as early:
+            batch = collect(policy, tasks, step, sampling, control, on_finished=early.add if early else None)
+            self._scoring.score(batch, self._dataset.train.examples, control, early)
+        batch = with_sequences(batch, policy.chat, method)
+        learner: Learner = resolve_name(method.learner)(method, self._models, batch, control)
+        parts, iterations = learner.prepare()
+        updates = []
+        for _ in range(iterations):
+            gradient = accumulate(policy, parts, learner.loss, control, batch.prefixes, optimizer.loss_scaler)
+            batch.prefixes.clear()  # They are of the weights that sampled.
+            updates.append(optimizer.apply(gradient, settings.train, step))
+            if updates[-1].grad_norm is None:
+                control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
+                break
+        metrics = _update_metrics(updates) | learner.report(parts, updates)
+        return self._finish(batch, metrics | method.metrics(batch.groups), skipped)
 
-    @abstractmethod
-    def evaluate(self, control: Control) -> Metrics | None: ...
+    def evaluate(self, control: Control) -> Metrics | None:
+        return evaluate(self._settings, self._models, self._dataset, self._scoring, self._steps_done, control)
 
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
-        if self.policy.loss_scaler:
-            values["loss_scaler"] = self.policy.loss_scaler.state()
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
-        return State(self._optimizer.state(), values)
+        optimizer = self.optimizer.state()
+        return State(optimizer.arrays, values | optimizer.values)
 
     def restore(self, state: State) -> None:
-        self._optimizer.restore(state.arrays)
+        self.optimizer.restore(state)
         self._feed.restore(state.values["feed"])
-        self._steps_done = state.values["step"]
+        self._steps_done, budget = state.values["step"], self.policy.budget
         if per_token := state.values.get("bytes_per_token"):
-            budget = self.policy.budget
             self.policy.budget = replace(budget, costs=replace(budget.costs, per_token=per_token))
-        if self.policy.loss_scaler:
-            self.policy.loss_scaler = LossScaler(**state.values.get("loss_scaler", {}))
 
     def configure(self, settings: Settings) -> None:
-        self._check_data(settings)
+        check_rows_suffice(settings, self._dataset)
         self._feed.configure(settings.curriculum)
         self.policy.configure(settings)
+        self._scoring.configure(settings)
         self._settings = settings
 
     def export(self, folder: Path) -> Metrics:
-        return Export(self.policy, self._optimizer.master, folder).as_trained()
+        return Export(self.policy, self.optimizer.master, folder).as_trained()
 
     @staticmethod
     def export_state(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
@@ -95,60 +108,53 @@ class LanguageTrainer(ABC):
         return answer_both_ways(self.policy, self._settings, question, control)
 
     def close(self) -> None:
+        self._scoring.scorer.close()
         mx.clear_cache()
 
-    def _check_data(self, settings: Settings) -> None:  # noqa: B027 (most methods need no more than their columns)
-        """Refuse settings that need something which a row lacks."""
-
-    def _before_loading(self, control: Control) -> None:
-        if self._settings.rewards:
-            control.emit(Notice(f"{self._settings.method.name} samples no rewards, so [[rewards]] is not used."))
-
-    def _load_other_models(self, control: Control) -> None:  # noqa: B027 (most methods have none)
-        """A reference, a teacher or a reward model."""
-
-    def _draw(
-        self, prepare: Callable[[Examples, int, Key], Prepared | None], control: Control
-    ) -> tuple[list[Prepared], int]:
-        """The next step's rows, and how many were passed over because `prepare` found them too long."""
-        settings, examples, step = self._settings, self._dataset.train.examples, self._steps_done + 1
-        limits = " or ".join(f"data.{name}" for name in self.length_limits)
-        drawn: list[Prepared] = []
-        skipped = 0
+    def _draw(self, step: int, to_sample: bool, control: Control) -> tuple[list[Task], int]:
+        """The step's tasks, and how many rows were passed over because they are too long."""
+        settings, examples = self._settings, self._dataset.train.examples
+        encoder, tasks, skipped = TaskEncoder(self.policy.chat, self.policy.backend.config, settings), [], 0
+        limits = {"data.max_prompt_length": settings.data.max_prompt_length}
+        limits |= {} if settings.method.needs.rewards else {"data.max_length": settings.data.max_length}
+        if to_sample:
+            control.emit(Progress("prompt"))
         for group in range(settings.train.batch_size):
             for index in self._feed.candidates(step, group):
-                if prepared := prepare(examples, index, (settings.seed, "sample", step, group)):
-                    drawn.append(prepared)
+                if task := encoder.encode(examples, index, (settings.seed, "sample", step, group), to_sample):
+                    tasks.append(task)
                     break
                 skipped += 1
             else:
-                sizes = " and ".join(str(getattr(settings.data, name)) for name in self.length_limits)
                 raise InputError(
-                    f"{limits}: no prompt to draw from in {settings.data.source} fits in {sizes} tokens. "
-                    f"Raise it{_SMALLER_IMAGES if examples.has_images else ''}."
+                    f"{' or '.join(limits)}: no prompt to draw from in {settings.data.source} fits in "
+                    f"{' and '.join(map(str, limits.values()))} tokens. "
+                    f"Raise it{_SMALLER_IMAGES * examples.has_images}."
                 )
         if skipped:
-            control.emit(Notice(f"Rows longer than {limits} are skipped, and counted in skipped_rows."))
-        return drawn, skipped
+            control.emit(Notice(f"Rows longer than {' or '.join(limits)} are skipped, and counted in skipped_rows."))
+        return tasks, skipped
 
-    def _finish_step(self, metrics: Metrics, groups: list[Group], skipped: int) -> StepResult:
-        for group in groups:
+    def _finish(self, batch: Batch, metrics: Metrics, skipped: int) -> StepResult:
+        for group in batch.groups:
             if group.bucket:
-                self._feed.bandit.observe(group.bucket, self._success(group))
+                self._feed.bandit.observe(group.bucket, self._scoring.success(group))
         self._steps_done += 1
-        common = {
-            "learning_rate": learning_rate(self._settings.train, self._steps_done),
-            "skipped_rows": skipped,
-            "buckets": self._feed.bucket_metrics(),
-        }
-        return StepResult(metrics | common, groups)
-
-    def _success(self, group: Group) -> float | None:
-        return None
+        metrics["length"] = fmean(len(rollout.token_ids) for group in batch.groups for rollout in group.rollouts)
+        metrics |= {"entropy": batch.entropy} if self._settings.method.needs.rewards else {}
+        metrics["learning_rate"] = learning_rate(self._settings.train, self._steps_done)
+        return StepResult(metrics | {"skipped_rows": skipped, "buckets": self._feed.bucket_metrics()}, batch.groups)
 
 
 def stored_export(settings: Settings, state: State, folder: Path, control: Control) -> Export:
     policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
     optimizer = Optimizer(policy)
-    optimizer.restore(state.arrays)
+    optimizer.restore(state)
     return Export(policy, optimizer.master, folder)
+
+
+def _update_metrics(updates: list[Update]) -> Metrics:
+    """Those of the first, which is the one made on the policy that the batch came from."""
+    first = updates[0] if updates else Update(0.0, [], 0.0)
+    made = sum(update.grad_norm is not None for update in updates)
+    return {"loss": first.loss, "grad_norm": first.grad_norm, "weight_change": first.weight_change, "updates": made}

@@ -1,32 +1,31 @@
 """Answers a typed prompt with the policy as it is, and as it began. No state of the run changes."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from engine.core.control import Control
+from engine.core.control import Control, Unshown
 from engine.core.errors import InputError
 from engine.core.records import Question, Rollout, as_turns
 from engine.data.images import image_source
 from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
+from engine.methods.base import Sampling
 from engine.models.policy import Policy
 from engine.settings import Settings
-from engine.training.collect import Task, generate
+from engine.tokens.tasks import Task
+from engine.training.collect import collect
 
-_TOKENS_WHERE_THE_METHOD_SAMPLES_NONE = 128
+# For a method that samples nothing itself.
+_GREEDY = Sampling(temperature=0.0, max_length=128)
 
 
 def answer_both_ways(policy: Policy, settings: Settings, question: Question, control: Control) -> list[Rollout]:
     """Both draw the same random numbers, so they differ by what was learned and not by luck."""
-    task, method = _task(policy, settings, question), settings.method
-    options: dict[str, Any] = {
-        "temperature": getattr(method, "temperature", 0.0),
-        "limit": getattr(method, "max_completion_length", _TOKENS_WHERE_THE_METHOD_SAMPLES_NONE),
-    }
+    task, sampling = _task(policy, settings, question), replace(settings.method.sampling or _GREEDY, copies=1)
 
     def answer() -> Rollout:
-        return generate(policy, [task], control, step=0, copies=1, streamed=False, **options).groups[0].rollouts[0]
+        return collect(policy, [task], 0, sampling, Unshown(control)).groups[0].rollouts[0]
 
     current = answer()
     with policy.as_reference():
@@ -43,6 +42,6 @@ def _task(policy: Policy, settings: Settings, question: Question) -> Task:
         prompt = policy.chat.encode([*system, *as_turns(with_image_places(text, 1) if images else text)], images)
     except ValueError as error:
         raise InputError(f"That prompt cannot be tried: {error}.") from error
-    if not (text.strip() and 0 < len(prompt.token_ids) <= data.max_prompt_length):
+    if not (text.strip() and 0 < len(prompt) <= data.max_prompt_length):
         raise InputError(f"A prompt needs some text, and at most {data.max_prompt_length} tokens.")
     return Task(Example(text, None, None, {}), prompt, (settings.seed, "try", question.attempt), tuple(images))

@@ -14,9 +14,9 @@ from PIL import Image
 from engine.core.errors import InputError
 from engine.core.records import Message, RawPrompt, as_turns
 from engine.settings import Settings
-from engine.tokens.chat import Chat, EncodedPrompt, Tools
+from engine.tokens.chat import Chat, Tools
+from engine.tokens.prompt import Prompt
 from engine.vision.processor import load_vision_processor, silenced, splitting
-from engine.vision.prompts import PromptWithImages
 
 _MEDIA_TOKEN_KEY = re.compile(r"(image|img|video|vision|audio|boi|eoi)\w*_token_(id|index)")
 _PROBE_TEXT = "12+34="
@@ -37,11 +37,11 @@ class VisionChat(Chat):
             raise InputError(f"model.name: {settings.model.name} cannot be shown an image: {error}.") from error
         self.image_tokens = self._image_tokens()
 
-    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> EncodedPrompt:
+    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> Prompt:
         """Raises ValueError if the processor refuses the prompt."""
         return self._encode(prompt, images, self._splits_images, tools)
 
-    def decode(self, prompt: EncodedPrompt, token_ids: list[int]) -> str:
+    def decode(self, prompt: Prompt, token_ids: list[int]) -> str:
         return super().decode(prompt, token_ids).removeprefix(self._reply_prefix)
 
     def _load_tokenizer(self, folder: Path, config: dict[str, Any], settings: Settings) -> TokenizerWrapper:
@@ -57,9 +57,7 @@ class VisionChat(Chat):
     def _template_source(self) -> str:
         return str(getattr(self._processor, "chat_template", None) or super()._template_source())
 
-    def _encode(
-        self, prompt: RawPrompt, images: Sequence[Image.Image], split: bool, tools: Tools = ()
-    ) -> EncodedPrompt:
+    def _encode(self, prompt: RawPrompt, images: Sequence[Image.Image], split: bool, tools: Tools = ()) -> Prompt:
         text = self._render(as_turns(prompt), add_generation_prompt=True, images=len(images), tools=tools)
         inputs = self._process(text, images, split)
         bos = self._tokenizer.bos_token
@@ -67,11 +65,11 @@ class VisionChat(Chat):
             inputs = self._process(text.removeprefix(bos), images, split)
         token_ids = inputs.pop("input_ids")[0].tolist()
         if not images:
-            return EncodedPrompt(token_ids, self._opened_tag(text))
+            return Prompt(token_ids, self._opened_tag(text))
         digest = hashlib.sha256(repr((token_ids, [image.size for image in images])).encode())
         for image in images:
             digest.update(image.tobytes())
-        return EncodedPrompt(PromptWithImages(token_ids, inputs, digest.hexdigest()), self._opened_tag(text))
+        return Prompt(token_ids, self._opened_tag(text), inputs, digest.hexdigest())
 
     def _process(self, text: str, images: Sequence[Image.Image], split: bool) -> dict[str, Any]:
         config = self._model_config
@@ -89,21 +87,20 @@ class VisionChat(Chat):
             raise ValueError(f"the model's processor refused it ({cause:.300})") from error
         return inputs
 
-    def _probe(self) -> PromptWithImages:
+    def _probe(self) -> Prompt:
         """A short prompt with a small image, to try the model on. It is not square, so rows and columns differ."""
         image = Image.radial_gradient("L").resize((168, 112)).convert("RGB")
-        tokens = self._encode(_PROBE_TEXT, [image], split=False).token_ids
-        assert isinstance(tokens, PromptWithImages)
-        if tokens.inputs.get("pixel_values") is None:
+        probe = self._encode(_PROBE_TEXT, [image], split=False)
+        if probe.image_inputs.get("pixel_values") is None:
             raise ValueError("its processor gives no pixels. Check that its processor's config files are there")
-        return tokens
+        return probe
 
     def _image_tokens(self) -> set[int]:
         """Those that the config names, and the special ones that an image adds to a prompt."""
         config, tokenizer = vars(self._model_config), self._tokenizer
         named = {value for key, value in config.items() if _MEDIA_TOKEN_KEY.fullmatch(key) and isinstance(value, int)}
         special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        added = special.intersection(self.probe).difference(self.encode(_PROBE_TEXT).token_ids)
+        added = special.intersection(self.probe.token_ids).difference(self.encode(_PROBE_TEXT).token_ids)
         return (named | added) - self.end_tokens - {tokenizer.bos_token_id}
 
     def _space_before_replies(self) -> str:

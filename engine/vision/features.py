@@ -1,24 +1,43 @@
 """Takes a prompt's images through the vision tower, no more often than need be."""
 
 from collections import OrderedDict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
 from engine.host.internals import REMEMBERED_POSITIONS
-from engine.vision.prompts import Features, PromptWithImages
+from engine.tokens.prompt import Prompt
 
 
-def embed(network: nn.Module, prompt: list[int]) -> Features:
+@dataclass(frozen=True)
+class Features:
+    """A prompt as the language model takes it, with its images already through the vision tower."""
+
+    embeddings_1TD: mx.array
+    # Further arguments of the language model, such as position ids.
+    arguments: dict[str, Any]
+    # Positions that some models leave on their language model instead of returning them.
+    remembered: dict[str, Any]
+    # Which embeddings came from the tower. Kept only where the word embeddings train.
+    slots_1T1: mx.array | None = None
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        parts = [self.embeddings_1TD, self.slots_1T1, *self.arguments.values(), *self.remembered.values()]
+        flat = [each for part in parts for each in (part if isinstance(part, list | tuple) else [part])]
+        return [each for each in flat if isinstance(each, mx.array)]
+
+
+def embed(network: nn.Module, prompt: Prompt) -> Features:
     """Lazily: the tower runs only if the embeddings are evaluated."""
-    inputs = dict(prompt.inputs) if isinstance(prompt, PromptWithImages) else {}
+    inputs = dict(prompt.image_inputs)
     pixels, mask = inputs.pop("pixel_values", None), inputs.pop("attention_mask", None)
     remind(network, {})
-    found = network.get_input_embeddings(mx.array([prompt]), pixels, mask=mask, **inputs).to_dict()
-    embeddings_1TD = found.pop("inputs_embeds")
-    arguments = {name: value for name, value in found.items() if value is not None}
+    embedded = network.get_input_embeddings(mx.array([prompt.token_ids]), pixels, mask=mask, **inputs).to_dict()
+    embeddings_1TD = embedded.pop("inputs_embeds")
+    arguments = {name: value for name, value in embedded.items() if value is not None}
     return Features(embeddings_1TD, arguments, remembered(network))
 
 
@@ -46,18 +65,18 @@ class FeatureCache:
         while self.size_bytes > limit_bytes:
             self.size_bytes -= _size(self._kept.popitem(last=False)[1])
 
-    def features_of(self, prompt: PromptWithImages) -> Features:
-        if self not in prompt.features:
-            prompt.features[self] = self._kept.get(prompt.digest) or self._compute(prompt)
+    def features_of(self, prompt: Prompt) -> Features:
+        if self not in prompt.cache:
+            prompt.cache[self] = self._kept.get(prompt.digest) or self._compute(prompt)
         if prompt.digest in self._kept:
             self._kept.move_to_end(prompt.digest)
-        features = prompt.features[self]
+        features: Features = prompt.cache[self]
         if features.slots_1T1 is None:
             return features
         embeddings_1TD = mx.where(features.slots_1T1, features.embeddings_1TD, self._words(prompt))
         return replace(features, embeddings_1TD=embeddings_1TD)
 
-    def _compute(self, prompt: PromptWithImages) -> Features:
+    def _compute(self, prompt: Prompt) -> Features:
         features = embed(self._network, prompt)
         if self._words_train:
             slots_1T1 = mx.not_equal(features.embeddings_1TD, self._words(prompt)).any(axis=-1, keepdims=True)
@@ -69,8 +88,8 @@ class FeatureCache:
             self.limit_to(self._limit)
         return features
 
-    def _words(self, prompt: PromptWithImages) -> mx.array:
-        return embed(self._network, list(prompt)).embeddings_1TD
+    def _words(self, prompt: Prompt) -> mx.array:
+        return embed(self._network, Prompt(prompt.token_ids)).embeddings_1TD
 
 
 def _size(features: Features) -> int:

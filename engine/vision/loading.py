@@ -14,13 +14,12 @@ from mlx_vlm.utils import load_config, load_model
 from engine.core.errors import InputError
 from engine.core.randomness import derive_seed
 from engine.host.device import compute_dtype
-from engine.models.loading import LoadedModel, check_adapter_shape, disable_dropout, unloadable
+from engine.models.costs import LANGUAGE
+from engine.models.loading import ADAPTER_WEIGHTS, check_adapter_shape, unloadable
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import read_adapter_config
 
-LANGUAGE = "language_model"
 _NEITHER_SIDE = re.compile("audio|sound|speech|talker|code2wav")
-_ADAPTER_WEIGHTS = ("lora_a", "lora_b", "m")
 
 
 def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict[str, Any]]:
@@ -38,47 +37,20 @@ def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict
     return network, config
 
 
-def load_trainable(folder: Path, settings: Settings) -> LoadedModel:
-    lora = settings.lora
-    network, config = load_network(folder, settings.model)
-    fine_tune_type = (
-        _start_from_adapter(network, Path(settings.model.adapter), settings) if settings.model.adapter else ""
-    )
+def make_trainable(network: nn.Module, settings: Settings) -> dict[str, Any]:
+    lora, fine_tune_type = settings.lora, start_from_adapter(network, settings).get("fine_tune_type")
     if lora.rank:
         adapter_config = _add_adapters(network, settings, fine_tune_type or "lora")
     else:
         adapter_config = {"fine_tune_type": "full"}
-        network = dequantize_model(network)  # Packed integers have no gradient.
+        dequantize_model(network)  # Packed integers have no gradient.
     network.freeze()
     for name, module in network.named_modules():
         if not lora.rank and _trains(name, settings):
             module.unfreeze(recurse=False)
         elif "lora_a" in module and _trains(name, settings):
-            module.unfreeze(recurse=False, keys=list(_ADAPTER_WEIGHTS))
-    network.apply_to_modules(disable_dropout)
-    network.eval()
-    mx.eval(network.parameters())
-    return LoadedModel(network, config, adapter_config)
-
-
-def load_untrained(folder: Path, settings: Settings) -> LoadedModel:
-    network, config = load_network(folder, settings.model)
-    if settings.model.adapter:
-        _start_from_adapter(network, Path(settings.model.adapter), settings)
-    network.freeze()
-    network.eval()
-    mx.eval(network.parameters())
-    return LoadedModel(network, config, {})
-
-
-def adapter_weights(network: nn.Module) -> dict[str, mx.array]:
-    """Frozen ones too: a run may start from an adapter, and train only one side of it."""
-    return {
-        f"{name}.{key}": module[key]
-        for name, module in network.named_modules()
-        for key in _ADAPTER_WEIGHTS
-        if "lora_a" in module and key in module
-    }
+            module.unfreeze(recurse=False, keys=list(ADAPTER_WEIGHTS))
+    return adapter_config
 
 
 def _is_language(name: str) -> bool:
@@ -116,8 +88,10 @@ def _add_adapters(network: nn.Module, settings: Settings, fine_tune_type: str) -
     return {"fine_tune_type": fine_tune_type, "num_layers": -1, "lora_parameters": parameters}
 
 
-def _start_from_adapter(network: nn.Module, folder: Path, settings: Settings) -> str:
-    config = read_adapter_config(folder)
+def start_from_adapter(network: nn.Module, settings: Settings) -> dict[str, Any]:
+    if not settings.model.adapter:
+        return {}
+    config = read_adapter_config(folder := Path(settings.model.adapter))
     check_adapter_shape(config, folder, settings.lora)
     try:
         apply_lora_layers(network, folder)
@@ -127,4 +101,4 @@ def _start_from_adapter(network: nn.Module, folder: Path, settings: Settings) ->
     # mlx-vlm passes over weights that match nothing, without a word.
     if unmatched := sorted(set(map(str, stored)) - set(dict(tree_flatten(network.parameters())))):
         raise InputError(f"model.adapter: {folder} does not fit this model, which has no {unmatched[0]}.")
-    return str(config.get("fine_tune_type", "lora"))
+    return config

@@ -1,25 +1,28 @@
 """One completion at a time, as mlx-vlm generates and trains. It assumes nothing about caches or positions."""
 
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
 from engine.models.decoders import Decoder
-from engine.vision.features import embed
-from engine.vision.prompts import Features, followed_by
+from engine.tokens.prompt import Prompt
+from engine.vision.features import Features, embed
 from engine.vision.shared_prompt import prefill, run_language_model
 
 
 def plain_logits(
-    network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array, reach: int = 0
+    network: nn.Module, prompt: Prompt, features: Features, targets_BT: mx.array, reach: int = 0
 ) -> mx.array:
     """(B, reach + T, V), from a whole sequence per completion."""
     rows = []
     for targets in targets_BT:
         written = [int(token) for token in targets[:-1]]
-        sequence = followed_by(prompt, written)
-        embeddings_1TD = mx.concatenate([features.embeddings_1TD, embed(network, written).embeddings_1TD], axis=1)
+        sequence = _followed_by(prompt, written)
+        embeddings_1TD = mx.concatenate(
+            [features.embeddings_1TD, embed(network, Prompt(written)).embeddings_1TD], axis=1
+        )
         # This gives the sequence's masks and positions. Its own embeddings go unused, so the tower stays idle.
         whole = replace(embed(network, sequence), embeddings_1TD=embeddings_1TD)
         rows.append(run_language_model(network, sequence, whole).logits[:, -reach - len(targets) :])
@@ -29,7 +32,7 @@ def plain_logits(
 class PlainDecoder(Decoder):
     """The model keeps track of its own positions, so only one of these may be in use at a time."""
 
-    def __init__(self, network: nn.Module, prompt: list[int], features: Features, room: int) -> None:
+    def __init__(self, network: nn.Module, prompt: Prompt, features: Features, room: int) -> None:
         self._run = prefill(network, prompt, features, room)
         super().__init__(network, self._run.cache, 1, can_drop_rows=False)
 
@@ -40,3 +43,18 @@ class PlainDecoder(Decoder):
         output = self.network.language_model(tokens_B[:, None], cache=self.cache, **self._run.carried)
         logits_BV: mx.array = output.logits[:, -1]
         return logits_BV
+
+
+def _followed_by(prompt: Prompt, tokens: list[int]) -> Prompt:
+    """Masks and token types go on as they are at the prompt's last token."""
+
+    def longer(name: str, value: Any) -> Any:
+        is_per_token = ("mask" in name or "type_ids" in name) and "pixel" not in name
+        if not (is_per_token and isinstance(value, mx.array) and len(prompt) in value.shape[:2]):
+            return value
+        axis = min(1, value.ndim - 1)
+        return mx.concatenate([value, mx.take(value, mx.array([len(prompt) - 1] * len(tokens)), axis)], axis)
+
+    return Prompt(
+        prompt.token_ids + tokens, image_inputs={name: longer(name, each) for name, each in prompt.image_inputs.items()}
+    )

@@ -12,10 +12,10 @@ from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.host.internals import POSITION_IDS
 from engine.models.decoders import Decoder
-from engine.models.logprobs import LEAST_WIDTH
 from engine.models.shared_prompt import Cache, repeat_rows, spread
-from engine.vision.features import remembered, remind
-from engine.vision.prompts import Features, PromptWithImages
+from engine.tokens.micro_batch import LEAST_WIDTH
+from engine.tokens.prompt import Prompt
+from engine.vision.features import Features, remembered, remind
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,17 @@ class Prefill:
     carried: dict[str, Any]
 
 
-def run_language_model(network: nn.Module, prompt: list[int], features: Features, **options: Any) -> Any:
-    inputs = prompt.inputs if isinstance(prompt, PromptWithImages) else {}
-    arguments = {name: value for name, value in inputs.items() if name not in ("pixel_values", "attention_mask")}
+def run_language_model(network: nn.Module, prompt: Prompt, features: Features, **options: Any) -> Any:
+    arguments = {
+        name: value for name, value in prompt.image_inputs.items() if name not in ("pixel_values", "attention_mask")
+    }
     remind(network, features.remembered)
     arguments |= features.arguments | options
     # Gemma scales its embeddings in place, which must not reach the kept ones.
-    return network.language_model(mx.array([prompt]), inputs_embeds=features.embeddings_1TD[:], **arguments)
+    return network.language_model(mx.array([prompt.token_ids]), inputs_embeds=features.embeddings_1TD[:], **arguments)
 
 
-def prefill(network: nn.Module, prompt: list[int], features: Features, room: int = 0, reach: int = 0) -> Prefill:
+def prefill(network: nn.Module, prompt: Prompt, features: Features, room: int = 0, reach: int = 0) -> Prefill:
     """`room` is how many more tokens to reserve space for, and `reach` how many of its own to keep logits of."""
     cache = make_prompt_cache(network.language_model)
     for layer in cache:
@@ -57,7 +58,7 @@ def prefill(network: nn.Module, prompt: list[int], features: Features, room: int
 
 
 def shared_logits(
-    network: nn.Module, prompt: list[int], features: Features, targets_BT: mx.array, reach: int = 0
+    network: nn.Module, prompt: Prompt, features: Features, targets_BT: mx.array, reach: int = 0
 ) -> mx.array:
     """(B, reach + T, V): the logits of the prompt's last `reach` tokens, and of each target."""
     return logits_after(network, prefill(network, prompt, features, reach=reach), targets_BT)

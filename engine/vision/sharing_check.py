@@ -8,9 +8,9 @@ from mlx import nn
 from engine.core.errors import InputError
 from engine.models.logprobs import token_logprobs
 from engine.models.sharing_check import MODEL_ERRORS, check_gradient, require_gradient, why_passes_disagree
-from engine.vision.features import embed
+from engine.tokens.prompt import Prompt
+from engine.vision.features import Features, embed
 from engine.vision.plain_path import PlainDecoder, plain_logits
-from engine.vision.prompts import Features, PromptWithImages
 from engine.vision.shared_prompt import SharedDecoder, prefill, shared_logits
 
 _COPIES, _WIDTH = 2, 4
@@ -19,7 +19,7 @@ _COPIES, _WIDTH = 2, 4
 class VisionTrial:
     """A prompt with an image beside a shorter one without, so that their lengths and positions differ."""
 
-    def __init__(self, network: nn.Module, probe: PromptWithImages, tokens: list[int]) -> None:
+    def __init__(self, network: nn.Module, probe: Prompt, tokens: list[int]) -> None:
         self._network, self._probe = network, probe
         self._tokens = (tokens * _COPIES * _WIDTH)[: _COPIES * _WIDTH]
         self._targets_BT = mx.array(self._tokens).reshape(_COPIES, _WIDTH)
@@ -59,11 +59,11 @@ class VisionTrial:
                 f"lora.vision: this model's vision tower has no gradient ({error!s:.300}). Set it to false."
             ) from error
 
-    def _prompts(self, network: nn.Module) -> list[tuple[list[int], Features]]:
+    def _prompts(self, network: nn.Module) -> list[tuple[Prompt, Features]]:
         """Words stand in for the image, since a tower can take many seconds."""
-        words = embed(network, self._tokens)
+        words = embed(network, text := Prompt(self._tokens))
         stand_in_1TD = words.embeddings_1TD[:, mx.arange(self.pictured.embeddings_1TD.shape[1]) % len(self._tokens)]
-        return [(self._probe, replace(self.pictured, embeddings_1TD=stand_in_1TD)), (self._tokens, words)]
+        return [(self._probe, replace(self.pictured, embeddings_1TD=stand_in_1TD)), (text, words)]
 
     def _plain(self, network: nn.Module) -> mx.array:
         return mx.concatenate([plain_logits(network, *each, self._targets_BT) for each in self._prompts(network)])

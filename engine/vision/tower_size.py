@@ -11,20 +11,18 @@ from mlx import nn
 
 from engine.models.costs import TowerSize
 from engine.models.patching import replaced
+from engine.tokens.prompt import Prompt
 from engine.vision.features import embed
-from engine.vision.prompts import PromptBeginning, PromptWithImages
 
 
-def tower_size(network: nn.Module, prompt: list[int]) -> TowerSize:
-    whole = prompt.whole if isinstance(prompt, PromptBeginning) else prompt
-    if not isinstance(whole, PromptWithImages):
-        return TowerSize()
-    if whole.tower_size is None:
-        whole.tower_size = _traced(network, whole)
-    return whole.tower_size
+def tower_size(network: nn.Module, prompt: Prompt) -> TowerSize:
+    if prompt.image_inputs and TowerSize not in prompt.cache:
+        prompt.cache[TowerSize] = _traced(network, prompt)
+    size: TowerSize = prompt.cache.get(TowerSize, TowerSize())
+    return size
 
 
-def _traced(network: nn.Module, prompt: PromptWithImages) -> TowerSize:
+def _traced(network: nn.Module, prompt: Prompt) -> TowerSize:
     inputs, outputs, scores = [0], [0], [0]
 
     def counting(call: Callable[..., mx.array]) -> Callable[..., mx.array]:

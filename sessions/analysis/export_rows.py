@@ -9,7 +9,6 @@ from typing import Any, TextIO
 from engine.core.errors import InputError
 from engine.core.records import Group, RawPrompt, Rollout
 from engine.data.images import looks_like_image
-from engine.methods.base import RewardedMethod
 from engine.settings.tables import dotted
 from sessions.analysis.rescoring import best_of, totals
 from sessions.analysis.search import has_tied
@@ -25,7 +24,7 @@ def export_table(
     """The number of rows. The file appears only once it is whole."""
     if target.exists():
         raise InputError(f"{target} already exists. Choose another.")
-    if kind != "csv" and not isinstance(session.settings.method, RewardedMethod):
+    if kind != "csv" and not session.settings.method.scores_samples:
         raise InputError(f"--as {kind}: {session.settings.method.name} samples no completions to choose among.")
     with new_file(target) as file:
         if kind == "csv":

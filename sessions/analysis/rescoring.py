@@ -103,7 +103,7 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
         for step in steps:
             control.poll()
             # A fork may begin with the steps of a method that samples nothing.
-            if session.revision_at(step).settings.method.takes_rewards and (groups := session.groups(step)):
+            if session.revision_at(step).settings.method.needs.rewards and (groups := session.groups(step)):
                 check_answers_are_there(settings, groups)
                 result.add_step(groups, scorer.score(groups, control))
                 yield result

@@ -33,7 +33,7 @@ def fuse_checkpoint(
     session: Session, step: int | None, target: Path, control: Control, precision: str | None = None
 ) -> Metrics:
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
-    if not settings.method.takes_model:
+    if not settings.method.needs.model:
         raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
     with new_folder(target) as folder:
         figures = fuse_state(settings, session.checkpoints.load(step), folder, control, precision)

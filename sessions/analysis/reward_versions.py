@@ -8,7 +8,6 @@ from pathlib import Path
 import tomli_w
 
 from engine.core.errors import InputError
-from engine.methods.base import RewardedMethod
 from engine.settings import Settings
 from engine.settings.keys import Changes
 from engine.settings.rewards import BUILT_IN_OPTIONS
@@ -30,8 +29,9 @@ class Version:
 
     def restoring(self) -> Edit:
         changes: Changes = {"rewards": self.settings.to_document()["rewards"]}
-        if isinstance(method := self.settings.method, RewardedMethod) and method.reward_model:
-            changes["method.reward_model_weight"] = method.reward_model_weight
+        changes |= {
+            f"method.{name}_weight": weight for name, weight in self.settings.method.reward_model_weights.items()
+        }
         return Edit(changes, self.code)
 
     def as_files(self) -> Code:

@@ -51,7 +51,7 @@ def check_edit(
     if revision.reward_version != old.reward_version and revision.settings.reward_names:
         batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
         batches = [
-            batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.takes_rewards
+            batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.needs.rewards
         ]
         with as_folder(proposal.code) as folder:
             outcome = _try_rewards(with_reward_folder(revision.settings, folder), batches, control)

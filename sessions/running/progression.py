@@ -150,7 +150,7 @@ class Progression:
         metrics = {
             "step": step,
             "seconds": self._clock() - started,
-            **({"seconds_by_phase": stopwatch.stop()} if revision.settings.method.takes_model else {}),
+            **({"seconds_by_phase": stopwatch.stop()} if revision.settings.method.needs.model else {}),
             **result.metrics,
             "reward_version": version,
         }

@@ -113,7 +113,7 @@ class Session:
         settings = with_bundled_paths(
             with_reward_folder(revision.settings, self.reward_folder(revision.reward_version))
         )
-        if not settings.method.takes_model:
+        if not settings.method.needs.model:
             return settings
         created = next(entry for entry in self.entries if "settings" in entry)
         date = settings.data.date or created.get("date") or created["time"].partition("T")[0]

@@ -11,6 +11,7 @@ import tomli_w
 
 from engine.core.control import Control
 from engine.core.records import Group, Rollout
+from engine.methods.catalogue import METHODS
 from engine.settings.keys import with_changes
 from engine.settings.loading import load_settings, validate
 from engine.trainer import build_trainer
@@ -76,6 +77,7 @@ ARCHITECTURES = {
         "num_key_value_heads": 2,
     },
 }
+GROUP_METHODS = {name: method for name, method in METHODS.items() if method.family == "group"}
 PRECISIONS = ["float32", "bfloat16", "float16", "4-bit"]
 VOWELS = """
 def vowels(response, ground_truth):

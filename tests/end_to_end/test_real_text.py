@@ -16,7 +16,8 @@ from engine.core.events import Progress
 from engine.host.device import compute_dtype
 from engine.host.hub import download_model
 from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs
-from engine.models.policy import Policy
+from engine.models.training_mode import training_mode
+from engine.policies.choice import load_policy
 from tests.builders.text import Recorder, bare_settings, trained_logits
 
 pytestmark = pytest.mark.slow
@@ -39,21 +40,21 @@ def test_a_download_reports_its_progress_and_writes_nothing_to_the_terminal(tmp_
 
 
 def test_the_shared_prompt_gradient_equals_the_plain_one():
-    policy = Policy(bare_settings({"model.name": MODEL, "model.dtype": "float32"}), Control())
+    policy = load_policy(bare_settings({"model.name": MODEL, "model.dtype": "float32"}), Control())
     policy.set_weights({name: w + 0.002 * mx.random.normal(w.shape) for name, w in policy.weights().items()})
     prompts = [policy.chat.encode(text).token_ids for text in ("Hi!", "What is the capital of France, please?")]
     completions = [[504, 3575, 282, 2], [7042, 2], [7042, 30, 2], [504, 3575, 282, 4649, 314]]
     weights = mx.array([[(-1) ** row] * len(each) + [0] * (5 - len(each)) for row, each in enumerate(completions)])
 
     def gradient(logprobs):
-        with policy.differentiable():
+        with training_mode(policy.network):
             differentiate = nn.value_and_grad(
                 policy.network, lambda: (logprobs(policy.network, prompts, completions, 0.7) * weights).sum()
             )
             return np.concatenate([np.ravel(part) for _, part in tree_flatten(differentiate()[1])])
 
     shared, plain = gradient(shared_prompt_logprobs), gradient(plain_logprobs)
-    assert policy.shares_prompts
+    assert policy.backend.shares_prompts
     assert np.abs(shared - plain).max() < 1e-4 * np.abs(plain).max()
 
 

@@ -50,8 +50,8 @@ def logits_of_the_policy(run):
     with closing(build_trainer(session.engine_settings(session.revision), Control())) as trainer:
         trainer.restore(session.checkpoints.load(session.steps_done))
         policy = trainer.policy
-        prompt = policy.chat.encode("read.", [writing("42")]).token_ids
-        return np.array(next(policy.decoders([prompt], 1, 1, lambda: None)).first_logits()[0])
+        prompt = policy.chat.encode("read.", [writing("42")])
+        return np.array(next(policy.backend.decoders([prompt], 1, 1, lambda: None)).first_logits()[0])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from engine.methods.catalogue import ALL_METHODS
+from engine.methods.catalogue import METHODS
 from engine.settings.keys import method_fields
 from engine.settings.loading import load_settings
 from presets import all_presets, find_toml
@@ -87,7 +87,7 @@ def test_typing_outlasts_a_method_that_has_no_use_for_it():
     assert draft.settings().method.rpo_alpha == 0.5
 
 
-@pytest.mark.parametrize("method", ALL_METHODS)
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("text", ["", "-1", "nan", "[", "{ a = 1 }", "true", "１", "\x1b"])
 def test_no_typing_breaks_the_draft(method, text, hub_cache):
     for key in set(method_fields(method)) - {"method.name"}:
@@ -184,9 +184,9 @@ async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("language", ["en", "zh"])
-@pytest.mark.parametrize("method", ALL_METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_the_form_of_each_method(snap_compare, hub_cache, method, language):
-    names = list(ALL_METHODS)
+    names = list(METHODS)
     preset, turns = (method, 0) if method in NAMES else ("gsm8k", names.index(method))
 
     async def run_before(pilot):

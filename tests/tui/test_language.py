@@ -6,7 +6,7 @@ import pytest
 
 import tui
 from engine.core.events import STEP_PHASES
-from engine.methods.catalogue import ALL_METHODS
+from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
 from sessions.analysis import check_wording, diagnoses, rescoring
 from sessions.analysis.comparison import HELD_OUT, TRAINING, USAGE
@@ -37,7 +37,7 @@ def written_in_the_code():
 
 
 def all_english():
-    fields = [*FIELDS.values(), *(field for name in ALL_METHODS for field in method_fields(name).values())]
+    fields = [*FIELDS.values(), *(field for name in METHODS for field in method_fields(name).values())]
     tables = [series.TITLES, plot.WHY_EMPTY, rows.CHANGES, diff.MEANINGS, inspector.ENDINGS, status_lines._HINTS]
     return [
         *written_in_the_code(),

@@ -119,7 +119,7 @@ def list_rewards(
 ) -> None:
     """List the versions of a run's rewards."""
     session = find_session(name)
-    if not session.settings.method.takes_rewards:
+    if not session.settings.method.needs.rewards:
         raise InputError(f"{session.name} is a run of {session.settings.method.name}, which has no rewards.")
     versions = versions_of(session)
     if against is not None:

@@ -10,7 +10,7 @@ import typer
 
 from engine.core.errors import InputError
 from engine.core.records import LEAST_UPDATE_KEPT
-from engine.methods.alignment_methods import Reward
+from engine.methods.reward import SCORE_HEAD
 from sessions.analysis.export_rows import export_table
 from sessions.analysis.query_words import parse_steps
 from sessions.analysis.results import evaluate_checkpoint, export_checkpoint, fuse_checkpoint
@@ -84,7 +84,7 @@ def export(
         print(f"Its weights are {report['dtype']}" + ("." if kept is None else f", and hold {kept:.1%} of the update."))
     if not report["change_from_start"]:
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
-    if report["head"] == Reward.head:
+    if report["head"] == SCORE_HEAD:
         print(f"Use it: tiller run ppo --set method.reward_model={target}")
         return
     command, image = ("mlx_vlm", " --image FILE") if report["library"] == "mlx-vlm" else ("mlx_lm", "")

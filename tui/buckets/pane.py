@@ -42,7 +42,7 @@ class BucketsPane(TablePane):
         metrics = run.last_metrics if run else None
         settings = run.settings if run else None
         # Data with no buckets leaves the room to the curves.
-        self.display = bool(metrics.get("buckets")) if metrics else not settings or settings.method.takes_model
+        self.display = bool(metrics.get("buckets")) if metrics else not settings or settings.method.needs.model
         if run and metrics and self.display:
             passed = run.last_evaluation.get("pass_at_1", {}) if run.last_evaluation else {}
             text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from engine.core.records import Metrics
-from engine.methods.alignment_methods import Gkd, Kto, PairMethod, Ppo, Reward, Sft
 from engine.methods.base import Method
-from engine.methods.experiments import Disco, GspoLab
+from engine.methods.group import GroupMethod
 from sessions.analysis.comparison_table import equal_stretches
 from sessions.analysis.diagnoses import overall_pass_at_1
 
@@ -33,27 +32,6 @@ HELD_OUT = {
     **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
 }
 TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
-
-_OF_SAMPLES = ["kl", "entropy", "length", "grad_norm", "clipped_fraction"]
-_OF_PREFERENCES = [
-    *("margin", "accuracy", "held_out_margin", "held_out_accuracy", "loss", "held_out_loss"),
-    *("chosen_reward", "rejected_reward", "grad_norm"),
-]
-# The group methods' curves, and then the other methods', in the order they are paged through.
-CURVES = {key: TITLES[key] for key in ("reward", EVALUATION, "loss", *_OF_SAMPLES, "tied_fraction")}
-_BY_METHOD: dict[type[Method], list[str]] = {
-    Sft: ["loss", "held_out_loss", "perplexity", "length", "grad_norm"],
-    PairMethod: _OF_PREFERENCES,
-    Reward: _OF_PREFERENCES,
-    Kto: [*_OF_PREFERENCES, "z"],
-    Gkd: ["divergence", "held_out_divergence", "length", "grad_norm"],
-    Ppo: ["reward", "value_loss", EVALUATION, *_OF_SAMPLES, "value", "explained_variance", "policy_loss"],
-    Disco: [
-        *("episode_return", "loss", "evaluated_return", "entropy", "value", "step_reward", "grad_norm"),
-        *("policy_loss", "value_loss", "y_loss", "z_loss", "next_policy_loss"),
-    ],
-    GspoLab: ["objective", "exact_expected_reward", "flat_fraction", "grad_norm"],
-}
 
 
 @dataclass
@@ -81,7 +59,7 @@ class History:
         self.series = {key: Series() for key in TITLES}
 
     def curves(self, method: Method | None) -> list[str]:
-        keys = next((keys for kind, keys in _BY_METHOD.items() if isinstance(method, kind)), list(CURVES))
+        keys = list((method or GroupMethod).curves)
         if self.series["pass_at_1"].steps and EVALUATION in keys:
             keys = [*keys[: keys.index(EVALUATION)], "pass_at_1", *keys[keys.index(EVALUATION) :]]
         return [keys[0], "cer", *keys[1:], "wer", "exact_match"] if self.series["cer"].steps else keys

@@ -11,7 +11,6 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Input, Label, TextArea
 
 from engine.core.errors import InputError
-from engine.methods.experiments import Disco
 from engine.settings import RewardSettings
 from engine.settings.loading import changed
 from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
@@ -177,7 +176,7 @@ class RewardEditor(EditDialog):
         is_built_in = name in BUILT_IN_OPTIONS and not is_defined
         if not is_built_in and not is_defined:
             ready = EDITABLE_FILES.get(name)
-            blank = _NEW_SHAPING if isinstance(self.followed.settings.method, Disco) else _NEW_FUNCTION
+            blank = _NEW_SHAPING if self.followed.settings.method.reward_input == "transitions" else _NEW_FUNCTION
             function = ready.read_text(encoding="utf-8") if ready else blank.format(name=name)
             self._code[file] = f"{text.rstrip()}\n\n\n{function}".lstrip()
             self._open(file)

@@ -4,7 +4,6 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from engine.core.records import Metrics, action_names
-from engine.methods.experiments import Disco
 from sessions.analysis.wording import number
 from tui.buckets.pane import TablePane, bar
 from tui.followed_run import FollowedRun
@@ -22,10 +21,10 @@ LOSS_TERMS = {
 class ActionsPane(TablePane):
     def show(self, run: FollowedRun | None) -> None:
         method = run.settings.method if run else None
-        self.display = isinstance(method, Disco)
-        if run and isinstance(method, Disco):
+        self.display = method is not None and method.layout == "episodes"
+        if run and method and self.display:
             metrics, width = run.last_metrics, self.scrollable_content_region.width
-            text = draw_usage(metrics, method.environment, width) if metrics else Text()
+            text = draw_usage(metrics, method.subject, width) if metrics else Text()
             self.set_table(say("Actions · loss terms"), text)
 
 

@@ -9,7 +9,7 @@ import tomli_w
 from pydantic.fields import FieldInfo
 
 from engine.core.errors import InputError
-from engine.methods.catalogue import ALL_METHODS
+from engine.methods.catalogue import METHODS
 from engine.settings import Settings
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, flatten, method_fields, parse_value, with_changes
 from engine.settings.loading import anchor_changes, changed
@@ -40,7 +40,7 @@ class Draft:
 
     @property
     def has_rewards(self) -> bool:
-        return ALL_METHODS[self.method].takes_rewards
+        return METHODS[self.method].needs.rewards
 
     def sections(self) -> dict[str, list[str]]:
         """The keys that apply to the method as it stands."""
@@ -48,12 +48,12 @@ class Draft:
         def under(*tables: str) -> list[str]:
             return [key for key in FIELDS if key.partition(".")[0] in tables]
 
-        method = ALL_METHODS[self.method]
+        method = METHODS[self.method]
         train = [key for key in under("train") if not method.train_keys or key.partition(".")[2] in method.train_keys]
-        bandit = (under("curriculum") if self._has_bandit else [_BANDIT]) if method.takes_model else []
+        bandit = (under("curriculum") if self._has_bandit else [_BANDIT]) if method.needs.model else []
         return {
             "Method": list(method_fields(self.method)),
-            **({"Model": under("model", "lora"), "Data": under("data")} if method.takes_model else {}),
+            **({"Model": under("model", "lora"), "Data": under("data")} if method.needs.model else {}),
             "Training": [*train, "seed", *bandit, "sweep"],
             "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
         }
@@ -66,13 +66,13 @@ class Draft:
     def choices(self, key: str) -> list[str]:
         """Empty for a setting that is typed."""
         if key == "method.name":
-            return list(ALL_METHODS)
+            return list(METHODS)
         return [_NO_BANDIT] * (key == _BANDIT) + [spelled(choice) for choice in choices(self.field(key))]
 
     def texts(self) -> dict[str, str]:
         """What each key shows: what was typed, or else what follows from the rest."""
         switch = {key: value for key, value in self.changes().items() if key in ("method.name", *self._added)}
-        values = {f"train.{key}": value for key, value in ALL_METHODS[self.method].train_defaults.items()}
+        values = {f"train.{key}": value for key, value in METHODS[self.method].train_defaults.items()}
         values |= flatten(with_changes(self._document, switch | self._beta_reset()))
         texts: dict[str, str] = {}
         for key in (key for keys in self.sections().values() for key in keys):
@@ -131,7 +131,7 @@ class Draft:
 
     @property
     def _has_bandit(self) -> bool:
-        kept = self.start.curriculum and (self.has_rewards or not self.start.method.takes_rewards)
+        kept = self.start.curriculum and (self.has_rewards or not self.start.method.needs.rewards)
         return self._typed[_BANDIT] != _NO_BANDIT if _BANDIT in self._typed else bool(kept)
 
     def _beta_reset(self) -> Changes:

@@ -7,7 +7,6 @@ from textual.widgets import Static
 
 from engine.core.errors import InputError
 from engine.core.records import Metrics
-from engine.methods.base import RewardedMethod
 from engine.settings import Settings
 from engine.settings.loading import load_settings, other_models
 from presets import Preset
@@ -84,7 +83,7 @@ def _change(first: Metrics, last: Metrics) -> str:
 def _summary(settings: Settings) -> dict[str, str]:
     method, train = settings.method, settings.train
     alone = {"method": f"{method.name} on {settings.subject}, rate {train.learning_rate:g}", "steps": str(train.steps)}
-    facts = (_of_model(settings) if method.takes_model else alone) | {
+    facts = (_of_model(settings) if method.needs.model else alone) | {
         "rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
         "sweep": "; ".join(f"{key}: {', '.join(map(str, values))}" for key, values in (settings.sweep or {}).items()),
     }
@@ -102,8 +101,8 @@ def _of_model(settings: Settings) -> dict[str, str]:
     sides = (" on vision and language" if lora.language else " on vision") if lora.vision else ""
     plural = "s" * (train.batch_size > 1)
     batch = (
-        f"prompt{plural} × {method.num_generations} completions"
-        if isinstance(method, RewardedMethod)
+        f"prompt{plural} × {method.sampling.copies} completions"
+        if method.scores_samples and method.sampling
         else f"row{plural}"
     )
     return {

@@ -8,7 +8,6 @@ from rich.text import Text
 
 from engine.core.records import Group
 from engine.methods.base import Method
-from engine.methods.experiments import Disco, GspoLab
 from tui.episodes.cards import draw_episodes
 from tui.rollouts.cards import View, draw_group
 from tui.rollouts.lab import draw_lab
@@ -24,12 +23,12 @@ class Layout:
     moves: bool = False
 
 
-LAYOUTS: dict[type[Method], Layout] = {
-    Disco: Layout("Episodes", draw_episodes, moves=True),
-    GspoLab: Layout("Ratios", draw_lab),
-    Method: Layout("Rollouts", draw_group, has_groups=True),
+LAYOUTS = {
+    "episodes": Layout("Episodes", draw_episodes, moves=True),
+    "lab": Layout("Ratios", draw_lab),
+    "rollouts": Layout("Rollouts", draw_group, has_groups=True),
 }
 
 
 def layout_for(method: Method | None) -> Layout:
-    return next((layout for kind, layout in LAYOUTS.items() if isinstance(method, kind)), LAYOUTS[Method])
+    return LAYOUTS[(method or Method).layout]

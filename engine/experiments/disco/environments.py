@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from engine.core.errors import InputError, TillerError
 from engine.core.randomness import Key, derive_seed
-from engine.methods.experiments import USUAL_EPISODE_LIMIT, Disco
+from engine.methods.disco import USUAL_EPISODE_LIMIT, Disco
 
 Floats = NDArray[np.float32]
 MOST_INPUTS = 4096

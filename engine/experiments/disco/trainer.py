@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -25,7 +25,7 @@ from engine.experiments.disco.rule import Rule
 from engine.experiments.disco.values import Batch
 from engine.experiments.disco.weights import load_rule_weights
 from engine.host.device import prepare_device
-from engine.methods.experiments import Disco
+from engine.methods.disco import Disco
 from engine.rewards.transitions import Transitions, TransitionScorer
 from engine.settings import Settings
 from engine.training.schedule import learning_rate
@@ -47,7 +47,13 @@ class DiscoTrainer:
                 self._scorer.load(control)
             self._rule = Rule(load_rule_weights(method.weights, settings.seed, control))
             self._resources = resources.pop_all()
-        sizes = self._players[0].inputs, self._players[0].action_count, method.torso, method.lstm_size, method.head_size
+        sizes = (
+            self._players[0].inputs,
+            self._players[0].action_count,
+            method.torso,
+            method.lstm_size,
+            method.head_size,
+        )
         self._learner = Learner.starting_from(new_agent(*sizes, settings.seed), self._rule)
         self._first_states = [player.state() for player in self._players]
         self._replay: Experience | None = None
@@ -209,5 +215,4 @@ class DiscoTrainer:
 
 
 def _method(settings: Settings) -> Disco:
-    assert isinstance(settings.method, Disco)
-    return settings.method
+    return cast(Disco, settings.method)

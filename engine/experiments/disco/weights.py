@@ -17,7 +17,7 @@ from engine.core.events import Notice, Progress
 from engine.experiments.disco.agent import PREDICTIONS
 from engine.experiments.disco.layers import Weights, truncated_normal
 from engine.host.home import home
-from engine.methods.experiments import RANDOM_RULE
+from engine.methods.disco import RANDOM_RULE
 
 # © 2025 Google LLC, under CC-BY 4.0.
 URL = (

@@ -12,6 +12,7 @@ from mlx_lm.utils import load_model
 from engine.core.control import Control, Interrupted
 from engine.core.errors import InputError
 from engine.core.events import Notice
+from tests.builders.passes import micro_batch
 from tests.builders.responses import LABELLED, NAMES, PAIRS, write_teacher
 from tests.builders.text import VOCABULARY, Recorder, write_model
 
@@ -175,7 +176,7 @@ def test_ppos_value_head_learns_what_to_expect(build_method):
 def test_a_heads_output_at_a_token_is_of_those_before_it(build_method, tmp_path, architecture):
     policy = moved(build_method("ppo", model=write_model(tmp_path / "model", architecture))).policy
     prompts, completions = [[1, 5, 6], [1, 9, 8, 7, 6]], [[10, 11, 12], [13]]
-    values = policy.logprobs_and_head(prompts, completions, 1.0)[1]
+    values = policy.logprobs_and_head(micro_batch(prompts, completions), 1.0)[1]
     owner = policy.network.get("language_model", policy.network)
     for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         hidden = owner.get("model", owner.get("backbone"))(mx.array([prompt + completion[:-1]]), None)

@@ -7,8 +7,10 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from engine.core.events import Notice
-from engine.models.policy import Policy
-from engine.sampling.decoding import Sample, decode, draw_tokens
+from engine.models.training_mode import training_mode
+from engine.policies.choice import load_policy
+from engine.sampling.decoding import draw_tokens
+from tests.builders.passes import micro_batch, sampled
 from tests.builders.text import ARCHITECTURES, Recorder, bare_settings, write_model
 
 PROMPTS = [[1, 9, 4, 17, 30, 8, 21, 5, 6], [1], [1, 12, 13]]
@@ -18,8 +20,8 @@ TEMPERATURE = 0.7
 CANNOT_SHARE = {"mamba"}
 
 
-def load_policy(folder, rank=4, control=None):
-    policy = Policy(bare_settings({"model.name": str(folder), "lora.rank": rank}), control or Recorder())
+def moved_policy(folder, rank=4, control=None):
+    policy = load_policy(bare_settings({"model.name": str(folder), "lora.rank": rank}), control or Recorder())
     # A fresh adapter is zero, and would hide half of the gradient.
     policy.set_weights({name: w + 0.02 * mx.random.normal(w.shape) for name, w in policy.weights().items()})
     return policy
@@ -30,9 +32,9 @@ def policy(request, tmp_path_factory):
     kind = request.param
     architecture = kind if kind in ARCHITECTURES else "llama"
     folder, control = write_model(tmp_path_factory.mktemp("model"), architecture, kind == "4-bit"), Recorder()
-    loaded = load_policy(folder, 0 if kind == "full weights" else 4, control)
+    loaded = moved_policy(folder, 0 if kind == "full weights" else 4, control)
     said_so = any("plain path" in notice.text for notice in control.of(Notice))
-    assert said_so == (not loaded.shares_prompts) == (kind in CANNOT_SHARE), control.of(Notice)
+    assert said_so == (not loaded.backend.shares_prompts) == (kind in CANNOT_SHARE), control.of(Notice)
     return loaded
 
 
@@ -50,13 +52,13 @@ def test_logprobs_and_gradient_equal_the_plain_ones(policy, first):
         return sum((row * mx.array(weight)).sum() for row, weight in zip(rows, weights, strict=True)), rows
 
     def fast():
-        logprobs = policy.logprobs(prompts, completions, TEMPERATURE)
+        logprobs = policy.logprobs(micro_batch(prompts, completions), TEMPERATURE)
         return objective([logprobs[row, : len(each)] for row, each in enumerate(completions)])
 
     def plain():
         return objective([unbatched(policy.network, prompts[row // 2], each) for row, each in enumerate(completions)])
 
-    with policy.differentiable():
+    with training_mode(policy.network):
         (_, fast_rows), fast_gradient = nn.value_and_grad(policy.network, fast)()
         (_, plain_rows), plain_gradient = nn.value_and_grad(policy.network, plain)()
     np.testing.assert_allclose(mx.concatenate(fast_rows), mx.concatenate(plain_rows), atol=1e-4)
@@ -68,9 +70,7 @@ def test_logprobs_and_gradient_equal_the_plain_ones(policy, first):
 
 
 def sample(policy, prompts, keys, limit=24):
-    samples = [Sample((key, copy)) for key in keys for copy in range(4)]
-    decode(policy, prompts, samples, TEMPERATURE, limit, lambda: None)
-    return samples
+    return sampled(policy, prompts, keys, 4, TEMPERATURE, limit)
 
 
 def test_sampling_reports_the_plain_logprobs_at_its_temperature(policy):
@@ -85,7 +85,7 @@ def test_a_sample_does_not_depend_on_its_batch(policy):
 
 
 def test_each_prompt_runs_once_and_all_completions_decode_together(chat_model, monkeypatch):
-    policy = load_policy(chat_model)
+    policy = moved_policy(chat_model)
     shapes, call = [], type(policy.network).__call__
 
     def recording(network, inputs, **options):
@@ -96,24 +96,26 @@ def test_each_prompt_runs_once_and_all_completions_decode_together(chat_model, m
     sample(policy, PROMPTS, "abc", limit=2)
     assert shapes == [(3, 8), (12, 1), (12, 1)]
     shapes.clear()
-    policy.logprobs(PROMPTS, COMPLETIONS, TEMPERATURE)
+    policy.logprobs(micro_batch(PROMPTS, COMPLETIONS), TEMPERATURE)
     assert shapes == [(3, 8), (6, 6)]
 
 
 def test_logits_of_the_prompt_are_never_computed(chat_model):
-    policy, vocabulary = load_policy(chat_model), 100_000
+    policy, vocabulary = moved_policy(chat_model), 100_000
     policy.network.lm_head = nn.Linear(64, vocabulary, bias=False)
     policy.network.lm_head.freeze()
     mx.eval(policy.network.parameters())
     prompt = [5] * 300
     before = mx.get_active_memory()
     mx.reset_peak_memory()
-    mx.eval(nn.value_and_grad(policy.network, lambda: policy.logprobs([prompt], COMPLETIONS[:2], 1.0).sum())())
+    mx.eval(
+        nn.value_and_grad(policy.network, lambda: policy.logprobs(micro_batch([prompt], COMPLETIONS[:2]), 1.0).sum())()
+    )
     assert mx.get_peak_memory() - before < len(prompt) * vocabulary * 4
 
 
 def test_generation_stops_at_each_end_token_and_keeps_it(chat_model):
-    samples = sample(load_policy(chat_model), PROMPTS * 3, "abcdefghi", limit=30)
+    samples = sample(moved_policy(chat_model), PROMPTS * 3, "abcdefghi", limit=30)
     assert {each.token_ids[-1] for each in samples if each.finish == "stop"} == {2, 3}
     assert {len(each.token_ids) for each in samples if each.finish == "length"} == {30}
     assert not any({2, 3} & set(each.token_ids[:-1]) for each in samples)

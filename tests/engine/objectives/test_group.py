@@ -1,17 +1,17 @@
 import json
 import math
+from pkgutil import resolve_name
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from engine.methods.advantages import group_advantages
-from engine.methods.catalogue import METHODS
-from engine.objectives.group import TokenCounts, group_loss
-from tests.builders.text import FIXTURES
+from engine.objectives.group import GroupInputs, TokenCounts
+from tests.builders.text import FIXTURES, GROUP_METHODS
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())
-GROUP_CASES = [case for case in REFERENCE["cases"] if case["objective"] in METHODS]
+GROUP_CASES = [case for case in REFERENCE["cases"] if case["objective"] in GROUP_METHODS]
 INPUTS = [
     mx.array(REFERENCE["inputs"][key])
     for key in ("logprobs", "old_logprobs", "reference_logprobs", "advantages", "mask")
@@ -19,14 +19,17 @@ INPUTS = [
 
 
 def loss_and_gradient(name, settings, logprobs, *fixed, size=None):
-    method, mask = METHODS[name](name=name, **settings), fixed[-1]
+    method, mask = GROUP_METHODS[name](name=name, **settings), fixed[-1]
+    objective = resolve_name(method.objective)
     size = size or TokenCounts(len(mask), int(mask.sum()))
-    loss, gradient = mx.value_and_grad(lambda values: group_loss(method, values, *fixed, size).loss)(logprobs)
+    loss, gradient = mx.value_and_grad(lambda values: objective(method, GroupInputs(values, *fixed), size).loss)(
+        logprobs
+    )
     return float(loss), np.array(gradient)
 
 
 def test_the_reference_covers_every_group_method():
-    assert {case["objective"] for case in GROUP_CASES} == set(METHODS)
+    assert {case["objective"] for case in GROUP_CASES} == set(GROUP_METHODS)
 
 
 @pytest.mark.parametrize("case", GROUP_CASES, ids=lambda case: case["objective"])
@@ -38,8 +41,8 @@ def test_loss_and_gradient_match_trl(case):
 
 @pytest.mark.parametrize("case", GROUP_CASES, ids=lambda case: case["objective"])
 def test_the_parts_of_a_step_add_up_to_it(case):
-    size = TokenCounts(6, int(INPUTS[-1].sum()))
-    parts = [[array[rows] for array in INPUTS] for rows in (slice(2), slice(2, 6))]
+    size = TokenCounts(len(INPUTS[-1]), int(INPUTS[-1].sum()))
+    parts = [[array[rows] for array in INPUTS] for rows in (slice(1), slice(1, None))]
     losses = [loss_and_gradient(case["objective"], case["settings"], *part, size=size)[0] for part in parts]
     assert sum(losses) == pytest.approx(case["loss"], abs=1e-5)
 
@@ -52,7 +55,7 @@ def test_token_and_sequence_ratios_clip_differently(name, objective, expected):
     np.testing.assert_allclose(-gradient, [expected], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", GROUP_METHODS)
 def test_overflowing_ratios_and_empty_rows_stay_finite(name):
     logprobs = mx.array([[-1.0, -500.0], [math.nan, -math.inf]])
     old, reference = mx.array([[-900.0, -1.0], [0, 0]]), mx.array([[-1.0, 0.0], [math.nan, 0]])

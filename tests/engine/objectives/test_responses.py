@@ -1,44 +1,66 @@
 import json
 import math
+from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from engine.methods.alignment_methods import Gkd, Kto, Ppo
-from engine.methods.catalogue import ALL_METHODS, METHODS
-from engine.objectives.distillation import gkd_loss
+from engine.learners.gkd import GkdLearner
+from engine.methods.catalogue import METHODS
+from engine.methods.gkd import Gkd
+from engine.methods.kto import Kto
+from engine.methods.ppo import Ppo
 from engine.objectives.kto import kto_loss, reference_point
 from engine.objectives.likelihood import Likelihood
-from engine.objectives.pairs import PairCounts, pair_loss, ranking_loss
+from engine.objectives.pairs import PairCounts, PairInputs, ranking_loss
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
-from tests.builders.text import FIXTURES
+from engine.policies.reference import Models
+from tests.builders.text import FIXTURES, GROUP_METHODS
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())
 GIVEN = {name: mx.array(values) for name, values in REFERENCE["inputs"].items()}
 KNOWN = Likelihood.of(GIVEN["reference_logprobs"], GIVEN["mask"])
-CHOSEN, REJECTED = slice(3), slice(3, 6)
+PAIRS = len(GIVEN["mask"]) // 2
+CHOSEN, REJECTED = slice(PAIRS), slice(PAIRS, None)
 
 
 def of_pairs(name, settings, logprobs):
-    both, step = Likelihood.of(logprobs, GIVEN["mask"]), PairCounts(3, int(GIVEN["mask"][CHOSEN].sum()))
-    method = ALL_METHODS[name](name=name, **settings)
-    return pair_loss(method, both[CHOSEN], both[REJECTED], (KNOWN[CHOSEN], KNOWN[REJECTED]), step).loss
+    both, counts = Likelihood.of(logprobs, GIVEN["mask"]), PairCounts(PAIRS, int(GIVEN["mask"][CHOSEN].sum()))
+    method, inputs = (
+        METHODS[name](name=name, **settings),
+        PairInputs(both[CHOSEN], both[REJECTED], (KNOWN[CHOSEN], KNOWN[REJECTED])),
+    )
+    return resolve_name(method.objective)(method, inputs, counts).loss
 
 
 def of_labels(name, settings, logprobs):
     z = reference_point((GIVEN["mismatched_logprobs"] - GIVEN["mismatched_reference_logprobs"]).tolist())
     delta = Likelihood.of(logprobs, GIVEN["mask"]).sum_B - KNOWN.sum_B
-    return kto_loss(Kto(name=name, **settings), delta, GIVEN["labels"], z, 6)
+    return kto_loss(Kto(name=name, **settings), delta, GIVEN["labels"], z, len(delta))
 
 
 def of_logits(name, settings, logits):
-    method, mask = Gkd(name=name, teacher_model="any", **settings), GIVEN["logits_mask"]
-    return gkd_loss(method, logits, GIVEN["teacher_logits"], mask, int(mask.sum())).loss
+    """Through training's own learner, between stand-ins for models whose logits are the reference's."""
+    mask, vocabulary = GIVEN["logits_mask"], logits.shape[-1]
+    student = SimpleNamespace(
+        per_token=lambda _, compute: [
+            each.reshape(mask.shape) for each in compute(logits.reshape(-1, vocabulary), slice(None))
+        ]
+    )
+    teacher = SimpleNamespace(
+        hidden=lambda _: GIVEN["teacher_logits"].reshape(-1, vocabulary), logits_of=lambda rows: rows
+    )
+    batch, part = SimpleNamespace(trained_tokens=int(mask.sum())), SimpleNamespace(weights_BT=lambda: mask)
+    method = Gkd(name=name, teacher_model="any", **settings)
+    return GkdLearner(method, Models(student, None, teacher), batch, None).loss(part).loss
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in REFERENCE["cases"] if case["objective"] not in METHODS], ids=lambda c: c["objective"]
+    "case",
+    [case for case in REFERENCE["cases"] if case["objective"] not in GROUP_METHODS],
+    ids=lambda c: c["objective"],
 )
 def test_loss_and_gradient_match_trl(case):
     name = case["objective"]
@@ -56,7 +78,7 @@ def test_ktos_reference_point_is_floored_after_the_mean():
 @pytest.mark.parametrize("name", ["dpo", "cpo", "simpo", "orpo"])
 @pytest.mark.parametrize("logprob", [0.0, -1e4])
 def test_certain_and_hopeless_responses_and_whatever_pads_them_stay_finite(name, logprob):
-    logprobs = mx.where(GIVEN["mask"], mx.array([[logprob]] * 3 + [[-1.0]] * 3), math.nan)
+    logprobs = mx.where(GIVEN["mask"], mx.array([[logprob]] * PAIRS + [[-1.0]] * PAIRS), math.nan)
     loss, gradient = mx.value_and_grad(lambda each: of_pairs(name, {}, each))(logprobs)
     assert math.isfinite(float(loss))
     assert np.isfinite(gradient).all()

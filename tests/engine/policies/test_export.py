@@ -3,7 +3,7 @@ import mlx_lm
 import numpy as np
 import pytest
 
-from engine.models import policy
+from engine.models import text_backend
 from tests.builders.text import trained_logits, write_model, write_project
 
 TOKENS = [[1, 9, 4, 17, 30, 8]]
@@ -35,7 +35,7 @@ def run(tiller, tmp_path, chat_model):
 
 
 def test_an_export_that_does_not_load_back_is_not_left_behind(tiller, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(policy, "load_adapters", lambda network, folder: network)
+    monkeypatch.setattr(text_backend, "load_adapters", lambda network, folder: network)
     assert "logits differ" in tiller("export", run, "--to", tmp_path / "out", status=1).stderr
     assert not (tmp_path / "out").exists()
 

@@ -4,8 +4,8 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
-from engine.methods.metrics import transcription_metrics
 from engine.rewards.scorer import Scorer
+from engine.training.evaluation import transcription_metrics
 from tests.builders.text import bare_settings, group_of
 from tiller import combined_ocr_reward, compute_ocr_metrics
 

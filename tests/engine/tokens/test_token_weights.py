@@ -2,14 +2,17 @@
 
 import json
 from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
 
 from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.data.shapes import Example, Response
+from engine.methods.sft import Sft
 from engine.tokens.chat import Chat
 from engine.tokens.loss_scale import modifier_weights
-from engine.tokens.sequences import encode_conversation, encode_plain_text
+from engine.tokens.sequences import encode_responses
 from tests.builders.text import bare_settings, write_model
 
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
@@ -25,8 +28,12 @@ def stretches(pieces, weights):
     return [("".join(piece for piece, _ in run), weight) for weight, run in runs]
 
 
-def weighed(chat, conversation):
-    return stretches(chat.pieces(conversation.context + conversation.reply), conversation.weights)
+def weighed(chat, messages, base="default", tools=()):
+    """The last message is the response. Alone, it is plain text."""
+    example = Example(messages[:-1], None, None, {}, responses=(Response(messages[-1:]),), tools=list(tools))
+    examples = SimpleNamespace(conversation=lambda example, response: [*example.prompt, *response])
+    [sequence] = encode_responses(chat, examples, example, [], Sft(name="sft", loss_scale=base))
+    return stretches(chat.pieces(sequence.prompt.token_ids + sequence.reply), sequence.weights)
 
 
 @pytest.fixture
@@ -43,11 +50,11 @@ def chat(chat_model):
     ],
 )
 def test_bases(chat, base, expected):
-    assert weighed(chat, encode_conversation(chat, turns("q", "b", "r", "c"), [], [], base, [])) == expected
+    assert weighed(chat, turns("q", "b", "r", "c"), base) == expected
 
 
 def test_plain_text_trains_whole_with_an_end_token(chat):
-    assert weighed(chat, encode_plain_text(chat, "once.", [])) == [("<s>", 0), ("once.</s>", 1)]
+    assert weighed(chat, [{"role": "assistant", "content": "once."}]) == [("<s>", 0), ("once.</s>", 1)]
 
 
 @pytest.mark.parametrize(
@@ -118,5 +125,4 @@ def test_a_template_that_knows_tools_writes_them_itself(tmp_path):
     )
     path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
     chat = Chat(tmp_path, {}, bare_settings())
-    conversation = encode_conversation(chat, [*turns("q"), CALL], [], TOOLS, "default", [])
-    assert weighed(chat, conversation) == [("add?u:q<|end|>\na:", 0), ("+add<|end|>", 1)]
+    assert weighed(chat, [*turns("q"), CALL], tools=TOOLS) == [("add?u:q<|end|>\na:", 0), ("+add<|end|>", 1)]

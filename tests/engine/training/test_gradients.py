@@ -9,19 +9,23 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from engine.core.control import Control
-from engine.core.records import Rollout
 from engine.host.device import prepare_device
-from engine.learners.micro_batches import plan_passes
+from engine.learners.batch import LossOutput
+from engine.learners.planning import plan_passes
+from engine.methods.base import Sampling
 from engine.models import budget
+from engine.models.training_mode import training_mode
 from engine.policies.choice import load_policy
 from engine.sampling.decoding import Sample, decode
 from engine.settings.loading import changed
+from engine.tokens.micro_batch import per_token
 from engine.trainer import build_trainer
 from engine.training.gradients import accumulate
 from engine.vision.features import embed
 from engine.vision.plain_path import plain_logits
 from tests.builders import text as builders
 from tests.builders import vision as vision_builders
+from tests.builders.passes import micro_batch, sequences_of
 from tests.builders.text import bare_settings, project_settings, write_model
 from tests.builders.vision import write_vision_model, writing
 
@@ -63,23 +67,23 @@ def check_against(policy, prompts, plain_row):
         return sum(each.sum() for each in losses)
 
     def measure(batch):
-        logprobs = policy.logprobs(batch.prompts, batch.completions, TEMPERATURE)
-        return (logprobs * batch.per_token(list(map(shares, batch.completions)))).sum(), {}
+        return LossOutput((policy.logprobs(batch, TEMPERATURE) * per_token(map(shares, batch.targets))).sum())
 
-    with policy.differentiable():
+    with training_mode(policy.network):
         loss, expected = nn.value_and_grad(policy.network, plain)()
     expected, usual = flat(expected), policy.settings
-    groups = [(prompt, [Rollout("", each, [], "stop") for each in COMPLETIONS]) for prompt in prompts]
+    groups = [sequences_of(prompt, COMPLETIONS) for prompt in prompts]
     for tokens, checkpointing, after_sampling in [(999, True, False), (7, False, True), (7, True, False)]:
         policy.configure(
             changed(usual, {"train.micro_batch_tokens": tokens, "train.gradient_checkpointing": checkpointing})
         )
-        policy.set_weights(policy.weights())
-        if after_sampling:
-            decode(policy, prompts, [Sample((row,)) for row in range(2 * len(prompts))], 1.0, 3, lambda: None)
-        batches = plan_passes(policy, groups)
-        assert any(batch.is_piece for batch in batches) == (tokens == 7 and policy.shares_prompts)
-        total = accumulate(policy, batches, measure, Control(), batches)
+        samples = [Sample((row,)) for row in range(2 * len(prompts))]
+        prefixes = (
+            decode(policy, [group[0].prompt for group in groups], samples, Sampling(1.0, 3)) if after_sampling else {}
+        )
+        batches = plan_passes(policy.budget, groups)
+        assert any(batch.is_piece for batch in batches) == (tokens == 7 and policy.backend.shares_prompts)
+        total = accumulate(policy, batches, measure, Control(), prefixes)
         assert total.loss == pytest.approx(float(loss), rel=1e-4)
         assert np.abs(flat(total.by_weight) - expected).max() < 2e-4 * np.abs(expected).max(), (tokens, checkpointing)
 
@@ -88,7 +92,7 @@ def check_against(policy, prompts, plain_row):
 def test_a_text_models_gradient(tmp_path, monkeypatch, kind):
     monkeypatch.setitem(builders.ARCHITECTURES, "gemma2", {"final_logit_softcapping": 2.0})
     policy = policy_of(write_model(tmp_path, TEXT[kind][0], kind == "4-bit"), TEXT[kind][1])
-    assert policy.output_head.path
+    assert policy.backend.output_head.path
 
     def plain_row(prompt, completion):
         return policy.network(mx.array([prompt + completion]))[0, len(prompt) - 1 : -1]
@@ -99,13 +103,13 @@ def test_a_text_models_gradient(tmp_path, monkeypatch, kind):
 @pytest.mark.parametrize("architecture", vision_builders.VISION_ARCHITECTURES)
 def test_a_vision_models_gradient(tmp_path, architecture, small_sam):
     policy = policy_of(write_vision_model(tmp_path, architecture), {"lora.vision": True}, with_images=True)
-    assert policy.output_head.path
+    assert policy.backend.output_head.path
 
     def plain_row(prompt, completion):
         logits = plain_logits(policy.network, prompt, embed(policy.network, prompt), mx.array([[*completion, 25]]))
         return policy.allowed(logits)[0, :-1]
 
-    check_against(policy, [policy.chat.encode("read.", [writing("ab")]).token_ids], plain_row)
+    check_against(policy, [policy.chat.encode("read.", [writing("ab")])], plain_row)
 
 
 def peak_of(work):
@@ -121,8 +125,10 @@ def test_memory_never_holds_tokens_times_vocabulary(tmp_path, monkeypatch, rank)
     monkeypatch.setitem(builders.SMALL, "vocab_size", vocabulary := 20_000)
     monkeypatch.setattr(budget.Budget, "chunk_tokens", 32)
     policy, completions = policy_of(write_model(tmp_path), {"lora.rank": rank}), [[5] * 50] * 20
-    with policy.differentiable():
-        gradient = nn.value_and_grad(policy.network, lambda: policy.logprobs([[1, 5]], completions, 1.0).sum())
+    with training_mode(policy.network):
+        gradient = nn.value_and_grad(
+            policy.network, lambda: policy.logprobs(micro_batch([[1, 5]], completions), 1.0).sum()
+        )
         assert peak_of(lambda: mx.eval(gradient())) < 1000 * vocabulary * 4
 
 

@@ -8,15 +8,17 @@ import pytest
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import GroupsUpdated, Notice
-from engine.learners import groups as update
-from engine.learners.micro_batches import plan_micro_batches
-from engine.methods.catalogue import METHODS
+from engine.learners.groups import GroupLearner
+from engine.learners.planning import pack_groups
 from engine.models.policy import Policy
+from engine.policies.choice import load_policy
+from engine.sampling import generation
 from engine.settings import TrainSettings
 from engine.trainer import build_trainer
-from engine.training import collect as generation
+from engine.training.gradients import Gradient
 from engine.training.optimizer import Optimizer, learning_rate
-from tests.builders.text import VOWELS, Recorder, bare_settings, group_of, project_settings, write_model
+from tests.builders.passes import sequences_of
+from tests.builders.text import GROUP_METHODS, VOWELS, Recorder, bare_settings, project_settings, write_model
 
 CONSTANT = "def vowels(response, ground_truth):\n    return 1\n"
 FIRST_GROUP_TIES = "def vowels(completions, **_):\n    return [0] * 4 + list(range(len(completions) - 4))\n"
@@ -38,10 +40,10 @@ def differentiated(monkeypatch):
     """How many completions went through each backward pass."""
     counts, logprobs = [], Policy.logprobs
 
-    def counting(policy, prompts, completions, temperature):
+    def counting(policy, batch, temperature):
         if policy.network.training:
-            counts.append(len(completions))
-        return logprobs(policy, prompts, completions, temperature)
+            counts.append(len(batch.sequences))
+        return logprobs(policy, batch, temperature)
 
     monkeypatch.setattr(Policy, "logprobs", counting)
     return counts
@@ -52,7 +54,7 @@ def flat(weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", GROUP_METHODS)
 @pytest.mark.parametrize("rank", [4, 0])
 def test_each_method_raises_its_reward(build, method, rank):
     trainer = build({"method.name": method, "lora.rank": rank, "train.learning_rate": 3e-3, "train.eval_samples": 8})
@@ -92,7 +94,7 @@ def test_a_tied_group_is_differentiated_only_for_its_kl(build, differentiated, b
     assert metrics["tied_fraction"] == 0.5
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", GROUP_METHODS)
 def test_skipping_ties_and_splitting_batches_change_no_gradient(build, monkeypatch, differentiated, method):
     def first_moments(changes):
         trainer = build({"method.name": method, "method.beta": 0.0, "train.batch_size": 3, **changes}, FIRST_GROUP_TIES)
@@ -100,7 +102,7 @@ def test_skipping_ties_and_splitting_batches_change_no_gradient(build, monkeypat
         return flat({name: array for name, array in trainer.state().arrays.items() if name.startswith("m/")})
 
     skipping, split = first_moments({}), first_moments({"train.micro_batch_tokens": 15})
-    monkeypatch.setattr(update, "_teaches", lambda *_: True)
+    monkeypatch.setattr(GroupLearner, "_has_gradient", lambda *_: True)
     whole = first_moments({})
     assert (differentiated[0], differentiated[-1]) == (8, 12)
     assert max(differentiated[1:-1]) < 4
@@ -187,14 +189,16 @@ def test_memory_is_flat_from_step_to_step(build):
 
 
 def test_small_steps_add_up_in_half_precision(chat_model):
-    policy = Policy(
+    policy = load_policy(
         bare_settings({"model.name": str(chat_model), "model.dtype": "bfloat16", "lora.rank": 0}), Control()
     )
     optimizer, train = Optimizer(policy), TrainSettings(learning_rate=1e-3)
     for step in range(1, 21):
-        optimizer.update({name: mx.ones(weight.shape) for name, weight in policy.weights().items()}, train, step)
+        optimizer.apply(
+            Gradient(0.0, {name: mx.ones(weight.shape) for name, weight in policy.weights().items()}), train, step
+        )
     norm = policy.weights()["model.norm.weight"]
-    assert policy.shares_prompts
+    assert policy.backend.shares_prompts
     assert norm.dtype == mx.bfloat16
     assert float(norm[0]) == pytest.approx(0.98, abs=0.003)
 
@@ -220,9 +224,9 @@ def test_learning_rate_schedules(schedule, rates):
 
 
 def test_micro_batches_hold_whole_groups_while_they_fit():
-    short, long = group_of(["ab"] * 4).rollouts, group_of(["abcdefghij"] * 4).rollouts
-    batches = plan_micro_batches([([1] * 5, short), ([2] * 5, long), ([3] * 5, short)], budget=26)
-    assert [([prompt[0] for prompt in batch.prompts], len(batch.rollouts)) for batch in batches] == [
+    short, long = [[5] * 2] * 4, [[5] * 10] * 4
+    batches = pack_groups([sequences_of([1] * 5, short), sequences_of([2] * 5, long), sequences_of([3] * 5, short)], 26)
+    assert [([prompt[0] for prompt in batch.shared_tokens], len(batch.sequences)) for batch in batches] == [
         ([2], 2),
         ([2], 2),
         ([1, 3], 8),

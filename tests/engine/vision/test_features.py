@@ -1,5 +1,6 @@
 """How often an image goes through the vision tower, and how large it is when it does."""
 
+import traceback
 from contextlib import closing, contextmanager
 
 import pytest
@@ -26,7 +27,9 @@ def counted(tmp_path, vision_model, monkeypatch):
             passes, call = [], idefics3.VisionModel.__call__
 
             def counting(tower, *given, **named):
-                passes.append(tower.training)
+                # Reading the tower's size builds its graph too, but never runs it.
+                if not any(frame.name == "tower_size" for frame in traceback.extract_stack()):
+                    passes.append(tower.training)
                 return call(tower, *given, **named)
 
             monkeypatch.setattr(idefics3.VisionModel, "__call__", counting)
@@ -55,15 +58,15 @@ def test_with_no_cache_a_step_still_reuses_its_own_features(counted):
     with counted({"train.image_cache_mb": 0}) as (trainer, passes):
         for _ in range(4):
             trainer.step(Control())
-        assert (len(passes), trainer.policy.feature_cache.size_bytes) == (8, 0)
+        assert (len(passes), trainer.policy.backend.feature_cache.size_bytes) == (8, 0)
 
 
 def test_the_cache_stays_within_its_bound_and_drops_the_least_recently_used(counted):
     with counted({}) as (trainer, passes):
-        cache, chat = trainer.policy.feature_cache, trainer.policy.chat
+        cache, chat = trainer.policy.backend.feature_cache, trainer.policy.chat
 
         def look_at(text):
-            cache.features_of(chat.encode("read.", [writing(text)]).token_ids)
+            cache.features_of(chat.encode("read.", [writing(text)]))
 
         look_at("a")
         bound = int(2.5 * cache.size_bytes)

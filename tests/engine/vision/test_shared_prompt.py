@@ -8,9 +8,10 @@ from mlx.utils import tree_flatten
 from mlx_vlm.models.cache import KVCache
 
 from engine.core.events import Notice
+from engine.models.training_mode import training_mode
 from engine.policies.choice import load_policy
-from engine.sampling.decoding import Sample, decode
 from engine.vision import shared_prompt
+from tests.builders.passes import micro_batch, sampled
 from tests.builders.text import Recorder, bare_settings
 from tests.builders.vision import TOKEN, write_vision_model, writing
 
@@ -30,29 +31,29 @@ def trained_a_little(folder, changes=None, control=None):
 def prompts_for(policy):
     """A wide image, no image, and a tall one."""
     shown = [("read.", [writing("ab", (160, 64))]), ("no image", []), ("and this one.", [writing("c", (64, 96))])]
-    return [policy.chat.encode(text, images).token_ids for text, images in shown]
+    return [policy.chat.encode(text, images) for text, images in shown]
 
 
 @pytest.fixture(scope="module")
 def loaded(each_vision_model):
     control = Recorder()
     policy = trained_a_little(each_vision_model, control=control)
-    assert policy.shares_prompts, control.of(Notice)
+    assert policy.backend.shares_prompts, control.of(Notice)
     return policy
 
 
 @pytest.fixture(params=["shared", "plain"])
 def policy(request, loaded, monkeypatch):
-    monkeypatch.setattr(loaded, "shares_prompts", request.param == "shared")
+    monkeypatch.setattr(loaded.backend, "shares_prompts", request.param == "shared")
     return loaded
 
 
 def unbatched(policy, prompt, completion):
-    network, inputs = policy.network, dict(getattr(prompt, "inputs", {}))
+    network, inputs = policy.network, dict(prompt.image_inputs)
     for name in ("_position_ids", "_rope_deltas"):
         setattr(network.language_model, name, None)
     inputs.pop("attention_mask", None)
-    logits = network(mx.array([[*prompt, *completion]]), inputs.pop("pixel_values", None), **inputs).logits
+    logits = network(mx.array([[*prompt.token_ids, *completion]]), inputs.pop("pixel_values", None), **inputs).logits
     logits = logits[0, len(prompt) - 1 : -1] / TEMPERATURE
     is_banned = mx.array([token in policy.chat.image_tokens for token in range(logits.shape[-1])])
     return -nn.losses.cross_entropy(mx.where(is_banned, -1e4, logits), mx.array(completion))
@@ -66,13 +67,13 @@ def assert_same_gradient(policy, sides):
         return sum((row * mx.array(weight)).sum() for row, weight in zip(rows, weights, strict=True)), rows
 
     def fast():
-        logprobs = policy.logprobs(prompts, COMPLETIONS, TEMPERATURE)
+        logprobs = policy.logprobs(micro_batch(prompts, COMPLETIONS), TEMPERATURE)
         return objective([logprobs[row, : len(each)] for row, each in enumerate(COMPLETIONS)])
 
     def plain():
         return objective([unbatched(policy, prompts[row // 2], each) for row, each in enumerate(COMPLETIONS)])
 
-    with policy.differentiable():
+    with training_mode(policy.network):
         (_, fast_rows), fast_gradient = nn.value_and_grad(policy.network, fast)()
         (_, plain_rows), plain_gradient = nn.value_and_grad(policy.network, plain)()
     np.testing.assert_allclose(mx.concatenate(fast_rows), mx.concatenate(plain_rows), atol=1e-4)
@@ -94,9 +95,7 @@ def test_logprobs_and_both_sides_gradients_equal_the_plain_ones(policy):
 
 
 def sample(policy, prompts, limit=12):
-    samples = [Sample((number, copy)) for number in range(len(prompts)) for copy in range(3)]
-    decode(policy, prompts, samples, TEMPERATURE, limit, lambda: None)
-    return samples
+    return sampled(policy, prompts, range(len(prompts)), 3, TEMPERATURE, limit)
 
 
 def test_sampling_reports_the_plain_logprobs(policy, monkeypatch):
@@ -111,7 +110,7 @@ def test_sampling_reports_the_plain_logprobs(policy, monkeypatch):
 
 def test_image_tokens_cannot_be_sampled_even_when_the_model_wants_nothing_else(loaded, monkeypatch):
     prompt = prompts_for(loaded)[0]
-    [slot] = {TOKEN["<image>"], TOKEN["<|image|>"], TOKEN["<|image_pad|>"]}.intersection(prompt)
+    [slot] = {TOKEN["<image>"], TOKEN["<|image|>"], TOKEN["<|image_pad|>"]}.intersection(prompt.token_ids)
     head = loaded.network.language_model.lm_head
     biased = nn.Sequential(head, lambda logits: logits + 50 * (mx.arange(72) == slot))
     monkeypatch.setitem(loaded.network.language_model, "lm_head", biased)
@@ -141,12 +140,14 @@ def test_the_reference_sees_through_the_starting_tower(vision_model):
     policy = trained_a_little(vision_model)
     untrained = load_policy(policy.settings, Recorder(), with_images=True)
     prompts = prompts_for(policy)
-    before = policy.logprobs(prompts, COMPLETIONS, 1.0)
+    before = policy.logprobs(micro_batch(prompts, COMPLETIONS), 1.0)
     with policy.as_reference():
-        reference = policy.logprobs(prompts, COMPLETIONS, 1.0)
-    np.testing.assert_allclose(reference, untrained.logprobs(prompts_for(untrained), COMPLETIONS, 1.0), atol=1e-5)
+        reference = policy.logprobs(micro_batch(prompts, COMPLETIONS), 1.0)
+    np.testing.assert_allclose(
+        reference, untrained.logprobs(micro_batch(prompts_for(untrained), COMPLETIONS), 1.0), atol=1e-5
+    )
     assert not np.allclose(before, reference, atol=1e-2)
-    np.testing.assert_array_equal(policy.logprobs(prompts, COMPLETIONS, 1.0), before)
+    np.testing.assert_array_equal(policy.logprobs(micro_batch(prompts, COMPLETIONS), 1.0), before)
 
 
 def test_wrong_image_positions_are_noticed_at_loading_and_the_plain_path_is_taken(tmp_path, monkeypatch):
@@ -156,7 +157,7 @@ def test_wrong_image_positions_are_noticed_at_loading_and_the_plain_path_is_take
     )
     control = Recorder()
     policy = trained_a_little(write_vision_model(tmp_path, "qwen2_5_vl"), control=control)
-    assert not policy.shares_prompts
+    assert not policy.backend.shares_prompts
     assert "plain path, as it cannot share prompts: its log-probabilities moved" in control.of(Notice)[-1].text
 
 

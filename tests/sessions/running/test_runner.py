@@ -7,7 +7,7 @@ import pytest
 from engine.core.errors import InputError
 from engine.core.events import GroupsUpdated, Notice
 from engine.core.records import Question
-from engine.training import collect as generation
+from engine.sampling import generation
 from sessions.link.messages import Answered, Checkpoint, EditAnswered, Mailbox, Pause, Resume, Step, Stop
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit

@@ -13,8 +13,8 @@ import pytest
 from benchmarks import kills
 from benchmarks.terminal import TILLER
 from engine.core.state import State
+from engine.learners.groups import GroupLearner
 from engine.settings.loading import load_settings
-from engine.training.group_trainer import GroupTrainer
 from sessions.link.messages import EditAnswered, Resume, Stop
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
@@ -110,7 +110,7 @@ def too_large(*_):
 
 @pytest.mark.parametrize(
     ("owner", "name", "failure", "told"),
-    [(State, "save", full_disk, "Free some space"), (GroupTrainer, "_learn", too_large, "train.memory_budget_mb")],
+    [(State, "save", full_disk, "Free some space"), (GroupLearner, "loss", too_large, "train.memory_budget_mb")],
 )
 def test_a_shortage_pauses_and_the_run_goes_on_once_it_is_over(straight, tmp_path, tiller, owner, name, failure, told):
     session, usual = (

@@ -17,7 +17,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.examples import load_dataset
 from engine.data.formats import json_rows
-from engine.methods.catalogue import ALL_METHODS
+from engine.methods.catalogue import METHODS
 from engine.settings import DataSettings
 from engine.settings.loading import changed, load_settings, read_document, validate
 from sessions.store.toml_files import as_toml
@@ -57,7 +57,7 @@ def load(path, method=None):
 
 
 def test_rows_come_back_however_they_were_saved(tmp_path, monkeypatch):
-    kto = ALL_METHODS["kto"](name="kto")
+    kto = METHODS["kto"](name="kto")
     for seed in range(300):
         chance = random.Random(seed)
         # Small blocks cut through every kind of word, and through characters of several bytes.
@@ -83,10 +83,13 @@ def test_a_damaged_file_gives_rows_or_a_message_that_names_it(tmp_path):
         content[place : chance.choice([place + 1, len(content)])] = chance.choice([b"", b"\xff", b'"', b"\0", b"["])
         (path := tmp_path / f"rows{suffix}").write_bytes(content)
         try:
-            outcome = load(path)[0].prompt and str(path)
+            examples, messages = load(path), []
         except InputError as error:
-            outcome, refused = str(error), refused + 1
-        assert str(path) in outcome, seed
+            examples, messages, refused = None, [str(error)], refused + 1
+        assert all(str(path) in message for message in messages), seed
+        # One damaged byte may change the row that it is in, and no other.
+        prompts = [] if messages else [examples[index].prompt for index in range(examples.size)]
+        assert sum(prompt not in [row["prompt"] for row in rows] for prompt in prompts) <= 1, seed
     assert 100 < refused < 300
 
 

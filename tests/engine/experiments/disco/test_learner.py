@@ -1,5 +1,7 @@
 """The update, against the authors' implementation and on cases that its values cannot tell apart."""
 
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -16,17 +18,20 @@ def close(ours, theirs, tolerance):
     np.testing.assert_allclose(np.array(ours), theirs, atol=tolerance, rtol=0)
 
 
-def test_three_updates_match_the_authors(shared_reference):
+def test_consecutive_updates_match_the_authors(shared_reference):
     known = dict(np.load(shared_reference / "disco_updates.npz"))
     weights = load_rule_weights(str(shared_reference / "disco_103.npz"), 0, Control())
     assert {name: weights[f"{name}/w"].shape for name in SHAPES} == SHAPES
     agent = {key.removeprefix("initial/"): mx.array(known[key]) for key in known if key.startswith("initial/")}
-    assert {name: each.shape for name, each in new_agent(5, 3, [12, 10], 8, 6, 0).items()} == {
+    torso = [agent[name].shape[1] for name in sorted(agent) if re.fullmatch(r"torso\.\d+\.w", name)]
+    observed, actions = known["update0/observation"].shape[-1], known["update0/policy_logits"].shape[-1]
+    sizes = observed, actions, torso, agent["cell.w"].shape[1] // 4, agent["q.0.w"].shape[1]
+    assert {name: each.shape for name, each in new_agent(*sizes, 0).items()} == {
         name: each.shape for name, each in agent.items()
     }
     rule = Rule(weights)
     learner = Learner.starting_from(agent, rule)
-    for number in range(3):
+    for number in range(sum(key.endswith("/loss") for key in known)):
         own = {key.partition("/")[2]: known[key] for key in known if key.startswith(f"update{number}/")}
         given = [mx.array(own[name]) for name in ("observation", "action", "behaviour_logits", "reward", "done")]
         batch = Batch(*given, mx.zeros(own["reward"].shape))

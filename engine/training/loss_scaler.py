@@ -1,7 +1,6 @@
 """Loss scaling (Micikevicius et al. 2018): float16 cannot hold the gradient of a mean over thousands of tokens."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 # An overflow costs only the pass that is done again, so the scale starts high and keeps trying to rise.
 _FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 2.0**24, 2.0**-8, 2.0**40
@@ -29,6 +28,3 @@ class LossScaler:
         self.clean_updates += 1
         if self.clean_updates >= _UPDATES_BEFORE_GROWTH:
             self.scale, self.clean_updates = min(_MOST_SCALE, self.scale * _GROWTH), 0
-
-    def state(self) -> dict[str, Any]:
-        return asdict(self)

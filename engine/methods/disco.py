@@ -1,34 +1,31 @@
-"""The `[method]` table of the methods that need no model and no data."""
+"""Disco103 (Oh et al. 2025): a discovered update rule trains an agent. `[[rewards]]` replace the environment's."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from engine.core.declaration import Change, setting
-from engine.methods.base import Method
+from engine.methods.base import EXPERIMENT_TRAIN_KEYS, Method, Needs
 
 RANDOM_RULE = "random"
 USUAL_EPISODE_LIMIT = 500
-_SHARED_TRAIN_KEYS = (
-    *("learning_rate", "steps", "checkpoint_every", "checkpoint_minutes", "on_disconnect", "eval_every", "pause_every"),
-)
-
-
-class Experiment(Method):
-    """Its `[[rewards]]` are optional, and take the place of a reward that it has of its own."""
-
-    takes_model = False
-    takes_rewards = True
-    writes = False
-    export_file: ClassVar[str]
 
 
 def _size(default: int, label: str, label_zh: str, help: str) -> Any:
     return setting(default, label, label_zh, help, change=Change.NEW_RUN, ge=1, le=4096)
 
 
-class Disco(Experiment):
-    train_keys = (*_SHARED_TRAIN_KEYS, "lr_schedule", "warmup_steps", "eval_temperature")
+class Disco(Method):
+    needs = Needs(model=False, rewards=True)
+    trainer = "engine.experiments.disco.trainer:DiscoTrainer"
+    writes = False
+    reward_input = "transitions"
+    layout = "episodes"
+    curves = (
+        *("episode_return", "loss", "evaluated_return", "entropy", "value", "step_reward", "grad_norm"),
+        *("policy_loss", "value_loss", "y_loss", "z_loss", "next_policy_loss"),
+    )
+    train_keys = (*EXPERIMENT_TRAIN_KEYS, "lr_schedule", "warmup_steps", "eval_temperature")
     train_defaults: ClassVar[dict[str, Any]] = {
         "learning_rate": 3e-4,
         "steps": 1000,
@@ -92,23 +89,3 @@ class Disco(Experiment):
     @property
     def subject(self) -> str:
         return self.environment
-
-
-class GspoLab(Experiment):
-    train_keys = _SHARED_TRAIN_KEYS
-    # The first step shows the state before any update.
-    train_defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": 0.5,
-        "steps": 6,
-        "eval_every": 0,
-        "checkpoint_every": 1,
-    }
-    best_metric = ("exact_expected_reward", 1)
-    export_file = "report.json"
-
-    name: Literal["gspo_lab"]
-    epsilon: float = setting(0.2, "Ratio clip", "比率裁剪", "Ratios are clipped to 1 ± this.", ge=0, le=1)
-
-    @property
-    def subject(self) -> str:
-        return "two binary decisions"

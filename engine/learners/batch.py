@@ -1,0 +1,67 @@
+"""What passes between a step and its learner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+
+from engine.core.control import Control
+from engine.core.records import Group, Metrics
+from engine.methods.base import Method
+from engine.models.decoders import Prefixes
+from engine.policies.reference import Models
+from engine.tokens.micro_batch import MicroBatch
+from engine.tokens.sequences import TokenSequence
+from engine.tokens.tasks import Task
+
+Arrays = Mapping[str, mx.array]
+
+
+@dataclass
+class Batch:
+    """Each task has a group, which is its stored record, and a sequence for each of that group's rollouts."""
+
+    tasks: list[Task]
+    groups: list[Group]
+    sequences: list[list[TokenSequence]] = field(default_factory=list)
+    # The sampler's, which are of no use once the weights change.
+    prefixes: Prefixes = field(default_factory=dict)
+    entropy: float | None = None
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(sequence.trained_tokens for group in self.sequences for sequence in group)
+
+
+class LossOutput(NamedTuple):
+    """A micro-batch's share of the step's loss. `aux` comes back in the update, and `fixed` in the micro-batch."""
+
+    loss: mx.array
+    aux: Arrays = MappingProxyType({})
+    fixed: Arrays = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Update:
+    """`aux` has an entry for each of this rank's micro-batches. With no `grad_norm`, the update was skipped."""
+
+    loss: float | None
+    aux: list[Arrays]
+    grad_norm: float | None = None
+    weight_change: float | None = 0.0
+
+
+class Learner(Protocol):
+    """Made anew for each batch. It may write what it finds out on the batch's rollouts."""
+
+    def __init__(self, method: Method, models: Models, batch: Batch, control: Control) -> None: ...
+
+    def prepare(self) -> tuple[list[MicroBatch], int]:
+        """Works out whatever needs no gradient, and gives this rank's micro-batches and the number of updates."""
+
+    def loss(self, part: MicroBatch) -> LossOutput: ...
+
+    def report(self, parts: list[MicroBatch], updates: list[Update]) -> Metrics:
+        """The metrics that cannot be read from the groups."""

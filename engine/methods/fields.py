@@ -1,0 +1,64 @@
+"""The settings that several methods declare, each with a default of its own."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from engine.core.declaration import setting
+
+LOSS_BASES = ("default", "last_round", "all")
+LOSS_MODIFIERS = ("ignore_empty_think", "hermes", "react")
+
+
+def _check_loss_scale(written: str) -> str:
+    parts = [part.strip() for part in written.split("+")]
+    modifiers = parts[1:] if parts[0] in LOSS_BASES else parts
+    if not set(modifiers) <= set(LOSS_MODIFIERS) or len(set(modifiers)) < len(modifiers):
+        raise ValueError(
+            f"write one of {', '.join(LOSS_BASES)}, then any of +{', +'.join(LOSS_MODIFIERS)}, not {written!r}"
+        )
+    return "+".join(parts)
+
+
+LossScale = Annotated[str, AfterValidator(_check_loss_scale)]
+
+
+def loss_scale(default: str) -> Any:
+    return setting(
+        default,
+        "Token weights",
+        "损失权重",
+        "`default` (every reply), `last_round` or `all`, then any of `+ignore_empty_think`, `+hermes`, `+react`.",
+    )
+
+
+def temperature(default: float) -> Any:
+    return setting(default, "Temperature", "温度", "Used both to sample and to score tokens.", gt=0)
+
+
+def generations(default: int, least: int) -> Any:
+    return setting(default, "Generations", "每组生成数", "Completions sampled per prompt.", ge=least)
+
+
+def completion_limit(default: int) -> Any:
+    return setting(default, "Completion limit", "最大生成长度", "Tokens after which a completion is cut.", ge=1)
+
+
+def model_type(label: str, label_zh: str) -> Any:
+    return setting(None, label, label_zh, "The architecture to load it as. Unset, the one that its config names.")
+
+
+def ref_model() -> Any:
+    return setting(None, "Reference model", "参考模型", "A hub id or folder. Unset, the starting policy.", min_length=1)
+
+
+def ref_model_type() -> Any:
+    return model_type("Reference type", "参考模型类型")
+
+
+def preference_beta(default: float) -> Any:
+    return setting(default, "Beta", "Beta 系数", "Scales the implicit reward, or the preference's share.", (0, 5), ge=0)
+
+
+def cpo_alpha() -> Any:
+    return setting(1.0, "NLL weight", "NLL 权重", "Weight of the chosen responses' NLL.", (0, 1), ge=0)

@@ -1,0 +1,127 @@
+"""Loads an mlx-lm model, and runs its passes. `engine.vision.backend` does the same for a model that sees images."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.utils import load_adapters
+
+from engine.core.control import Control
+from engine.core.events import Notice
+from engine.models import loading
+from engine.models.costs import TowerSize
+from engine.models.decoders import Decoder, TextDecoder
+from engine.models.logprobs import plain_logits, shared_prompt_logits
+from engine.models.output_head import find_output_head
+from engine.models.shared_prompt import one_row, padded, prefill, spread
+from engine.models.sharing_check import Trial
+from engine.settings import Settings
+from engine.tokens.chat import Chat
+from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
+from engine.tokens.prompt import Prompt
+
+
+class TextBackend:
+    library = "mlx-lm"
+    prompts_per_pass: int | None = None
+    load_network = staticmethod(loading.load_network)
+    start_from_adapter = staticmethod(loading.start_from_adapter)
+    make_trainable = staticmethod(loading.make_trainable)
+
+    def __init__(self, folder: Path, settings: Settings, control: Control, trains: bool) -> None:
+        self.folder, self.settings, self.trains = folder, settings, trains
+        # Whether the network has, for now, the weights that the run began with.
+        self.is_reference = False
+        self.network, self.config, self.adapter_config = self.load()
+        self.chat = self._load_chat()
+        control.poll()
+        self.sample_tokens = self.chat.encode("12+34= One, two, three, four, five, six, seven.").token_ids[-16:]
+        self.shares_prompts = self._can_share_prompts(control)
+        self.output_head = find_output_head(
+            self.network, partial(self.logits, prompt=Prompt(self.sample_tokens[:LEAST_WIDTH]))
+        )
+
+    def load(self) -> tuple[nn.Module, dict[str, Any], dict[str, Any]]:
+        """The network as the run begins with it, its config, and the config of its adapter."""
+        network, config = self.load_network(self.folder, self.settings.model)
+        if self.trains:
+            adapter_config = self.make_trainable(network, self.settings)
+        else:
+            adapter_config = self.start_from_adapter(network, self.settings)
+            network.freeze()
+        network.apply_to_modules(loading.disable_dropout)  # Training must score the very policy that sampled.
+        mx.eval(network.eval().parameters())
+        return network, config, adapter_config
+
+    def configure(self, settings: Settings) -> None:
+        """Take up changed live settings."""
+
+    @property
+    def probe(self) -> Prompt:
+        """A fixed input that reaches every part of the model."""
+        return Prompt(self.sample_tokens)
+
+    @staticmethod
+    def apply_adapter(network: nn.Module, folder: Path) -> nn.Module:
+        return load_adapters(network, str(folder))
+
+    @staticmethod
+    def logits(network: nn.Module, prompt: Prompt) -> mx.array:
+        """(1, T, V), from one plain pass of any network of this library."""
+        logits_1TV: mx.array = network(mx.array([prompt.token_ids]))
+        return logits_1TV
+
+    @staticmethod
+    def tower_size(network: nn.Module, prompt: Prompt) -> TowerSize:
+        return TowerSize()
+
+    def prefill(self, prompt: Prompt) -> Any:
+        """The prefix that its completions continue, not yet evaluated. Only where prompts are shared."""
+        return prefill(self.network, [prompt.token_ids])
+
+    def outputs(self, batch: MicroBatch) -> mx.array:
+        """The model's output for each target: (B, T, V), or hidden states while the output head is bypassed."""
+        targets_BT = padded(batch.targets, LEAST_WIDTH)
+        if self.shares_prompts:
+            return shared_prompt_logits(self.network, batch.shared_tokens, targets_BT, batch.prefix)
+        return plain_logits(self.network, batch.shared_tokens, targets_BT)
+
+    def allowed(self, logits: mx.array) -> mx.array:
+        """With the tokens that a completion may not hold made impossible."""
+        return logits
+
+    def decoders(
+        self, prompts: list[Prompt], copies: int, room: int, between_prompts: Callable[[], None]
+    ) -> Iterator[Decoder]:
+        """Batches that hold `copies` rows of each prompt, in order. Finish one before taking the next."""
+        if self.shares_prompts:
+            cache = prefill(self.network, [prompt.token_ids for prompt in prompts])
+            mx.eval([layer.state for layer in cache])
+            last_B1 = mx.repeat(mx.array([prompt.token_ids[-1:] for prompt in prompts]), copies, axis=0)
+            decoder = TextDecoder(self.network, spread(cache, copies, room), last_B1, can_drop_rows=True)
+            decoder.prefixes = {prompt: partial(one_row, cache, row) for row, prompt in enumerate(prompts)}
+            yield decoder
+            return
+        for prompt in prompts:
+            between_prompts()
+            unread_BT = mx.array([prompt.token_ids] * copies)
+            yield TextDecoder(self.network, make_prompt_cache(self.network), unread_BT, can_drop_rows=False)
+
+    def _load_chat(self) -> Chat:
+        return Chat(self.folder, self.config, self.settings)
+
+    def _can_share_prompts(self, control: Control) -> bool:
+        trial = self._trial()
+        if obstacle := trial.why_prompts_cannot_be_shared():
+            trial.require_gradient()
+            if self.trains and (fault := trial.why_plain_sampling_is_wrong()):
+                control.emit(Notice(f"Do not trust this model's samples. Through its own cache, {fault}"))
+            control.emit(Notice(f"This model takes the slower plain path, as it cannot share prompts: {obstacle}"))
+        return obstacle is None
+
+    def _trial(self) -> Any:
+        return Trial(self.network, self.sample_tokens)

@@ -1,0 +1,61 @@
+"""The sequences of one forward or backward pass. Axis letters: B sequences, T tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from engine.tokens.sequences import TokenSequence
+
+# Some recurrent layers switch to a kernel with no gradient when they are given a single token.
+LEAST_WIDTH = 2
+
+
+@dataclass
+class MicroBatch:
+    """Groups of equal size, each of which runs its shared tokens once.
+
+    The pieces of a divided group follow one another, and each is given the group's one `prefix`: the model's cache
+    after the prompt. `fixed` holds the arrays that stay the same over a step's iterations.
+    """
+
+    groups: list[list[TokenSequence]]
+    is_piece: bool = False
+    prefix: Any = None
+    fixed: dict[str, mx.array] = field(default_factory=dict)
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for group in self.groups for sequence in group]
+
+    @property
+    def shared_tokens(self) -> list[list[int]]:
+        return [group[0].prompt.token_ids[: group[0].shared_length] for group in self.groups]
+
+    @property
+    def targets(self) -> list[list[int]]:
+        return [sequence.targets for sequence in self.sequences]
+
+    @property
+    def shared_length(self) -> int:
+        return max(group[0].shared_length for group in self.groups)
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.targets))
+
+    @property
+    def tokens(self) -> int:
+        """With padding. A piece's prompt has a pass of its own."""
+        return (0 if self.is_piece else len(self.groups) * self.shared_length) + len(self.sequences) * self.width
+
+    def weights_BT(self) -> mx.array:
+        return per_token(each.weights[each.shared_length :] for each in self.sequences)
+
+
+def per_token(rows: Iterable[Iterable[float]]) -> mx.array:
+    """One value for each target, padded with 0 to the shape of the log-probabilities."""
+    lists = [list(map(float, row)) for row in rows]
+    width = max(LEAST_WIDTH, *map(len, lists))
+    return mx.array([row + [0.0] * (width - len(row)) for row in lists])

@@ -1,0 +1,96 @@
+"""Gives a batch its rewards: those of the reward model, and those of `[[rewards]]`."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from engine.core.control import Control
+from engine.core.errors import InputError, rewards_as_input
+from engine.core.events import GroupsUpdated, Notice, Progress
+from engine.core.records import Group
+from engine.data.examples import Dataset, Examples
+from engine.learners.batch import Batch
+from engine.methods.base import REWARD_MODEL
+from engine.policies.reward_model import RewardModel
+from engine.rewards.early import EarlyScoring
+from engine.rewards.scorer import Scorer
+from engine.settings import Settings
+from engine.tokens.tasks import Task
+
+
+class Scoring:
+    """Under a method that takes no rewards, it does nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.scorer, self._settings = Scorer(settings), settings
+        self._reward_model: RewardModel | None = None
+
+    def load_functions(self, control: Control) -> None:
+        method = self._settings.method
+        if self._settings.rewards and not method.needs.rewards:
+            control.emit(Notice(f"{method.name} samples no rewards, so [[rewards]] is not used."))
+        elif not control.ranks.rank:
+            with rewards_as_input():
+                self.scorer.load(control)
+
+    def load_model(self, control: Control) -> None:
+        self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None
+
+    def configure(self, settings: Settings) -> None:
+        self.scorer.configure(settings)
+        self._settings = settings
+
+    @contextmanager
+    def while_decoding(self, step: int, control: Control) -> Iterator[EarlyScoring | None]:
+        # With several ranks, the first sees the others' completions only at the end.
+        can_overlap = self._settings.method.needs.rewards and control.ranks.size == 1
+        rewards = self.scorer.rewards_of_one_completion(control) if can_overlap else []
+        with closing(EarlyScoring(self.scorer, rewards, step, control)) as early:
+            yield early if rewards else None
+
+    def score(self, batch: Batch, examples: Examples, control: Control, early: EarlyScoring | None = None) -> None:
+        """On the first rank alone: a reward may look at the whole step, and may be costly or not repeat itself."""
+        if not self._settings.method.needs.rewards:
+            return
+        control.emit(Progress("scoring"))
+        known, scored = early.results() if early else None, []
+        if not control.ranks.rank:
+            groups = [
+                self._with_model_scores(*each, examples, control)
+                for each in zip(batch.tasks, batch.groups, strict=True)
+            ]
+            scored = self.scorer.score(groups, control, known)
+        batch.groups = control.ranks.gather_groups(scored)
+        control.emit(GroupsUpdated(batch.groups))
+
+    def success(self, group: Group) -> float | None:
+        return self.scorer.mean_success(group) if self._settings.method.needs.rewards else None
+
+    def _with_model_scores(self, task: Task, group: Group, examples: Examples, control: Control) -> Group:
+        if self._reward_model is None:
+            return group
+        control.poll()
+        replies = ([{"role": "assistant", "content": rollout.completion}] for rollout in group.rollouts)
+        conversations = [examples.conversation(task.example, reply) for reply in replies]
+        scores = self._reward_model.score(conversations, task.example.tools, self._settings.train.micro_batch_tokens)
+        pairs = zip(group.rollouts, scores, strict=True)
+        return replace(group, rollouts=[replace(each, rewards={REWARD_MODEL: score}) for each, score in pairs])
+
+
+def check_rows_suffice(settings: Settings, dataset: Dataset) -> None:
+    """Refuses settings that need an answer or a response which a row lacks."""
+    method, examples = settings.method, dataset.train.examples
+    if method.why_rows_need_responses and examples.first_without_response is not None:
+        raise InputError(
+            f"{settings.data.source}, row {examples.first_without_response + 1}: found the columns "
+            f"{', '.join(examples.column_names)}, but {method.name} needs a response to learn, as completion or a last "
+            f"reply, {method.why_rows_need_responses}."
+        )
+    comparing = [reward.name for reward in settings.rewards if reward.needs_answer and method.needs.rewards]
+    for examples in (dataset.train.examples, dataset.held_out.examples):
+        if comparing and examples.first_without_answer is not None:
+            raise InputError(
+                f"{settings.data.source}, row {examples.first_without_answer + 1}: there is no answer for the "
+                f"reward '{comparing[0]}' to compare with. The columns are {', '.join(examples.column_names)}. "
+                'Fill it in, or name its column under [data.columns]: answer = "…".'
+            )
