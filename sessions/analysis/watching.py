@@ -1,7 +1,7 @@
 """Tells a diagnosis once, when it begins, and not at every step that it lasts."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from sessions.analysis.diagnoses import WINDOW, Finding, Watch
 from sessions.store.logs import Row
@@ -23,10 +23,11 @@ class Onsets:
         self._last_seen |= {finding.name: step for finding in findings}
         return begun
 
-    def replay(self, session: Session, since: int = 0) -> list[tuple[int, Finding]]:
+    def replay(self, session: Session, since: int = 0, poll: Callable[[], None] = lambda: None) -> list[tuple[int, Finding]]:
         """Each finding that began at `since` or later, with its step."""
         begun = []
         for row, is_evaluation in in_order(session.metrics.rows(), session.evaluations.rows()):
+            poll()
             if row["step"] >= since:
                 begun += [(row["step"], finding) for finding in self.add(row, is_evaluation)]
             else:

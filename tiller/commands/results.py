@@ -72,6 +72,11 @@ def export(
             f"warning: rounding to {report['dtype']} lost {1 - kept:.1%} of the update, so this is not the model that "
             "was trained. Leave out --dtype to keep it."
         )
+    elif precision and report["reload_difference"] > report["change_from_start"] > 0:
+        printer.say(
+            f"warning: rounding to {report['dtype']} moved the logits by {report['reload_difference']:.2g}, and training "
+            f"only by {report['change_from_start']:.2g}. Evaluate this model before you rely on it."
+        )
     if as_json:
         print(json.dumps(report))
         return

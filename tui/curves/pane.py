@@ -75,12 +75,8 @@ class CurvesPane(Grid, can_focus=True):
     def toggle_redrawn(self) -> None:
         if self._redrawn:
             self._redrawn.job.cancel()
-        self._redrawn = Redrawn(self._run) if self._run and not self._redrawn else None
+        self._redrawn = Redrawn(self, self._run) if self._run and not self._redrawn else None
         self._first, self._next_draw = 0, 0.0
-
-    def on_unmount(self) -> None:
-        if self._redrawn:
-            self._redrawn.job.cancel()
 
     def on_click(self, event: Click) -> None:
         if isinstance(event.widget, CurvePlot):

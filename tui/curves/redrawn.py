@@ -1,5 +1,7 @@
 """The reward curves as they would read if the latest rewards had scored every step."""
 
+from textual.dom import DOMNode
+
 from sessions.analysis.rescoring import Rescored, rescore
 from sessions.store.revisions import Edit
 from tui.curves.series import EVALUATION, Series
@@ -8,11 +10,11 @@ from tui.widgets.jobs import Job
 
 
 class Redrawn:
-    def __init__(self, run: FollowedRun) -> None:
+    def __init__(self, owner: DOMNode, run: FollowedRun) -> None:
         self.run, self.version = run, run.revision.reward_version
         self._since = next(each.first_step for each in run.revisions if each.reward_version == self.version)
         older = range(min(self._since - 1, run.steps_done), 0, -1)
-        self.job = Job[Rescored](lambda control: rescore(run.session, Edit(), older, control))
+        self.job = Job[Rescored](owner, lambda control: rescore(run.session, Edit(), older, control))
         self._made: tuple[object, dict[str, Series]] = (None, {})
 
     def series(self) -> dict[str, Series]:

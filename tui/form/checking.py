@@ -29,10 +29,7 @@ class CheckPage(Page[bool]):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._job = Job(lambda control: _report(settings, control))
-
-    def on_unmount(self) -> None:
-        self._job.cancel()
+        self._job = Job(self, lambda control: _report(settings, control))
 
     def situation(self) -> object:
         return self._job.is_done

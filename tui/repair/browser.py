@@ -41,9 +41,6 @@ class Browser(Page[tuple[str, Hit | None]]):
         self.frame = Vertical(self._entry, self.text, self._list, classes="dialog")
         self._job = self._start()
 
-    def on_unmount(self) -> None:
-        self._job.cancel()
-
     def on_option_list_option_selected(self) -> None:
         self.action_choose()
 
@@ -96,7 +93,7 @@ class Browser(Page[tuple[str, Hit | None]]):
 
     def _start(self) -> Job[Hit]:
         query = self._query
-        return Job(lambda control: search(self._session, parse_query(query), control), _PAGE)
+        return Job(self, lambda control: search(self._session, parse_query(query), control), _PAGE)
 
 
 def _line(hit: Hit) -> Text:

@@ -14,7 +14,7 @@ from tui.widgets.page import Page
 class DiagnosesPage(Page[None]):
     def __init__(self, run: FollowedRun) -> None:
         super().__init__()
-        self._run, self._history = run, Job(lambda _: [Onsets().replay(run.session)])
+        self._run, self._history = run, Job(self, lambda control: [Onsets().replay(run.session, poll=control.poll)])
 
     def situation(self) -> object:
         return self._run.findings, self._history.is_done

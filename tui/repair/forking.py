@@ -55,8 +55,6 @@ class ForkPage(Page[Session]):
         if (self._edit or self._changes) and not self._was_warned:
             self._was_warned, self._problem = True, say("Your changes are not applied. Escape again drops them.")
             return
-        if self._job:
-            self._job.cancel()
         await super().action_dismiss(result)
 
     def action_toggle_rewards(self) -> None:
@@ -80,7 +78,7 @@ class ForkPage(Page[Session]):
         if self._step is not None and (self._job is None or self._job.is_done):
             given, edit = (self._session, self._step, unused_folder(f"{self._session.name}-fork")), self._whole_edit
             self._problem = ""
-            self._job = Job(lambda control: [fork_session(*given, edit.changes, control, edit.code)])
+            self._job = Job(self, lambda control: [fork_session(*given, edit.changes, control, edit.code)])
 
     def catch_up(self) -> None:
         if self._job and self._job.items and self.is_current:

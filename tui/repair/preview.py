@@ -33,10 +33,7 @@ class EditPreview(Page[Verdict]):
         super().__init__()
         self._steps, self._change = session.steps_done, 0
         # The newest first, since a long run's figures appear as they come.
-        self._job = Job[Rescored](lambda control: rescore(session, edit, range(self._steps, 0, -1), control))
-
-    def on_unmount(self) -> None:
-        self._job.cancel()
+        self._job = Job[Rescored](self, lambda control: rescore(session, edit, range(self._steps, 0, -1), control))
 
     def action_decide(self, verdict: Verdict) -> None:
         if not self._job.error:
