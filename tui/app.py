@@ -23,9 +23,9 @@ from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep
 from tui.compare.screen import CompareScreen
 from tui.editors.dialog import Dialog
-from tui.editors.settings import SettingsEditor
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
+from tui.form.live_settings import SettingsEditor
 from tui.form.new_run import NewRunForm
 from tui.library.pane import Entry, LibraryPane
 from tui.repair.tools import Tools

@@ -32,7 +32,7 @@ from sessions.running.stopwatch import PHASES
 from sessions.store.logs import Log, Row
 from sessions.store.revisions import Edit, Revision
 from sessions.store.session import RunState, Session, Status
-from tui.curves.series import History
+from tui.history import History
 
 _SECONDS_BETWEEN_STATUS_CHECKS = 1.0
 

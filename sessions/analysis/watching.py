@@ -23,7 +23,9 @@ class Onsets:
         self._last_seen |= {finding.name: step for finding in findings}
         return begun
 
-    def replay(self, session: Session, since: int = 0, poll: Callable[[], None] = lambda: None) -> list[tuple[int, Finding]]:
+    def replay(
+        self, session: Session, since: int = 0, poll: Callable[[], None] = lambda: None
+    ) -> list[tuple[int, Finding]]:
         """Each finding that began at `since` or later, with its step."""
         begun = []
         for row, is_evaluation in in_order(session.metrics.rows(), session.evaluations.rows()):

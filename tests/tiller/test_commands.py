@@ -206,7 +206,7 @@ def test_help_and_reading_a_run_load_neither_mlx_nor_its_rewards(run):
     (run / "rewards" / "v1" / "rewards.py").write_text(f"open({str(run / 'ran')!r}, 'w')")
     commands = [["--help"], ["list"], ["presets"], ["metrics", str(run)], ["rollouts", str(run)]]
     program = (
-        "import sys, tui.shell.launch; from tiller.cli import app\n"
+        "import sys, tui.launch; from tiller.cli import app\n"
         f"for command in {commands}: assert not app(command, standalone_mode=False)\n"
         "assert not {'mlx', 'transformers', 'datasets'} & set(sys.modules)"
     )

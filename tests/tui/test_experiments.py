@@ -12,7 +12,7 @@ from tests.tui.driving import screen_text, using
 from tests.tui.test_form import draft_of, keys_to_open
 from tests.tui.test_snapshots import pressing
 from tui.app import TillerApp
-from tui.episodes.cart import draw_cart
+from tui.rollouts.cart import draw_cart
 
 
 def test_the_cart_is_drawn_where_it_is_and_its_pole_leans_its_way():

@@ -14,14 +14,15 @@ from sessions.running.stopwatch import PHASES
 from sessions.store.session import RunState
 from tests.builders.text import bare_settings
 from tests.tui.driving import screen_text, using
-from tui.curves import plot, series
+from tui import history as series
+from tui import status_lines
+from tui.curves import plot
 from tui.episodes.pane import LOSS_TERMS
 from tui.form import rows
 from tui.form.draft import Draft
 from tui.rollouts import contents, diff, inspector
 from tui.rollouts.layouts import LAYOUTS
 from tui.shell import help as help_screen
-from tui.shell import status_lines
 from tui.widgets.language import chinese, language_of_locale
 
 
@@ -84,7 +85,7 @@ def test_the_locale_chooses(monkeypatch, variables, expected):
 def test_the_flag_chooses(tiller, monkeypatch, arguments):
     chosen = []
     monkeypatch.setattr("tiller.commands.training._has_terminal", lambda: True)
-    monkeypatch.setattr("tui.shell.launch.launch", lambda *given: chosen.append(given[-1]))
+    monkeypatch.setattr("tui.launch.launch", lambda *given: chosen.append(given[-1]))
     tiller(*arguments)
     assert chosen == ["zh"]
     tiller("--lang", "fr", status=2)

@@ -120,7 +120,7 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
             "The workbench needs a terminal; over SSH, use `ssh -t`. "
             "Without one, use `tiller run`, `tiller metrics` or `tiller rollouts`."
         )
-    from tui.shell.launch import launch  # Textual is slow to import, and most commands do without it.
+    from tui.launch import launch  # Textual is slow to import, and most commands do without it.
 
     if farewell := launch(session, train, is_new, language):
         print(printable(farewell))

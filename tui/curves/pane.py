@@ -12,8 +12,8 @@ from textual.message import Message
 
 from tui.curves.plot import CurvePlot
 from tui.curves.redrawn import Redrawn
-from tui.curves.series import History
 from tui.followed_run import FollowedRun
+from tui.history import History
 from tui.widgets.language import say
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 27, 8

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from tui.curves.series import HELD_OUT, TITLES, Series
+from tui.history import HELD_OUT, TITLES, Series
 from tui.widgets.language import language, say
 
 WHY_EMPTY = {

@@ -4,8 +4,8 @@ from textual.dom import DOMNode
 
 from sessions.analysis.rescoring import Rescored, rescore
 from sessions.store.revisions import Edit
-from tui.curves.series import EVALUATION, Series
 from tui.followed_run import FollowedRun
+from tui.history import EVALUATION, Series
 from tui.widgets.jobs import Job
 
 

@@ -19,9 +19,9 @@ from sessions.editing.outside_edits import changed_originals, changed_working_co
 from sessions.store.revisions import WORKING_COPY, Edit, stored_files
 from tui.editors.dialog import EditDialog, SettingInput
 from tui.editors.external import edit_externally
+from tui.editors.preview import EditPreview, Verdict
 from tui.editors.reward_row import REMOVE, RewardRow
 from tui.followed_run import FollowedRun
-from tui.repair.preview import EditPreview, Verdict
 from tui.widgets.language import KeyHints, say
 
 _FIRST_FILE = "rewards.py"

@@ -12,7 +12,7 @@ from sessions.analysis.wording import one_line
 from sessions.store.home import parent_of
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep
-from tui.shell.status_lines import STATE_MARKS
+from tui.status_lines import STATE_MARKS
 
 
 def in_lineage(sessions: list[Session]) -> list[tuple[Run, Text]]:

@@ -9,12 +9,12 @@ from sessions.analysis.search import Hit
 from sessions.link.messages import Pause
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
+from tui.editors.preview import EditPreview, Verdict
 from tui.editors.rewards import RewardEditor
 from tui.followed_run import FollowedRun
 from tui.repair.browser import Browser
 from tui.repair.diagnoses import DiagnosesPage
 from tui.repair.forking import ForkPage
-from tui.repair.preview import EditPreview, Verdict
 from tui.repair.trying import TryPage
 from tui.repair.versions import VersionsPage
 from tui.shell.workbench import Workbench

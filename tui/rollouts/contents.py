@@ -7,8 +7,8 @@ from rich.text import Text
 
 from engine.core.records import Group, Rollout
 from sessions.analysis.wording import number, one_line, rollout_scores, standing
-from tui.episodes.steps import actions_of, spelled_observation
 from tui.rollouts.diff import Diff, with_edits
+from tui.rollouts.episode_steps import actions_of, spelled_observation
 from tui.widgets.language import say
 
 STANDINGS = {

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from engine.core.records import Group
 from engine.methods.base import Method
-from tui.episodes.cards import draw_episodes
 from tui.rollouts.cards import View, draw_group
+from tui.rollouts.episode_cards import draw_episodes
 from tui.rollouts.lab import draw_lab
 
 

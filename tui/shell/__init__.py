@@ -1,1 +1,1 @@
-"""The frame around the panes: launching, the layout, the status lines and help."""
+"""The frame around the panes: their layout, the help, and quiet garbage collection."""

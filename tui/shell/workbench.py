@@ -11,7 +11,7 @@ from tui.followed_run import FollowedRun
 from tui.library.pane import LibraryPane
 from tui.library.preview import Preview
 from tui.rollouts.pane import RolloutsPane
-from tui.shell.status_lines import MessageLine, StatusLine
+from tui.status_lines import MessageLine, StatusLine
 from tui.widgets.language import KeyHints
 from tui.widgets.pacing import repeat
 

@@ -7,9 +7,9 @@ from rich.text import Text
 
 from engine.core.records import Group, Rollout
 from sessions.analysis.wording import number, one_line
-from tui.episodes.cart import draw_cart
-from tui.episodes.steps import actions_of, spelled_observation
 from tui.rollouts.cards import View, framed
+from tui.rollouts.cart import draw_cart
+from tui.rollouts.episode_steps import actions_of, spelled_observation
 from tui.widgets.language import say
 
 _NARROWEST_CARD, _MOST_ACROSS = 19, 4
