@@ -74,8 +74,8 @@ def export(
         )
     elif precision and report["reload_difference"] > report["change_from_start"] > 0:
         printer.say(
-            f"warning: rounding to {report['dtype']} moved the logits by {report['reload_difference']:.2g}, and training "
-            f"only by {report['change_from_start']:.2g}. Evaluate this model before you rely on it."
+            f"warning: rounding to {report['dtype']} moved the logits by {report['reload_difference']:.2g}, and "
+            f"training only by {report['change_from_start']:.2g}. Evaluate this model before you rely on it."
         )
     if as_json:
         print(json.dumps(report))

@@ -1,1 +1,1 @@
-"""The dialogs that edit rewards (`e`) and live settings (`s`)."""
+"""The dialog that edits rewards (`e`), and its preview on the stored groups."""

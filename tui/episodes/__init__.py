@@ -1,1 +1,1 @@
-"""What the panes show of an agent in its environments."""
+"""The pane of an agent's actions and loss terms."""
