@@ -7,7 +7,7 @@ from pydantic import Field
 
 from engine.methods.base import Method
 
-_NAMES = "grpo gspo dapo dr_grpo sft dpo cpo simpo orpo kto gkd ppo reward disco gspo_lab"
+_NAMES = "grpo gspo dapo dr_grpo cispo sft dpo cpo simpo orpo kto gkd ppo reward disco gspo_lab"
 # `dr_grpo` is the class `DrGrpo` in `engine.methods.dr_grpo`.
 METHODS: dict[str, type[Method]] = {
     name: resolve_name(f"engine.methods.{name}:{name.title().replace('_', '')}") for name in _NAMES.split()

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
+from engine.methods.cispo import Cispo
 from engine.methods.group import GroupMethod
 
 # exp(20) is far outside any clip range, and its square is still finite in float32.
@@ -54,6 +55,18 @@ def dapo_loss(method: GroupMethod, inputs: GroupInputs, counts: TokenCounts) -> 
 
 def dr_grpo_loss(method: GroupMethod, inputs: GroupInputs, counts: TokenCounts) -> GroupLoss:
     return group_loss(method, inputs, clipped_surrogate, counts.completions * method.max_completion_length)
+
+
+def cispo_loss(method: Cispo, inputs: GroupInputs, counts: TokenCounts) -> GroupLoss:
+    """`−min(ρ, ε_high)·A·log π`, where the weight has no gradient."""
+
+    def surrogate(
+        _: Cispo, ratio_BT: mx.array, logprobs_BT: mx.array, advantages_B1: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        weights_BT = mx.stop_gradient(mx.minimum(ratio_BT, method.epsilon_high))
+        return -weights_BT * advantages_B1 * logprobs_BT, (ratio_BT > method.epsilon_high) & (advantages_B1 > 0)
+
+    return group_loss(method, inputs, surrogate, max(counts.tokens, 1))
 
 
 def clipped_surrogate(

@@ -12,6 +12,7 @@ from tests.builders.text import FIXTURES, GROUP_METHODS
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())
 GROUP_CASES = [case for case in REFERENCE["cases"] if case["objective"] in GROUP_METHODS]
+GROUP_CASES += json.loads((FIXTURES / "cispo.json").read_text())
 INPUTS = [
     mx.array(REFERENCE["inputs"][key])
     for key in ("logprobs", "old_logprobs", "reference_logprobs", "advantages", "mask")
