@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.true_widths import CHECKPOINTS, shallow_sam, write_checkpoint
 from engine.core.control import Control
 from engine.core.records import Metrics
-from engine.models.patching import replaced
+from engine.host.patching import replaced
 from engine.settings.loading import load_settings
 from presets import find_toml
 from sessions.analysis.results import export_checkpoint, fuse_checkpoint
@@ -82,15 +82,14 @@ def blas_products() -> Iterator[None]:
     from mlx import nn
 
     def product(layer: Any, x: mx.array) -> mx.array:
-        weight = layer.weight
+        weight, dtype = layer.weight, layer.get("scales", layer.weight).dtype
         if "scales" in layer:
-            dtype = layer.scales.dtype
-            scales, biases = (each.astype(mx.float32) for each in (layer.scales, layer.biases))
-            weight = mx.stop_gradient(
-                mx.dequantize(weight, scales, biases, group_size=layer.group_size, bits=layer.bits)
-            )
-        else:
-            dtype = weight.dtype
+            if vars(layer).get("packed") is not weight:  # Unpacking takes far longer than the product.
+                scales, biases = (each.astype(mx.float32) for each in (layer.scales, layer.biases))
+                vars(layer).update(
+                    packed=weight, unpacked=mx.dequantize(weight, scales, biases, layer.group_size, layer.bits)
+                )
+            weight = layer.unpacked
         y: mx.array = (x.astype(mx.float32) @ weight.astype(mx.float32).T).astype(mx.result_type(x.dtype, dtype))
         return y + layer.bias if "bias" in layer else y
 

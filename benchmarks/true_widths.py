@@ -16,7 +16,7 @@ from engine.doctor.random_models import (
     write_character_tokenizer,
     write_network,
 )
-from engine.models.patching import replaced
+from engine.host.patching import replaced
 
 SPECIAL = [
     *("<s>", "</s>", "<|end|>", "<unk>", "<pad>"),

@@ -1,7 +1,7 @@
 """Estimates a step's memory from the shapes of a network and the lengths of the rows."""
 
 import json
-from functools import cache, partial
+from functools import partial
 
 import mlx.core as mx
 from mlx import nn
@@ -19,7 +19,7 @@ from engine.models.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision
 from engine.models.measuring import measured_costs
 from engine.models.output_head import find_output_head
 from engine.models.precision import FLOAT_TYPES, cloned
-from engine.models.sharing_check import require_gradient
+from engine.models.sharing_check import Trial, require_gradient
 from engine.settings import Settings
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.prompt import Prompt
@@ -29,6 +29,7 @@ from engine.tokens.sequences import TokenSequence
 _BYTES_PER_TRAINED, _BYTES_PER_UPDATED = 20, 32
 # More of either only makes more passes, and none of them larger.
 _MOST_GROUPS, _MOST_ROWS, _LONGEST_ROW = 256, 256, 1 << 20
+_TRIED_TOKENS = list(range(12))
 
 
 def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
@@ -42,8 +43,11 @@ def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
 
 def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]) -> dict[str, float]:
     """Of the phase that needs most: the largest backward pass, decoding, or reading an image."""
-    backend, costs, sampling = outline.backend, _costs(outline, settings), settings.method.sampling
-    budget = Budget(costs, settings, True, backend.prompts_per_pass, partial(backend.tower_size, outline.network))
+    backend, sampling = outline.backend, settings.method.sampling
+    costs, shares_prompts = _costs(outline, settings)
+    budget = Budget(
+        costs, settings, shares_prompts, backend.prompts_per_pass, partial(backend.tower_size, outline.network)
+    )
     batches = longest_passes(budget, rows)
     phases = [_backward_bytes(budget, size) for batch in batches for size in pass_sizes(budget, batch)]
     prompt = batches[0].sequences[0].prompt
@@ -55,6 +59,7 @@ def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]
     activations, logits = max(phases, key=sum)
     trained = _trained_numbers(outline.network, settings)
     optimiser = max(_BYTES_PER_TRAINED * trained, _BYTES_PER_UPDATED * trained - activations - logits)
+    optimiser -= 4 * trained * (costs.number == 4 and not settings.lora.rank)  # Such weights are their own master.
     return {"weights": costs.weights, "optimiser": optimiser, "activations": activations, "logits": logits}
 
 
@@ -84,23 +89,25 @@ def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
     return budget.pass_bytes(size, budget.needs_checkpointing(size)), logits
 
 
-def _costs(outline: Outline, settings: Settings) -> Costs:
+def _costs(outline: Outline, settings: Settings) -> tuple[Costs, bool]:
+    """With whether it can share prompts. An architecture that is not known is tried, on random weights."""
     network, dtype, token = outline.network, _float_type(outline, settings), min(outline.chat.end_tokens, default=0)
     forward, weights = outline.backend.logits, weight_bytes(outline, settings, trains=True)
     costs = Costs.of(network, outline.config, weights, dtype.size, _vocabulary(outline), bool(settings.lora.rank))
     if costs.is_known:
-        return costs
+        return costs, True
     network = _hollow(network, dtype, settings)
+    shares_prompts = bool(vision_side(network)) or not Trial(network, _TRIED_TOKENS).why_prompts_cannot_be_shared()
     require_gradient(network, lambda: forward(network, Prompt([token] * 2)))
-    return measured_costs(
-        costs, find_output_head(network, lambda each: forward(each, Prompt([token] * 2))), forward, token
-    )
+    head = find_output_head(network, lambda each: forward(each, Prompt([token] * 2)))
+    return measured_costs(costs, head, forward, token), shares_prompts
 
 
 def _hollow(network: nn.Module, dtype: mx.Dtype, settings: Settings) -> nn.Module:
-    """It runs as the real one does, but all of its weights of one shape are the same zeros."""
-    zeros, network = cache(mx.zeros), cloned(network)
-    network.apply(lambda each: zeros(each.shape, dtype if each.dtype == mx.float32 else each.dtype))
+    """It runs as the real one does, but its matrices of one shape are all one array."""
+    network, matrices = cloned(network), dict[tuple[int, ...], mx.array]()
+    network.set_dtype(dtype)
+    network.apply(lambda each: matrices.setdefault(each.shape, each) if each.ndim > 1 else each)
     if rank := settings.lora.rank:
         language = network.freeze().get(LANGUAGE, network)
         linear_to_lora_layers(language, len(language.layers), {"rank": rank, "scale": 1.0, "dropout": 0.0})

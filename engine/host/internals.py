@@ -1,10 +1,17 @@
 """Every private name of mlx-lm and mlx-vlm that Tiller relies on. An upgrade that moves one fails its test."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import datetime
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from mlx_lm.utils import _get_classes
+
+from engine.host.patching import replaced
 
 # Qwen's and GLM's language models in mlx-vlm keep these from their last call.
 POSITION_IDS = "_position_ids"
@@ -14,6 +21,19 @@ GATED_DELTA_RULES = {
     "mlx_lm.models.gated_delta": "gated_delta_ops",
     "mlx_vlm.models.qwen3_5.gated_delta": "gated_delta_chunked",
 }
+# The modules whose `datetime.now()` a chat template reads through `strftime_now`.
+TEMPLATE_CLOCKS = ("transformers.utils.chat_template_utils", "mlx_vlm.models.chat_template")
+
+
+@contextmanager
+def templates_dated(day: str | None) -> Iterator[None]:
+    """transformers turns a function among a template's options into text, so the clock itself has to be replaced."""
+    with ExitStack() as stack:
+        for module in filter(None, map(sys.modules.get, TEMPLATE_CLOCKS if day else ())):
+            stack.enter_context(
+                replaced(module, "datetime", SimpleNamespace(now=partial(datetime.fromisoformat, day or "")))
+            )
+        yield
 
 
 def text_model_classes(config: dict[str, Any]) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from engine.host.internals import GATED_DELTA_RULES
-from engine.models.patching import replaced
+from engine.host.patching import replaced
 
 # Longer chunks hold more per token, and shorter ones more states.
 CHUNK_TOKENS = 32

@@ -85,6 +85,15 @@ def check_gradient(network: nn.Module, compute: Callable[[], mx.array]) -> None:
 def require_gradient(network: nn.Module, plain_pass: Callable[[], mx.array]) -> None:
     """The plain path is the last resort. RWKV7, for one, runs a Metal kernel even in training mode."""
     try:
+        mx.eval(plain_pass())
+    except MODEL_ERRORS as error:  # On a CPU, MLX has no half-precision product for a mixture of experts.
+        precision = float_type(network)
+        advice = "Choose another model." if precision == "float32" else "Try model.dtype = float32."
+        raise InputError(
+            f"model.name: {type(network).__module__} does not run on this device in {precision} "
+            f"({error!s:.200}). {advice}"
+        ) from error
+    try:
         check_gradient(network, plain_pass)
     except MODEL_ERRORS as error:
         raise InputError(

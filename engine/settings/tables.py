@@ -385,8 +385,8 @@ class Settings(Table):
 
 
 def method_of(document: Any) -> type[Method] | None:
-    method = document.get("method") if isinstance(document, dict) else None
-    return METHODS.get(str(method.get("name"))) if isinstance(method, dict) else None
+    table = document.get("method") if isinstance(document, dict) else None
+    return METHODS.get(str(table.get("name"))) if isinstance(table, dict) else None
 
 
 def dotted(table: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Between text and tokens: the chat template, the tokens that end a turn, and decoding."""
 
 from collections.abc import Sequence
-from datetime import date
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from PIL import Image
 from engine.core.errors import InputError
 from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.turns import reply_text, with_tools_as_text
-from engine.host.internals import template_renderer
+from engine.host.internals import template_renderer, templates_dated
 from engine.settings import Settings
 from engine.tokens.prompt import Prompt
 
@@ -28,8 +27,7 @@ class Chat:
         self._templated = settings.data.chat_template and self._tokenizer.has_chat_template
         self._options = settings.data.template_options or {}
         self._lets_mlx_lm_decide = settings.data.thinking == "mlx-lm"
-        if settings.data.date and "strftime_now" in self._template_source():
-            self._options = {"strftime_now": date.fromisoformat(settings.data.date).strftime} | self._options
+        self._date = settings.data.date
         self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
         self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
@@ -93,7 +91,10 @@ class Chat:
         """Whether prompts ask for reasoning. None if the template has no switch for it."""
 
         def prompt(**options: bool) -> str:
-            return self._apply_template(as_turns("Hello."), 0, add_generation_prompt=True, **self._options | options)
+            with templates_dated(self._date):
+                return self._apply_template(
+                    as_turns("Hello."), 0, add_generation_prompt=True, **self._options | options
+                )
 
         if not self._templated:
             return None
@@ -157,7 +158,8 @@ class Chat:
         if not self._templated:
             return "\n\n".join(turn["content"] for turn in turns)
         try:
-            return self._apply_template(turns, images, **options)
+            with templates_dated(self._date):
+                return self._apply_template(turns, images, **options)
         except Exception as error:  # A template raises whatever it likes.
             roles = ", ".join(turn["role"] for turn in turns)
             raise InputError(

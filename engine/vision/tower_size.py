@@ -9,8 +9,8 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from engine.host.patching import replaced
 from engine.models.costs import TowerSize
-from engine.models.patching import replaced
 from engine.tokens.prompt import Prompt
 from engine.vision.features import embed
 

@@ -38,3 +38,13 @@ def written_session(folder, model):
             figures = {"loss": 0.0, "grad_norm": 1.0, "reward": float(step), "rewards": {"vowels": step}, "buckets": {}}
             writer.append_step({"step": step, "seconds": 1.0, "reward_version": 1, **figures}, groups)
     return session
+
+
+def numbers_apart(value, numbers):
+    if isinstance(value, dict):
+        return {
+            key: numbers_apart(each, numbers) for key, each in sorted(value.items()) if not key.startswith("seconds")
+        }
+    if isinstance(value, list):
+        return [numbers_apart(each, numbers) for each in value]
+    return numbers.append(value) if isinstance(value, float) else value

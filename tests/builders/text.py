@@ -111,6 +111,16 @@ def write_model_in(precision, folder, architecture="llama", write=write_model):
     return {"model.name": str(write(folder, architecture, precision == "4-bit", dtype=dtype)), "model.dtype": dtype}
 
 
+def with_template(folder, template, tokens=()):
+    from tokenizers import Tokenizer
+
+    tokenizer, path = Tokenizer.from_file(str(folder / "tokenizer.json")), folder / "tokenizer_config.json"
+    tokenizer.add_tokens(list(tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
+    return folder
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

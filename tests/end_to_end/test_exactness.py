@@ -15,6 +15,7 @@ SMALL = ["train.batch_size=6", "train.checkpoint_every=5", "train.eval_every=0"]
 EDIT = ["rewards.near_miss.weight=0.5", "train.learning_rate=1e-4"]
 
 
+@pytest.mark.slow
 def test_ten_steps_and_ten_more_equal_twenty(tiller, tmp_path):
     straight, resumed, fork = (tmp_path / name for name in ("straight", "resumed", "fork"))
     tiller("run", "addition", "--dir", straight, set=[*SMALL, "train.steps=20"])
@@ -51,6 +52,7 @@ def test_resuming_is_exact_after_a_reward_edit_and_a_fork_takes_no_later_edit(ti
         assert tiller.history(tmp_path / f"fork-{step}") == expected
 
 
+@pytest.mark.slow
 def test_a_moved_lora_session_resumes_with_its_reference_and_without_the_original_reward(tiller, tmp_path, chat_model):
     toml = write_project(tmp_path / "project", chat_model, {"method.num_iterations": 2, "train.warmup_steps": 3})
     tiller("run", toml, "--dir", tmp_path / "straight")
@@ -99,6 +101,7 @@ def test_a_signalled_process_resumes_to_the_same_end(tiller, tmp_path, sent, sta
     assert tiller.history(run) == tiller.history(tmp_path / "straight")
 
 
+@pytest.mark.slow
 def test_a_format_1_session_opens_whole_and_resumes(tiller, tmp_path):
     run = shutil.copytree(FIXTURES / "format-1", tmp_path / "run")
     metrics, rollouts = tiller.history(run)

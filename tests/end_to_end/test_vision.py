@@ -79,12 +79,14 @@ def test_each_architecture_trains_its_tower_resumes_exactly_and_exports(tiller, 
 
 
 @pytest.mark.parametrize("method", ["gspo", "dapo", "dr_grpo"])
+@pytest.mark.slow
 def test_the_other_methods_train_on_images(tiller, tmp_path, vision_model, method):
     changes = {"method.name": method, "method.num_iterations": 2, "train.eval_every": 0}
     tiller("run", write_vision_project(tmp_path, vision_model, changes), "--dir", tmp_path / "run")
     assert changed_sides(tmp_path / "run") == {"language"}
 
 
+@pytest.mark.slow
 def test_a_resumed_run_with_an_empty_cache_equals_one_that_never_stopped(tiller, tmp_path, vision_model):
     toml = write_vision_project(tmp_path, vision_model, {"train.steps": 6, "curriculum.mode": "learnability"})
     tiller("run", toml, "--dir", tmp_path / "a")
@@ -114,6 +116,7 @@ def test_a_session_and_its_fork_keep_their_own_copies_of_the_images(tiller, tmp_
     assert len(list((tmp_path / "fork/images").iterdir())) == len({row["answer"] for row in rows}) == 2
 
 
+@pytest.mark.slow
 def test_a_finished_run_saves_its_adapter_and_a_longer_one_replaces_it(tiller, tmp_path, vision_model):
     run, toml = tmp_path / "run", write_vision_project(tmp_path, vision_model, {"train.save_adapter": True})
     assert f"Saved the adapter in {run / 'adapter'}" in tiller("run", toml, "--dir", run).stdout
@@ -125,6 +128,7 @@ def test_a_finished_run_saves_its_adapter_and_a_longer_one_replaces_it(tiller, t
     assert np.abs(second - first).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_from_an_adapter_trains_the_side_it_is_told_to_and_exports_both(tiller, tmp_path, vision_model):
     toml = write_vision_project(tmp_path, vision_model, {"train.save_adapter": True})
     tiller("run", toml, "--dir", tmp_path / "a")
@@ -149,6 +153,7 @@ def test_full_weights_export_as_a_whole_model(tiller, tmp_path, vision_model):
 
 
 @pytest.mark.parametrize(("architecture", "quantised"), [("qwen3_5", False), ("glm_ocr", True)])
+@pytest.mark.slow
 def test_half_precision_trains_too(tiller, tmp_path, architecture, quantised):
     model = write_vision_model(tmp_path / "model", architecture, quantised)
     changes = {"model.dtype": "bfloat16", "lora.vision": True, "train.steps": 1, "train.eval_every": 0}

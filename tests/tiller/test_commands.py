@@ -87,6 +87,7 @@ def test_a_refused_resume_changes_nothing(tiller, run, assignment, message):
     assert read_folder(run) == before
 
 
+@pytest.mark.slow
 def test_a_changed_original_is_offered_and_taken_only_when_asked(tiller, toml, run):
     toml.with_name("helper.py").write_text("SCORE = 7\n")
     toml.with_name("rewards.py").write_text("from helper import SCORE\ndef vowels(a, b): return SCORE\n")
@@ -118,6 +119,7 @@ def test_hand_edits_are_taken_up_and_journalled(tiller, run):
     assert "tiller fork" in tiller("resume", run, status=2).stderr
 
 
+@pytest.mark.slow
 def test_reward_files_of_one_name_from_two_folders_stay_apart(tiller, run, tmp_path):
     (tmp_path / "rewards.py").write_text("def other(a, b): return 9\n")
     tiller("resume", run, set=["train.steps=5", f"rewards.other.file={tmp_path / 'rewards.py'}"])
@@ -202,6 +204,7 @@ def test_data_text_is_printed_as_text(tiller, toml):
     assert tiller.json("rollouts", "run-1")[0]["answer"] == hostile
 
 
+@pytest.mark.slow
 def test_help_and_reading_a_run_load_neither_mlx_nor_its_rewards(run):
     (run / "rewards" / "v1" / "rewards.py").write_text(f"open({str(run / 'ran')!r}, 'w')")
     commands = [["--help"], ["list"], ["presets"], ["metrics", str(run)], ["rollouts", str(run)]]

@@ -132,6 +132,7 @@ async def test_the_form_starts_the_run_that_was_typed(tmp_path, chat_model, hub_
     assert (settings.method.name, settings.method.beta, settings.train.steps) == ("simpo", 2, 2)
 
 
+@pytest.mark.slow
 async def test_models_are_suggested_and_values_remarked_on(hub_cache):
     async with using() as user:
         await user.press(*keys_to_open("dpo"))
@@ -145,6 +146,7 @@ async def test_models_are_suggested_and_values_remarked_on(hub_cache):
         await user.sees("New run · dpo", "me/my--model")
 
 
+@pytest.mark.slow
 async def test_a_saved_preset_is_listed_and_is_replaced_only_when_asked(tiller):
     async with using() as user:
         await user.press(*keys_to_open("short-answers"))
@@ -162,6 +164,7 @@ async def test_a_saved_preset_is_listed_and_is_replaced_only_when_asked(tiller):
     assert "def brief" in Path(load_settings(own_preset_path("my-short-answers")).rewards[1].file).read_text()
 
 
+@pytest.mark.slow
 async def test_during_a_run_each_setting_says_whether_it_can_change(session):
     async with using(session) as user:
         await user.sees("○ ready")

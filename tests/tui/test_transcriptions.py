@@ -82,6 +82,7 @@ async def test_a_session_whose_images_are_gone_still_opens(stored):
         await user.sees("image's copy is missing", "adv")
 
 
+@pytest.mark.slow
 async def test_a_live_run_shows_its_images_and_latex_can_be_added_by_name(tmp_path, vision_model):
     toml = write_vision_project(tmp_path, vision_model, {"train.steps": 1000, "train.eval_every": 0})
     async with using(create_session(load_settings(toml), tmp_path / "run"), train=True) as user:

@@ -69,6 +69,7 @@ async def test_stepping_back_holds_a_group_while_training_goes_on(session):
         assert user.app.workbench.rollouts.cursor.group.step > 3
 
 
+@pytest.mark.slow
 async def test_live_settings_are_checked_as_typed_and_applied(session):
     async with using(session, train=True) as user:
         await user.trains_to(1)
@@ -84,6 +85,7 @@ async def test_live_settings_are_checked_as_typed_and_applied(session):
     assert [row["learning_rate"] for row in session.metrics.rows()][-2:] == [1e-3, 5e-4]
 
 
+@pytest.mark.slow
 async def test_a_change_to_the_original_is_offered(session):
     async with using(session) as user:
         (session.folder.parent / "rewards.py").write_text(SEVEN)
@@ -122,6 +124,7 @@ async def test_editing_in_the_users_editor(session, monkeypatch, tmp_path):
     assert (session.folder.parent / "rewards.py").read_text() == VOWELS
 
 
+@pytest.mark.slow
 async def test_rewards_can_be_added_and_removed(tmp_path, chat_model):
     session = new_session(tmp_path / "project", chat_model, {"rewards": [{"name": "cer"}]})
     async with using(session) as user:
@@ -160,6 +163,7 @@ async def test_a_failing_reward_shows_its_cause_and_is_mended_in_place(tmp_path,
         await user.sees("✓ finished", "step 4/4")
 
 
+@pytest.mark.slow
 async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypatch, tiller, tmp_path):
     monkeypatch.setattr("presets.catalogue._BUNDLED", tmp_path / "nowhere")
     async with using() as user:
@@ -211,6 +215,7 @@ async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller, size)
         await user.sees("finished")
 
 
+@pytest.mark.slow
 async def test_help_the_palette_and_every_curve(session, tiller):
     tiller("resume", session.folder, set=["train.steps=2", "train.eval_every=1"])
     async with using(session) as user:

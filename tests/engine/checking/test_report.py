@@ -71,6 +71,7 @@ def test_the_estimate_counts_packing_and_other_models(tiller, tmp_path, chat_mod
 
 
 @pytest.mark.parametrize("architecture", ["idefics3", "qwen3_5"])
+@pytest.mark.slow
 def test_an_images_slots_are_counted(tiller, tmp_path, architecture):
     toml = write_vision_project(tmp_path, write_vision_model(tmp_path / "model", architecture), {"lora.vision": True})
     [report] = tiller.json("check", toml)

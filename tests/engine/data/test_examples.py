@@ -171,3 +171,8 @@ def test_the_addition_task():
     for row in splits["test"]:
         a, b = row["prompt"].removesuffix("=").split("+")
         assert (row["answer"], row["bucket"]) == (str(int(a) + int(b)), f"{len(a)}+{len(b)}")
+
+
+def test_a_revision_is_refused_for_what_is_not_on_the_hub(tiller):
+    for table in ("model", "data"):
+        assert f"{table}.revision" in tiller("check", "addition", set=[f"{table}.revision=v1"], status=2).stderr

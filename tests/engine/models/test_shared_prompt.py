@@ -79,6 +79,7 @@ def test_sampling_reports_the_plain_logprobs_at_its_temperature(policy):
         np.testing.assert_allclose(each.logprobs, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sample_does_not_depend_on_its_batch(policy):
     together, alone = sample(policy, PROMPTS, "abc")[8:], sample(policy, PROMPTS[2:], "c")
     assert [each.token_ids for each in together] == [each.token_ids for each in alone]

@@ -14,6 +14,7 @@ from sessions.link.attaching import attach
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Sweep
+from tests.builders.sessions import numbers_apart
 from tests.builders.text import wait_until, write_project, write_rows
 
 pytestmark = pytest.mark.slow
@@ -50,14 +51,6 @@ def to_the_end(ranks, *arguments):
 
 def rank_of(launcher, rank):
     return next(each for each in psutil.Process(launcher.pid).children() if each.environ()["MLX_RANK"] == str(rank))
-
-
-def numbers_apart(value, numbers):
-    if isinstance(value, dict):
-        return {key: numbers_apart(each, numbers) for key, each in value.items() if not key.startswith("seconds")}
-    if isinstance(value, list):
-        return [numbers_apart(each, numbers) for each in value]
-    return numbers.append(value) if isinstance(value, float) else value
 
 
 def check_same_to_rounding(first, second):

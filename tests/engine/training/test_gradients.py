@@ -89,6 +89,7 @@ def check_against(policy, prompts, plain_row):
 
 
 @pytest.mark.parametrize("kind", TEXT)
+@pytest.mark.slow
 def test_a_text_models_gradient(tmp_path, monkeypatch, kind):
     monkeypatch.setitem(builders.ARCHITECTURES, "gemma2", {"final_logit_softcapping": 2.0})
     policy = policy_of(write_model(tmp_path, TEXT[kind][0], kind == "4-bit"), TEXT[kind][1])
@@ -101,6 +102,7 @@ def test_a_text_models_gradient(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("architecture", vision_builders.VISION_ARCHITECTURES)
+@pytest.mark.slow
 def test_a_vision_models_gradient(tmp_path, architecture, small_sam):
     policy = policy_of(write_vision_model(tmp_path, architecture), {"lora.vision": True}, with_images=True)
     assert policy.backend.output_head.path
@@ -132,6 +134,7 @@ def test_memory_never_holds_tokens_times_vocabulary(tmp_path, monkeypatch, rank)
         assert peak_of(lambda: mx.eval(gradient())) < 1000 * vocabulary * 4
 
 
+@pytest.mark.slow
 def test_each_way_of_saving_memory_saves_it_and_changes_no_result(tmp_path, monkeypatch):
     monkeypatch.setattr(budget.Budget, "chunk_tokens", 999)
     monkeypatch.setitem(builders.SMALL, "num_hidden_layers", 12)

@@ -129,6 +129,7 @@ def test_image_tokens_cannot_be_sampled_even_when_the_model_wants_nothing_else(l
         ({"lora.rank": 0}, {True, False}),
     ],
 )
+@pytest.mark.slow
 def test_each_choice_of_layers_has_the_plain_gradient_with_features_from_the_cache(vision_model, changes, sides):
     policy = trained_a_little(vision_model, changes)
     sample(policy, prompts_for(policy), limit=1)

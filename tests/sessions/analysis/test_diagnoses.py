@@ -28,6 +28,7 @@ def test_a_hopeless_bucket_ties_gives_a_constant_reward_and_moves_nothing(tiller
 @pytest.mark.parametrize(
     ("name", "changes"), [("stalled", ["train.learning_rate=1e-12"]), ("cut", ["method.max_completion_length=2"])]
 )
+@pytest.mark.slow
 def test_a_wrong_setting(tiller, name, changes):
     tiller("run", "addition", set=[*SMALL, "train.steps=6", *changes])
     assert list(diagnosed(tiller)) == [name]
@@ -47,6 +48,7 @@ def test_reward_follows_length(tiller, tmp_path):
     assert "length" in diagnosed(tiller)
 
 
+@pytest.mark.slow
 def test_kl_jumps_with_the_learning_rate(tiller):
     tiller("run", "addition", set=[*SMALL, "method.track_kl=true", "train.steps=8"])
     assert diagnosed(tiller) == {}

@@ -114,6 +114,7 @@ def test_a_socket_that_the_system_cleared_away_comes_back(live, monkeypatch):
     assert pauses(session)
 
 
+@pytest.mark.slow
 def test_a_client_that_never_reads_holds_nothing_up(live):
     session, runner = live({"method.num_generations": 32})
     with connect(session):
@@ -155,6 +156,7 @@ def test_resume_edits_a_live_run_and_follows_it_to_its_end(live, tiller):
     assert not runner.wait(0)
 
 
+@pytest.mark.slow
 async def test_the_app_attaches_with_full_control_and_detaches(live):
     session, runner = live()
     async with using(session, train=True) as user:

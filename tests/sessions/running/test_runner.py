@@ -104,6 +104,7 @@ def test_quitting_mid_step_saves_and_the_step_is_redone(start, straight, tiller)
 
 
 @pytest.mark.parametrize("command", [BROKEN, Edit({"seed": 4}), Edit({"curriculum.target": "z"}), Checkpoint()])
+@pytest.mark.slow
 def test_a_refused_edit_or_a_checkpoint_leaves_the_run_as_it_was(start, straight, tiller, command):
     session, runner = start(command)
     reach(session, RunState.FINISHED, 4)

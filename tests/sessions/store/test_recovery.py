@@ -54,6 +54,7 @@ def test_kills_at_seeded_moments_change_no_result(tmp_path, chat_model):
     assert kills.results(session) == kills.results(kills.uninterrupted(session, settings, tmp_path / "straight"))
 
 
+@pytest.mark.slow
 def test_a_log_cut_at_any_byte_is_gone_back_from(straight, tmp_path, tiller):
     chance, expected = random.Random(0), (tiller.history(straight), (straight / "evaluations.jsonl").read_text())
     for trial, name in enumerate(["metrics.jsonl", "rollouts.jsonl", "evaluations.jsonl"] * 3):
@@ -112,6 +113,7 @@ def too_large(*_):
     ("owner", "name", "failure", "told"),
     [(State, "save", full_disk, "Free some space"), (GroupLearner, "loss", too_large, "train.memory_budget_mb")],
 )
+@pytest.mark.slow
 def test_a_shortage_pauses_and_the_run_goes_on_once_it_is_over(straight, tmp_path, tiller, owner, name, failure, told):
     session, usual = (
         create_session(load_settings(tmp_path / "project" / "run.toml"), tmp_path / "run"),
@@ -136,6 +138,7 @@ def test_a_shortage_pauses_and_the_run_goes_on_once_it_is_over(straight, tmp_pat
     assert tiller.history(session.folder) == tiller.history(straight)
 
 
+@pytest.mark.slow
 def test_changed_data_is_named_and_taken_only_when_asked(straight, tmp_path, tiller):
     data = tmp_path / "project" / "rows.jsonl"
     rows = [json.loads(line) for line in data.read_text().splitlines()]
@@ -158,6 +161,7 @@ def test_a_changed_image_is_noticed(tmp_path, vision_model, tiller):
     assert "(in its images)" in tiller("resume", set=["train.steps=2"], status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_project_that_moved_is_found_again_but_not_with_another_model(tmp_path, tiller):
     (old := tmp_path / "old").mkdir()
     toml = write_project(old, write_model(old / "model"))
@@ -196,6 +200,7 @@ def vowels(response, truth):
     assert len(tiller.json("list")) == 1
 
 
+@pytest.mark.slow
 async def test_looking_at_someone_elses_session_runs_none_of_its_code(straight, tmp_path, tiller):
     for file in [*straight.glob("rewards/*/rewards.py"), tmp_path / "project" / "rewards.py"]:
         file.write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n{VOWELS}")

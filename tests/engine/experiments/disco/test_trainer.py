@@ -62,6 +62,7 @@ def batches_of(toml, monkeypatch, steps):
     ],
     ids=["CartPole with replay", "a random grid", "tuples", "a dictionary"],
 )
+@pytest.mark.slow
 def test_resumed_and_forked_equal_uninterrupted(tiller, tmp_path, changes):
     toml = write_disco_project(tmp_path, changes, CENTRED)
     tiller("run", toml, "--dir", tmp_path / "whole")

@@ -1,0 +1,70 @@
+"""Sessions that release c087920 stored: the scenarios of `benchmarks/scenarios.py`, a fork, and a killed run."""
+
+import tarfile
+
+import pytest
+
+from tests.builders.sessions import numbers_apart
+from tests.builders.text import FIXTURES
+
+METHODS = "grpo gspo dapo dr_grpo sft dpo cpo simpo orpo kto gkd ppo reward disco gspo_lab"
+OTHERS = (
+    "divided divided-ppo tracked-kl full-weights reward-model turns images image-pairs image-turns fork sweep/seed-1"
+)
+QUICK = ("dpo", "ppo")
+NAMES = [
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in f"{METHODS} {OTHERS}".split()
+]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """They were stored under /stored, and name their models and data by that path."""
+    folder = tmp_path_factory.mktemp("stored")
+    with tarfile.open(FIXTURES / "format-1-sessions.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    for pattern in ("journal.jsonl", "session.toml"):
+        for path in folder.rglob(pattern):
+            path.write_text(path.read_text().replace("/stored/", f"{folder}/"))
+    adapter = folder / "inputs" / "reward-run" / "adapter_config.json"
+    adapter.write_text(adapter.read_text().replace("/stored/", f"{folder}/"))
+    return folder / "sessions"
+
+
+def assert_same_to_rounding(ours, theirs):
+    numbers = [], []
+    assert numbers_apart(list(ours), numbers[0]) == numbers_apart(list(theirs), numbers[1])
+    assert numbers[0] == pytest.approx(numbers[1], rel=2e-3, abs=2e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_opens_whole_forks_to_the_releases_own_results_and_resumes(tiller, stored, tmp_path, name):
+    run, fork = stored / name, tmp_path / "fork"
+    # The reward model's config names its base by path, so here it has another digest.
+    options = ["--accept-changes"] * (name == "reward-model")
+    metrics, rollouts = history = tiller.history(run)
+    assert [row["step"] for row in metrics] == [1, 2, 3, 4]
+    assert {row["step"] for row in rollouts} == {1, 2, 3, 4}
+    tiller("fork", run, "--step", 2, "--dir", fork, set=["rewards.vowels.weight=2"] * (name == "fork"))
+    tiller("resume", fork, *options)
+    redone = tiller.history(fork)
+    assert_same_to_rounding(redone[0], metrics)
+    assert_same_to_rounding(*([row | {"images": len(row["images"])} for row in rows] for rows in (redone[1], rollouts)))
+    tiller("resume", run, *options, set=["train.steps=5"])
+    resumed = tiller.history(run)
+    assert (resumed[0][:4], resumed[1][: len(rollouts)], resumed[0][4]["step"]) == (*history, 5)
+
+
+def test_a_killed_run_goes_back_to_its_checkpoint_and_repeats_its_steps(tiller, stored):
+    before = tiller.history(stored / "killed")[0]
+    assert "Going back from step 3" in tiller("resume", stored / "killed").stdout
+    after = tiller.history(stored / "killed")[0]
+    assert len(after) == 9
+    assert_same_to_rounding(after[:3], before)
+
+
+@pytest.mark.slow
+def test_a_sweep_forks_and_resumes_as_one(tiller, stored, tmp_path):
+    tiller("fork", stored / "sweep", "--step", 2, "--dir", tmp_path / "sweep")
+    tiller("resume", tmp_path / "sweep")
+    assert_same_to_rounding(*(tiller.history(folder / "sweep" / "seed-0")[0] for folder in (tmp_path, stored)))
