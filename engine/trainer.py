@@ -53,6 +53,8 @@ class Fingerprinted(Protocol):
     fingerprints: Fingerprints
     # Of what came from the hub, as `Settings.commits` holds them.
     commits: dict[str, str]
+    # How many there are to train on.
+    rows: int
 
 
 Build = Callable[[Settings, Control], Trainer]

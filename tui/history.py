@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from engine.methods.base import Method
 from engine.methods.group import GroupMethod
 from sessions.analysis.comparison_table import equal_stretches
 from sessions.analysis.diagnoses import overall_pass_at_1
+from sessions.analysis.wording import one_line
 
 EVALUATION = "evaluation"
 # A step's figures, by key, with their titles.
@@ -32,6 +34,12 @@ HELD_OUT = {
     **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
 }
 TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
+_LOGGED = "logged."
+
+
+def title_of(key: str, translate: Callable[[str], str]) -> str:
+    """What a reward has logged keeps the name that its author gave it."""
+    return one_line(key.removeprefix(_LOGGED)) if key.startswith(_LOGGED) else translate(TITLES[key])
 
 
 @dataclass
@@ -62,11 +70,14 @@ class History:
         keys = list((method or GroupMethod).curves)
         if self.series["pass_at_1"].steps and EVALUATION in keys:
             keys = [*keys[: keys.index(EVALUATION)], "pass_at_1", *keys[keys.index(EVALUATION) :]]
+        keys[1:1] = [key for key in self.series if key.startswith(_LOGGED)]
         return [keys[0], "cer", *keys[1:], "wer", "exact_match"] if self.series["cer"].steps else keys
 
     def add_step(self, metrics: Metrics) -> None:
         for key in _OF_STEPS:
             self.series[key].add(metrics["step"], metrics.get(key))
+        for name, value in metrics.get("logged", {}).items():
+            self.series.setdefault(_LOGGED + name, Series()).add(metrics["step"], value)
 
     def add_evaluation(self, figures: Metrics) -> None:
         figures = figures | {"pass_at_1": overall_pass_at_1(figures)}

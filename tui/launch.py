@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from engine.core.errors import TillerError
 from sessions.link.attaching import Attachment
@@ -62,7 +62,7 @@ class _Lifeline:
 
     def run(self) -> None:
         try:
-            with on_termination(self._save_and_exit, self._go_on_alone):
+            with on_termination(self._save_and_exit, self._go_on_alone), _errors_on_the_terminal():
                 self._app.run()
                 while self._has_lost_its_terminal():  # The app may be the first to notice, and fail.
                     self._has_ended.wait(1)
@@ -106,6 +106,18 @@ class _Lifeline:
                 if app.is_detaching or is_between_runs:
                     relaunch(app.opened)
         os._exit(0)
+
+
+@contextlib.contextmanager
+def _errors_on_the_terminal() -> Iterator[None]:
+    """Textual draws on standard error, which the user may have sent to a file."""
+    redirected = os.dup(2)
+    os.dup2(1, 2)
+    try:
+        yield
+    finally:
+        os.dup2(redirected, 2)
+        os.close(redirected)
 
 
 def _in_background(work: Callable[[], None]) -> None:

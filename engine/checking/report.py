@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing
+from pathlib import Path
 from statistics import fmean, median
 
 from engine.checking.memory import training_bytes, weight_bytes
@@ -13,21 +14,28 @@ from engine.core.errors import explain, rewards_as_input
 from engine.core.records import Group, Metrics, Rollout
 from engine.data.examples import Dataset, load_dataset
 from engine.data.feed import Feed
+from engine.data.sources import encodings_of
 from engine.host.device import memory_limit_bytes
 from engine.methods.base import REWARD_MODEL
+from engine.models.loading import check_adapter_shape
 from engine.policies.frozen import naming, settings_for
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
-from engine.settings.loading import validate
+from engine.settings.loading import read_adapter_config, validate
+from engine.settings.sizes import check_sizes
 from engine.settings.sweeps import arms_of
 from engine.trainer import build_trainer
 from engine.training.scoring import check_rows_suffice
 
 _ROWS_REWARDED = 16
+# Characters. An id or a label is shorter, and a passage longer.
+_LONG_TEXT = 80
 TRIED = ("the answer", "another row's", "nothing")
 
 
 def check(settings: Settings, control: Control) -> Metrics:
+    for each in [settings, *(arm.settings for arm in arms_of(settings))]:
+        check_sizes(each)
     if arms := arms_of(settings):
         return check(arms[0].settings, control) | {"sweep": [arm.name for arm in arms]}
     about = {"method": settings.method.name, "subject": settings.subject}
@@ -38,13 +46,15 @@ def check(settings: Settings, control: Control) -> Metrics:
     dataset = load_dataset(settings.pinned_data, control, settings.method)
     Feed(dataset, settings.seed, settings.curriculum)
     check_rows_suffice(settings, dataset)
-    outline = outline_of(settings, dataset.has_images, control)
+    if settings.model.adapter:
+        check_adapter_shape(read_adapter_config(folder := Path(settings.model.adapter)), folder, settings.lora)
+    outline, unused = outline_of(settings, dataset.has_images, control), dataset.train.examples.unused_columns
     rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
     return about | {
         "columns": dataset.train.examples.roles,
-        "unused_columns": [
-            name for name in dataset.train.examples.column_names if name not in dataset.train.examples.roles.values()
-        ],
+        "unused_columns": list(unused),
+        "unused_long_columns": [name for name, length in unused.items() if length >= _LONG_TEXT],
+        "encodings": encodings_of(settings.data),
         "rows": len(dataset.train.indices),
         "held_out_rows": len(dataset.held_out.indices),
         "buckets": dataset.bucket_order,

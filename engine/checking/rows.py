@@ -44,5 +44,6 @@ def _measure(chat: Chat, settings: Settings, examples: Examples, index: int) -> 
             return MeasuredRow(index, responses[0].prompt, responses, None)
         prompt = chat.encode(examples.model_input(example), images, example.tools)
         turns = examples.conversation(example, [{"role": "assistant", "content": example.answer}])
-        answer = chat.encode_reply(turns, len(images), example.tools) if isinstance(example.answer, str) else None
+        is_measured = isinstance(example.answer, str) and len(example.answer) <= settings.data.max_characters
+        answer = chat.encode_reply(turns, len(images), example.tools) if is_measured else None
     return MeasuredRow(index, prompt, [], answer)

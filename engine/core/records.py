@@ -10,7 +10,7 @@ Metrics = dict[str, Any]
 Finish = Literal["stop", "length"]
 # A whole model that holds less of its training than this has lost it to rounding.
 LEAST_UPDATE_KEPT = 0.9
-_LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input")
+_LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input", "logged")
 _ACTION_NAMES = {"CartPole": "←→", "Acrobot": "←·→", "MountainCar": "←·→", "FrozenLake": "←↓→↑", "CliffWalking": "↑→↓←"}
 
 
@@ -35,7 +35,8 @@ class Rollout:
 
     `finish` is None while it is being written, and `reward` until it is scored. `details` holds what only some
     methods know of it, such as whether it is a pair's chosen one. `token_texts` is what each token adds to the
-    text, and `printed` what each reward function printed while it scored this one.
+    text, and `printed` what each reward function printed while it scored this one. `logged` is what they gave to
+    `log_metric` and `log_extra`.
     """
 
     completion: str
@@ -48,6 +49,12 @@ class Rollout:
     details: Metrics = field(default_factory=dict)
     token_texts: list[str] = field(default_factory=list)
     printed: dict[str, str] = field(default_factory=dict)
+    logged: Metrics = field(default_factory=dict)
+
+    @property
+    def counted_reward(self) -> float | None:
+        """None where every reward returned None, so that the total of 0 is compared with no other."""
+        return None if set(self.rewards.values()) == {None} else self.reward
 
 
 @dataclass
@@ -87,7 +94,7 @@ class Finished(NamedTuple):
 
     place: int
     completion: str
-    answer: Any
+    group: Group
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The bucket bandit, after Absolute Zero (Zhao et al. 2025): train where success is rare but not absent."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -39,9 +40,16 @@ class Bandit:
         mixed = (1 - settings.exploration) * weights / weights.sum() + settings.exploration / len(names)
         return dict(zip(names, mixed.tolist(), strict=True))
 
-    def draw(self, random: np.random.Generator) -> str:
-        chances = self.probabilities()
-        return list(chances)[random.choice(len(chances), p=list(chances.values()))]
+    def draw(self, random: np.random.Generator, without: Collection[str] = ()) -> str | None:
+        """None if no other bucket has a chance."""
+        chances = {name: chance for name, chance in self.probabilities().items() if name not in without}
+        if not (total := sum(chances.values())):
+            return None
+        return list(chances)[random.choice(len(chances), p=[chance / total for chance in chances.values()])]
+
+    def pass_over(self, bucket: str) -> None:
+        """There is nothing to learn from a bucket that has no usable row."""
+        self._records[bucket].score = 0.0
 
     def observe(self, bucket: str, success: float | None) -> None:
         """Count a group. `success` is its mean in 0..1, or None if the success reward did not apply."""

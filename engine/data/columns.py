@@ -1,39 +1,23 @@
 """Recognises which column plays which role, and whether those that a method needs are there."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from engine.core.errors import InputError, nearest
+from engine.data.column_names import EXTRA_NAMES, USUAL_NAMES, cell, dotted_names, plain
 from engine.data.formats.text_formats import Row
 from engine.data.images import looks_like_image
-from engine.data.turns import is_turn
+from engine.data.messages import read_history
+from engine.data.turns import is_turn, with_rounds_split
 from engine.methods.base import Method, RowKind
 from engine.settings import DataSettings
 
 Roles = dict[str, str | None]
 
-# Column names by role, likeliest first.
-_USUAL_NAMES = {
-    "image": (
-        *("image", "images", "file_name", "file_names", "image_path", "image_paths", "image_file", "image_url"),
-        *("img", "picture", "filename", "path", "file"),
-    ),
-    "prompt": ("prompt", "messages", "question", "problem", "instruction", "query", "input", "conversations"),
-    "answer": ("answer", "solution", "ground_truth", "completion", "output", "response", "target", "label"),
-    "completion": ("completion", "output", "response"),
-    "chosen": ("chosen", "chosen_response"),
-    "rejected": ("rejected", "rejected_response", "rejected_messages"),
-    "label": ("label", "kto_tag"),
-    "text": ("text",),
-    "system": ("system",),
-    "tools": ("tools",),
-    "bucket": ("bucket",),
-}
 _ANSWERS_BESIDE_AN_IMAGE = ("text", "transcription", "latex", "formula", "latex_formula", "caption")
 _LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 _NEEDED_COLUMNS = {
-    RowKind.PROMPTS: f"one of {', '.join(_USUAL_NAMES['prompt'])}, or an image",
+    RowKind.PROMPTS: f"one of {', '.join(USUAL_NAMES['prompt'])}, or an image",
     RowKind.RESPONSES: "prompt with completion or answer, messages that end with a reply, or text",
     RowKind.PAIRS: "chosen and rejected, or messages with rejected_response",
     RowKind.LABELS: "label with completion or messages, or chosen and rejected",
@@ -48,15 +32,18 @@ _EXAMPLE_ROLES = {
 
 def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need: RowKind) -> Roles:
     """`sample` holds the first rows. Their values tell a column from one that is only named like it."""
+    names = list(dict.fromkeys([*names, *(name for row in sample for name in dotted_names(row))]))
     by_plain_name = {plain(name): name for name in reversed(names)}
     mapped = data.columns.model_dump(exclude_none=True)
     found: Roles = {}
-    for role, usual in _USUAL_NAMES.items():
+    for role, usual in USUAL_NAMES.items():
         if role in mapped:
             found[role] = _mapped_column(role, mapped[role], names, data)
         else:
             usual += _ANSWERS_BESIDE_AN_IMAGE if role == "answer" and found["image"] else ()
             free = [by_plain_name[name] for name in usual if name in by_plain_name]
+            extra = [by_plain_name[name] for name in _extra_names(role, found, data) if name in by_plain_name]
+            free += [name for name in extra if _can_play(role, name, found, sample)]
             free = [name for name in free if name not in mapped.values()]
             found[role] = _image_column(free, names, sample) if role == "image" else next(iter(free), None)
         if not data.images:
@@ -70,18 +57,26 @@ def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need
     has_replies = bool(found["completion"]) or _ends_with_reply(found["prompt"], sample)
     if found["answer"] == found["label"] and need is not RowKind.PROMPTS:
         found["answer" if has_replies or need is RowKind.LABELS else "label"] = None
-    if need is RowKind.RESPONSES and any(read_label(row.get(found["label"] or "")) is None for row in sample):
+    if need is RowKind.RESPONSES and any(read_label(cell(row, found["label"])) is None for row in sample):
         found["label"] = None
     if found["prompt"] or found["image"] or found["chosen"] or need is not RowKind.RESPONSES:
         found["text"] = found["text"] if "text" in mapped else None
     return found
 
 
+def column_of(role: str, names: list[str], data: DataSettings) -> str | None:
+    """For a role that is told by its name alone."""
+    mapped = getattr(data.columns, role)
+    wanted = [mapped] if mapped else [*USUAL_NAMES[role], *_extra_names(role, {}, data)]
+    return next((name for each in wanted for name in names if plain(name) == plain(each)), mapped)
+
+
 def check_roles(
     found: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: Method | None
 ) -> None:
     need = method.needs.rows if method else RowKind.PROMPTS
-    has_conversations = any(isinstance(row.get(found["chosen"] or ""), list) for row in sample)
+    has_conversations = any(isinstance(cell(row, found["chosen"]), list) for row in sample)
+    has_conversations |= bool(found["chosen"] and found["rejected"]) and need is not RowKind.PROMPTS
     has_prompts = any((found["prompt"], found["image"], found["text"], data.instruction, has_conversations))
     has_responses = any(found[role] for role in ("completion", "answer", "chosen", "text"))
     has_responses |= _ends_with_reply(found["prompt"], sample)
@@ -104,8 +99,33 @@ def read_label(value: Any) -> bool | None:
     return _LABELS.get(str(value).strip().lower())
 
 
-def plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+def _extra_names(role: str, found: Roles, data: DataSettings) -> tuple[str, ...]:
+    is_alpacas_own = role == "history" and plain(found["prompt"] or "") == "instruction"
+    return EXTRA_NAMES.get(role, ()) if data.extra_columns or is_alpacas_own else ()
+
+
+def _can_play(role: str, column: str, found: Roles, sample: Sequence[Row]) -> bool:
+    """These names are common words, so the values have to fit the role too."""
+    values = [value for row in sample if (value := cell(row, column)) not in (None, "")]
+    if role == "prompt":
+        return all(isinstance(value, list) for value in values)
+    if role not in ("history", "context"):
+        return True
+    if not found["prompt"] or any(isinstance(cell(row, found["prompt"]), list) for row in sample):
+        return False
+    if role == "context":
+        return all(
+            isinstance(each, str) for value in values for each in (value if isinstance(value, list) else [value])
+        )
+    return not values or any(map(_is_history, values))
+
+
+def _is_history(value: Any) -> bool:
+    try:
+        read_history(value)
+    except ValueError:
+        return False
+    return True
 
 
 def _mapped_column(role: str, wanted: str, names: list[str], data: DataSettings) -> str:
@@ -120,7 +140,8 @@ def _mapped_column(role: str, wanted: str, names: list[str], data: DataSettings)
 
 
 def _ends_with_reply(column: str | None, sample: Sequence[Row]) -> bool:
-    lasts = (turns[-1] for row in sample if isinstance(turns := row.get(column or ""), list) and turns)
+    lists = (turns for row in sample if isinstance(turns := cell(row, column), list))
+    lasts = (last for turns in lists for last in with_rounds_split(turns)[-1:])
     return any(is_turn(last) and (last.get("role") or last["from"]) not in ("user", "human") for last in lasts)
 
 

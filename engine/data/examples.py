@@ -8,20 +8,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 from PIL import Image
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
+from engine.core.limits import check_nesting
 from engine.core.randomness import stream
 from engine.core.records import Message, RawPrompt, as_turns
+from engine.data.column_names import cell
 from engine.data.formats.text_formats import Row, WrittenNumber
 from engine.data.images import without_pixels
-from engine.data.messages import with_image_places
+from engine.data.messages import text_length, with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import Example, recognise
-from engine.data.sources import TASKS, Rows, open_split, open_split_at_commit
+from engine.data.sources import TASKS, Rows, has_validation_file, open_split, open_split_at_commit
+from engine.data.turns import CONTINUED
 from engine.methods.base import Method, RowKind
 from engine.settings import DataSettings
 
@@ -51,7 +55,12 @@ class Examples:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
         stated = getattr(rows, "column_names", None)
         self.column_names = stated or list(dict.fromkeys(name for row in rows for name in row))
-        self._shape = recognise(self.column_names, data, list(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE)), method)
+        self._sample = list(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE))
+        for index, row in enumerate(self._sample):
+            with self.naming_row(index):
+                check_nesting(row)
+        # Only Arrow's rows state their columns, and only there are objects padded with nulls.
+        self._shape = recognise(self.column_names, data, self._sample, method, is_padded=bool(stated))
         self.has_images = False
         self.buckets: list[str | None] = []
         self.first_without_answer: int | None = None
@@ -62,7 +71,7 @@ class Examples:
         answer_types, of_rows, of_images = set(), hashlib.sha256(), hashlib.sha256()
         for index, row in enumerate(islice(rows, self.size)):
             with self.naming_row(index):
-                example = self._shape.read(row)
+                example = self._read_within_limits(row)
                 for image in example.images:
                     image.check(decode=index < _ROWS_WITH_IMAGES_DECODED)
                     of_images.update(image.digest().encode())
@@ -71,7 +80,7 @@ class Examples:
             if control and example.images:
                 control.poll()
             self.buckets.append(example.bucket and sys.intern(example.bucket))
-            answer_types.add(type(row.get(self._shape.answer or "")))
+            answer_types.add(type(cell(row, self._shape.answer)))
             if example.answer is None and self.first_without_answer is None:
                 self.first_without_answer = index
             if not example.responses and self.first_without_response is None:
@@ -86,7 +95,7 @@ class Examples:
         row = self._rows[index]
         example = self._shape.read(row)
         columns = {name: row.get(name) for name in self.column_names}
-        if self._shape.answer and self._answers_as_text:
+        if self._shape.answer in columns and self._answers_as_text:
             columns[self._shape.answer] = example.answer
         if self.has_images:
             columns = without_pixels(columns) | self._image_paths(example, row)
@@ -99,9 +108,16 @@ class Examples:
         """The column that plays each role which the method reads."""
         shape = self._shape
         given = ("completion", "chosen", "rejected", "label", "text") if shape.need else ()
-        roles = ["prompt", "alpaca_input", "history", "image", *given, "system", "tools", "bucket"]
+        roles = ["prompt", "alpaca_input", "history", "context", "image", *given, "system", "tools", "bucket"]
         roles += ["answer"] * (not shape.need or not (shape.completion or shape.chosen))
         return {role.removeprefix("alpaca_"): column for role in roles if (column := getattr(shape, role))}
+
+    @property
+    def unused_columns(self) -> dict[str, float]:
+        """Each with the mean length of its text in the first rows."""
+        used = {name for column in self.roles.values() for name in (column, column.partition(".")[0])}
+        unused = [name for name in self.column_names if name not in used]
+        return {name: fmean(text_length(row.get(name)) for row in self._sample) for name in unused}
 
     @property
     def usable(self) -> list[int]:
@@ -109,10 +125,12 @@ class Examples:
 
     def model_input(self, example: Example) -> RawPrompt:
         """The example's prompt, with the system prompt that applies to it and the places of its images."""
-        system = example.columns.get(self._shape.system or "") or self._data.system
+        system = cell(example.columns, self._shape.system) or self._data.system
         prompt = with_image_places(example.prompt, len(example.images)) if example.images else example.prompt
         turns = as_turns(prompt)
-        if not system or turns[0]["role"] == "system":
+        if example.is_continued:
+            prompt = turns = [*turns[:-1], turns[-1] | {CONTINUED: True}]
+        if not system or turns[0]["role"] in ("system", "developer"):
             return prompt
         return [{"role": "system", "content": str(system)}, *turns]
 
@@ -129,6 +147,14 @@ class Examples:
             yield
         except ValueError as error:
             raise InputError(f"{self._label}, row {index + 1}: {error}. Mend or remove the row.") from error
+
+    def _read_within_limits(self, row: Row) -> Example:
+        check_nesting(row)
+        example, most = self._shape.read(row), self._data.max_characters
+        system = cell(row, self._shape.system)
+        if text_length([example.prompt, system, example.tools, [each.turns for each in example.responses]]) > most:
+            raise ValueError(f"its text is longer than the limit of {most:,} characters (data.max_characters)")
+        return example
 
     def _image_paths(self, example: Example, row: Row) -> Row:
         """The image column with whole paths, which a reward can open."""
@@ -183,6 +209,8 @@ def load_dataset(data: DataSettings, control: Control, method: Method | None = N
     eval_split = data.eval_split
     if data.source in TASKS and data.holdout is None:
         eval_split = eval_split or "test"
+    if not eval_split and data.holdout is None and data.use_validation_file and has_validation_file(data):
+        eval_split = "validation"
     if eval_split:
         others = Examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
         train, held_out = Selection(examples, examples.usable), Selection(others, others.usable)

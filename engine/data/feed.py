@@ -1,14 +1,16 @@
 """Chooses the rows of each step: shuffled epochs, within the bandit's bucket when there is a curriculum."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from engine.core.randomness import stream
 from engine.core.records import Metrics
 from engine.data.bandit import Bandit, check_target
 from engine.data.examples import Dataset
 from engine.settings import CurriculumSettings
+
+Task = TypeVar("Task")
 
 _ALL_ROWS = ""  # No bucket can have this name.
 
@@ -23,6 +25,7 @@ class Feed:
         self.buckets = [name for name in dataset.bucket_order if name in self._rows]
         self.bandit = Bandit(self.buckets, curriculum or CurriculumSettings())
         self.configure(curriculum)
+        self.unusable: set[str] = set()
         self._drawn: Counter[str] = Counter()
         self._shuffled: dict[str, tuple[int, list[int]]] = {}
 
@@ -31,12 +34,27 @@ class Feed:
         self._steered = curriculum is not None
         self.bandit.settings = curriculum or CurriculumSettings()
 
-    def candidates(self, step: int, group: int) -> Iterator[int]:
-        """Row indices for one group, until the caller finds one it can use or all have been offered."""
-        pool = self.bandit.draw(stream(self._seed, "bucket", step, group)) if self._steered else _ALL_ROWS
-        # Two epochs' worth covers every row, wherever in an epoch this begins.
-        for _ in range(2 * len(self._rows[pool])):
-            yield self._next_row(pool)
+    def take(self, step: int, group: int, prepare: Callable[[int], Task | None]) -> tuple[Task | None, int]:
+        """The next row that `prepare` can use, and how many it could not. A bucket with none gives way to another."""
+        tried: list[str] = []
+        while (pool := self._draw_pool(step, group, tried)) is not None:
+            # Two epochs' worth covers every row, wherever in an epoch this begins.
+            drawn, turns = self._drawn[pool], 0 if pool in self.unusable else 2 * len(self._rows[pool])
+            for skipped in range(turns):
+                if task := prepare(self._next_row(pool)):
+                    return task, skipped
+            # It leaves no trace but its score, so a resumed run, which finds out anew, goes the same way.
+            self._drawn[pool] = drawn
+            self.unusable.add(pool)
+            tried.append(pool)
+            if self._steered:
+                self.bandit.pass_over(pool)
+        return None, 0
+
+    def _draw_pool(self, step: int, group: int, tried: list[str]) -> str | None:
+        if not self._steered:
+            return None if tried else _ALL_ROWS
+        return self.bandit.draw(stream(self._seed, "bucket", step, group, *tried), tried)
 
     def _next_row(self, pool: str) -> int:
         rows = self._rows[pool]

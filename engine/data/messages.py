@@ -1,11 +1,12 @@
 """Chat messages, whose content is text or a list of text and image parts."""
 
+import contextlib
 import json
 import re
 from typing import Any
 
 from engine.core.records import Message, RawPrompt, as_turns
-from engine.data.turns import in_standard_form, with_calls_gathered
+from engine.data.turns import in_standard_form, with_calls_gathered, with_rounds_split
 
 IMAGE_TAG = "<image>"
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -27,7 +28,7 @@ def image_parts(turns: Any) -> list[dict[str, Any]]:
 def read_messages(turns: list[Any], keep_images: bool = False) -> list[Message]:
     """Content becomes text, unless it has an image part. That part is kept as a bare marker."""
     messages = []
-    for turn in map(in_standard_form, turns):
+    for turn in map(in_standard_form, with_rounds_split(turns)):
         content = turn.get("content")
         if turn["role"] in ("tool", "tool_call") and isinstance(content, dict | list) and not _has_parts(content):
             content = json.dumps(content, ensure_ascii=False)
@@ -41,8 +42,23 @@ def read_messages(turns: list[Any], keep_images: bool = False) -> list[Message]:
     return with_calls_gathered(messages)
 
 
+def read_history(rounds: Any) -> list[Message]:
+    """The rounds or messages before a text prompt. A CSV cell holds them as JSON."""
+    with contextlib.suppress(json.JSONDecodeError):
+        rounds = json.loads(rounds) if isinstance(rounds, str) else rounds
+    if rounds and not isinstance(rounds, list):
+        raise ValueError(f"its history is {rounds!r:.40}, where a list of [question, reply] is needed")
+    return read_messages(rounds or [])
+
+
 def text_of(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def text_length(value: Any) -> int:
+    """Of all the text in a value, however it is nested."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return len(value) if isinstance(value, str) else sum(map(text_length, inner))
 
 
 def with_instruction(turns: list[Message], instruction: str) -> list[Message]:

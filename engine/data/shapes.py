@@ -1,17 +1,20 @@
 """Reads a row by the roles of its columns. Problems are raised as ValueError, for the caller to name the row."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
+from string import ascii_letters, digits
 from typing import Any
 
 from engine.core.records import Message, RawPrompt, as_turns
-from engine.data.columns import check_roles, find_roles, plain, read_label
+from engine.data.column_names import CONVERSATION_NAMES, cell, plain
+from engine.data.columns import check_roles, find_roles, read_label
 from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource, image_source
-from engine.data.messages import as_text, image_parts, read_messages, with_image_places, with_instruction
-from engine.data.turns import is_turn, read_tools, reply_text
+from engine.data.messages import as_text, image_parts, read_history, read_messages, with_image_places, with_instruction
+from engine.data.turns import is_turn, read_tools, reply_text, weight_of, without_padding
 from engine.methods.base import Method, RowKind
 from engine.settings import DataSettings
 
@@ -41,6 +44,8 @@ class Example:
     images: tuple[ImageSource, ...] = ()
     responses: tuple[Response, ...] = ()
     tools: list[dict[str, Any]] = field(default_factory=list)
+    # Whether a response goes on from the prompt's own last words, instead of being a new turn.
+    is_continued: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Shape:
     text: str | None = None
     tools: str | None = None
     history: str | None = None
+    context: str | None = None
+    is_padded: bool = False
     reads_images: bool = True
     folder: Path | None = None
     # None reads prompts alone. With `RowKind.PROMPTS`, responses are read where there are any.
@@ -66,14 +73,22 @@ class Shape:
 
     def read(self, row: Row) -> Example:
         if self.text:
-            if not (text := as_text(_cell(row, self.text) or "", "text")).strip():
+            if not (text := as_text(cell(row, self.text) or "", "text")).strip():
                 raise ValueError(f"its text (column '{self.text}') is empty")
             return Example("", None, self._bucket(row), row, responses=(Response(self._turns(text, "text")),))
-        written = _cell(row, self.prompt if self.prompt or self.image or self.instruction else self.chosen)
+        has_prompt = bool(self.prompt or self.image or self.instruction)
+        written = self._value(row, self.prompt if has_prompt else self.chosen)
+        if not has_prompt and isinstance(written, str):
+            return self._with_implicit_prompt(row, written)
         images = self._images(row, written) if self.reads_images else ()
         prompt, reply = self._prompt_and_reply(row, written, bool(images))
-        answer = _cell(row, self.answer)
-        example = Example(prompt, _answer(reply_text(reply) if answer is None and reply else answer), None, row, images)
+        if reply and not prompt and self.need is RowKind.RESPONSES and reply["content"].strip():
+            return Example("", None, self._bucket(row), row, responses=(Response([reply]),))  # ms-swift's plain text.
+        if is_prefill := bool(reply and prompt and self._has_prefill(row, reply)):
+            prompt, reply = [*as_turns(prompt), *filter(None, [reply])], None
+        answer = cell(row, self.answer)
+        answer = _answer(reply_text(reply) if answer is None and reply else answer)
+        example = Example(prompt, answer, None, row, images, is_continued=is_prefill)
         if self.need:
             example = self._with_responses(example, reply)
         if not example.prompt or (isinstance(example.prompt, str) and not example.prompt.strip()):
@@ -82,35 +97,60 @@ class Shape:
             with_image_places(example.prompt, len(images))
         return replace(example, bucket=self._bucket(row), tools=self._tools(row))
 
+    def _value(self, row: Row, column: str | None) -> Any:
+        return _without_padded_calls(cell(row, column)) if self.is_padded else cell(row, column)
+
+    def _has_prefill(self, row: Row, reply: Message) -> bool:
+        """In a column of prompts, a last reply is the start of one if the row has its answer or response elsewhere."""
+        if not self.prompt or plain(self.prompt) in CONVERSATION_NAMES or reply.get("tool_calls"):
+            return False
+        columns = (self.completion, self.chosen) if self.need else (self.answer,)
+        return any(cell(row, column) not in (None, "", []) for column in columns)
+
+    def _with_implicit_prompt(self, row: Row, chosen: str) -> Example:
+        prompt, *texts = _after_shared_text(chosen, as_text(cell(row, self.rejected) or "", "rejected response"))
+        responses = [Response(self._turns(text, "response"), not index) for index, text in enumerate(texts)]
+        given = responses if self.need in (RowKind.PAIRS, RowKind.LABELS) else responses[:1]
+        return Example(prompt, None, self._bucket(row), row, responses=tuple(given), is_continued=True)
+
     def _prompt_and_reply(self, row: Row, written: Any, has_images: bool) -> tuple[RawPrompt, Message | None]:
         if isinstance(written, list):
+            if cell(row, self.context) or cell(row, self.history):
+                raise ValueError("its prompt is a list of messages, and a context or history goes only with text")
             turns = read_messages(written, self.reads_images)
             reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
             instruction = self.instruction or DEFAULT_IMAGE_INSTRUCTION
             return with_instruction(turns, instruction) if turns and has_images else turns, reply
-        parts = (self.instruction, written, _cell(row, self.alpaca_input))
+        context = cell(row, self.context)
+        passages = context if isinstance(context, list) else [context]
+        # An instruction speaks of what follows it, and a question of what came before.
+        asked = [written, *passages] if plain(self.prompt or "") == "instruction" else [*passages, written]
+        parts = (self.instruction, *asked, cell(row, self.alpaca_input))
         text = "\n\n".join(as_text(part, "prompt") for part in parts if part not in (None, ""))
         text = DEFAULT_IMAGE_INSTRUCTION if has_images and not text.strip() else text
-        earlier = _history(_cell(row, self.history))
+        earlier = read_history(cell(row, self.history))
         return [*earlier, {"role": "user", "content": text}] if earlier else text, None
 
     def _with_responses(self, example: Example, reply: Message | None) -> Example:
         row = example.columns
-        sources = [_cell(row, self.chosen), _cell(row, self.completion), reply, _cell(row, self.answer)]
+        sources = [self._value(row, self.chosen), self._value(row, self.completion), reply, cell(row, self.answer)]
         first = next((each for each in sources if each not in (None, "", [])), None)
         if first is None:
             if self.need is RowKind.PROMPTS:
                 return example
             column = self.chosen or self.completion or self.answer or self.prompt
             raise ValueError(f"it has no response (column '{column}')")
-        written, label = [self._turns(first, "response")], read_label(_cell(row, self.label))
+        written, label = [self._turns(first, "response")], read_label(cell(row, self.label))
         if self.need is RowKind.PAIRS or (self.need is RowKind.LABELS and self.rejected and label is None):
-            if _cell(row, self.rejected) in (None, []):
+            if cell(row, self.rejected) in (None, []):
                 raise ValueError(f"its rejected response (column '{self.rejected}') is missing")
-            written.append(self._turns(row[self.rejected or ""], "rejected response"))
+            written.append(self._turns(self._value(row, self.rejected), "rejected response"))
         elif self.label and label is None and self.need is not RowKind.PROMPTS:
-            raise ValueError(f"its label (column '{self.label}') is {_cell(row, self.label)!r:.40}, not true or false")
+            raise ValueError(f"its label (column '{self.label}') is {cell(row, self.label)!r:.40}, not true or false")
         prompt, continuations = _after_shared_turns(example.prompt, written)
+        for turns in continuations:
+            if not any(weight_of(turn) for turn in [*as_turns(prompt), *turns] if turn["role"] == "assistant"):
+                raise ValueError("all of its replies have weight 0, so it has nothing to train on")
         labels = [True, False] if len(written) == 2 else [label is not False]
         return replace(example, prompt=prompt, responses=tuple(map(Response, continuations, labels)))
 
@@ -126,22 +166,25 @@ class Shape:
         return turns
 
     def _bucket(self, row: Row) -> str | None:
-        if self.bucket and row.get(self.bucket) in (None, ""):
+        value = cell(row, self.bucket)
+        name = "" if value is None else as_text(value, "bucket").strip()
+        if self.bucket and not name:
             raise ValueError(f"its bucket (column '{self.bucket}') is empty")
-        return as_text(row[self.bucket], "bucket").strip() if self.bucket else None
+        return name or None
 
     def _tools(self, row: Row) -> list[dict[str, Any]]:
         """Beside a text prompt, a column of this name may hold anything."""
-        is_conversation = isinstance(_cell(row, self.prompt or self.chosen), list)
-        return read_tools(_cell(row, self.tools)) if is_conversation else []
+        is_conversation = isinstance(cell(row, self.prompt or self.chosen), list)
+        tools = cell(row, self.tools) if is_conversation else None
+        return read_tools(without_padding(tools) if self.is_padded else tools)
 
     def _images(self, row: Row, prompt: Any) -> tuple[ImageSource, ...]:
         """An image part holds its own image, or takes the column's next."""
-        parts, cell = image_parts(prompt), row.get(self.image) if self.image else []
-        listed = cell if isinstance(cell, list) else [cell]
+        parts, given = image_parts(prompt), cell(row, self.image) if self.image else []
+        listed = given if isinstance(given, list) else [given]
         if not parts:
             # A list of images may be empty, for a row of text alone. An empty cell is more likely a mistake.
-            listed = [] if cell is None and plain(self.image or "").endswith("s") else listed
+            listed = [] if given is None and plain(self.image or "").endswith("s") else listed
             if self.image and (listed in ([None], [""]) or not (listed or prompt)):
                 raise ValueError(f"its image (column '{self.image}') is missing")
             return tuple(image_source(value, self.folder) for value in listed)
@@ -152,7 +195,13 @@ class Shape:
         return tuple(image_source(value, self.folder) for value in values)
 
 
-def recognise(names: list[str], data: DataSettings, sample: Sequence[Row] = (), method: Method | None = None) -> Shape:
+def recognise(
+    names: list[str],
+    data: DataSettings,
+    sample: Sequence[Row] = (),
+    method: Method | None = None,
+    is_padded: bool = False,
+) -> Shape:
     found = find_roles(names, data, sample, method.needs.rows if method else RowKind.PROMPTS)
     check_roles(found, names, data, sample, method)
     by_plain_name, source = {plain(name): name for name in reversed(names)}, Path(data.source)
@@ -160,7 +209,7 @@ def recognise(names: list[str], data: DataSettings, sample: Sequence[Row] = (), 
     return Shape(
         **found,
         alpaca_input=by_plain_name.get("input") if is_alpaca else None,
-        history=by_plain_name.get("history") if is_alpaca else None,
+        is_padded=is_padded,
         instruction=data.instruction,
         reads_images=data.images,
         folder=(source if source.is_dir() else source.parent) if source.is_absolute() else None,
@@ -168,8 +217,23 @@ def recognise(names: list[str], data: DataSettings, sample: Sequence[Row] = (), 
     )
 
 
-def _cell(row: Row, column: str | None) -> Any:
-    return row.get(column) if column else None
+def _without_padded_calls(turns: Any) -> Any:
+    """An image keeps its nulls, since `datasets` embeds one with both `bytes` and `path`."""
+    if not isinstance(turns, list):
+        return turns
+    return [without_padding(turn) if is_turn(turn) and not image_parts([turn]) else turn for turn in turns]
+
+
+def _after_shared_text(chosen: str, rejected: str) -> tuple[str, str, str]:
+    """The prompt that both begin with, and the rest of each. As in TRL, a space goes with the responses."""
+    shared = "".join(
+        pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))
+    )
+    splits_a_word = any(re.match(r"\w", text[len(shared) :], re.ASCII) for text in (chosen, rejected))
+    prompt = (shared.rstrip(ascii_letters + digits) if splits_a_word else shared).removesuffix(" ")
+    if not prompt.strip():
+        raise ValueError("it has no prompt column, and its chosen and rejected texts do not begin with the same prompt")
+    return prompt, chosen[len(prompt) :], rejected[len(prompt) :]
 
 
 def _after_shared_turns(prompt: RawPrompt, responses: list[list[Message]]) -> tuple[RawPrompt, list[list[Message]]]:
@@ -182,14 +246,6 @@ def _after_shared_turns(prompt: RawPrompt, responses: list[list[Message]]) -> tu
     if not any(turn["role"] == "user" for turn in shared):
         raise ValueError("its chosen and rejected conversations do not begin with the same prompt")
     return shared, [whole[len(shared) :] for whole in wholes]
-
-
-def _history(rounds: Any) -> list[Message]:
-    """Alpaca's earlier rounds, each an instruction and its reply."""
-    if not isinstance(rounds, list) or not all(isinstance(each, list) and len(each) == 2 for each in rounds):
-        return []
-    roles = ("user", "assistant")
-    return [{"role": roles[side], "content": as_text(each[side], "history")} for each in rounds for side in (0, 1)]
 
 
 def _holds_image(part: dict[str, Any]) -> bool:

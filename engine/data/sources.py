@@ -1,5 +1,7 @@
 """Opens a split of a data source: a bundled task, a file, a folder or a hub data set."""
 
+import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Progress
+from engine.core.text_files import encoding_of
 from engine.data import addition, formulas
 from engine.data.fetching import fetch
 from engine.data.formats.image_folders import image_folder_splits
@@ -16,6 +19,29 @@ from engine.settings.tables import ADDITION_TASK, DataSettings
 
 Rows = Sequence[Row]
 TASKS = {ADDITION_TASK: addition.splits, formulas.NAME: formulas.splits}
+# `datasets` calls the split of a file with any of these names `validation`.
+_VALIDATION = r"\b(validation|valid|val|dev)\b"
+
+
+def has_validation_file(data: DataSettings) -> bool:
+    """As in mlx-lm's layout: a folder with `valid.jsonl` beside `train.jsonl`."""
+    folder = Path(data.source)
+    if not (folder.is_absolute() and folder.is_dir()) or re.search(rf"{_VALIDATION}|\ball\b", data.split):
+        return False
+    files = (file for file in folder.iterdir() if file.suffix in (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet"))
+    return any(re.fullmatch(_VALIDATION, file.stem) and file.stat().st_size for file in files)
+
+
+def encodings_of(data: DataSettings) -> list[str]:
+    """Those that the source's own JSON and CSV files are read in."""
+    path = Path(data.source)
+    files = [] if not path.is_absolute() else sorted(path.iterdir()) if path.is_dir() else [path]
+    texts = (file for file in files if file.suffix.lower() in JSON_SUFFIXES + CSV_SUFFIXES and file.is_file())
+    names = set()
+    for file in texts:
+        with contextlib.suppress(InputError):  # Not every file of a folder is read.
+            names.add(encoding_of(file, data.encoding).removesuffix("-sig"))
+    return sorted(names)
 
 
 def open_split(data: DataSettings, split: str, control: Control) -> Rows:
@@ -32,16 +58,18 @@ def open_split_at_commit(data: DataSettings, split: str, control: Control) -> tu
     if path.is_absolute() and not path.exists():
         raise InputError(f"data.source: {path} does not exist. Check the path.")
     if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
-        return _sliced({"train": _read_text_file(path)}, split, data.source), None
-    if path.is_absolute() and path.is_dir() and data.images and (splits := image_folder_splits(path)):
+        return _sliced({"train": _read_text_file(path, data.encoding)}, split, data.source), None
+    if path.is_absolute() and path.is_dir() and data.images and (splits := image_folder_splits(path, data.encoding)):
         return _sliced(splits, split, data.source), None
+    if path.is_absolute() and not (path / "README.md").exists():  # A card may name its splits as it likes.
+        split = re.sub(_VALIDATION, "validation", split)
     progress = Progress(f"loading {path.name if path.is_absolute() else data.source}")
     return in_background(lambda: _open_with_datasets(data, split), lambda: progress, control)
 
 
-def _read_text_file(path: Path) -> Rows:
+def _read_text_file(path: Path, encoding: str) -> Rows:
     if path.suffix.lower() in JSON_SUFFIXES + CSV_SUFFIXES:
-        return StoredRows(row_texts(path, str(path), path.suffix.lower() in CSV_SUFFIXES))
+        return StoredRows(row_texts(path, str(path), path.suffix.lower() in CSV_SUFFIXES, encoding))
     raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
 
 
@@ -52,7 +80,7 @@ def _open_with_datasets(data: DataSettings, split: str) -> tuple[Rows, str | Non
     try:
         copy = fetch(data, {part.split("[")[0].strip() for part in split.split("+")})
         if copy.prepared is None:
-            texts = {name: StoredRows(_texts(files, copy.is_csv, data.source)) for name, files in copy.files.items()}
+            texts = {name: StoredRows(_texts(files, copy.is_csv, data)) for name, files in copy.files.items()}
             return _sliced(texts, split, data.source), copy.commit
         dataset = copy.open_prepared(split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
@@ -78,11 +106,11 @@ def _leave_images_encoded(feature: Any) -> None:
         _leave_images_encoded(feature.feature)
 
 
-def _texts(files: dict[str, str], is_csv: bool, source: str) -> Iterator[str]:
+def _texts(files: dict[str, str], is_csv: bool, data: DataSettings) -> Iterator[str]:
     """`datasets` has fetched the files, and their values are read as written."""
     for url, fetched in files.items():
         for file in sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]:
-            yield from row_texts(file, f"{source} ({Path(url).name})", is_csv)
+            yield from row_texts(file, f"{data.source} ({Path(url).name})", is_csv, data.encoding)
 
 
 def _sliced(splits: Mapping[str, Rows], split: str, source: str) -> Rows:

@@ -114,8 +114,8 @@ class Method(Table):
     def reward_model_weights(self) -> dict[str, float]:
         return {}
 
-    def advantages(self, totals: list[float]) -> Sequence[float | None]:
-        """Of a group's completions, from their weighted rewards."""
+    def advantages(self, totals: list[float | None]) -> Sequence[float | None]:
+        """Of a group's completions, from their weighted rewards. One that no reward scored has None."""
         return [None] * len(totals)
 
     def response_details(self, index: int, is_desirable: bool) -> Metrics:
@@ -154,6 +154,7 @@ class RewardedMethod(WeightedMethod):
     needs = Needs(rewards=True)
     best_metric = ("reward", 1)
 
+    loss_scale: LossScale = fields.loss_scale("last_round", is_sampled=True)
     temperature: float
     num_generations: int
     max_completion_length: int

@@ -23,12 +23,12 @@ def _check_loss_scale(written: str) -> str:
 LossScale = Annotated[str, AfterValidator(_check_loss_scale)]
 
 
-def loss_scale(default: str) -> Any:
+def loss_scale(default: str, is_sampled: bool = False) -> Any:
+    bases = (
+        "`last_round`, which is the sampled reply" if is_sampled else "`default` (every reply), `last_round` or `all`"
+    )
     return setting(
-        default,
-        "Token weights",
-        "损失权重",
-        "`default` (every reply), `last_round` or `all`, then any of `+ignore_empty_think`, `+hermes`, `+react`.",
+        default, "Token weights", "损失权重", f"{bases}, then any of `+ignore_empty_think`, `+hermes`, `+react`."
     )
 
 

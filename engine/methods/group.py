@@ -66,7 +66,7 @@ class GroupMethod(RewardedMethod):
         False, "Track KL", "记录 KL", "Measure KL even when `beta` is 0, for one more forward pass."
     )
 
-    def advantages(self, totals: list[float]) -> list[float]:
+    def advantages(self, totals: list[float | None]) -> list[float]:
         return group_advantages(totals, self.scale_rewards)
 
     def metrics(self, groups: list[Group]) -> Metrics:

@@ -1,6 +1,7 @@
 """The metrics of finished groups that several methods report, and the curves that they are drawn as."""
 
 from collections.abc import Iterable
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -18,8 +19,12 @@ PREFERENCE_CURVES = (
 
 def rollout_metrics(groups: list[Group]) -> Metrics:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
-    return {
-        "reward": mean_of_known(rollout.reward for rollout in rollouts),
+    numbers = [
+        {name: value for name, value in each.logged.items() if isinstance(value, int | float)} for each in rollouts
+    ]
+    logged = {name: mean_of_known(each.get(name) for each in numbers) for name in sorted({*chain(*numbers)})}
+    return ({"logged": logged} if logged else {}) | {
+        "reward": mean_of_known(rollout.counted_reward for rollout in rollouts),
         "rewards": {name: mean_of_known(each.rewards[name] for each in rollouts) for name in rollouts[0].rewards},
         "length": fmean(len(rollout.token_ids) for rollout in rollouts),
         "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),

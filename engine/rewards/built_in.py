@@ -8,16 +8,8 @@ from typing import Any
 import regex
 from rapidfuzz.distance import Levenshtein
 
+from engine.rewards.final_answer import final_answer
 from engine.settings import RewardSettings
-
-# A minus counts as a sign only where it cannot be a subtraction, and a comma only before three digits.
-_NUMBER = regex.compile(
-    r"(?P<sign>(?<![\w)])[-−][$€£]?)?"
-    r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]{1,1000})(?:\.[0-9]{1,1000})?|(?<![\w.])\.[0-9]{1,1000})"
-    r"(?:/(?P<divisor>[1-9][0-9]{0,99})(?![.,]?[0-9]))?"
-)
-_RESULT_MARK = regex.compile(r"####|\\boxed\{|<answer>")
-_LATEX_FRACTION = regex.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}")
 
 
 def exact_match_reward(response: str, ground_truth: str, case_sensitive: bool = False) -> float:
@@ -43,31 +35,17 @@ def combined_ocr_reward(response: str, ground_truth: str, case_sensitive: bool =
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number on the line of the last `####`, `\\boxed{` or `<answer>`; failing that, the last number."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",").replace("\\$", "$")
-    marks = list(_RESULT_MARK.finditer(text))
-    found = _NUMBER.search(text[marks[-1].end() :].lstrip().split("\n")[0]) if marks else None
-    if found and marks[-1][0] == "####" and _is_heading(text[marks[-1].end() :]):
-        found = None
-    found = found or next(reversed(list(_NUMBER.finditer(text))), None)
-    if found is None:
-        return None
-    value = Fraction(found["digits"].replace(",", "")) / int(found["divisor"] or 1)
-    return -value if found["sign"] else value
-
-
-def _is_heading(after_hashes: str) -> bool:
-    """Markdown's `#### Step 2`, with the working still to come, is not GSM8K's `#### 72`."""
-    line, _, rest = after_hashes.strip().partition("\n")
-    return bool(regex.search(r"\p{L}", line) and _NUMBER.search(rest))
+    """None if the text ends on no result, or on one that is no plain number."""
+    result = final_answer(text)
+    return result if isinstance(result, Fraction) else None
 
 
 def final_number_reward(response: str, ground_truth: str) -> float:
-    """1 if both end on the same number, however it is written: `$1,000.00` is `1000`."""
-    expected = final_number(ground_truth)
+    """1 if both end on the same number, however it is written: `$1,000.00` is `1000`. A formula must match as text."""
+    expected = final_answer(ground_truth, is_reference=True)
     if expected is None:
         raise ValueError(f"the answer {ground_truth[-80:]!r} holds no number")
-    return float(final_number(response) == expected)
+    return float(final_answer(response, is_reference=isinstance(expected, str)) == expected)
 
 
 def regex_reward(response: str, pattern: str, timeout: float | None = None) -> float:

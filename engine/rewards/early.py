@@ -45,8 +45,7 @@ class EarlyScoring(Control):
             raise Interrupted
 
     def _score(self, finished: list[Finished]) -> None:
-        places, completions, answers = map(list, zip(*finished, strict=True))
         for reward in self._rewards:
             self.poll()
-            scored = self._scorer.score_some(reward, self._step, places, completions, answers, self)
-            self._known[reward.name] |= zip(places, scored, strict=True)
+            scored = self._scorer.score_some(reward, self._step, finished, self)
+            self._known[reward.name] |= zip((each.place for each in finished), scored, strict=True)

@@ -7,16 +7,16 @@ import select
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.events import Printed
+from engine.core.records import Metrics
 from engine.host.secrets import without_secrets
+from engine.rewards.child import END_OF_CALL
 from engine.settings import RewardSettings
 
 # Importing a large package takes longer than any sensible limit on one call.
@@ -32,7 +32,9 @@ class RewardProcess:
     def __init__(self, file: Path, takes: str = "completions") -> None:
         self._takes = takes
         self._resources = contextlib.ExitStack()
-        self._output = self._resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self._output, child_output = os.pipe()
+        os.set_blocking(self._output, False)
+        self._resources.callback(os.close, self._output)
         child_requests, requests = os.pipe()
         self._replies, child_replies = os.pipe()
         self._requests = self._resources.enter_context(os.fdopen(requests, "wb", buffering=0))
@@ -40,7 +42,8 @@ class RewardProcess:
         self._unread = b""
         # Of the last request: all that it printed, and that of each call if there was one for each completion.
         self.printed, self.printed_by_call = "", list[str]()
-        self._positions: list[int | None] = []
+        self.logged: list[Metrics] = []
+        self._written, self._has_more, self._is_by_call = b"", False, False
         self._takes_one: dict[str, bool] = {}
         program = Path(__file__).with_name("child.py")
         try:
@@ -49,8 +52,8 @@ class RewardProcess:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-B", "-u", program, file, str(child_requests), str(child_replies)],
                 stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
+                stdout=child_output,
+                stderr=child_output,
                 pass_fds=(child_requests, child_replies),
                 env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8:backslashreplace"},
                 start_new_session=True,
@@ -58,12 +61,13 @@ class RewardProcess:
         finally:
             os.close(child_requests)
             os.close(child_replies)
+            os.close(child_output)
         self.alive = True
 
     def load(self, reward: RewardSettings, control: Control) -> None:
         """Import the file, and check that the function is there with a known signature."""
         self._call(reward, {"seed": 0}, max(reward.timeout, _LEAST_SECONDS_TO_LOAD), control)
-        self._takes_one[reward.callee] = self._positions != [None]
+        self._takes_one[reward.callee] = self._is_by_call
 
     def takes_one(self, reward: RewardSettings, control: Control) -> bool:
         """Whether the function takes one completion at a time."""
@@ -85,7 +89,7 @@ class RewardProcess:
     def _call(
         self, reward: RewardSettings, request: dict[str, Any], seconds: float, control: Control
     ) -> list[float | None]:
-        self._positions = []
+        self.logged, self._is_by_call = [], False
         try:
             unsent = memoryview(
                 json.dumps(request | {"function": reward.callee, "takes": self._takes}).encode() + b"\n"
@@ -97,17 +101,19 @@ class RewardProcess:
             while len(scores) < len(request.get("completions", ())):
                 scores += self._reply(seconds, control)
         except BaseException:
-            self._report_output(reward, control)
+            self._report_output(reward, 0, control)
             self.close()
             raise
-        self._report_output(reward, control)
+        self._report_output(reward, len(scores) * self._is_by_call, control)
         return scores
 
     def _reply(self, seconds: float, control: Control) -> list[float | None]:
         remaining = seconds
         while b"\n" not in self._unread:
             started = time.monotonic()
-            if select.select([self._replies], [], [], _POLL_SECONDS)[0]:
+            ready = select.select([self._replies, self._output], [], [], _POLL_SECONDS)[0]
+            self._read_output()
+            if self._replies in ready:
                 if not (chunk := os.read(self._replies, 1 << 20)):
                     raise RewardError(f"its process ended with status {self._exit_status()}")
                 self._unread += chunk
@@ -120,7 +126,8 @@ class RewardProcess:
         reply = json.loads(line)
         if "error" in reply:
             raise RewardError(without_secrets(reply["error"]))
-        self._positions.append(reply["printed_to"])
+        self._is_by_call = reply["takes_one"]
+        self.logged += reply.get("logged", [])
         return list(reply["scores"])
 
     def _exit_status(self) -> int | str:
@@ -129,17 +136,23 @@ class RewardProcess:
         except subprocess.TimeoutExpired:
             return "unknown"
 
-    def _report_output(self, reward: RewardSettings, control: Control) -> None:
-        self._output.seek(0)
-        printed = self._output.read(_MOST_PRINTED_BYTES)
-        ends = [position for position in self._positions if position is not None]
-        self.printed = _kept(printed)
-        self.printed_by_call = [_kept(printed[start:end]) for start, end in pairwise([0, *ends])]
+    def _read_output(self) -> None:
+        """What is past the limit is dropped as it comes, so that it fills neither memory nor the disk."""
+        with contextlib.suppress(BlockingIOError):
+            chunk = os.read(self._output, 1 << 20)
+            if len(self._written) < 2 * _MOST_PRINTED_BYTES:
+                self._written += chunk
+            else:
+                self._has_more |= bool(chunk.replace(END_OF_CALL, b""))
+
+    def _report_output(self, reward: RewardSettings, calls: int, control: Control) -> None:
+        self._read_output()
+        by_call, has_more = self._written.split(END_OF_CALL), self._has_more
+        self._written, self._has_more, printed = b"", False, b"".join(by_call)
+        self.printed, self.printed_by_call = _kept(printed), [*map(_kept, by_call), *[""] * calls][:calls]
         if printed:
-            more = "\n[more was printed]" if self._output.read(1) else ""
-            self._output.seek(0)  # The child shares this position.
-            self._output.truncate()
-            control.emit(Printed(reward.name, _as_text(printed) + more))
+            more = "\n[more was printed]" * (has_more or len(printed) > _MOST_PRINTED_BYTES)
+            control.emit(Printed(reward.name, _as_text(printed[:_MOST_PRINTED_BYTES]) + more))
 
 
 def _as_text(printed: bytes) -> str:

@@ -1,29 +1,40 @@
 """Scores groups with a run's weighted rewards."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice, repeat
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
+from engine.core.limits import LARGEST_SCORE
 from engine.core.randomness import derive_seed
-from engine.core.records import Group, Rollout
+from engine.core.records import Finished, Group, Metrics, Rollout
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in
 from engine.rewards.process import RewardProcess
 from engine.settings import CurriculumSettings, RewardSettings, Settings
 
-# By a reward's name, and then by a completion's place in its step: the score, and what was printed meanwhile.
-Known = dict[str, dict[int, tuple[float | None, str]]]
+
+class Outcome(NamedTuple):
+    """Of one reward for one completion."""
+
+    score: float | None
+    printed: str
+    logged: Metrics
+
+
+# By a reward's name, and then by a completion's place in its step.
+Known = dict[str, dict[int, Outcome]]
 
 
 class Scorer:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, rows: int = 0) -> None:
+        """`rows` is how many there are to train on, from which the epoch follows."""
+        self._settings, self.rows = settings, rows
         self._processes: dict[str, RewardProcess] = {}
 
     def configure(self, settings: Settings) -> None:
@@ -40,36 +51,32 @@ class Scorer:
 
     def score(self, groups: list[Group], control: Control, known: Known | None = None) -> list[Group]:
         """Copies of the groups, with each reward's score, the weighted total and the advantage."""
-        names, method = self._settings.reward_names, self._settings.method
-        by_reward, of_step = [], {}
-        of_rollouts: list[dict[str, str]] = [{} for group in groups for _ in group.rollouts]
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        outcomes, of_step = {}, {}
         for reward in self._settings.rewards:
             if early := (known or {}).get(reward.name):
-                by_reward.append([early[place][0] for place in range(len(of_rollouts))])
-                texts = [early[place][1] for place in range(len(of_rollouts))]
-            else:
-                with blaming(reward):
-                    by_reward.append(self._scores(reward, groups, control))
-                process = self._processes.get(reward.file or "")
-                texts = process.printed_by_call if process else []
-                if process and process.printed and len(texts) != len(of_rollouts):
-                    of_step[reward.name], texts = process.printed, []
-            for printed, text in zip(of_rollouts, texts, strict=False):
-                printed |= {reward.name: text} if text else {}
+                outcomes[reward.name] = [early[place] for place in range(len(rollouts))]
+                continue
+            with blaming(reward):
+                scores = self._scores(reward, groups, control)
+            process = self._processes.get(reward.file or "")
+            outcomes[reward.name] = _outcomes(scores, process)
+            if process and process.printed and len(process.printed_by_call) != len(rollouts):
+                of_step[reward.name] = process.printed
         if self._settings.reward_model:
             # The trainer has put that score in already, so stored groups can be rescored with no model.
-            by_reward.append([rollout.rewards.get(REWARD_MODEL) for group in groups for rollout in group.rollouts])
-        by_rollout, prints = zip(*by_reward, strict=True), iter(of_rollouts)
+            outcomes[REWARD_MODEL] = _outcomes([rollout.rewards.get(REWARD_MODEL) for rollout in rollouts], None)
+        copies = (
+            self._scored(rollout, {name: each[place] for name, each in outcomes.items()})
+            for place, rollout in enumerate(rollouts)
+        )
         scored: list[Group] = []
         for group in groups:
-            scores = [dict(zip(names, next(by_rollout), strict=True)) for _ in group.rollouts]
-            totals = [self._total(each) for each in scores]
-            advantages = method.advantages(totals)
-            rollouts = [
-                replace(rollout, rewards=each, reward=total, advantage=advantage, printed=next(prints))
-                for rollout, each, total, advantage in zip(group.rollouts, scores, totals, advantages, strict=True)
-            ]
-            scored.append(replace(group, rollouts=rollouts, printed={} if scored else of_step))
+            own = list(islice(copies, len(group.rollouts)))
+            advantages = self._settings.method.advantages([rollout.counted_reward for rollout in own])
+            for rollout, advantage in zip(own, advantages, strict=True):
+                rollout.advantage = advantage
+            scored.append(replace(group, rollouts=own, printed={} if scored else of_step))
         return scored
 
     def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
@@ -82,19 +89,12 @@ class Scorer:
         return found
 
     def score_some(
-        self,
-        reward: RewardSettings,
-        step: int,
-        places: list[int],
-        completions: list[str],
-        answers: list[Any],
-        control: Control,
-    ) -> list[tuple[float | None, str]]:
-        """As `score` would score the completions at those places, with what was printed for each."""
-        request = {"seed": self._seed(step, 0), "places": places, "completions": completions, "answers": answers}
+        self, reward: RewardSettings, step: int, finished: list[Finished], control: Control
+    ) -> list[Outcome]:
+        """As `score` would score the completions at those places."""
         with blaming(reward):
             process = self._process(reward, reward.file or "", control)
-            return list(zip(process.score(reward, request, control), process.printed_by_call, strict=True))
+            return _outcomes(process.score(reward, self._request(step, 0, finished), control), process)
 
     def success(self, rollout: Rollout) -> float | None:
         """The success reward's score, scaled to 0..1."""
@@ -112,11 +112,34 @@ class Scorer:
             process.close()
         self._processes.clear()
 
+    def _scored(self, rollout: Rollout, outcomes: dict[str, Outcome]) -> Rollout:
+        scores = {name: each.score for name, each in outcomes.items()}
+        printed = {name: each.printed for name, each in outcomes.items() if each.printed}
+        logged = {name: value for each in outcomes.values() for name, value in each.logged.items()}
+        return replace(rollout, rewards=scores, reward=self._total(scores), printed=printed, logged=logged)
+
     def _total(self, scores: dict[str, float | None]) -> float:
-        total = sum((weight * score for name, weight in self._settings.reward_weights if (score := scores[name])), 0.0)
-        if not math.isfinite(total):
-            raise RewardError(f"The weighted sum of the scores {scores} is not finite. Scale them down.")
-        return total
+        for name, weight in self._settings.reward_weights:
+            if not abs(value := scores[name] or 0.0) * max(1, abs(weight)) <= LARGEST_SCORE:
+                raise RewardError(
+                    f"Reward '{name}' failed: its score {value:g}, with weight {weight:g}, is past the limit of "
+                    f"{LARGEST_SCORE:g}. Scale it down."
+                )
+        return sum((weight * score for name, weight in self._settings.reward_weights if (score := scores[name])), 0.0)
+
+    def _request(self, step: int, first_group: int, finished: list[Finished]) -> dict[str, Any]:
+        train, done = self._settings.train, max(step - 1, 0)
+        epoch = done * train.batch_size / self.rows if self.rows else 0.0
+        return {
+            "seed": self._seed(step, first_group),
+            "source": self._settings.data.source,
+            "trainer_state": {"global_step": done, "max_steps": train.steps, "epoch": epoch},
+            "places": [each.place for each in finished],
+            "completions": [each.completion for each in finished],
+            "prompts": [each.group.prompt for each in finished],
+            "answers": [each.group.answer for each in finished],
+            "columns": [each.group.columns for each in finished],
+        }
 
     def _seed(self, step: int, group: int) -> int:
         return derive_seed(self._settings.seed, "reward", step, group)
@@ -132,17 +155,16 @@ class Scorer:
         if not reward.file:
             function = built_in(reward)
             return [function(rollout.completion, group.answer) for group, rollout in pairs]
-        request = {
-            "seed": self._seed(groups[0].step, groups[0].group),
-            "step": groups[0].step,
-            "steps": self._settings.train.steps,
-            "prompts": [group.prompt for group, _ in pairs],
-            "answers": [group.answer for group, _ in pairs],
-            "columns": [group.columns for group, _ in pairs],
-            "completions": [rollout.completion for _, rollout in pairs],
-            "token_ids": [rollout.token_ids for _, rollout in pairs],
-        }
+        finished = [Finished(place, rollout.completion, group) for place, (group, rollout) in enumerate(pairs)]
+        request = self._request(groups[0].step, groups[0].group, finished)
+        request["token_ids"] = [rollout.token_ids for _, rollout in pairs]
         return self._process(reward, reward.file, control).score(reward, request, control)
+
+
+def _outcomes(scores: list[float | None], process: RewardProcess | None) -> list[Outcome]:
+    printed = process.printed_by_call if process and len(process.printed_by_call) == len(scores) else repeat("")
+    logged = process.logged if process and process.logged else repeat({})
+    return list(map(Outcome, scores, printed, logged))
 
 
 @contextmanager

@@ -41,8 +41,8 @@ class TransitionScorer(Scorer):
         return self._process(reward, reward.file or "", control).score(reward, request, control)
 
 
-def scorer_for(settings: Settings) -> Scorer:
-    return TransitionScorer(settings) if settings.method.reward_input == "transitions" else Scorer(settings)
+def scorer_for(settings: Settings, rows: int = 0) -> Scorer:
+    return TransitionScorer(settings) if settings.method.reward_input == "transitions" else Scorer(settings, rows)
 
 
 def _stored(actions: list[int], details: dict[str, Any]) -> Transitions:

@@ -52,7 +52,7 @@ def generate(
         finished = []
         for place in [place for place, sample in unreported.items() if on_finished and sample.finish]:
             task, sample = tasks[place // copies], unreported.pop(place)
-            finished.append(Finished(place, chat.decode(task.prompt, sample.token_ids), task.example.answer))
+            finished.append(Finished(place, chat.decode(task.prompt, sample.token_ids), empty[place // copies]))
         if on_finished and finished:
             on_finished(finished)
 

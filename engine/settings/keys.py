@@ -134,6 +134,22 @@ def differences(old: Settings, new: Settings) -> Changes:
     return {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
 
 
+def chosen_defaults(settings: Settings) -> list[str]:
+    """The method's settings that were given, though as their defaults. Another method has to keep them."""
+    method, fields = settings.method, type(settings.method).model_fields
+    if all(name in method.model_fields_set for name, field in fields.items() if field.default is not None):
+        return []  # Every one is spelled out, as in a session's own TOML, so none stands out as chosen.
+    return [name for name, value in method.model_dump(exclude_unset=True).items() if value == fields[name].default]
+
+
+def as_chosen(settings: Settings, kept: list[str] | None = None) -> Document:
+    """Its document, without those of the method's defaults that nobody chose."""
+    document, fields = settings.to_document(), type(settings.method).model_fields
+    kept = ["name", *(chosen_defaults(settings) if kept is None else kept)]
+    chosen = {key: value for key, value in document["method"].items() if key in kept or value != fields[key].default}
+    return document | {"method": chosen}
+
+
 def with_changes(document: Document, changes: Changes) -> Document:
     changed = copy.deepcopy(document)
     if "method.name" in changes:
@@ -191,9 +207,10 @@ def _leave_method(document: Document, next_name: str) -> None:
         method.clear()
     # Outside a family, each `beta` is a different quantity.
     keeps_beta = new is old or old.family == new.family != ""
+    is_resolved = all(name in method for name, field in old.model_fields.items() if field.default is not None)
     for name, field in old.model_fields.items():
         is_foreign = name not in new.model_fields or (name == "beta" and not keeps_beta)
-        if name in method and (is_foreign or method[name] == field.default):
+        if name in method and (is_foreign or (is_resolved and method[name] == field.default)):
             del method[name]
     if old.needs.rewards and not new.needs.rewards:
         document.pop("rewards", None)

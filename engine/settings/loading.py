@@ -15,7 +15,7 @@ from engine.core.limits import MOST_TOML_BYTES
 from engine.core.text_files import read_text
 from engine.methods.catalogue import METHODS
 from engine.methods.disco import RANDOM_RULE
-from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, flatten, nearest_key, with_changes
+from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, as_chosen, flatten, nearest_key, with_changes
 from engine.settings.tables import ADDITION_TASK, FORMAT, Settings, dotted
 
 BUNDLED_PREFIX = "bundled:"
@@ -62,7 +62,7 @@ def validate(document: Document, source: str | None = None) -> Settings:
 
 
 def changed(settings: Settings, changes: Changes) -> Settings:
-    return validate(with_changes(settings.to_document(), changes))
+    return validate(with_changes(as_chosen(settings), changes))
 
 
 def anchor(settings: Settings, folder: Path) -> Settings:

@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
+from engine.core.limits import MOST_PATTERN_LENGTH
 
 # Each built-in reward and the options it reads.
 BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
@@ -19,7 +20,8 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "length": ("min_length", "max_length"),
 }
 # Rewards that come as a file, which a session copies so that it can be edited.
-EDITABLE_FILES = {"latex": Path(__file__).resolve().parents[1] / "rewards" / "editable" / "latex.py"}
+_EDITABLE = Path(__file__).resolve().parents[1] / "rewards" / "editable"
+EDITABLE_FILES = {"latex": _EDITABLE / "latex.py", "math_verify": _EDITABLE / "symbolic.py"}
 READY_MADE = [*BUILT_IN_OPTIONS, *EDITABLE_FILES]
 # Where one of these scores a run, its completions are transcriptions, to be compared character by character.
 TRANSCRIPTION_REWARDS = ("cer", "ocr_combined", "latex")
@@ -92,7 +94,27 @@ class RewardSettings(Table):
     def _check_pattern(self) -> None:
         if self.pattern is None:
             raise ValueError("the built-in 'regex' needs a `pattern`")
+        if _written_out_length(self.pattern) > MOST_PATTERN_LENGTH:
+            raise ValueError(
+                f"`pattern`, with its repeats written out, is past the limit of {MOST_PATTERN_LENGTH:,} characters"
+            )
         try:
             regex.compile(self.pattern)
-        except regex.error as error:
+        except (regex.error, RecursionError, OverflowError) as error:
             raise ValueError(f"`pattern` is not a regular expression: {error}") from error
+
+
+def _written_out_length(pattern: str) -> int:
+    """Compiling makes a copy for each repeat that is required, so nested counts multiply."""
+    groups: list[list[int]] = [[]]
+    for part in regex.finditer(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{\s*([0-9]{1,18})[0-9,\s]*\}|\S", pattern):
+        if part[0] == "(":
+            groups.append([])
+        elif part[0] == ")" and len(groups) > 1:
+            inner = sum(groups.pop())
+            groups[-1].append(min(inner, MOST_PATTERN_LENGTH + 1))
+        elif part[1] and groups[-1]:
+            groups[-1][-1] *= max(1, int(part[1]))
+        else:
+            groups[-1].append(1)
+    return sum(map(sum, groups))

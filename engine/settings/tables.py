@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from engine.core.declaration import Change, Table, setting
+from engine.core.text_files import check_encoding
 from engine.methods.base import REWARD_MODEL, Method
 from engine.methods.catalogue import METHODS, AnyMethod
 from engine.methods.fields import model_type
@@ -97,6 +98,8 @@ class Columns(Table):
     label: Name | None = setting(None, "Label column", "标签列", "Holds whether the response is desirable.")
     text: Name | None = setting(None, "Text column", "文本列", "Holds plain text, all of which `sft` trains on.")
     system: Name | None = setting(None, "System column", "系统提示列", "Holds the row's system prompt.")
+    history: Name | None = setting(None, "History column", "历史列", "Holds the rounds before a text prompt.")
+    context: Name | None = setting(None, "Context column", "上下文列", "Holds a passage that joins a text prompt.")
     tools: Name | None = setting(None, "Tools column", "工具列", "Holds the definitions of the row's tools.")
     bucket: Name | None = setting(None, "Bucket column", "分桶列", "Its values are the curriculum's buckets.")
 
@@ -120,6 +123,18 @@ class DataSettings(Table):
     )
     eval_split: str | None = setting(
         None, "Evaluation split", "评估划分", "A split or slice to evaluate on, in place of `holdout`."
+    )
+    use_validation_file: bool = setting(
+        True, "Validation file", "验证文件", "Evaluate on a folder's `valid` file, unless other rows are chosen."
+    )
+    encoding: Annotated[str, AfterValidator(check_encoding)] = setting(
+        "auto",
+        "Encoding",
+        "文件编码",
+        "Of JSON and CSV: `auto`, `western` (Unicode or Windows-1252), or a name: `gbk`.",
+    )
+    extra_columns: bool = setting(
+        True, "Extra columns", "附加列", "Recognise `history`, `context`, `system_prompt` and their like by name."
     )
     system: str | None = setting(None, "System prompt", "系统提示", "Used for rows that have none.")
     instruction: str | None = setting(
@@ -145,6 +160,9 @@ class DataSettings(Table):
     )
     max_length: int = setting(
         4096, "Row limit in tokens", "最大序列长度", "Longer rows with responses are skipped and counted.", ge=2
+    )
+    max_characters: int = setting(
+        3_000_000, "Character limit", "最大字符数", "A row with more text for the model than this is refused.", ge=1
     )
     images: bool = setting(
         True, "Images", "使用图像", "Show the rows' images to the model. Off, it gets their text alone."

@@ -1,7 +1,9 @@
 """Between text and tokens: the chat template, the tokens that end a turn, and decoding."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import groupby
+from functools import cached_property
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,55 +13,81 @@ from PIL import Image
 
 from engine.core.errors import InputError
 from engine.core.records import Message, RawPrompt, as_turns
-from engine.data.turns import reply_text, with_tools_as_text
+from engine.data.turns import CONTINUED, reply_text
 from engine.host.internals import template_renderer, templates_dated
 from engine.settings import Settings
+from engine.tokens.habits import Habits
 from engine.tokens.prompt import Prompt
+from engine.tokens.reasoning import ThinkTags
+from engine.tokens.transcript import Transcript
 
 Tools = Sequence[dict[str, Any]]
 # In UTF-8, and so in tokens of one byte each.
 _LONGEST_CHARACTER = 4
+_QUESTION, _REPLY = {"role": "user", "content": "Hello."}, {"role": "assistant", "content": "That is all."}
 
 
 class Chat:
     def __init__(self, folder: Path, config: dict[str, Any], settings: Settings) -> None:
         self._tokenizer = self._load_tokenizer(folder, config, settings)
-        self._templated = settings.data.chat_template and self._tokenizer.has_chat_template
+        self._templated = self._uses_template(settings)
         self._options = settings.data.template_options or {}
         self._lets_mlx_lm_decide = settings.data.thinking == "mlx-lm"
         self._date = settings.data.date
+        self._tags = ThinkTags(self._tokenizer.think_start or "<think>", self._tokenizer.think_end or "</think>")
+        self._habits = Habits(self._apply_with_options, self._template_source() if self._templated else "")
+        self._special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
         self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
-        self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn()
+        # Some configs forget to list the special token that the template closes a reply with.
+        closing = self._tokenizer.encode(self._around(_REPLY)[1].strip(), add_special_tokens=False)[:1]
+        self._end_of_turn = self._special.intersection(closing)
+        self.end_tokens: set[int] = set(self._tokenizer.eos_token_ids) | self._end_of_turn
 
     def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> Prompt:
-        if images:
-            raise ValueError("it has an image, which a text model cannot be shown")
-        text = self._render(as_turns(prompt), add_generation_prompt=True, tools=tools)
-        return Prompt(self._tokens(text), self._opened_tag(text))
+        """Raises ValueError if the template or the processor cannot take the prompt whole."""
+        return self._encode_prompt(self._prompt_text(as_turns(prompt), len(images), tools), images)
 
     def encode_whole(self, turns: list[Message], tools: Tools = ()) -> list[int]:
-        return self._tokens(self._render(turns, add_generation_prompt=False, tools=tools))
+        if self._is_continued(turns[:-1], 0):
+            prompt, reply = self.encode_exchange(turns, (), tools)
+            return prompt.token_ids + reply
+        return self._tokens(self._render(self._without_end_tokens(turns), add_generation_prompt=False, tools=tools))
+
+    def encode_exchange(
+        self, turns: list[Message], images: Sequence[Image.Image] = (), tools: Tools = ()
+    ) -> tuple[Prompt, list[int]]:
+        """What the model reads, and the last turn as it would write it: through its end token, and nothing after."""
+        asked, reply = self._exchange_texts(turns, len(images), tools)
+        return self._encode_prompt(asked, images), self._reply_tokens(asked, reply)
+
+    def encode_reply(self, turns: list[Message], images: int = 0, tools: Tools = ()) -> list[int]:
+        return self._reply_tokens(*self._exchange_texts(turns, images, tools))
+
+    def reply_spans(
+        self, turns: list[Message], token_ids: list[int], images: int = 0, tools: Tools = ()
+    ) -> dict[int, slice]:
+        """By message, the tokens of each reply in a prompt: from where the model would begin it, through its close."""
+        turns = turns[: len(turns) - self._is_continued(turns, images)]
+        if not any(turn["role"] == "assistant" for turn in turns[1:]):
+            return {}
+        texts = zip(token_ids, self.token_texts(token_ids), strict=True)
+        pieces = ["" if token in self.image_tokens else text for token, text in texts]
+        ends, spans = list(accumulate(map(len, pieces))), {}
+        for index, place in self._transcript(turns, images, tools).replies_in("".join(pieces)).items():
+            first = bisect_right(ends, place.start)
+            while first and not pieces[first - 1] and token_ids[first - 1] not in self.image_tokens:
+                first -= 1  # The bytes that begin a character.
+            last = bisect_left(ends, place.text_end)
+            after = range(max(first, last + 1), bisect_right(ends, place.limit))
+            closers = (at for kind in (self.end_tokens, self._special) for at in after if token_ids[at] in kind)
+            spans[index] = slice(first, next(closers, last) + 1)
+        return spans
 
     def encode_text(self, text: str) -> list[int]:
         """A document, with no template, and with an end token."""
+        text = text.rstrip() if text.rstrip().endswith(self._end_texts) else text
         return self._ended(self._tokens(text, has_markers=False))
-
-    def encode_reply(self, turns: list[Message], images: int = 0, tools: Tools = ()) -> list[int]:
-        """The last turn as the model would write it: up to and including its end token, and nothing after."""
-        asked = self._render(turns[:-1], add_generation_prompt=True, images=images, tools=tools)
-        whole = self._render(turns, add_generation_prompt=False, images=images, tools=tools)
-        if not (self._templated and whole.startswith(asked)):
-            # Some templates drop from a finished turn the reasoning tag that they open for a new one.
-            whole = asked + reply_text(turns[-1]).removeprefix(self._opened_tag(asked))
-        before, together = (self._tokenizer.encode(text, add_special_tokens=False) for text in (asked, whole))
-        # Alone, a reply may be tokenised as the start of a text is. With its prompt, a token may span the two.
-        if together[: len(before)] == before:
-            reply = together[len(before) :]
-        else:
-            reply = self._tokenizer.encode(whole[len(asked) :], add_special_tokens=False)
-        last_end = max((index for index, token in enumerate(reply) if token in self.end_tokens), default=len(reply))
-        return self._ended(reply[: last_end + 1])
 
     def pieces(self, token_ids: list[int]) -> list[str]:
         """The text that each token adds. Tokens that only begin a character add none."""
@@ -91,10 +119,7 @@ class Chat:
         """Whether prompts ask for reasoning. None if the template has no switch for it."""
 
         def prompt(**options: bool) -> str:
-            with templates_dated(self._date):
-                return self._apply_template(
-                    as_turns("Hello."), 0, add_generation_prompt=True, **self._options | options
-                )
+            return self._apply_with_options([_QUESTION], add_generation_prompt=True, **options)
 
         if not self._templated:
             return None
@@ -137,9 +162,103 @@ class Chat:
             raise InputError(f"model.name: no tokenizer loads from {settings.model.name}: {error!s:.400}") from error
         return tokenizer
 
+    def _uses_template(self, settings: Settings) -> bool:
+        return bool(settings.data.chat_template and self._tokenizer.has_chat_template)
+
+    def _encode_prompt(self, text: str, images: Sequence[Image.Image]) -> Prompt:
+        if images:
+            raise ValueError("it has an image, which a text model cannot be shown")
+        return Prompt(self._tokens(text), self._opened_tag(text))
+
+    def _prompt_text(self, turns: list[Message], images: int, tools: Tools) -> str:
+        if not self._is_continued(turns, images):
+            return self._transcript(turns, images, tools).prompt()
+        *earlier, last = turns
+        if last["role"] == "assistant":
+            asked = self._transcript(earlier, images, tools).prompt()
+            return "".join(self._tags.joined(asked, last["content"], is_whole=False))
+        if earlier and not last.get(CONTINUED):
+            raise ValueError("its prompt already holds the chat template, so a system prompt has no place in it")
+        text, bos = "\n\n".join(turn["content"] for turn in turns), self._tokenizer.bos_token or ""
+        return bos + text.removeprefix(bos) if self._asking[0].startswith(bos) else text
+
+    def _exchange_texts(self, turns: list[Message], images: int, tools: Tools) -> tuple[str, str]:
+        asked = self._prompt_text(turns[:-1], images, tools)
+        if not self._templated:
+            return asked, reply_text(turns[-1])
+        if self._is_continued(turns[:-1], images):
+            closing = "".join(self._text([token]) for token in self._end_of_turn)
+            return self._tags.joined(asked, reply_text(self._without_end_tokens(turns)[-1]) + closing)
+        return self._tags.joined(asked, self._transcript(turns, images, tools).last_reply(asked))
+
+    def _reply_tokens(self, asked: str, reply: str) -> list[int]:
+        before, together = (self._tokenizer.encode(text, add_special_tokens=False) for text in (asked, asked + reply))
+        # Alone, a reply may be tokenised as the start of a text is. With its prompt, a token may span the two.
+        if together[: len(before)] == before:
+            tokens = together[len(before) :]
+        else:
+            tokens = self._tokenizer.encode(reply, add_special_tokens=False)
+        last_end = max((index for index, token in enumerate(tokens) if token in self.end_tokens), default=len(tokens))
+        return self._ended(tokens[: last_end + 1])
+
+    def _transcript(self, turns: list[Message], images: int, tools: Tools) -> Transcript:
+        def render(shown: list[Message], opens_reply: bool) -> str:
+            return self._render(shown, opens_reply, images, tools)
+
+        return Transcript(self._without_end_tokens(turns), render, self._tags)
+
+    def _is_continued(self, turns: list[Message], images: int) -> bool:
+        """Whether the reply goes on from the last message's text: a prefill, or text that has its template already."""
+        if turns[-1].get(CONTINUED):
+            return True
+        if images or not self._templated or [turn["role"] for turn in turns] not in (["user"], ["system", "user"]):
+            return False
+        text, (opening, asking) = turns[-1]["content"].strip(), self._template_markers
+        text = text.removesuffix(self._tags.block_ending(text)).rstrip()
+        return bool(text.removeprefix(self._tokenizer.bos_token or "").startswith(opening) or text.endswith(asking))
+
+    @cached_property
+    def _template_markers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Any special token that the template begins with, and any text by which it asks for a reply."""
+        before, after = self._asking
+        first = self._tokenizer.encode(before.removeprefix(self._tokenizer.bos_token or ""), add_special_tokens=False)
+        asking = after.removesuffix(self._tags.block_ending(after)).strip()
+        opening = tuple(self._text([token]) for token in self._special.intersection(first[:1]))
+        return opening, (asking,) * (len(asking) > 2)
+
+    @cached_property
+    def _asking(self) -> tuple[str, str]:
+        return self._around(_QUESTION)
+
+    def _around(self, turn: Message) -> tuple[str, str]:
+        """What the template writes before and after the trial's question or its reply."""
+        try:
+            text = self._render([_QUESTION, _REPLY] if turn is _REPLY else [turn], turn is not _REPLY)
+        except InputError:
+            return "", ""
+        before, _, after = text.partition(turn["content"])
+        return before, after
+
+    @cached_property
+    def _end_texts(self) -> tuple[str, ...]:
+        return tuple(self._text([token]) for token in self.end_tokens & self._special)
+
+    def _without_end_tokens(self, turns: list[Message]) -> list[Message]:
+        """The template closes each reply, so one that the data has closed would end twice."""
+
+        def opened(turn: Message) -> Message:
+            text = turn["content"].rstrip()
+            end = next(filter(text.endswith, self._end_texts), None)
+            return turn | {"content": text.removesuffix(end)} if end else turn
+
+        return [opened(turn) if self._templated and turn["role"] == "assistant" else turn for turn in turns]
+
     def _opened_tag(self, text: str) -> str:
-        tag = self._tokenizer.think_start or "<think>"
-        return text[text.rindex(tag) :] if self._templated and text.rstrip().endswith(tag) else ""
+        return self._tags.opened_by(text) if self._templated else ""
+
+    def _apply_with_options(self, turns: list[Message], images: int = 0, **options: Any) -> str:
+        with templates_dated(self._date):
+            return self._apply_template(turns, images, **self._options | options)
 
     def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
         if self._lets_mlx_lm_decide or "enable_thinking" in options:
@@ -150,32 +269,14 @@ class Chat:
         return str(self._tokenizer.chat_template)
 
     def _render(self, turns: list[Message], add_generation_prompt: bool, images: int = 0, tools: Tools = ()) -> str:
-        options = {"add_generation_prompt": add_generation_prompt, **self._options}
-        if not (self._templated and "tool_call" in self._template_source()):
-            turns = with_tools_as_text(turns, list(tools))
-        elif tools:
-            options["tools"] = list(tools)
+        turns, options = self._habits.fitted(turns, list(tools))
         if not self._templated:
             return "\n\n".join(turn["content"] for turn in turns)
         try:
-            with templates_dated(self._date):
-                return self._apply_template(turns, images, **options)
+            return self._apply_with_options(turns, images, add_generation_prompt=add_generation_prompt, **options)
         except Exception as error:  # A template raises whatever it likes.
             roles = ", ".join(turn["role"] for turn in turns)
             raise InputError(
                 f"The model's chat template refused a prompt with the turns {roles}: {error}. "
                 "Check the data's roles, data.system and data.template_options."
             ) from error
-
-    def _end_of_turn(self) -> set[int]:
-        """The special token that the template closes a reply with. Some configs forget to list it."""
-        if not self._templated:
-            return set()
-        reply = "That is all."
-        turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": reply}]
-        try:
-            after = self._render(turns, add_generation_prompt=False).partition(reply)[2].strip()
-        except InputError:
-            return set()
-        special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
-        return special.intersection(self._tokenizer.encode(after, add_special_tokens=False)[:1])

@@ -9,8 +9,8 @@ from PIL import Image
 
 from engine.core.records import Message, Rollout
 from engine.data.examples import Examples
-from engine.data.messages import image_parts
 from engine.data.shapes import Example
+from engine.data.turns import weight_of
 from engine.methods.base import Method
 from engine.tokens.chat import Chat
 from engine.tokens.loss_scale import modifier_weights
@@ -80,14 +80,15 @@ def scored_tokens(chat: Chat, config: dict[str, Any], turns: list[Message], tool
 def _encode_conversation(
     chat: Chat, turns: list[Message], images: Sequence[Image.Image], tools: list[dict[str, Any]], method: Method
 ) -> tuple[Prompt, list[int], list[float]]:
-    prompt, modifiers = chat.encode(turns[:-1], images, tools), method.loss_modifiers
-    earlier, reply = prompt.token_ids, chat.encode_reply(turns, len(images), tools)
+    (prompt, reply), modifiers = chat.encode_exchange(turns, images, tools), method.loss_modifiers
+    earlier = prompt.token_ids
     weights = [float(method.loss_base == "all" and token not in chat.image_tokens) for token in earlier]
     if method.loss_base != "last_round":
-        for start, end in _earlier_replies(chat, turns[:-1], earlier, images, tools):
-            weights[start:end] = reply_weights(chat, earlier[start:end], modifiers)
+        for index, span in chat.reply_spans(turns[:-1], earlier, len(images), tools).items():
+            weights[span] = [weight_of(turns[index]) * each for each in reply_weights(chat, earlier[span], modifiers)]
+    weights += [weight_of(turns[-1]) * each for each in reply_weights(chat, reply, modifiers, prompt.opened)]
     # Nothing predicts the first token.
-    return prompt, reply, [0.0, *weights[1:], *reply_weights(chat, reply, modifiers, prompt.opened)]
+    return prompt, reply, [0.0, *weights[1:]]
 
 
 def reply_weights(chat: Chat, reply: list[int], modifiers: list[str], opened: str = "") -> list[float]:
@@ -96,32 +97,3 @@ def reply_weights(chat: Chat, reply: list[int], modifiers: list[str], opened: st
         return [1.0] * len(reply)
     has_ended = bool(reply) and reply[-1] in chat.end_tokens
     return modifier_weights(chat.pieces(reply[: len(reply) - has_ended]), modifiers, opened) + [1.0] * has_ended
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
-
-
-def _earlier_replies(
-    chat: Chat, turns: list[Message], tokens: list[int], images: Sequence[Image.Image], tools: list[dict[str, Any]]
-) -> list[tuple[int, int]]:
-    """Where each reply lies in `tokens`: from where the model would begin it, through its end token."""
-
-    def read_by(index: int) -> int:
-        shown = images[: len(image_parts(turns[:index]))]
-        return common_length(chat.encode(turns[:index], shown, tools).token_ids, tokens)
-
-    spans: list[tuple[int, int]] = []
-    for index, turn in enumerate(turns):
-        if turn["role"] != "assistant" or index == 0:
-            continue
-        start = read_by(index)
-        if spans and start < spans[-1][1]:
-            raise ValueError(
-                "the chat template rewrites its earlier turns as the conversation grows, so their replies cannot "
-                "be found (method.loss_scale = 'last_round' needs only the last)"
-            )
-        ends = (position + 1 for position in range(start, len(tokens)) if tokens[position] in chat.end_tokens)
-        spans.append((start, next(ends, None) or read_by(index + 1)))
-    return spans

@@ -8,12 +8,17 @@ from PIL import Image
 from engine.core.randomness import Key
 from engine.core.records import Rollout
 from engine.data.examples import Examples
+from engine.data.messages import text_length
 from engine.data.shapes import Example
 from engine.methods.reward import SCORE_HEAD
 from engine.settings import Settings
 from engine.tokens.chat import Chat
+from engine.tokens.layout import common_length
 from engine.tokens.prompt import Prompt
-from engine.tokens.sequences import TokenSequence, common_length, encode_responses, scored_tokens
+from engine.tokens.sequences import TokenSequence, encode_responses, scored_tokens
+
+# A prompt that is past its limit even at this rate is not worth tokenising.
+_MOST_CHARACTERS_PER_TOKEN, _ROOM_FOR_ROLES = 128, 100_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class TaskEncoder:
     def encode(self, examples: Examples, index: int, key: Key, to_sample: bool = False) -> Task | None:
         """A row with no response is always one to sample."""
         example, data, method = examples[index], self.settings.data, self.settings.method
+        if text_length(example.prompt) > _MOST_CHARACTERS_PER_TOKEN * data.max_prompt_length + _ROOM_FOR_ROLES:
+            return None
         with examples.naming_row(index):
             images = tuple(examples.load_images(example))
             if to_sample or not example.responses:

@@ -25,8 +25,8 @@ class Scoring:
         self.scorer, self._settings = Scorer(settings), settings
         self._reward_model: RewardModel | None = None
 
-    def load_functions(self, control: Control) -> None:
-        method = self._settings.method
+    def load_functions(self, dataset: Dataset, control: Control) -> None:
+        method, self.scorer.rows = self._settings.method, len(dataset.train.indices)
         if self._settings.rewards and not method.needs.rewards:
             control.emit(Notice(f"{method.name} samples no rewards, so [[rewards]] is not used."))
         elif not control.ranks.rank:

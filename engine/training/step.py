@@ -1,6 +1,7 @@
 """The trainer of every language method. `LanguageTrainer.step` is the whole of a training step."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from statistics import fmean
@@ -42,10 +43,11 @@ class LanguageTrainer:
             self._dataset = dataset = load_dataset(settings.pinned_data, control, settings.method)
             self._feed = Feed(dataset, settings.seed, settings.curriculum)
             check_rows_suffice(settings, dataset)
-            self._scoring.load_functions(control)
+            self._scoring.load_functions(dataset, control)
             self._models = Models.load(settings, dataset.has_images, control)
             self._scoring.load_model(control)
             self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
+            self.rows = len(dataset.train.indices)
             self.commits = model_commits(settings) | ({settings.data.hub_key: dataset.commit} if dataset.commit else {})
         except BaseException:
             self.close()
@@ -120,17 +122,18 @@ class LanguageTrainer:
         if to_sample:
             control.emit(Progress("prompt"))
         for group in range(settings.train.batch_size):
-            for index in self._feed.candidates(step, group):
-                if task := encoder.encode(examples, index, (settings.seed, "sample", step, group), to_sample):
-                    tasks.append(task)
-                    break
-                skipped += 1
-            else:
+            key = (settings.seed, "sample", step, group)
+            task, passed = self._feed.take(step, group, partial(encoder.encode, examples, key=key, to_sample=to_sample))
+            if task is None:
                 raise InputError(
                     f"{' or '.join(limits)}: no prompt to draw from in {settings.data.source} fits in "
                     f"{' and '.join(map(str, limits.values()))} tokens. "
                     f"Raise it{_SMALLER_IMAGES * examples.has_images}."
                 )
+            tasks.append(task)
+            skipped += passed
+        for bucket in sorted(self._feed.unusable):
+            control.emit(Notice(f"Every row of bucket '{bucket}' is over {' or '.join(limits)}, so it is passed over."))
         if skipped:
             control.emit(Notice(f"Rows longer than {' or '.join(limits)} are skipped, and counted in skipped_rows."))
         return tasks, skipped

@@ -12,9 +12,9 @@ from mlx_vlm.utils import prepare_inputs, resolve_eos_token_ids, should_add_spec
 from PIL import Image
 
 from engine.core.errors import InputError
-from engine.core.records import Message, RawPrompt, as_turns
+from engine.core.records import Message, as_turns
 from engine.settings import Settings
-from engine.tokens.chat import Chat, Tools
+from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
 from engine.vision.processor import load_vision_processor, silenced, splitting
 
@@ -27,19 +27,12 @@ class VisionChat(Chat):
         self._model_config, self._splits_images = model_config, settings.data.image_splitting
         self._processor = load_vision_processor(folder, settings.model, settings.data.max_pixels)
         super().__init__(folder, vars(model_config), settings)
-        # Only a template can say where an image goes.
-        self._templated = True
-        self.end_tokens |= self._end_of_turn()
         self._reply_prefix = self._space_before_replies()
         try:
             self.probe = self._probe()
         except ValueError as error:
             raise InputError(f"model.name: {settings.model.name} cannot be shown an image: {error}.") from error
         self.image_tokens = self._image_tokens()
-
-    def encode(self, prompt: RawPrompt, images: Sequence[Image.Image] = (), tools: Tools = ()) -> Prompt:
-        """Raises ValueError if the processor refuses the prompt."""
-        return self._encode(prompt, images, self._splits_images, tools)
 
     def decode(self, prompt: Prompt, token_ids: list[int]) -> str:
         return super().decode(prompt, token_ids).removeprefix(self._reply_prefix)
@@ -50,6 +43,12 @@ class VisionChat(Chat):
         end_tokens += getattr(self._processor, "additional_eos_token_ids", [])
         return TokenizerWrapper(tokenizer, NaiveStreamingDetokenizer, eos_token_ids=end_tokens)
 
+    def _uses_template(self, settings: Settings) -> bool:
+        return True  # Only a template can say where an image goes.
+
+    def _encode_prompt(self, text: str, images: Sequence[Image.Image]) -> Prompt:
+        return self._encode(text, images, self._splits_images)
+
     def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
         text = apply_chat_template(self._processor, self._model_config, turns, num_images=images, **options)
         return str(text["content"] if isinstance(text, dict) else text)
@@ -57,8 +56,7 @@ class VisionChat(Chat):
     def _template_source(self) -> str:
         return str(getattr(self._processor, "chat_template", None) or super()._template_source())
 
-    def _encode(self, prompt: RawPrompt, images: Sequence[Image.Image], split: bool, tools: Tools = ()) -> Prompt:
-        text = self._render(as_turns(prompt), add_generation_prompt=True, images=len(images), tools=tools)
+    def _encode(self, text: str, images: Sequence[Image.Image], split: bool) -> Prompt:
         inputs = self._process(text, images, split)
         bos = self._tokenizer.bos_token
         if bos and text.startswith(bos) and inputs["input_ids"][0, :2].tolist() == [self._tokenizer.bos_token_id] * 2:
@@ -90,7 +88,7 @@ class VisionChat(Chat):
     def _probe(self) -> Prompt:
         """A short prompt with a small image, to try the model on. It is not square, so rows and columns differ."""
         image = Image.radial_gradient("L").resize((168, 112)).convert("RGB")
-        probe = self._encode(_PROBE_TEXT, [image], split=False)
+        probe = self._encode(self._render(as_turns(_PROBE_TEXT), True, images=1), [image], split=False)
         if probe.image_inputs.get("pixel_values") is None:
             raise ValueError("its processor gives no pixels. Check that its processor's config files are there")
         return probe
@@ -99,8 +97,7 @@ class VisionChat(Chat):
         """Those that the config names, and the special ones that an image adds to a prompt."""
         config, tokenizer = vars(self._model_config), self._tokenizer
         named = {value for key, value in config.items() if _MEDIA_TOKEN_KEY.fullmatch(key) and isinstance(value, int)}
-        special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-        added = special.intersection(self.probe.token_ids).difference(self.encode(_PROBE_TEXT).token_ids)
+        added = self._special.intersection(self.probe.token_ids).difference(self.encode(_PROBE_TEXT).token_ids)
         return (named | added) - self.end_tokens - {tokenizer.bos_token_id}
 
     def _space_before_replies(self) -> str:

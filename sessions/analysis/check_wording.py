@@ -10,6 +10,8 @@ _LONGEST_SPAN = 1200
 SENTENCES = {
     "rows": "{rows} to train on, and {held_out_rows} held out.",
     "unused": "Other columns: {columns}",
+    "unused_long": "The model never sees the long text in {columns}. To show it, set data.columns.context.",
+    "encodings": "Read as {names}. If the text below is garbled, set data.encoding.",
     "sampled": "the completion",
     "thinks": "Thinking is on ({chosen_by}). To turn it off, set data.template_options.enable_thinking = false.",
     "does_not_think": "Thinking is off ({chosen_by}). To turn it on, set data.template_options.enable_thinking = true.",
@@ -46,6 +48,10 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
 
     columns = [Line(one_line(f"{role} ← {column}")) for role, column in report["columns"].items()]
     columns += [line("unused", {"columns": ", ".join(report["unused_columns"])})] * bool(report["unused_columns"])
+    if long := report.get("unused_long_columns"):
+        columns.append(line("unused_long", {"columns": ", ".join(long)}, is_warning=True))
+    if encodings := report.get("encodings"):
+        columns.append(line("encodings", {"names": ", ".join(encodings)}))
     columns.append(line("rows", report))
     example = [Line(_marked(spans, translate(SENTENCES["sampled"]))) for spans in report["example"]["spans"]]
     if thinking := report.get("thinking"):

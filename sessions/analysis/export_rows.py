@@ -8,6 +8,8 @@ from typing import Any, TextIO
 
 from engine.core.errors import InputError
 from engine.core.records import Group, RawPrompt, Rollout
+from engine.data.column_names import cell
+from engine.data.columns import column_of
 from engine.data.images import looks_like_image
 from engine.settings.tables import dotted
 from sessions.analysis.rescoring import best_of, totals
@@ -49,7 +51,9 @@ def training_rows(
     seen = set()
     for stored in session.rollouts.between(*steps):
         group = Group.from_json(stored)
-        if group.rollouts[0].reward is None or (as_pairs and has_tied(group)):
+        # A fork may begin with the steps of a method whose responses are the data's own, good or bad.
+        is_sampled = session.revision_at(group.step).settings.method.scores_samples
+        if not is_sampled or set(totals(group)) == {None} or (as_pairs and has_tied(group)):
             continue
         best = [group.rollouts[index] for index in sorted(best_of(totals(group)))]
         chosen = next((each for each in best if each.finish == "stop" and each.completion.strip()), None)
@@ -78,15 +82,17 @@ def _cell(value: Any) -> Any:
 
 
 def _pair(group: Group, chosen: Rollout) -> Row:
-    worst = min(group.rollouts, key=lambda rollout: rollout.reward or 0)
-    return {"chosen": chosen.completion, "rejected": worst.completion} if worst.completion != chosen.completion else {}
+    worst = min((each for each in group.rollouts if each.counted_reward is not None), key=lambda each: each.reward or 0)
+    differs = worst.completion != chosen.completion and worst.reward != chosen.reward
+    return {"chosen": chosen.completion, "rejected": worst.completion} if differs else {}
 
 
 def _asked(session: Session, group: Group) -> Row:
     """With the system prompt and tools that the model had. Images are the originals, where the row names them."""
     data = session.revision_at(group.step).settings.data
-    system = group.columns.get(data.columns.system or "system") or data.system
-    tools = group.columns.get(data.columns.tools or "tools") if isinstance(group.prompt, list) else None
+    system = cell(group.columns, column_of("system", list(group.columns), data)) or data.system
+    tools = cell(group.columns, column_of("tools", list(group.columns), data))
+    tools = tools if isinstance(group.prompt, list) else None
     extras = {"system": system, "tools": tools, "bucket": group.bucket, "images": _images(session, group)}
     return {"prompt": _without_image_sources(group.prompt), **{name: value for name, value in extras.items() if value}}
 

@@ -4,12 +4,14 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 
 from engine.core.control import Control
 from engine.core.errors import InputError, rewards_as_input
 from engine.core.records import Group
 from engine.methods.advantages import group_advantages, is_tied
+from engine.methods.metrics import mean_of_known
 from engine.rewards.transitions import scorer_for
 from sessions.editing.edits import check_answers_are_there
 from sessions.store.revisions import Edit, propose, with_reward_folder
@@ -55,7 +57,7 @@ class Rescored:
         return sorted(self._largest, reverse=True)
 
     def add_step(self, stored: list[Group], rescored: list[Group]) -> None:
-        old, new = (fmean(reward for group in groups for reward in totals(group)) for groups in (stored, rescored))
+        old, new = (mean_of_known(chain(*map(totals, groups))) or 0.0 for groups in (stored, rescored))
         self.means[stored[0].step] = old, new
         for pair in zip(stored, rescored, strict=True):
             self._add(*pair)
@@ -67,22 +69,27 @@ class Rescored:
         self.rollouts += len(before)
         self.best_changed += best_of(before).isdisjoint(best_of(after))
         self.sign_flips += sum(min(pair) < -_ROUNDING and max(pair) > _ROUNDING for pair in standings)
-        self.ties_broken += is_tied(before) and not is_tied(after)
-        self.ties_made += is_tied(after) and not is_tied(before)
-        moves = standings if len(before) > 1 else [(before[0], after[0])]  # One alone has only its reward.
+        was_tied, is_now_tied = (not any(side) for side in zip(*standings, strict=True))
+        self.ties_broken += was_tied and not is_now_tied
+        self.ties_made += is_now_tied and not was_tied
+        moves = (
+            standings if len(before) > 1 else [(before[0] or 0.0, after[0] or 0.0)]
+        )  # One alone has only its reward.
         if (size := fmean(abs(first - second) for first, second in moves)) > 1e-6:
             self._largest = heapq.nlargest(
                 _LARGEST_KEPT, [*self._largest, Change(size, (old.step, old.group), old, new)]
             )
 
 
-def totals(group: Group) -> list[float]:
-    return [rollout.reward or 0.0 for rollout in group.rollouts]
+def totals(group: Group) -> list[float | None]:
+    return [rollout.counted_reward for rollout in group.rollouts]
 
 
-def best_of(rewards: list[float]) -> set[int]:
-    highest = max(rewards)
-    return {index for index, reward in enumerate(rewards) if is_tied([reward, highest])}
+def best_of(rewards: list[float | None]) -> set[int]:
+    """All of them, if none has a reward."""
+    known = {index: reward for index, reward in enumerate(rewards) if reward is not None}
+    highest = max(known.values(), default=0.0)
+    return {index for index, reward in known.items() if is_tied([reward, highest])} or set(range(len(rewards)))
 
 
 def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control) -> Iterator[Rescored]:
@@ -96,7 +103,7 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
         raise InputError(f"{session.name} has no rewards to score with.")
     with (
         as_folder(code) as folder,
-        closing(scorer_for(with_reward_folder(settings, folder))) as scorer,
+        closing(scorer_for(with_reward_folder(settings, folder), session.training_rows)) as scorer,
         rewards_as_input(),
     ):
         scorer.load(control)

@@ -81,7 +81,7 @@ def remark_on_step(metrics: Metrics) -> str:
     if metrics["grad_norm"] is None:
         return "The gradient was not finite, so the update was skipped."
     if metrics.get("unscored_fraction"):
-        return "Some completions got None from every reward, and total 0."
+        return "Some completions got None from every reward, and are left out of their groups."
     if metrics.get("tied_fraction") == 1:
         return "Every group tied, so the rewards taught nothing. If that lasts, change them."
     if "tied_fraction" in metrics and abs(metrics["loss"]) < 1e-4 < metrics["grad_norm"]:

@@ -1,5 +1,6 @@
 """Checks an edit, and tries it on stored rollouts, before it may change a run."""
 
+import contextlib
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,9 +12,11 @@ from engine.core.records import Group
 from engine.data.bandit import check_target
 from engine.rewards.transitions import scorer_for
 from engine.settings import Settings
-from engine.settings.keys import Changes, change_needed
+from engine.settings.keys import Changes, change_needed, differences
+from engine.settings.loading import changed
 from sessions.editing.inputs import is_relocation
-from sessions.editing.outside_edits import hand_edits
+from sessions.editing.outside_edits import hand_edits, written_settings
+from sessions.store.recovery import recovery_step
 from sessions.store.revisions import Edit, Proposal, propose, with_reward_folder
 from sessions.store.reward_code import as_folder
 from sessions.store.session import Session
@@ -35,15 +38,19 @@ def check_edit(
     control: Control,
     unfinished: list[Group] | None = None,
     allowed: Change = Change.LIVE,
+    done: int | None = None,
 ) -> CheckedEdit | None:
-    """None if the edit changes nothing. `unfinished` are groups of the step in hand, to try it on as well."""
-    done, old = session.steps_done, session.revision
+    """None if the edit changes nothing. `unfinished` are groups of the step in hand, to try it on as well.
+
+    `done` is the step that the run will go on from, if not its last.
+    """
+    done, old = session.steps_done if done is None else done, session.revision
     # After a crash the journal may hold edits for steps that are yet to be redone. This one follows them.
     proposal = propose(old, session.reward_code(), edit, max(done + 1, old.first_step))
     if proposal is None:
         return None
     revision = proposal.revision
-    _check_allowed(session, proposal, allowed)
+    _check_allowed(session, proposal, allowed, done)
     same_data = revision.settings.data == old.settings.data
     if same_data and (last := session.metrics.last()):
         check_target(revision.settings.curriculum, list(last.get("buckets", ())))
@@ -54,20 +61,36 @@ def check_edit(
             batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.needs.rewards
         ]
         with as_folder(proposal.code) as folder:
-            outcome = _try_rewards(with_reward_folder(revision.settings, folder), batches, control)
+            outcome = _try_rewards(
+                with_reward_folder(revision.settings, folder), session.training_rows, batches, control
+            )
         summary = f"Rewards v{revision.reward_version}. {summary} {outcome}"
     return CheckedEdit(proposal, summary)
 
 
 def reopen(writer: Writer, edit: Edit, control: Control) -> CheckedEdit | None:
-    """Ready a stored session to go on: recover it, then apply its hand edits together with `edit`."""
-    edit = hand_edits(writer.session) | edit
-    for note in writer.recover():
+    """Ready a stored session to go on: recover it, and apply its hand edits together with `edit`.
+
+    Nothing is changed until the edit is accepted.
+    """
+    session = writer.session
+    edit, step = hand_edits(session) | edit, recovery_step(session)
+    checked = check_edit(session, edit, control, done=step or 0) if edit else None
+    for note in [*writer.recover(step), *(writer.commit(checked.proposal) if checked else [])]:
         control.emit(Notice(note))
-    checked = check_edit(writer.session, edit, control) if edit else None
-    if checked:
-        writer.commit(checked.proposal)
     return checked
+
+
+def commit_live(writer: Writer, proposal: Proposal, control: Control) -> None:
+    """What was typed into `session.toml` meanwhile stays there for the next resume, or else is set aside."""
+    session, shown = writer.session, None
+    with contextlib.suppress(InputError):
+        typed = differences(session.settings, written_settings(session))
+        if typed.keys().isdisjoint(proposal.changes):
+            shown = changed(proposal.revision.settings, typed)
+    notes = [] if shown else [writer.keep(session.toml_path)]
+    for note in notes + writer.commit(proposal, shown=shown):
+        control.emit(Notice(note))
 
 
 def check_not_varied(sweep: Sweep, changes: Changes) -> None:
@@ -83,7 +106,7 @@ def check_answers_are_there(settings: Settings, groups: list[Group]) -> None:
             raise InputError(f"Reward '{reward.name}' compares with an answer, and this data has rows with none.")
 
 
-def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> None:
+def _check_allowed(session: Session, proposal: Proposal, allowed: Change, done: int) -> None:
     fits = session.settings.method.shares_checkpoints_with(type(proposal.revision.settings.method))
     for key, value in proposal.changes.items() if fits else [("method.name", None)]:
         if is_relocation(session, key, value):
@@ -98,14 +121,14 @@ def _check_allowed(session: Session, proposal: Proposal, allowed: Change) -> Non
                 f"{key} cannot change in a run that has begun. Put it back as it was, and fork: "
                 f"tiller fork {session.folder} --set {key}={'' if value is None else value}"
             )
-    if proposal.revision.settings.train.steps < session.steps_done:
-        raise InputError(f"train.steps: {session.steps_done} are already done. To go back, use `tiller fork`.")
+    if proposal.revision.settings.train.steps < done:
+        raise InputError(f"train.steps: {done} are already done. To go back, use `tiller fork`.")
 
 
-def _try_rewards(settings: Settings, batches: list[list[Group]], control: Control) -> str:
+def _try_rewards(settings: Settings, rows: int, batches: list[list[Group]], control: Control) -> str:
     groups = [group for batch in batches for group in batch]
     check_answers_are_there(settings, groups)
-    scorer = scorer_for(settings)
+    scorer = scorer_for(settings, rows)
     try:
         scorer.load(control)
         rescored = [group for batch in batches for group in scorer.score(batch, control)]

@@ -23,9 +23,10 @@ def fork_session(
     parent: Session, step: int | None, folder: Path, changes: Changes, control: Control, code: Code | None = None
 ) -> Session:
     """`code` holds reward files that take the place of those in force at that step."""
-    step = parent.checkpoints.require(step)
+    parent.checkpoints.require(step)
     with new_folder(folder) as partial:
-        _fill(Session(partial), parent, step, Edit(changes, code or {}), control)
+        child = Session(partial)
+        _fill(child, parent, _copy_checkpoints(parent, child, step), Edit(changes, code or {}), control)
     session = Session(folder)
     remember(session)
     return session
@@ -40,12 +41,22 @@ def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, 
     with new_folder(folder) as partial:
         for session in sessions:
             own = step if step is not None and step <= session.steps_done else None
-            own = session.checkpoints.require(own) if session.checkpoints.steps() else 0
-            (partial / session.folder.name).mkdir()
-            _fill(Session(partial / session.folder.name), session, own, Edit(changes), control)
+            (child := Session(partial / session.folder.name)).folder.mkdir()
+            own = _copy_checkpoints(session, child, own) if session.checkpoints.steps() else 0
+            _fill(child, session, own, Edit(changes), control)
         Sweep(partial).describe(parent.varied, [session.folder.name for session in sessions])
     remember(sweep := Sweep(folder))
     return sweep
+
+
+def _copy_checkpoints(parent: Session, child: Session, step: int | None) -> int:
+    """The step that the fork begins at. These come first, since a live parent may prune them at any time."""
+    while True:
+        last = parent.checkpoints.require(step)
+        parent.checkpoints.copy_through(last, child.checkpoints)
+        if last in child.checkpoints.steps():
+            return last
+        shutil.rmtree(child.checkpoints.folder, ignore_errors=True)
 
 
 def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Control) -> None:
@@ -62,10 +73,9 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
             log.copy_through(step, copy.path)
         _copy_images(parent, child)
-        parent.checkpoints.copy_through(step, child.checkpoints)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
-        writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits)
+        writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits, rows=parent.training_rows)
         if checked := check_edit(child, edit, control, allowed=Change.FORK):
             writer.commit(checked.proposal)
             writer.record("inputs", step=step, digests=inputs_kept(parent, checked.proposal.changes))

@@ -31,9 +31,11 @@ def check_inputs(writer: Writer, trainer: Trainer) -> None:
             f"{changes} The run would not go on as it would have. Put it back as it was, or go on all the same with: "
             f"tiller resume {session.folder} --accept-changes"
         )
-    digests, commits = _inputs_of(trainer), trainer.commits if isinstance(trainer, Fingerprinted) else {}
+    if not isinstance(trainer, Fingerprinted):
+        return
+    digests, commits = trainer.fingerprints, trainer.commits
     if digests.keys() - session.digests.keys() or commits.keys() - session.commits.keys():
-        writer.record("inputs", step=session.steps_done, digests=digests, commits=commits)
+        writer.record("inputs", step=session.steps_done, digests=digests, commits=commits, rows=trainer.rows)
 
 
 def accept_changed_inputs(writer: Writer) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from engine.core.errors import InputError
+from engine.settings import Settings
 from engine.settings.loading import anchor, changed, read_document, validate
 from sessions.store.revisions import (
     DATA_SETTINGS_OF_OLDER_SESSIONS,
@@ -48,12 +49,19 @@ def changed_working_copy(session: Session) -> Offer:
     return Offer([session.working_copy / name for name in edited], Edit(code=edited))
 
 
-def hand_edits(session: Session) -> Edit:
-    """How the session's own files differ from what the journal says is in force."""
+def written_settings(session: Session) -> Settings:
+    """As `session.toml` has them. Without that file, they are the journal's."""
+    if not session.toml_path.exists():
+        return session.settings
     unchanged = {name: getattr(session.settings.data, name) for name in DATA_SETTINGS_OF_OLDER_SESSIONS}
     written = validate(assuming(read_document(session.toml_path), unchanged), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
-    wanted, in_force = changed(anchor(written, session.folder), kept).to_document(), session.settings.to_document()
+    return changed(anchor(written, session.folder), kept)
+
+
+def hand_edits(session: Session) -> Edit:
+    """How the session's own files differ from what the journal says is in force."""
+    wanted, in_force = written_settings(session).to_document(), session.settings.to_document()
     tables = {name: wanted.get(name) for name in wanted | in_force if wanted.get(name) != in_force.get(name)}
     return Edit(tables) | changed_working_copy(session).edit

@@ -31,7 +31,10 @@ def create_run(settings: Settings, folder: Path) -> Run:
     return sweep
 
 
-def discard_unstarted_run(run: Run) -> bool:
-    if unstarted := all(map(is_unstarted, sessions_of(run))):
+def discard_unstarted_run(run: Run, keep_folder: bool = False) -> bool:
+    """`keep_folder` leaves it empty, as the user gave it."""
+    if unstarted := run.folder.is_dir() and all(map(is_unstarted, sessions_of(run))):
         shutil.rmtree(run.folder)
+        if keep_folder:
+            run.folder.mkdir()
     return unstarted

@@ -15,7 +15,7 @@ from engine.core.records import Group, Question
 from engine.host.secrets import without_secrets
 from engine.trainer import Build, build_trainer
 from sessions.analysis.diagnoses import Finding
-from sessions.editing.edits import CheckedEdit, check_edit, reopen
+from sessions.editing.edits import CheckedEdit, check_edit, commit_live, reopen
 from sessions.link.messages import (
     Answered,
     Checkpoint,
@@ -36,7 +36,7 @@ from sessions.running.progression import Progression
 from sessions.running.shortages import shortage
 from sessions.store.revisions import Edit
 from sessions.store.session import CUT_OFF, RunState, Session, Status
-from sessions.store.writer import Writer
+from sessions.store.writer import SessionMoved, Writer
 
 # MLX walks a step's graph recursively, and macOS gives a thread only a small stack by default.
 _STACK_BYTES = 64 << 20
@@ -267,7 +267,7 @@ class Runner(Control):
 
     def _apply_accepted_edit(self) -> None:
         if self._accepted:
-            self._writer.commit(self._accepted.proposal)
+            commit_live(self._writer, self._accepted.proposal, self)
             checked, self._accepted = self._accepted, None
             self.emit(GroupsUpdated([]))
             self.emit(Progress(""))
@@ -282,6 +282,9 @@ class Runner(Control):
         if self._accepted:
             self._accepted = None
             self.emit(EditAnswered(False, f"{self.error} The edit was not applied."))
+        if isinstance(error, SessionMoved):  # There is nowhere to save to.
+            self._enter("stopped", RunState.FAILED, str(self.error))
+            return
         self._progression.abandon_step()
         with contextlib.suppress(OSError, RuntimeError, InputError):  # The disk may be the cause.
             self._progression.checkpoint()
@@ -299,7 +302,7 @@ class Runner(Control):
     def _enter(self, event: str, state: RunState, reason: str = "") -> None:
         self._status, self._is_held = Status(state, reason), False
         self._wakefulness.keep(state is RunState.TRAINING)
-        with contextlib.suppress(OSError):  # A full disk must not stop a pause.
+        with contextlib.suppress(OSError, SessionMoved):  # A full disk must not stop a pause.
             self._writer.record_status(event, self._session.steps_done, self._status)
         self.emit(StatusChanged(self._status))
 

@@ -23,7 +23,7 @@ def sync(path: Path) -> None:
 
 def write_file(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial = _partial_of(path)
     try:
         partial.write_bytes(content)
         sync(partial)
@@ -35,7 +35,7 @@ def write_file(path: Path, content: bytes) -> None:
 @contextmanager
 def new_file(path: Path) -> Iterator[TextIO]:
     """As `write_file`, for text that is too large to hold."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial = _partial_of(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -58,7 +58,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} already exists and is not an empty folder. Choose another.")
     if path == Path.cwd():
         raise InputError(f"{path} is the working directory. Name a new folder inside it.")
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    partial = _partial_of(path)
     try:
         partial.mkdir(parents=True)
     except OSError as error:
@@ -71,3 +71,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _partial_of(path: Path) -> Path:
+    """A name that no file of the user's has."""
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")

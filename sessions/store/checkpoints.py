@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 
 from engine.core.errors import InputError
@@ -45,7 +46,7 @@ class Checkpoints:
 
     def is_whole(self, step: int) -> bool:
         try:
-            return bool(json.loads((self._path(step) / _CHECKSUMS).read_text()) == _checksums(self._path(step)))
+            return bool(json.loads((self._path(step) / _CHECKSUMS).read_text()) == checksums(self._path(step)))
         except (FileNotFoundError, ValueError):
             return False
 
@@ -61,7 +62,7 @@ class Checkpoints:
         with new_folder(self._path(step)) as folder:
             state.save(folder)
             (folder / _LOGGED).write_text(json.dumps(logged or {}))
-            (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
+            (folder / _CHECKSUMS).write_text(json.dumps(checksums(folder)))
 
     def prune(self, pinned: Iterable[int]) -> None:
         steps = self.steps()
@@ -72,27 +73,36 @@ class Checkpoints:
             shutil.rmtree(partial)
 
     def set_aside(self, step: int) -> None:
-        aside = self._path(step).with_suffix(".damaged")
-        shutil.rmtree(aside, ignore_errors=True)
-        self._path(step).rename(aside)
+        names = (self._path(step).with_suffix(".damaged" + f"-{number}" * (number > 1)) for number in count(1))
+        self._path(step).rename(next(name for name in names if not name.exists()))
 
     def copy_through(self, last_step: int, target: "Checkpoints") -> None:
         """Linked where the disk allows: a checkpoint never changes, and a link outlives the original."""
-        for step in self.steps():
+        for step in reversed(self.steps()):
             if step <= last_step:
                 try:
-                    shutil.copytree(self._path(step), target._path(step), copy_function=os.link)
-                except shutil.Error:
-                    shutil.copytree(self._path(step), target._path(step), dirs_exist_ok=True)
+                    shutil.copytree(self._path(step), target._path(step), copy_function=_link_or_copy)
+                except OSError:
+                    if self._path(step).exists():
+                        raise
+                if not self._path(step).exists():  # A live run pruned it meanwhile.
+                    shutil.rmtree(target._path(step), ignore_errors=True)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    checksums = {}
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    digests = {}
     for path in sorted(folder.iterdir()):
-        if path.name != _CHECKSUMS and not path.name.startswith("."):
+        if path.name != _CHECKSUMS and not path.name.startswith(".") and path.is_file():
             with path.open("rb") as file:
-                checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return checksums
+                digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests

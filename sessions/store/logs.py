@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import stringzilla
 
 from engine.core.errors import InputError
+from sessions.store.set_aside import set_aside
 
 Row = dict[str, Any]
 
@@ -19,6 +20,9 @@ _BLOCK, _SEARCH_BLOCK = 1 << 16, 1 << 18
 
 
 class Log:
+    # What every row has.
+    _key = "event"
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -68,14 +72,18 @@ class Log:
 
     def parse(self, line: bytes) -> Row:
         try:
-            row: Row = json.loads(line)
-        except ValueError as error:
-            raise InputError(f"{self.path}: the line that begins {line[:60]!r} is damaged. Remove it.") from error
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict) or self._key not in row:
+            raise InputError(f"{self.path}: the line that begins {line[:60]!r} is damaged. Remove it.")
         return row
 
 
 class StepLog(Log):
     """Rows in order of their `step`. A step is found by bisecting the file, so there is no index to go stale."""
+
+    _key = "step"
 
     def last_step(self) -> int | None:
         return row["step"] if (row := self.last()) else None
@@ -109,6 +117,14 @@ class StepLog(Log):
 
     def drop_after(self, step: int) -> bool:
         return self._truncate(self._offset_of(step + 1))
+
+    def set_aside_after(self, step: int) -> Path | None:
+        """As `drop_after`, but what is dropped is kept in a file."""
+        if (end := self._offset_of(step + 1)) >= self.size():
+            return None
+        copy = set_aside(self.path.parent, self.path, end)
+        self._truncate(end)
+        return copy
 
     def copy_through(self, step: int, target: Path) -> None:
         remaining = self._offset_of(step + 1)

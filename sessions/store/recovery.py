@@ -11,26 +11,37 @@ def logged_by(session: Session, step: int) -> Row:
     return {"groups": sum(1 for _ in session.rollouts.at(step)), "evaluated": max(evaluated, default=-1)}
 
 
-def recover(session: Session) -> list[str]:
-    """Says what that took. Only the holder of the session's lock may."""
-    checkpoints, logged = session.checkpoints, session.steps_done
-    steps = checkpoints.steps()
+def recovery_step(session: Session) -> int | None:
+    """The step that `recover` would go back to. It changes nothing."""
+    logged, steps = session.steps_done, session.checkpoints.steps()
     usable = next((step for step in reversed(steps) if step <= logged and _is_usable(session, step)), None)
     if usable is None and logged:
-        raise InputError(f"{checkpoints.folder} holds no whole checkpoint to resume from. Restore it from a copy.")
+        raise InputError(
+            f"{session.checkpoints.folder} holds no whole checkpoint to resume from. Restore it from a copy."
+        )
+    return usable
+
+
+def recover(session: Session, usable: int | None) -> list[str]:
+    """Goes back to `usable`, deleting nothing, and says what that took. Only the holder of the session's lock may."""
+    checkpoints, logged = session.checkpoints, session.steps_done
     notes = [
         f"The last line of {log.path.name} was torn, and was dropped."
         for log in (session.journal, *session.step_logs)
         if log.drop_torn_line()
     ]
-    for step in steps:
+    for step in checkpoints.steps():
         if usable is None or step > usable:
             checkpoints.set_aside(step)
             notes.append(f"The checkpoint or log of step {step} is damaged, so that checkpoint was set aside.")
-    for log in session.step_logs:
-        log.drop_after(usable or 0)
+    copies = [copy for log in session.step_logs if (copy := log.set_aside_after(usable or 0))]
     if logged > (usable or 0):
-        notes.append(f"Going back from step {logged} to the checkpoint at step {usable}, to redo the steps between.")
+        kept = f" Their logs are kept in {copies[0].parent}." if copies else ""
+        notes.append(
+            f"Going back from step {logged} to the checkpoint at step {usable}, to redo the steps between.{kept}"
+        )
+    if usable and not session.metrics.size():
+        notes.append(f"{session.metrics.path.name} is empty or gone, so the curves begin again after step {usable}.")
     return notes
 
 

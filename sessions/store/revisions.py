@@ -5,11 +5,13 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from engine.core.errors import InputError
+from engine.core.limits import MOST_ROW_CHARACTERS
 from engine.host.secrets import check_has_no_token
 from engine.settings import Settings
-from engine.settings.keys import Changes, Document, differences, flatten
+from engine.settings.keys import Changes, Document, as_chosen, chosen_defaults, differences, flatten
 from engine.settings.loading import changed, validate
 from engine.settings.rewards import EDITABLE_FILES
+from engine.settings.sizes import check_sizes
 from presets import is_bundled
 from sessions.store.logs import Row
 from sessions.store.reward_code import Code, as_folder, collect, digest, under
@@ -17,7 +19,14 @@ from sessions.store.reward_code import Code, as_folder, collect, digest, under
 # Settings name each reward file by its working copy, which a person may edit. A run reads the stored version.
 WORKING_COPY = "rewards/current/"
 # A session stored without one of these was trained as this value says, and must go on so.
-DATA_SETTINGS_OF_OLDER_SESSIONS = {"images": False, "thinking": "mlx-lm"}
+DATA_SETTINGS_OF_OLDER_SESSIONS = {
+    "images": False,
+    "thinking": "mlx-lm",
+    "use_validation_file": False,
+    "encoding": "western",
+    "extra_columns": False,
+    "max_characters": MOST_ROW_CHARACTERS,
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class Revision:
             "step": self.first_step,
             "reward_version": self.reward_version,
             "settings": self.settings.to_document(),
+            "chosen_defaults": chosen_defaults(self.settings),
             "origins": {name: asdict(origin) for name, origin in self.origins.items()},
         }
 
@@ -47,6 +57,7 @@ class Revision:
     def from_entry(cls, entry: Row, source: str) -> "Revision":
         origins = {name: Origin(**origin) for name, origin in entry["origins"].items()}
         settings = validate(assuming(entry["settings"], DATA_SETTINGS_OF_OLDER_SESSIONS), source)
+        settings = validate(as_chosen(settings, entry.get("chosen_defaults", [])), source)
         return cls(entry["step"], settings, entry["reward_version"], origins)
 
 
@@ -82,6 +93,7 @@ class Proposal:
         for name in self.changed_files:
             check_has_no_token(self.code[name], name)
         is_first = self.revision.first_step == 0
+        check_sizes(self.revision.settings, flatten(self.revision.settings.to_document()) if is_first else self.changes)
         for key, value in (flatten(self.revision.settings.to_document()) if is_first else self.changes).items():
             check_has_no_token(str(value), key)
 

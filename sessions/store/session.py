@@ -81,7 +81,8 @@ class Session:
 
     @property
     def steps_done(self) -> int:
-        return self.metrics.last_step() or 0
+        """Where the metrics were deleted, the checkpoints still tell."""
+        return self.metrics.last_step() or max(self.checkpoints.steps(), default=0)
 
     @property
     def fork_point(self) -> tuple["Session", int] | None:
@@ -133,6 +134,11 @@ class Session:
         """Always inside the session, whatever the log of someone else's says."""
         return [self.images_folder / Path(name).name for name in group.images]
 
+    @property
+    def training_rows(self) -> int:
+        """How many there are to train on, or 0 if no run has said."""
+        return next((entry["rows"] for entry in reversed(self.entries) if "rows" in entry), 0)
+
     def has_saved_adapter(self) -> bool:
         """Of the last step."""
         steps = [entry["step"] for entry in self.entries if entry["event"] == "exported"]
@@ -165,6 +171,8 @@ class Session:
 
     def is_locked(self) -> bool:
         """The system drops a dead process's lock."""
+        if not self.folder.is_dir():  # Taking the lock would make the folder again.
+            return False
         try:
             with FileLock(self.lock_path, blocking=False):
                 return False
@@ -180,7 +188,10 @@ class Session:
             stored = [entry for entry in entries if "settings" in entry]
             if not stored:
                 raise InputError(f"{self.folder} is not a session: its journal.jsonl is missing or empty.")
-            if any(entry["settings"]["format"] > FORMAT for entry in stored):
-                raise InputError(f"{self.folder} has a newer format than this Tiller reads. Upgrade Tiller.")
-            self._parsed = size, entries, [Revision.from_entry(entry, source) for entry in stored]
+            try:
+                if any(entry["settings"]["format"] > FORMAT for entry in stored):
+                    raise InputError(f"{self.folder} has a newer format than this Tiller reads. Upgrade Tiller.")
+                self._parsed = size, entries, [Revision.from_entry(entry, source) for entry in stored]
+            except (KeyError, TypeError, AttributeError) as error:
+                raise InputError(f"{source}: a line with settings is damaged ({error}). Mend or remove it.") from error
         return self._parsed

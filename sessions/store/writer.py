@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from datetime import UTC, date, datetime
 from pathlib import Path
 from types import TracebackType
@@ -10,24 +11,30 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from engine.core.errors import InputError
+from engine.core.errors import InputError, TillerError
 from engine.core.events import ImageShown, Printed
 from engine.core.records import Group, Metrics
 from engine.core.state import State
 from engine.settings import Settings
 from engine.trainer import Trainer
 from sessions.store.atomic import new_folder, sync, write_file
+from sessions.store.checkpoints import checksums
 from sessions.store.home import remember
 from sessions.store.recovery import logged_by, recover
 from sessions.store.revisions import Proposal, first_revision
 from sessions.store.reward_code import write_folder
 from sessions.store.session import RunState, Session, Status
+from sessions.store.set_aside import set_aside
 from sessions.store.toml_files import as_toml
 
 # Long enough to outlast a reader that is only looking whether the lock is held.
 _LOCK_SECONDS = 0.5
 _RESERVE_BYTES = 1 << 16
 _TOML_HEADER = "# Edit this, or the files in rewards/current, between runs. `tiller resume` takes up the change.\n\n"
+
+
+class SessionMoved(TillerError):
+    pass
 
 
 def create_session(settings: Settings, folder: Path) -> Session:
@@ -59,6 +66,10 @@ class Writer:
         self._reserve = session.folder / ".reserve"
 
     def __enter__(self) -> Self:
+        folder = self.session.folder
+        written = [folder, self.session.checkpoints.folder, self.session.lock_path, *folder.glob("*.jsonl")]
+        if any(path.exists() and not os.access(path, os.W_OK) for path in written):
+            raise InputError(f"{folder} is read-only. Make it writable, or go on in a copy: tiller fork {folder}")
         try:
             self._lock.acquire()
         except Timeout:
@@ -66,6 +77,7 @@ class Writer:
                 f"{self.session.name} is in use by another process. "
                 f"Watch it with `tiller open {self.session.folder}`; if it is yours, `tiller resume` attaches to it."
             ) from None
+        self._identity = folder.stat()
         return self
 
     def __exit__(
@@ -75,10 +87,13 @@ class Writer:
             self._reserve.unlink()
         self._lock.release()
 
-    def recover(self) -> list[str]:
-        """Go back to the last whole checkpoint, and say what that took."""
+    def recover(self, step: int | None) -> list[str]:
+        """Go back to the checkpoint that `recovery_step` found, and say what that took."""
         session = self.session
-        was_finished, notes = session.status().state is RunState.FINISHED, recover(session)
+        was_finished, notes = session.status().state is RunState.FINISHED, recover(session, step)
+        if not session.toml_path.exists():
+            self.write_toml(session.settings)
+            notes.append("session.toml was missing, and was rebuilt from the journal.")
         train = session.settings.train
         lacks_evaluation = train.eval_every and session.evaluations.last_step() not in (None, train.steps)
         if was_finished and session.steps_done == train.steps and lacks_evaluation:
@@ -90,6 +105,7 @@ class Writer:
             log.drop_after(step)
 
     def record(self, event: str, **details: Any) -> None:
+        self._check_in_place()
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self.session.journal.drop_torn_line()
         self.session.journal.append([{"event": event, "time": now, **details}])
@@ -102,46 +118,68 @@ class Writer:
         if status.state is RunState.TRAINING:
             self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
 
-    def commit(self, proposal: Proposal, event: str = "edit") -> None:
-        """The journal comes last. Until then the edit looks like one made by hand, and is taken up as one."""
+    def commit(self, proposal: Proposal, event: str = "edit", shown: Settings | None = None) -> list[str]:
+        """The journal comes last. Until then the edit looks like one made by hand, and is taken up as one.
+
+        `shown` is what `session.toml` is to hold, if not the proposal's settings. It says what it had to set aside.
+        """
+        self._check_in_place()
         session, revision = self.session, proposal.revision
+        notes = [
+            self.keep(session.working_copy / name) for name in proposal.changed_files if self._is_edited(name, proposal)
+        ]
         if event == "created" or revision.reward_version != session.revision.reward_version:
             version = session.reward_folder(revision.reward_version)
             shutil.rmtree(version, ignore_errors=True)
             write_folder(version, proposal.code)
         write_folder(session.working_copy, {name: proposal.code[name] for name in proposal.changed_files})
-        self.write_toml(revision.settings)
+        self.write_toml(shown or revision.settings)
         began = {"date": date.today().isoformat()} if event == "created" else {}  # Local, as a template's clock is.
         self.record(event, **began, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
+        return notes
+
+    def keep(self, file: Path) -> str:
+        """Sets aside a file of the user's that is about to be replaced, and says so."""
+        return f"Your {file.name} was replaced. It is kept as {set_aside(self.session.folder, file)}."
 
     def write_toml(self, settings: Settings) -> None:
         write_file(self.session.toml_path, (_TOML_HEADER + as_toml(settings)).encode())
 
     def append_step(self, metrics: Metrics, groups: list[Group]) -> None:
+        self._check_in_place()
         # Readers go by the metrics, so a step's rollouts must be there first.
         self.session.rollouts.append(group.to_json() for group in groups)
         self.session.metrics.append([metrics])
 
     def append_printed(self, step: int, printed: Printed) -> None:
+        self._check_in_place()
         with self.session.reward_log_path.open("a", encoding="utf-8") as log:
             log.writelines(f"[step {step}, {printed.reward}] {line}\n" for line in printed.text.splitlines())
 
     def keep_image(self, image: ImageShown) -> None:
+        self._check_in_place()
         if not (path := self.session.images_folder / image.name).exists():
             write_file(path, image.content)
 
     def save_adapter(self, trainer: Trainer) -> None:
-        """An earlier one goes only once the new one is whole."""
-        folder = self.session.adapter_folder
-        fresh = folder.with_name(f"{folder.name}.new")
-        shutil.rmtree(fresh, ignore_errors=True)
-        with new_folder(fresh) as partial:
-            trainer.export(partial)
-        shutil.rmtree(folder, ignore_errors=True)
-        fresh.rename(folder)
-        self.record("exported", step=self.session.steps_done)
+        """It replaces only the files that it wrote before, and only once the new ones are whole."""
+        self._check_in_place()
+        session, folder = self.session, self.session.adapter_folder
+        saves = [entry for entry in session.entries if entry["event"] == "exported"]
+        own = {digest for entry in saves for digest in entry.get("checksums", {}).values()}
+        with tempfile.TemporaryDirectory(prefix=".adapter.", dir=session.folder) as scratch:
+            with new_folder(fresh := Path(scratch) / "adapter") as partial:
+                trainer.export(partial)
+            written, there = checksums(fresh), checksums(folder) if folder.is_dir() else {}
+            folder.mkdir(exist_ok=True)
+            for name in written:
+                if name in there and there[name] not in (*own, written[name]):
+                    set_aside(session.folder, folder / name)
+                shutil.move(fresh / name, folder / name)
+        self.record("exported", step=session.steps_done, checksums=written)
 
     def checkpoint(self, step: int, state: State) -> None:
+        self._check_in_place()
         session = self.session
         if step in session.checkpoints.steps():
             return
@@ -151,3 +189,22 @@ class Writer:
         session.checkpoints.save(step, state, logged_by(session, step))
         before_edits = [revision.first_step - 1 for revision in session.revisions]
         session.checkpoints.prune([*before_edits, session.best_step() or 0])
+
+    def _is_edited(self, name: str, proposal: Proposal) -> bool:
+        """Whether the working copy of a reward file holds what no version does, nor is about to."""
+        session = self.session
+        if not (file := session.working_copy / name).is_file():
+            return False
+        versions = [path for folder in session.folder.glob("rewards/v*") if (path := folder / name).is_file()]
+        return file.read_bytes() not in (
+            proposal.code[name].encode("utf-8", "surrogateescape"),
+            *map(Path.read_bytes, versions),
+        )
+
+    def _check_in_place(self) -> None:
+        """Writing by its old path would make a moved folder again, and split the session in two."""
+        folder = self.session.folder
+        if not (folder.is_dir() and os.path.samestat(folder.stat(), self._identity)):
+            raise SessionMoved(
+                f"{folder} was moved or deleted while it trained. Go on with `tiller resume` where it is now."
+            )

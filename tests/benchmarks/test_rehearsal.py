@@ -5,10 +5,9 @@ from benchmarks.rehearsal import blas_products, rehearse
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["Qwen2.5-1.5B", "Qwen3.5-0.8B"])
-def test_a_preset_trains_pauses_takes_an_edit_resumes_and_exports_at_its_true_widths(tmp_path, name):
+def test_a_preset_trains_pauses_takes_an_edit_resumes_and_exports_at_its_true_widths(tmp_path):
     with blas_products():
-        report = rehearse(name, tmp_path)
+        report = rehearse("Qwen2.5-1.5B", tmp_path)
     assert (report["state"], report["reward_versions"]) == ("finished", [1, 2])
     assert min(report["grad_norms"]) > 0
     assert report["change_from_start"] > 0

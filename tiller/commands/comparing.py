@@ -10,7 +10,7 @@ import typer
 from engine.core.errors import InputError
 from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
 from sessions.analysis.comparison_table import comparison_rows
-from sessions.analysis.wording import printable
+from sessions.analysis.wording import one_line
 from sessions.store.atomic import write_file
 from sessions.store.home import find_run
 from sessions.store.sweep import sessions_of
@@ -22,13 +22,14 @@ def compare_runs(
     names: Annotated[list[str], typer.Argument(metavar="RUN...", help="Sessions, or sweeps.")],
     png: Annotated[Path | None, typer.Option("--png", metavar="FILE", help="Save the curves as a picture.")] = None,
     as_json: AsJson = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --png replace a picture.")] = False,
 ) -> None:
     """Set runs side by side: the settings that differ, their figures, and their use of buckets."""
     arms = compare(session for name in names for session in sessions_of(find_run(name)))
     if not arms:
         raise InputError(f"{', '.join(names)}: there are no sessions in it.")
     if png:
-        _save_picture(arms, png)
+        _save_picture(arms, png, overwrite)
     if as_json:
         for arm in arms:
             print(json.dumps(_as_json(arm)))
@@ -36,18 +37,20 @@ def compare_runs(
         print_table([["", *(arm.label for arm in arms)], *comparison_rows(arms)])
 
 
-def _save_picture(arms: list[Arm], path: Path) -> None:
+def _save_picture(arms: list[Arm], path: Path, overwrite: bool) -> None:
     from tiller.output.figure import comparison_png  # matplotlib is slow to import.
 
     if not any(arm.curves for arm in arms):
         raise InputError("--png: these runs have no steps yet, so there is nothing to draw.")
     if path.exists() and (path.is_dir() or path.suffix.lower() != ".png"):
         raise InputError(f"--png {path}: that exists, and is not a .png file. Choose another name.")
+    if path.exists() and not overwrite:
+        raise InputError(f"--png {path}: that file already exists. Choose another name, or add --overwrite.")
     try:
         write_file(path, comparison_png(arms))
     except OSError as error:
         raise InputError(f"--png {path}: it cannot be written: {error.strerror}.") from error
-    print(printable(f"Saved {path}."), file=sys.stderr)
+    print(one_line(f"Saved {path}."), file=sys.stderr)
 
 
 def _as_json(arm: Arm) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import typer
 from engine.core.errors import InputError
 from engine.host.blas import INSTALL_HINT, load_openblas
 from engine.host.home import home
+from sessions.analysis.wording import one_line
 from tiller.commands.options import AsJson, Assignments
 from tiller.commands.training_doctor import train_real_model, train_tiny_models
 
@@ -56,8 +57,8 @@ def doctor(
         print(json.dumps(report | {"problems": problems}))
     else:
         for name, value in report.items():
-            print(f"{name:<13}{value}")
-        print("\n" + ("\n".join(f"To fix: {problem}" for problem in problems) or "Nothing to fix."))
+            print(one_line(f"{name:<13}{value}"))
+        print("\n" + ("\n".join(f"To fix: {one_line(problem)}" for problem in problems) or "Nothing to fix."))
     if report["device"] == "none":
         raise typer.Exit(1)
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,7 +15,7 @@ from engine.methods.reward import SCORE_HEAD
 from sessions.analysis.export_rows import export_table
 from sessions.analysis.query_words import parse_steps
 from sessions.analysis.results import evaluate_checkpoint, export_checkpoint, fuse_checkpoint
-from sessions.analysis.wording import describe_evaluation, printable
+from sessions.analysis.wording import describe_evaluation, one_line
 from sessions.store.home import find_session
 from tiller.commands.options import AsJson, CheckpointStep, MinReward, Run, Steps
 from tiller.output.printing import Printer
@@ -59,7 +60,7 @@ def export(
         print(
             json.dumps({"file": str(target), "rows": count})
             if as_json
-            else printable(f"Wrote {count} rows to {target}.")
+            else one_line(f"Wrote {count} rows to {target}.")
         )
         return
     printer = Printer(sys.stderr)
@@ -81,16 +82,16 @@ def export(
         print(json.dumps(report))
         return
     if "file" in report:
-        print(printable(f"Exported step {report['step']} to {report['file']}."))
+        print(one_line(f"Exported step {report['step']} to {report['file']}."))
         return
-    model = target if report["whole_model"] else f"{report['base_model']} --adapter-path {target}"
+    model = [str(target)] if report["whole_model"] else [report["base_model"], "--adapter-path", str(target)]
     print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
     if "dtype" in report:
         print(f"Its weights are {report['dtype']}" + ("." if kept is None else f", and hold {kept:.1%} of the update."))
     if not report["change_from_start"]:
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
     if report["head"] == SCORE_HEAD:
-        print(f"Use it: tiller run ppo --set method.reward_model={target}")
+        print(one_line(f"Use it: tiller run ppo --set method.reward_model={shlex.quote(str(target))}"))
         return
     command, image = ("mlx_vlm", " --image FILE") if report["library"] == "mlx-vlm" else ("mlx_lm", "")
-    print(f"Try it: {command}.generate --model {model}{image} --prompt '…'")
+    print(one_line(f"Try it: {command}.generate --model {shlex.join(model)}{image} --prompt '…'"))

@@ -1,5 +1,6 @@
 """Commands that start, continue, watch and fork sessions."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,7 @@ from engine.settings.loading import anchor_changes, load_settings
 from engine.trainer import Build, build_trainer
 from presets import find_toml
 from sessions.analysis.reward_versions import find_version
-from sessions.analysis.wording import printable
+from sessions.analysis.wording import one_line, printable
 from sessions.editing.edits import check_edit, check_not_varied, reopen
 from sessions.editing.fork import fork_session, fork_sweep
 from sessions.editing.inputs import accept_changed_inputs
@@ -45,11 +46,12 @@ def run(
     with on_first_rank() as build:
         toml = find_toml(source)
         settings = load_settings(toml, parse_assignments(assignments or []))
+        was_there = folder is not None and folder.is_dir()
         made = create_run(settings, folder or unused_folder(toml.stem))
         try:
             _train(made, headless, language, build, is_new=True)
         except InputError:
-            discard_unstarted_run(made)
+            discard_unstarted_run(made, keep_folder=was_there)
             raise
 
 
@@ -109,7 +111,9 @@ def fork(
     sessions = sessions_of(child)
     more = " --set train.steps=N" * all(each.steps_done >= each.settings.train.steps for each in sessions)
     at = max((each.steps_done for each in sessions), default=0)
-    print(printable(f"Forked {parent.name} at step {at}. Go on with: tiller resume {child.folder}{more}"))
+    print(
+        one_line(f"Forked {parent.name} at step {at}. Go on with: tiller resume {shlex.quote(str(child.folder))}{more}")
+    )
 
 
 def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False, language: str | None = None) -> None:

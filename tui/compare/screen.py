@@ -7,7 +7,6 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
-from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from engine.core.errors import InputError
@@ -17,6 +16,7 @@ from sessions.analysis.wording import one_line, printable
 from sessions.store.session import Session
 from tui.compare.plot import COLOURS, ArmsPlot
 from tui.widgets.language import KeyHints, language, say
+from tui.widgets.modal import Modal
 from tui.widgets.pacing import repeat
 
 _SECONDS_BETWEEN_READS = 3.0
@@ -24,7 +24,7 @@ _PLOT_WIDTH, _MOST_PLOTS = 25, 6
 _ARM_WIDTH, _NAMES_WIDTH = 19, 17
 
 
-class CompareScreen(ModalScreen[None]):
+class CompareScreen(Modal[None]):
     BINDINGS = [
         Binding("escape,v,q", "dismiss", "close"),
         Binding("c", "next_curves", "next curves"),

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from tui.history import HELD_OUT, TITLES, Series
+from tui.history import HELD_OUT, Series, title_of
 from tui.widgets.language import language, say
 
 WHY_EMPTY = {
@@ -39,7 +39,7 @@ class CurvePlot(PlotextPlot):
         if drawn != self._drawn:
             self._drawn, self._key, self._series, self._marks = drawn, key, series, marks
             value = f" {_rounded(series.at(marks.cursor or marks.last_step)):.3g}" if series.values else ""
-            self.border_title = say(TITLES[key]) + note + value
+            self.border_title = Text(title_of(key, say) + note + value)
             self.refresh()
 
     def step_at(self, x: int) -> int:

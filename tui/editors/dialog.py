@@ -4,7 +4,6 @@ from typing import Any
 
 from rich.text import Text
 from textual.binding import Binding
-from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.settings.keys import parse_value
@@ -13,6 +12,7 @@ from sessions.link.messages import EditAnswered
 from sessions.store.revisions import Edit
 from tui.followed_run import FollowedRun
 from tui.widgets.language import say
+from tui.widgets.modal import Modal
 
 
 class SettingInput(Input):
@@ -32,7 +32,7 @@ class SettingInput(Input):
         return parse_value(self.key, self.value)
 
 
-class Dialog(ModalScreen[None]):
+class Dialog(Modal[None]):
     BINDINGS = [
         Binding("ctrl+s", "apply", "apply", priority=True),
         Binding("escape", "cancel", "cancel", priority=True),

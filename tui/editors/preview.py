@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.binding import Binding
 
 from engine.core import records
-from engine.methods.advantages import is_tied
+from engine.methods.advantages import group_advantages
 from sessions.analysis.rescoring import Change, Rescored, best_of, describe_rescoring, rescore, totals
 from sessions.analysis.wording import number, one_line, printable, question
 from sessions.store.revisions import Edit
@@ -84,7 +84,7 @@ def _side_by_side(change: Change) -> Table:
 
 
 def _scores(group: records.Group) -> list[Text]:
-    best = set() if is_tied(totals(group)) else best_of(totals(group))
+    best = best_of(totals(group)) if any(group_advantages(totals(group))) else set()
     return [
         Text.assemble(
             f"{'★' if index in best else ' '}{number(rollout.reward):>7}",

@@ -11,7 +11,16 @@ from pydantic.fields import FieldInfo
 from engine.core.errors import InputError
 from engine.methods.catalogue import METHODS
 from engine.settings import Settings
-from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, flatten, method_fields, parse_value, with_changes
+from engine.settings.keys import (
+    FIELDS,
+    OTHER_MODELS,
+    Changes,
+    as_chosen,
+    flatten,
+    method_fields,
+    parse_value,
+    with_changes,
+)
 from engine.settings.loading import anchor_changes, changed
 from engine.settings.ranges import choices
 from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
@@ -30,7 +39,7 @@ _BANDIT, _NO_BANDIT = "curriculum.mode", "off"
 class Draft:
     def __init__(self, start: Settings) -> None:
         self.start = start
-        self._document = start.to_document()
+        self._document = as_chosen(start)
         self._typed: dict[str, str] = {}
         self._added: Changes = {}
 

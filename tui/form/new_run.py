@@ -25,7 +25,7 @@ class NewRunForm(Form):
         return say("New run · {name}", name=self.subject)
 
     def action_apply(self) -> None:
-        if self.is_ready():
+        if self is self.app.screen and self.is_ready():
             self.dismiss()
             self._start(self.draft.settings())
 

@@ -4,7 +4,6 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
-from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from engine.core.errors import InputError
@@ -13,9 +12,10 @@ from sessions.analysis.wording import printable
 from sessions.editing.own_presets import own_preset_path, save_preset
 from sessions.store.session import Session
 from tui.widgets.language import KeyHints, say
+from tui.widgets.modal import Modal
 
 
-class SavePreset(ModalScreen[str]):
+class SavePreset(Modal[str]):
     """It ends with the name that was saved, or with nothing."""
 
     BINDINGS = [Binding("enter", "save", "save", priority=True), Binding("escape", "dismiss", "cancel")]

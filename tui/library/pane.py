@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from rich.text import Text
 from textual.binding import Binding
 from textual.message import Message
-from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
 from presets import Preset, all_presets
@@ -15,11 +14,12 @@ from sessions.store.session import Session
 from sessions.store.sweep import Sweep, sessions_of
 from tui.library.lineage import in_lineage
 from tui.widgets.language import language, say
+from tui.widgets.options import Options
 
 Entry = Preset | Session | Sweep
 
 
-class LibraryPane(OptionList):
+class LibraryPane(Options):
     BINDINGS = [
         Binding("enter", "select", "choose"),
         Binding("o", "open", "open"),
@@ -71,7 +71,9 @@ class LibraryPane(OptionList):
             self.highlighted = self.get_option_index(str(session.folder))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in ("open", "mark") or isinstance(self.entry, Session | Sweep)
+        return super().check_action(action, parameters) and (
+            action not in ("open", "mark") or isinstance(self.entry, Session | Sweep)
+        )
 
     def to_compare(self) -> list[Session]:
         """Those that are marked, and the highlighted one. With none marked, its family."""

@@ -14,6 +14,7 @@ from sessions.analysis.wording import number, one_line, question
 from sessions.store.session import Session
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
+from tui.widgets.options import Options
 from tui.widgets.page import Page
 
 _PAGE, _LONGEST_LINE = 200, 300
@@ -36,7 +37,7 @@ class Browser(Page[tuple[str, Hit | None]]):
     def __init__(self, session: Session, query: str) -> None:
         super().__init__()
         self._session, self._query = session, query
-        self._entry, self._list = Input(query, compact=True), OptionList(compact=True)
+        self._entry, self._list = Input(query, compact=True), Options(compact=True)
         self._list.can_focus = False
         self.frame = Vertical(self._entry, self.text, self._list, classes="dialog")
         self._job = self._start()

@@ -3,7 +3,6 @@
 from rich.text import Text
 from textual.binding import Binding
 from textual.containers import Vertical
-from textual.widgets import OptionList
 
 from engine.core.declaration import Change
 from engine.core.errors import InputError
@@ -23,6 +22,7 @@ from tui.form.draft import Draft
 from tui.form.screen import Form
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
+from tui.widgets.options import Options
 from tui.widgets.page import Page
 
 
@@ -44,7 +44,7 @@ class ForkPage(Page[Session]):
         self._steps: list[int] = []
         self._job: Job[Session] | None = None
         self._problem, self._was_warned = "", False
-        self._list = OptionList(compact=True)
+        self._list = Options(compact=True)
         self.frame = Vertical(self._list, self.text.add_class("verdict"), classes="dialog")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:

@@ -4,7 +4,6 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
-from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from engine.core.records import Group
@@ -15,13 +14,14 @@ from tui.rollouts.contents import Card, cards_of
 from tui.rollouts.diff import Diff, legend, with_marks_beneath
 from tui.rollouts.picture import draw_picture
 from tui.widgets.language import KeyHints, say
+from tui.widgets.modal import Modal
 
 ENDINGS = {"stop": "ended by itself", "length": "cut at the limit", None: "unfinished"}
 # In cells: the dialog's border, padding and scroll bar, and a card's border and padding.
 _FRAME, _CARD_FRAME = 5, 4
 
 
-class Inspector(ModalScreen[None]):
+class Inspector(Modal[None]):
     BINDINGS = [Binding("escape,enter,q", "dismiss", "close")]
 
     def __init__(self, group: Group, selected: int, view: View | None = None) -> None:

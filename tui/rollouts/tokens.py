@@ -72,6 +72,7 @@ class TokenView(Page[None]):
             for about, printed in (("printed", rollout.printed), ("printed for the whole step", self._printed_in_step)):
                 if name in printed:
                     lines.append(Text.assemble((f"  {say(about)}: ", "dim"), printable(printed[name].rstrip())))
+        lines += [Text(one_line(f"{name}: {value}"), "dim") for name, value in rollout.logged.items()]
         return Text("\n").join(lines)
 
 

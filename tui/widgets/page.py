@@ -6,18 +6,18 @@ from rich.console import RenderableType
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
-from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Static
 
 from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS
 from tui.widgets.language import KeyHints, language
+from tui.widgets.modal import Modal
 from tui.widgets.pacing import repeat
 
 Result = TypeVar("Result")
 
 
-class Page(ModalScreen[Result]):
+class Page(Modal[Result]):
     """It is drawn again whenever what `situation` gives has changed, and only then."""
 
     BINDINGS = [Binding("escape", "dismiss", "close")]

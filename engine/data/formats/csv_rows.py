@@ -12,14 +12,15 @@ from typing import TextIO
 from engine.core import limits
 from engine.core.errors import InputError
 from engine.core.text_files import open_text
+from engine.data.column_names import is_known_name
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_CHARACTERS = 65536
 _MOST_TITLE_LINES = 10
 
 
-def csv_rows(path: Path, label: str) -> Iterator[dict[str, str]]:
-    with open_text(path) as file:
+def csv_rows(path: Path, label: str, encoding: str = "auto") -> Iterator[dict[str, str]]:
+    with open_text(path, encoding) as file:
         sample = file.read(_SAMPLE_CHARACTERS)
         file.seek(0)
         declared = re.match(r"sep=(.)\r?\n", sample)  # Excel's way of naming the delimiter.
@@ -69,10 +70,12 @@ def _delimiter(text: str) -> str:
     """The one that splits the most of the first lines evenly, beginning soonest."""
 
     def evenness(delimiter: str) -> tuple[bool, bool, int]:
-        sample = io.StringIO(text, newline="")
-        widths = [len(cells) for cells in csv.reader(sample, delimiter=delimiter) if cells][:50] or [1]
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        records = list(enumerate(islice(filter(None, reader), 50))) or [(0, [""])]
+        widths = [len(cells) for _, cells in records]
         usual, count = Counter(widths).most_common(1)[0]
-        return usual > 1, widths[0] == usual, count
+        # Under a header of one column, it is only part of the text.
+        return usual > 1 and len(_without_title(records)[0][1]) > 1, widths[0] == usual, count
 
     best = max(_DELIMITERS, key=evenness)
     return best if evenness(best)[0] else ","
@@ -84,5 +87,6 @@ def _without_title(records: list[tuple[int, list[str]]]) -> list[tuple[int, list
         filled = [cell.strip() for cell in cells if cell.strip()]
         if len(filled) > 1:
             is_header = all(re.fullmatch(r"[^\W\d][\w .-]{0,39}", cell) for cell in filled)
-            return records[index:] if is_header else records
+            is_one_column = is_known_name(records[0][1][0]) and not any(map(is_known_name, filled))
+            return records[index:] if is_header and not is_one_column else records
     return records

@@ -11,7 +11,7 @@ _SPLIT_FOLDERS = {
 }
 
 
-def image_folder_splits(folder: Path) -> dict[str, list[Row]]:
+def image_folder_splits(folder: Path, encoding: str = "auto") -> dict[str, list[Row]]:
     """Empty if the folder is not one. `datasets` reads these too, but retypes their values."""
     splits: dict[str, list[Row]] = {}
     for file in sorted(folder.rglob("metadata.*")):
@@ -20,7 +20,7 @@ def image_folder_splits(folder: Path) -> dict[str, list[Row]]:
             continue
         if not any(looks_like_image(path.name) for path in file.parent.rglob("*")):
             continue  # It describes some other kind of data set.
-        rows = (read_json_rows if suffix in JSON_SUFFIXES else read_csv_rows)(file, str(file))
+        rows = (read_json_rows if suffix in JSON_SUFFIXES else read_csv_rows)(file, str(file), encoding)
         if rows and not any(looks_like_image(value) for row in rows for value in row.values()):
             continue
         split = next((_SPLIT_FOLDERS[part.lower()] for part in subfolder.parts if part.lower() in _SPLIT_FOLDERS), "")

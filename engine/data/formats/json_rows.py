@@ -43,9 +43,9 @@ def parse_row(text: str) -> dict[str, Any]:
     return row
 
 
-def json_row_texts(path: Path, label: str) -> Iterator[str]:
+def json_row_texts(path: Path, label: str, encoding: str = "auto") -> Iterator[str]:
     """Objects one after another, an array of them, or `{"data": [...]}`, whatever the file's suffix."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         wrapper = _Reader(file, label).wrapper()
         for number, text in enumerate(_Reader(file, label).rows(wrapper), 1):
             if not text.startswith("{"):

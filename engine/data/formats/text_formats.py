@@ -25,17 +25,17 @@ JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
-def read_json_rows(path: Path, label: str) -> list[Row]:
-    return list(map(parse_row, json_row_texts(path, label)))
+def read_json_rows(path: Path, label: str, encoding: str = "auto") -> list[Row]:
+    return list(map(parse_row, json_row_texts(path, label, encoding)))
 
 
-def read_csv_rows(path: Path, label: str) -> list[Row]:
-    return list(csv_rows(path, label))
+def read_csv_rows(path: Path, label: str, encoding: str = "auto") -> list[Row]:
+    return list(csv_rows(path, label, encoding))
 
 
-def row_texts(path: Path, label: str, is_csv: bool) -> Iterator[str]:
+def row_texts(path: Path, label: str, is_csv: bool, encoding: str) -> Iterator[str]:
     """Each row as a JSON object."""
-    return map(json.dumps, csv_rows(path, label)) if is_csv else json_row_texts(path, label)
+    return map(json.dumps, csv_rows(path, label, encoding)) if is_csv else json_row_texts(path, label, encoding)
 
 
 class StoredRows(Sequence[Row]):

@@ -140,7 +140,7 @@ def test_functions_run_as_people_write_them(scorer, code):
         ("def mine(completions): return [1]", "1 scores for 2 completions"),
         ("def mine(completions): return 1", "one score per completion"),
         ("def mine(completions, level): return []", "asks for 'level'"),
-        ("def mine(a): return 1", "must take"),
+        ("def mine(): return 1", "must take"),
         ("def other(a, b): return 1", "no function 'mine'.*other"),
         ("def mine(a, b)\n", "SyntaxError.*line 1"),
         ("import no_such_package", "no_such_package.*uv pip install"),

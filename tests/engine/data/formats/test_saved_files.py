@@ -12,7 +12,7 @@ import zlib
 
 import pytest
 
-from engine.core import limits, text_files
+from engine.core import limits
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.examples import load_dataset
@@ -53,7 +53,8 @@ def as_json(rows, chance):
 
 
 def load(path, method=None):
-    return load_dataset(DataSettings(source=str(path), holdout=0), Control(), method).train.examples
+    """These rows are in no language, so nothing could tell their Windows-1252 from another code page."""
+    return load_dataset(DataSettings(source=str(path), holdout=0, encoding="western"), Control(), method).train.examples
 
 
 def test_rows_come_back_however_they_were_saved(tmp_path, monkeypatch):
@@ -62,7 +63,6 @@ def test_rows_come_back_however_they_were_saved(tmp_path, monkeypatch):
         chance = random.Random(seed)
         # Small blocks cut through every kind of word, and through characters of several bytes.
         monkeypatch.setattr(json_rows, "_BLOCK", chance.choice([50, 51, 200, 1 << 20]))
-        monkeypatch.setattr(text_files, "_BLOCK", chance.choice([8, 13, 1 << 20]))
         meant = [(some_text(chance), some_text(chance), chance.random() < 0.5) for _ in range(chance.randint(2, 8))]
         rows = [{"prompt": a, "completion": b, "label": chance.choice(LABELS[label])} for a, b, label in meant]
         suffix, write = chance.choice([(".csv", as_csv), (".jsonl", as_json)])
