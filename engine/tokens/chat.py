@@ -179,8 +179,7 @@ class Chat:
             return "".join(self._tags.joined(asked, last["content"], is_whole=False))
         if earlier and not last.get(CONTINUED):
             raise ValueError("its prompt already holds the chat template, so a system prompt has no place in it")
-        text, bos = "\n\n".join(turn["content"] for turn in turns), self._tokenizer.bos_token or ""
-        return bos + text.removeprefix(bos) if self._asking[0].startswith(bos) else text
+        return self._bos + "\n\n".join(turn["content"] for turn in turns).removeprefix(self._bos)
 
     def _exchange_texts(self, turns: list[Message], images: int, tools: Tools) -> tuple[str, str]:
         asked = self._prompt_text(turns[:-1], images, tools)
@@ -215,16 +214,22 @@ class Chat:
             return False
         text, (opening, asking) = turns[-1]["content"].strip(), self._template_markers
         text = text.removesuffix(self._tags.block_ending(text)).rstrip()
-        return bool(text.removeprefix(self._tokenizer.bos_token or "").startswith(opening) or text.endswith(asking))
+        return bool(text.removeprefix(self._bos).startswith(opening) or text.endswith(asking))
 
     @cached_property
     def _template_markers(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Any special token that the template begins with, and any text by which it asks for a reply."""
         before, after = self._asking
-        first = self._tokenizer.encode(before.removeprefix(self._tokenizer.bos_token or ""), add_special_tokens=False)
+        first = self._tokenizer.encode(before.removeprefix(self._bos), add_special_tokens=False)
         asking = after.removesuffix(self._tags.block_ending(after)).strip()
         opening = tuple(self._text([token]) for token in self._special.intersection(first[:1]))
         return opening, (asking,) * (len(asking) > 2)
+
+    @cached_property
+    def _bos(self) -> str:
+        """The token that the template begins a text with. Some tokenizers give that name to what opens every turn."""
+        (before, after), bos = self._asking, self._tokenizer.bos_token or ""
+        return bos if before.startswith(bos) and bos not in after else ""
 
     @cached_property
     def _asking(self) -> tuple[str, str]:

@@ -18,9 +18,12 @@ class ThinkTags:
     end: str
 
     def block_ending(self, prompt: str) -> str:
-        """The block that a prompt ends with, either open or closed with nothing in it."""
+        """The block that a prompt ends with, either open or closed with nothing in it. Some write only the close."""
         _, tag, rest = prompt.rpartition(self.start)
-        return tag + rest if tag and rest.strip() in ("", self.end) else ""
+        if tag and rest.strip() in ("", self.end):
+            return tag + rest
+        _, tag, rest = prompt.rpartition(self.end)
+        return tag + rest if tag and not rest.strip() else ""
 
     def opened_by(self, prompt: str) -> str:
         block = self.block_ending(prompt)

@@ -3,6 +3,7 @@
 Nothing here knows any template. A conversation that comes out wrong raises ValueError, for the caller to name the row.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from engine.tokens.reasoning import ThinkTags
 
 # Takes messages, and whether to open a new reply after them.
 Render = Callable[[list[Message], bool], str]
+# Two different tags begin alike, and that much is not shared text.
+_HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,10 @@ class Transcript:
         anchor = 0 if before is None else layout.ends[before]
         asking = asked.text[0 if before is None else asked.ends[before] :]
         following = layout.text[anchor : layout.begins.get(index)]
-        if not following.startswith(asking):
-            asking = asking.removesuffix(self._tags.block_ending(asking))
-        return anchor + common_length(asking, following)
+        if following.startswith(asking):
+            return anchor + len(asking)
+        asking = asking.removesuffix(self._tags.block_ending(asking))
+        return anchor + len(_HALF_A_TAG.sub("", asking[: common_length(asking, following)]))
 
     def _end_of_calls(self, index: int, text: str, start: int, limit: int) -> int:
         end = start

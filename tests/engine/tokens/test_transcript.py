@@ -123,6 +123,17 @@ def test_a_row_comes_out_as_it_was_meant(tmp_path, habit, row, expected):
     assert shown(chat_with(tmp_path, habit), tmp_path, row) == expected
 
 
+@pytest.mark.parametrize(
+    ("asking", "expected"),
+    [("</think>", "<U>?<A>⟦<think>So.</think>42<END>⟧"), ("<mode>", "<U>?<A><mode>⟦<think>So.</think>42<END>⟧")],
+)
+def test_a_tag_that_only_asks_for_a_reply_takes_nothing_from_it(tmp_path, asking, expected):
+    turn = "{{ '<U>' + m.content if m.role == 'user' else '<A>' + m.content + '<END>' }}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}{{ '<A>" + asking + "' if add_generation_prompt }}"
+    chat = chat_with(tmp_path, "opens_think", template)
+    assert shown(chat, tmp_path, {"prompt": "?", "completion": "<think>So.</think>42"}) == expected
+
+
 def test_sampling_continues_a_prefill(tmp_path):
     chat, row = chat_with(tmp_path, "opens_think"), {"prompt": [user("10?"), reply("<think>First,")], "answer": "10"}
     assert shown(chat, tmp_path, row, "grpo") == "<U>10?<A><think>\nFirst,"
