@@ -129,6 +129,8 @@ class Shape:
         text = "\n\n".join(as_text(part, "prompt") for part in parts if part not in (None, ""))
         text = DEFAULT_IMAGE_INSTRUCTION if has_images and not text.strip() else text
         earlier = read_history(cell(row, self.history))
+        if earlier and not text.strip() and plain(self.prompt or "") != "instruction":
+            raise ValueError(f"its prompt (column '{self.prompt}') is empty")
         return [*earlier, {"role": "user", "content": text}] if earlier else text, None
 
     def _with_responses(self, example: Example, reply: Message | None) -> Example:
