@@ -29,6 +29,8 @@ from engine.tokens.sequences import TokenSequence
 _BYTES_PER_TRAINED, _BYTES_PER_UPDATED = 20, 32
 # More of either only makes more passes, and none of them larger.
 _MOST_GROUPS, _MOST_ROWS, _LONGEST_ROW = 256, 256, 1 << 20
+# MLX allocates for the next chunks of logits while the one before is still being computed.
+_CHUNKS_ALIVE = 2.5
 _TRIED_TOKENS = list(range(12))
 
 
@@ -85,7 +87,8 @@ def longest_passes(budget: Budget, rows: list[MeasuredRow]) -> list[MicroBatch]:
 
 
 def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
-    logits = CHUNK_COPIES * 4 * budget.costs.vocabulary * min(budget.chunk_tokens, size.rows * size.row_length)
+    tokens = min(_CHUNKS_ALIVE * budget.chunk_tokens, size.rows * size.row_length)
+    logits = CHUNK_COPIES * 4 * budget.costs.vocabulary * tokens
     return budget.pass_bytes(size, budget.needs_checkpointing(size)), logits
 
 

@@ -155,8 +155,8 @@ class Session:
         alike = [
             row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
         ]
-        merits = {row["step"]: sign * row[figure] for row in alike if row.get(figure) is not None}
-        return max(merits, key=merits.__getitem__, default=None)
+        scores = {row["step"]: sign * row[figure] for row in alike if row.get(figure) is not None}
+        return max(scores, key=scores.__getitem__, default=None)
 
     def status(self) -> Status:
         last = next((entry for entry in reversed(self.entries) if "state" in entry), None)

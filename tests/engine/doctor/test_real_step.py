@@ -57,6 +57,13 @@ def test_it_is_near_on_each_path(tmp_path, changes):
 
 
 @pytest.mark.slow
+def test_it_is_near_where_many_chunks_of_logits_outweigh_the_layers(tmp_path, monkeypatch):
+    monkeypatch.setitem(text.SMALL, "vocab_size", 40_000)
+    changes = {"method.max_completion_length": 48, "train.memory_budget_mb": 160}
+    assert 0.8 <= ratio_of(tmp_path, "float32", "llama", changes) <= 1.3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_doctor_catches_an_estimate_that_is_too_low(tiller, tmp_path, monkeypatch, precision):
     toml = write_project(tmp_path, "", write_model_in(precision, tmp_path / "model") | LONG)
