@@ -63,6 +63,7 @@ def test_a_moved_lora_session_resumes_with_its_reference_and_without_the_origina
     assert tiller.history(tmp_path / "moved") == tiller.history(tmp_path / "straight")
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_are_passed_over_and_edits_replayed(tiller, tmp_path, chat_model):
     run = tmp_path / "run"
     tiller("run", write_project(tmp_path / "project", chat_model), "--dir", run)

@@ -96,6 +96,7 @@ def test_a_resumed_run_with_an_empty_cache_equals_one_that_never_stopped(tiller,
     assert tiller.json("eval", tmp_path / "b") == tiller.json("eval", tmp_path / "a")
 
 
+@pytest.mark.slow
 def test_error_rates_are_reported_before_during_and_after(tiller, tmp_path, vision_model):
     toml = write_vision_project(tmp_path, vision_model, {"train.eval_every": 1})
     output = tiller("run", toml, "--dir", tmp_path / "run").stdout

@@ -114,6 +114,7 @@ def test_rewards_are_added_and_removed():
     assert [(each.name, each.weight) for each in draft.settings().rewards] == [("correct", 1), ("cer", 2)]
 
 
+@pytest.mark.slow
 async def test_the_form_starts_the_run_that_was_typed(tmp_path, chat_model, hub_cache):
     write_rows(tmp_path / "pairs.jsonl", PAIRS)
     async with using() as user:

@@ -91,6 +91,7 @@ def test_the_flag_chooses(tiller, monkeypatch, arguments):
     tiller("--lang", "fr", status=2)
 
 
+@pytest.mark.slow
 async def test_a_key_changes_every_pane_and_keeps_what_was_typed(session):
     async with using(session, size=(124, 38)) as user:
         await user.sees("Presets", "Rollouts", "Buckets", "Curves", "quit")

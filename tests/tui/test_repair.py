@@ -67,6 +67,7 @@ async def test_searching_previewing_and_trying_leave_the_next_steps_as_they_were
     assert tiller.history(looked_at.folder) == tiller.history(straight.folder)
 
 
+@pytest.mark.slow
 async def test_a_search_leads_to_its_rollout_and_follows_its_prompt(written):
     async with using(written) as user:
         await user.sees("step 3")
@@ -102,6 +103,7 @@ async def test_the_curves_cursor_moves_the_rollouts_by_key_and_by_click(written)
         await user.sees("Rollouts · step 2")
 
 
+@pytest.mark.slow
 async def test_a_completion_is_shown_token_by_token_and_copied(tiller, tmp_path, chat_model, monkeypatch):
     code = "def vowels(response, truth):\n    print('[/b] length', len(response))\n    return 1"
     tiller("run", write_project(tmp_path, chat_model, {"train.steps": 1}, code), "--dir", tmp_path / "run")

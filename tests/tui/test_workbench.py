@@ -151,6 +151,7 @@ async def test_typing_is_not_lost_to_one_escape_or_to_a_refusal(session):
         await user.sees("Rollouts", "○ ready", "rewards v1")
 
 
+@pytest.mark.slow
 async def test_a_failing_reward_shows_its_cause_and_is_mended_in_place(tmp_path, chat_model):
     session = new_session(tmp_path / "project", chat_model, reward_code="def vowels(a, b): return {}['[/x]']")
     async with using(session, train=True) as user:

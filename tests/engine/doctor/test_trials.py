@@ -55,6 +55,7 @@ def test_a_planted_fault_fails_its_trial(monkeypatch, precision, plant, method, 
     assert problem in " ".join(trials.run_trial(precision, "attention", method).problems)
 
 
+@pytest.mark.slow
 def test_a_failure_exits_1_with_a_block_for_a_bug_report(tiller, monkeypatch, tmp_path):
     monkeypatch.setattr(trials, "ARCHITECTURES", ["attention"])
     monkeypatch.setattr(trials, "METHODS", ["dpo"])

@@ -162,6 +162,7 @@ def test_each_method_moves_its_held_out_figure(build_method, name, rank):
     assert (trainer.evaluate(Control())[figure] - before) / gain > 1
 
 
+@pytest.mark.slow
 def test_ppos_value_head_learns_what_to_expect(build_method):
     changes = {"rewards": [{"name": "length", "max_length": 99}], "train.learning_rate": 3e-3}
     trainer = build_method("ppo", changes)
@@ -173,6 +174,7 @@ def test_ppos_value_head_learns_what_to_expect(build_method):
 
 
 @pytest.mark.parametrize("architecture", ["mamba", "qwen3_5", "gpt2"])
+@pytest.mark.slow
 def test_a_heads_output_at_a_token_is_of_those_before_it(build_method, tmp_path, architecture):
     policy = moved(build_method("ppo", model=write_model(tmp_path / "model", architecture))).policy
     prompts, completions = [[1, 5, 6], [1, 9, 8, 7, 6]], [[10, 11, 12], [13]]
@@ -185,6 +187,7 @@ def test_a_heads_output_at_a_token_is_of_those_before_it(build_method, tmp_path,
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_step_that_is_cut_short_is_done_again_the_same(build_method, name):
     class Impatient(Control):
         def __init__(self, patience):

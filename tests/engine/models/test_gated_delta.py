@@ -22,6 +22,7 @@ def policy(tmp_path, monkeypatch):
     return policy
 
 
+@pytest.mark.slow
 def test_over_several_chunks_the_gradient_is_that_of_mlx_lms_loop_in_a_fraction_of_its_memory(policy):
     tokens = np.random.default_rng(0).integers(4, 40, (6, 2 * CHUNK_TOKENS + 5)).tolist()
     batch = micro_batch([tokens[0], tokens[1][:7]], [tokens[2], tokens[3][:3], tokens[4][:CHUNK_TOKENS], tokens[5]])

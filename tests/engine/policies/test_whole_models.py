@@ -78,6 +78,7 @@ def test_an_update_that_half_precision_can_hold_stays_in_half_precision(tiller, 
     assert "warning" not in result.stderr
 
 
+@pytest.mark.slow
 def test_requantising_is_measured_too_and_loads_in_mlx_lm(tiller, trained, tmp_path):
     trained("4-bit", {"train.learning_rate": 1e-4})
     [default] = tiller.json("export", "run", "--as", "fused", "--to", "default")
@@ -140,6 +141,7 @@ def writing_the_base(tmp_path):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.slow
 def test_an_export_that_has_lost_the_training_is_refused(tiller, trained, tmp_path, precision):
     trained(precision, {"train.learning_rate": 5e-5})
     faults = [

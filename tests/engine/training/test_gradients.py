@@ -123,6 +123,7 @@ def peak_of(work):
 
 
 @pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.slow
 def test_memory_never_holds_tokens_times_vocabulary(tmp_path, monkeypatch, rank):
     monkeypatch.setitem(builders.SMALL, "vocab_size", vocabulary := 20_000)
     monkeypatch.setattr(budget.Budget, "chunk_tokens", 32)

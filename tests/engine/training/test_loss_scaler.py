@@ -25,6 +25,7 @@ def float16_settings(folder, name, precision="float16", changes=None):
 
 
 @pytest.mark.parametrize("name", LANGUAGE_METHODS)
+@pytest.mark.slow
 def test_the_gradient_is_within_two_percent_of_float32s_at_every_size(tmp_path, name):
     assert max(gradient_errors(float16_settings(tmp_path, name), SIZES)) < 0.02
 
@@ -41,6 +42,7 @@ def test_so_it_is_on_each_path_where_without_scaling_it_is_not(tmp_path, precisi
     assert gradient_errors(settings, SIZES[-1:], is_scaled=False)[0] > 0.1
 
 
+@pytest.mark.slow
 def test_an_overflow_costs_no_step_and_the_scale_is_resumed(tiller, tmp_path):
     toml = write_project(tmp_path, "", write_model_in("float16", tmp_path / "model") | {"train.eval_every": 0})
     tiller("run", toml, "--dir", tmp_path / "whole")

@@ -178,6 +178,7 @@ def test_long_prompts_are_skipped_and_counted(build):
         build({"data.max_prompt_length": 3}).step(Control())
 
 
+@pytest.mark.slow
 def test_memory_is_flat_from_step_to_step(build):
     trainer = build()
     used = []

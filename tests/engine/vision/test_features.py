@@ -38,6 +38,7 @@ def counted(tmp_path, vision_model, monkeypatch):
     return start
 
 
+@pytest.mark.slow
 def test_a_frozen_tower_sees_each_image_once_in_all(counted):
     with counted({"method.beta": 0.04, "method.num_iterations": 2}) as (trainer, passes):
         assert trainer.step(Control()).metrics["updates"] == 2
@@ -54,6 +55,7 @@ def test_a_tower_that_trains_runs_once_to_sample_and_once_for_its_gradient(count
         assert passes == [False, False, True, True]
 
 
+@pytest.mark.slow
 def test_with_no_cache_a_step_still_reuses_its_own_features(counted):
     with counted({"train.image_cache_mb": 0}) as (trainer, passes):
         for _ in range(4):
@@ -99,6 +101,7 @@ def image_slots(model, image, changes):
     return prompt.count(TOKEN["<image>"]) + prompt.count(TOKEN["<|image_pad|>"])
 
 
+@pytest.mark.slow
 def test_splitting_can_be_turned_off(vision_model, tmp_path):
     page = writing("a", (400, 400))
     assert [image_slots(vision_model, page, {"data.image_splitting": each}) for each in (True, False)] == [20, 4]
@@ -106,6 +109,7 @@ def test_splitting_can_be_turned_off(vision_model, tmp_path):
     assert [image_slots(deepseek, page, {"data.image_splitting": each}) for each in (True, False)] == [49, 7]
 
 
+@pytest.mark.slow
 def test_a_processor_does_not_enlarge_an_image_past_the_limit(vision_model, tmp_path):
     small, limit = writing("a", (32, 32)), {"data.max_pixels": 1024}
     assert [image_slots(vision_model, small, each) for each in ({}, limit)] == [20, 4]

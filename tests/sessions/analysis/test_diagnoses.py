@@ -16,6 +16,7 @@ def rewarding(tmp_path, expression):
     return [f"rewards=[{{ name = 'faulty', file = '{tmp_path / 'faulty.py'}' }}]", "curriculum="]
 
 
+@pytest.mark.slow
 def test_a_hopeless_bucket_ties_gives_a_constant_reward_and_moves_nothing(tiller):
     output = tiller("run", "addition", set=[*SMALL, "train.steps=12", "curriculum.mode=target-only"]).stdout
     found = diagnosed(tiller)

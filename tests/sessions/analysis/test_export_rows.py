@@ -65,6 +65,7 @@ def test_metrics_as_a_table(tiller, written, tmp_path):
 
 
 @pytest.mark.parametrize("quantised", [False, True])
+@pytest.mark.slow
 def test_a_fused_model_needs_neither_its_base_nor_an_adapter(tiller, tmp_path, quantised):
     base, tokens = write_model(tmp_path / "base", quantised=quantised), [[1, 5, 9, 12]]
     tiller("run", write_project(tmp_path, base, {"train.learning_rate": 1e-2}), "--dir", tmp_path / "run")
@@ -75,6 +76,7 @@ def test_a_fused_model_needs_neither_its_base_nor_an_adapter(tiller, tmp_path, q
     assert np.abs(fused - trained).max() < 1e-4 < 0.05 < np.abs(fused - started).max()
 
 
+@pytest.mark.slow
 def test_a_vision_model_fuses_both_sides(tiller, tmp_path, vision_model):
     tiller("run", write_vision_project(tmp_path, vision_model, {"lora.vision": True}))
     [report] = tiller.json("export", "run-1", "--as", "fused", "--to", tmp_path / "fused")

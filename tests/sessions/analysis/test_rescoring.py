@@ -51,6 +51,7 @@ def test_a_file_that_will_not_do_is_bad_input(tiller, written, tmp_path, code, s
     assert said in tiller("rescore", "run", "--rewards", tmp_path / "new.py", status=2).output
 
 
+@pytest.mark.slow
 def test_a_random_reward_and_a_built_in_rescore_as_they_scored(tiller, tmp_path, chat_model):
     rewards = [{"name": "vowels", "file": "rewards.py"}, {"name": "exact_match", "case_sensitive": True}]
     noisy = "import random\ndef vowels(response, truth): return random.random()"
@@ -61,6 +62,7 @@ def test_a_random_reward_and_a_built_in_rescore_as_they_scored(tiller, tmp_path,
         assert row["new"] == pytest.approx(row["old"] + 3)
 
 
+@pytest.mark.slow
 def test_an_earlier_version_is_compared_restored_and_forked_with(tiller, tmp_path, chat_model):
     tiller("run", write_project(tmp_path, chat_model, {"train.steps": 2}), "--dir", tmp_path / "run")
     session = Session(tmp_path / "run")

@@ -142,6 +142,7 @@ def test_a_damaged_or_read_only_session_is_named_and_hides_no_other(run, tiller,
     assert "is read-only" in tiller("resume", run, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_chosen_value_outlives_a_change_of_method_though_it_was_the_default(tmp_path, chat_model, tiller):
     toml = write_project(
         tmp_path / "project", chat_model, {"method.epsilon": 0.2, "train.steps": 1, "train.eval_every": 0}

@@ -67,6 +67,7 @@ def test_messages_cross_as_they_are_and_unknown_ones_are_passed_over():
     assert list(read_messages(stream)) == messages
 
 
+@pytest.mark.slow
 def test_a_headless_run_is_paused_stepped_edited_and_left_going(live):
     session, runner = live(name="a-folder-whose-name-is-long-" * 6)
     attachment = attach(session)
@@ -123,6 +124,7 @@ def test_a_client_that_never_reads_holds_nothing_up(live):
         assert runner.wait(60)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_live_session_is_a_run_of_its_own(live, tmp_path, tiller):
     session, runner = live()
     runner.send(Pause())

@@ -125,6 +125,7 @@ def test_an_edit_mid_step_equals_the_same_edit_between_runs(start, tiller, tmp_p
     assert tiller.history(session.folder) == tiller.history(between.folder)
 
 
+@pytest.mark.slow
 def test_a_failing_reward_pauses_and_its_fix_is_tried_on_the_groups_that_failed(start, straight, tiller):
     failing = VOWELS + (
         "plain = vowels\n"
@@ -143,6 +144,7 @@ def test_a_failing_reward_pauses_and_its_fix_is_tried_on_the_groups_that_failed(
     assert [row["loss"] for row in session.metrics.rows()] == [row["loss"] for row in straight[0]]
 
 
+@pytest.mark.slow
 def test_a_finished_run_can_be_extended(start):
     session, runner = start()
     reach(session, RunState.FINISHED, 4)
@@ -169,6 +171,7 @@ def test_uncollected_progress_does_not_pile_up():
     assert mailbox.collect() == []
 
 
+@pytest.mark.slow
 def test_a_question_in_the_middle_of_a_step_leaves_the_run_as_it_would_have_been(start, straight, tiller):
     session, runner = start(Pause())
     reach(session, RunState.PAUSED, 2)

@@ -69,12 +69,14 @@ def test_a_log_cut_at_any_byte_is_gone_back_from(straight, tmp_path, tiller):
         assert (tiller.history(run), (run / "evaluations.jsonl").read_text()) == expected, (name, size)
 
 
+@pytest.mark.slow
 def test_rollouts_that_were_deleted_to_make_room_cost_no_step(straight, tiller):
     (straight / "rollouts.jsonl").unlink()
     assert "Going back" not in tiller("resume", straight, set=["train.steps=5"]).stdout
     assert {row["step"] for row in tiller.json("rollouts", straight)} == {5}
 
 
+@pytest.mark.slow
 def test_checkpoints_are_taken_by_time_too(tmp_path, chat_model, tiller):
     for minutes, expected in ((0, [0, 4]), (1e-6, [0, 1, 2, 3, 4])):
         changes = {"train.checkpoint_every": 0, "train.eval_every": 0, "train.checkpoint_minutes": minutes}

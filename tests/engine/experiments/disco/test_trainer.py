@@ -76,6 +76,7 @@ def test_resumed_and_forked_equal_uninterrupted(tiller, tmp_path, changes):
     assert all(row["grad_norm"] > 0 for row in tiller.json("metrics", tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_episodes_go_on_across_updates_and_their_returns_are_unshaped(tiller, tmp_path):
     tiller("run", write_disco_project(tmp_path, {"train.steps": 30, "train.checkpoint_every": 0}, CENTRED))
     running, ended = [0, 0], []
