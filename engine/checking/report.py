@@ -137,7 +137,7 @@ def _memory(
 
 if __name__ == "__main__":
     try:
-        found = check(validate(json.load(sys.stdin)), Control())
+        report = check(validate(json.load(sys.stdin)), Control())
     except Exception as error:
-        found = {"error": explain(error)}
-    print(f"\n{json.dumps(found)}")  # On a line of its own, whatever a library printed.
+        report = {"error": explain(error)}
+    print(f"\n{json.dumps(report)}")  # On a line of its own, whatever a library printed.

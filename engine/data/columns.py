@@ -35,33 +35,33 @@ def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need
     names = list(dict.fromkeys([*names, *(name for row in sample for name in dotted_names(row))]))
     by_plain_name = {plain(name): name for name in reversed(names)}
     mapped = data.columns.model_dump(exclude_none=True)
-    found: Roles = {}
+    roles: Roles = {}
     for role, usual in USUAL_NAMES.items():
         if role in mapped:
-            found[role] = _mapped_column(role, mapped[role], names, data)
+            roles[role] = _mapped_column(role, mapped[role], names, data)
         else:
-            usual += _ANSWERS_BESIDE_AN_IMAGE if role == "answer" and found["image"] else ()
+            usual += _ANSWERS_BESIDE_AN_IMAGE if role == "answer" and roles["image"] else ()
             free = [by_plain_name[name] for name in usual if name in by_plain_name]
-            extra = [by_plain_name[name] for name in _extra_names(role, found, data) if name in by_plain_name]
-            free += [name for name in extra if _can_play(role, name, found, sample)]
+            extra = [by_plain_name[name] for name in _extra_names(role, roles, data) if name in by_plain_name]
+            free += [name for name in extra if _can_play(role, name, roles, sample)]
             free = [name for name in free if name not in mapped.values()]
-            found[role] = _image_column(free, names, sample) if role == "image" else next(iter(free), None)
+            roles[role] = _image_column(free, names, sample) if role == "image" else next(iter(free), None)
         if not data.images:
-            found["image"] = None
+            roles["image"] = None
 
     conversation = next((by_plain_name[name] for name in ("messages", "conversations") if name in by_plain_name), None)
-    if need is not RowKind.PROMPTS and "prompt" not in mapped and conversation and not found["completion"]:
-        found["prompt"] = conversation  # Such data often repeats the first turn as `prompt`.
+    if need is not RowKind.PROMPTS and "prompt" not in mapped and conversation and not roles["completion"]:
+        roles["prompt"] = conversation  # Such data often repeats the first turn as `prompt`.
     if "answer" in mapped and "completion" not in mapped:
-        found["completion"] = found["answer"]
-    has_replies = bool(found["completion"]) or _ends_with_reply(found["prompt"], sample)
-    if found["answer"] == found["label"] and need is not RowKind.PROMPTS:
-        found["answer" if has_replies or need is RowKind.LABELS else "label"] = None
-    if need is RowKind.RESPONSES and any(read_label(cell(row, found["label"])) is None for row in sample):
-        found["label"] = None
-    if found["prompt"] or found["image"] or found["chosen"] or need is not RowKind.RESPONSES:
-        found["text"] = found["text"] if "text" in mapped else None
-    return found
+        roles["completion"] = roles["answer"]
+    has_replies = bool(roles["completion"]) or _ends_with_reply(roles["prompt"], sample)
+    if roles["answer"] == roles["label"] and need is not RowKind.PROMPTS:
+        roles["answer" if has_replies or need is RowKind.LABELS else "label"] = None
+    if need is RowKind.RESPONSES and any(read_label(cell(row, roles["label"])) is None for row in sample):
+        roles["label"] = None
+    if roles["prompt"] or roles["image"] or roles["chosen"] or need is not RowKind.RESPONSES:
+        roles["text"] = roles["text"] if "text" in mapped else None
+    return roles
 
 
 def column_of(role: str, names: list[str], data: DataSettings) -> str | None:
@@ -72,19 +72,19 @@ def column_of(role: str, names: list[str], data: DataSettings) -> str | None:
 
 
 def check_roles(
-    found: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: Method | None
+    roles: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: Method | None
 ) -> None:
     need = method.needs.rows if method else RowKind.PROMPTS
-    has_conversations = any(isinstance(cell(row, found["chosen"]), list) for row in sample)
-    has_conversations |= bool(found["chosen"] and found["rejected"]) and need is not RowKind.PROMPTS
-    has_prompts = any((found["prompt"], found["image"], found["text"], data.instruction, has_conversations))
-    has_responses = any(found[role] for role in ("completion", "answer", "chosen", "text"))
-    has_responses |= _ends_with_reply(found["prompt"], sample)
+    has_conversations = any(isinstance(cell(row, roles["chosen"]), list) for row in sample)
+    has_conversations |= bool(roles["chosen"] and roles["rejected"]) and need is not RowKind.PROMPTS
+    has_prompts = any((roles["prompt"], roles["image"], roles["text"], data.instruction, has_conversations))
+    has_responses = any(roles[role] for role in ("completion", "answer", "chosen", "text"))
+    has_responses |= _ends_with_reply(roles["prompt"], sample)
     suits = {
         RowKind.PROMPTS: True,
         RowKind.RESPONSES: has_responses,
-        RowKind.PAIRS: has_responses and found["rejected"],
-        RowKind.LABELS: has_responses and (found["label"] or found["rejected"]),
+        RowKind.PAIRS: has_responses and roles["rejected"],
+        RowKind.LABELS: has_responses and (roles["label"] or roles["rejected"]),
     }
     if not (has_prompts and suits[need]):
         lacking = RowKind.PROMPTS if suits[need] else need
@@ -99,19 +99,19 @@ def read_label(value: Any) -> bool | None:
     return _LABELS.get(str(value).strip().lower())
 
 
-def _extra_names(role: str, found: Roles, data: DataSettings) -> tuple[str, ...]:
-    is_alpacas_own = role == "history" and plain(found["prompt"] or "") == "instruction"
+def _extra_names(role: str, roles: Roles, data: DataSettings) -> tuple[str, ...]:
+    is_alpacas_own = role == "history" and plain(roles["prompt"] or "") == "instruction"
     return EXTRA_NAMES.get(role, ()) if data.extra_columns or is_alpacas_own else ()
 
 
-def _can_play(role: str, column: str, found: Roles, sample: Sequence[Row]) -> bool:
+def _can_play(role: str, column: str, roles: Roles, sample: Sequence[Row]) -> bool:
     """These names are common words, so the values have to fit the role too."""
     values = [value for row in sample if (value := cell(row, column)) not in (None, "")]
     if role == "prompt":
         return all(isinstance(value, list) for value in values)
     if role not in ("history", "context"):
         return True
-    if not found["prompt"] or any(isinstance(cell(row, found["prompt"]), list) for row in sample):
+    if not roles["prompt"] or any(isinstance(cell(row, roles["prompt"]), list) for row in sample):
         return False
     if role == "context":
         return all(

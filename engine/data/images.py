@@ -95,8 +95,8 @@ def without_pixels(value: Any) -> Any:
 
 def _payload(value: dict[str, Any]) -> Any:
     """`datasets` stores bytes or a path, and a message part may nest either under one of several keys."""
-    found = next((value[key] for key in ("bytes", "image", "image_url", "path", "url") if value.get(key)), None)
-    return _payload(found) if isinstance(found, dict) else found
+    content = next((value[key] for key in ("bytes", "image", "image_url", "path", "url") if value.get(key)), None)
+    return _payload(content) if isinstance(content, dict) else content
 
 
 def _path(written: str, folder: Path | None) -> Path:

@@ -204,12 +204,12 @@ def recognise(
     method: Method | None = None,
     is_padded: bool = False,
 ) -> Shape:
-    found = find_roles(names, data, sample, method.needs.rows if method else RowKind.PROMPTS)
-    check_roles(found, names, data, sample, method)
+    roles = find_roles(names, data, sample, method.needs.rows if method else RowKind.PROMPTS)
+    check_roles(roles, names, data, sample, method)
     by_plain_name, source = {plain(name): name for name in reversed(names)}, Path(data.source)
-    is_alpaca = plain(found["prompt"] or "") == "instruction"
+    is_alpaca = plain(roles["prompt"] or "") == "instruction"
     return Shape(
-        **found,
+        **roles,
         alpaca_input=by_plain_name.get("input") if is_alpaca else None,
         is_padded=is_padded,
         instruction=data.instruction,

@@ -39,9 +39,9 @@ def plain_step(
         network.update(tree_unflatten(list(weights.items())))
 
         def loss() -> tuple[mx.array, mx.array]:
-            found = logprobs()
-            losses = [_group_loss(*each) for each in zip(groups, found, reference, strict=True)]
-            return mx.stack(losses).mean(), mx.concatenate([row for rows in found for row in rows])
+            by_group = logprobs()
+            losses = [_group_loss(*each) for each in zip(groups, by_group, reference, strict=True)]
+            return mx.stack(losses).mean(), mx.concatenate([row for rows in by_group for row in rows])
 
         (_, flat), gradient = nn.value_and_grad(network, loss)()
         return np.array(flat), {name: np.array(each) for name, each in dict(tree_flatten(gradient)).items()}

@@ -21,14 +21,14 @@ def copied(nest: Nest) -> Nest:
 
 
 def floats_in(nest: object) -> list[mx.array]:
-    found: list[mx.array] = []
+    collected: list[mx.array] = []
 
     def note(array: mx.array) -> mx.array:
-        found.append(array)
+        collected.append(array)
         return array
 
     _mapped(nest, note)
-    return found
+    return collected
 
 
 def with_floats(nest: Nest, arrays: list[mx.array]) -> Nest:

@@ -15,8 +15,8 @@ FLOAT_TYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.flo
 
 def float_type(network: nn.Module) -> str:
     """The type that it computes in. Adapters and heads are float32 in any network, so a narrower type decides."""
-    found = {weight.dtype for weight in dict(tree_flatten(network.parameters())).values()}
-    return next((name for name, dtype in FLOAT_TYPES.items() if dtype in found), "float32")
+    dtypes = {weight.dtype for weight in dict(tree_flatten(network.parameters())).values()}
+    return next((name for name, dtype in FLOAT_TYPES.items() if dtype in dtypes), "float32")
 
 
 def precision_name(network: nn.Module) -> str:

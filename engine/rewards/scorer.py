@@ -81,12 +81,12 @@ class Scorer:
 
     def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
         """Those in files that are called for each completion by itself."""
-        found = []
+        rewards = []
         for reward in self._settings.rewards:
             with blaming(reward):
                 if reward.file and self._process(reward, reward.file, control).takes_one(reward, control):
-                    found.append(reward)
-        return found
+                    rewards.append(reward)
+        return rewards
 
     def score_some(
         self, reward: RewardSettings, step: int, finished: list[Finished], control: Control

@@ -192,8 +192,8 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
                 f"To add it, set rewards.{name}.file, or rewards.{name}.function for a built-in."
             )
         rewards.append({"name": name})
-    found: dict[str, Any] = next(reward for reward in rewards if reward.get("name") == name)
-    return found
+    named: dict[str, Any] = next(reward for reward in rewards if reward.get("name") == name)
+    return named
 
 
 def _leave_method(document: Document, next_name: str) -> None:

@@ -35,8 +35,8 @@ def modifier_weights(pieces: list[str], modifiers: list[str], opened: str = "") 
 
 
 def _spans(modifier: str, text: str) -> Iterator[Span]:
-    if modifier == "ignore_empty_think" and (found := _EMPTY_THINK.match(text)):
-        yield 0, found.end(), 0.0
+    if modifier == "ignore_empty_think" and (empty_block := _EMPTY_THINK.match(text)):
+        yield 0, empty_block.end(), 0.0
     elif modifier == "hermes":
         yield from ((*call.span(), 2.0) for call in _TOOL_CALL.finditer(text))
     elif modifier == "react":

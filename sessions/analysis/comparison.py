@@ -100,14 +100,14 @@ def _flat(session: Session, settings: Settings, reward_version: int) -> dict[str
 
 
 def _curves(sessions: list[Session]) -> dict[Name, list[Point]]:
-    found: dict[Name, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    by_name: dict[Name, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for session in sessions:
         for log, read in ((session.metrics, _of_step), (session.evaluations, _of_evaluation)):
             for row in log.rows():
                 for name, value in read(row):
                     if value is not None:
-                        found[name][row["step"]].append(value)
-    return {name: [Point(step, by_step[step]) for step in sorted(by_step)] for name, by_step in found.items()}
+                        by_name[name][row["step"]].append(value)
+    return {name: [Point(step, by_step[step]) for step in sorted(by_step)] for name, by_step in by_name.items()}
 
 
 def _of_step(metrics: Row) -> Iterator[tuple[Name, float | None]]:

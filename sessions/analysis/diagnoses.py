@@ -98,8 +98,8 @@ class Watch:
 
     def findings(self) -> list[Finding]:
         """The gravest first."""
-        found = ((name, getattr(self, f"_{name}")()) for name in SENTENCES if len(self._window) >= _FEWEST_STEPS)
-        return [Finding(name, values) for name, values in found if values]
+        outcomes = ((name, getattr(self, f"_{name}")()) for name in SENTENCES if len(self._window) >= _FEWEST_STEPS)
+        return [Finding(name, values) for name, values in outcomes if values]
 
     @property
     def _window(self) -> list[Metrics]:

@@ -16,30 +16,30 @@ _STATES = ("cut", "tied")
 def parse_query(typed: str) -> Query:
     fields: dict[str, Any] = {}
     words = []
-    for found in _WORD.finditer(typed):
-        if found["key"]:
-            fields |= _filter(found["key"], _unquoted(found["value"]), fields)
-        elif found["pattern"]:
-            fields["pattern"] = found["pattern"]
+    for match in _WORD.finditer(typed):
+        if match["key"]:
+            fields |= _filter(match["key"], _unquoted(match["value"]), fields)
+        elif match["pattern"]:
+            fields["pattern"] = match["pattern"]
         else:
-            words.append(_unquoted(found["text"]))
+            words.append(_unquoted(match["text"]))
     return Query(" ".join(words), **fields)
 
 
 def parse_steps(text: str) -> tuple[int | None, int | None]:
-    found = re.fullmatch(r"(\d*)-(\d*)|(\d+)", text.strip())
-    if not found:
+    match = re.fullmatch(r"(\d*)-(\d*)|(\d+)", text.strip())
+    if not match:
         raise InputError(f"step: write 12, 10-20, 10- or -20, not '{text}'.")
-    first, last = (found[3] or found[side] for side in (1, 2))
+    first, last = (match[3] or match[side] for side in (1, 2))
     return int(first) if first else None, int(last) if last else None
 
 
 def parse_group_id(text: str) -> tuple[int, int]:
     """A rollout's `id` begins with its group's."""
-    found = re.fullmatch(r"(\d+)-(\d+)(-\d+)?", text.strip())
-    if not found:
+    match = re.fullmatch(r"(\d+)-(\d+)(-\d+)?", text.strip())
+    if not match:
         raise InputError(f"same: give a step and a group, as in 12-0, not '{text}'.")
-    return int(found[1]), int(found[2])
+    return int(match[1]), int(match[2])
 
 
 def _unquoted(text: str) -> str:
@@ -59,10 +59,10 @@ def _filter(key: str, value: str, so_far: dict[str, Any]) -> dict[str, Any]:
 
 
 def _narrowed(bounds: tuple[float | None, float | None], text: str) -> tuple[float | None, float | None]:
-    found = re.fullmatch(r"([<>]?)(=?)(-?(?:\d+\.?\d*|\.\d+))", text)
-    if not found:
+    match = re.fullmatch(r"([<>]?)(=?)(-?(?:\d+\.?\d*|\.\d+))", text)
+    if not match:
         raise InputError(f"reward: write >0.5, <=0 or 1, not '{text}'.")
-    side, bound = found[1], float(found[3])
-    if side and not found[2]:
+    side, bound = match[1], float(match[3])
+    if side and not match[2]:
         bound = math.nextafter(bound, math.inf if side == ">" else -math.inf)
     return bounds[0] if side == "<" else bound, bounds[1] if side == ">" else bound

@@ -48,8 +48,8 @@ def versions_of(session: Session) -> list[Version]:
 
 def find_version(session: Session, number: int) -> Version:
     versions = versions_of(session)
-    if found := next((version for version in versions if version.number == number), None):
-        return found
+    if wanted := next((version for version in versions if version.number == number), None):
+        return wanted
     raise InputError(f"{session.name} has no rewards v{number}. It has v1 to v{versions[-1].number}.")
 
 

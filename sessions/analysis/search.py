@@ -72,9 +72,9 @@ def search(session: Session, query: Query, control: Control, limit: int | None =
     def read_group(offset: int) -> Group:
         return Group.from_json(session.rollouts.row_at(offset))
 
-    found = _matches(session, query, control)
-    in_order = ((offset, index) for _, offset, indices in found for index in indices)
-    places = in_order if query.sort == "step" else _sorted(found, query.sort)
+    matches = _matches(session, query, control)
+    in_order = ((offset, index) for _, offset, indices in matches for index in indices)
+    places = in_order if query.sort == "step" else _sorted(matches, query.sort)
     return (Hit(read_group(offset), index) for offset, index in islice(places, limit))
 
 
@@ -83,10 +83,12 @@ def has_tied(group: Group | GroupOutline) -> bool:
     return len(rewards) > 1 and is_tied(rewards)
 
 
-def _sorted(found: Iterator[_Match], sort: str) -> Iterator[tuple[int, int]]:
+def _sorted(matches: Iterator[_Match], sort: str) -> Iterator[tuple[int, int]]:
     """Equal ones keep the log's order, and those with no value come last."""
     key, sign = SORT_KEYS[sort.removeprefix("-")], -1 if sort.startswith("-") else 1
-    rows = ((key(group, group.rollouts[index]), offset, index) for group, offset, indices in found for index in indices)
+    rows = (
+        (key(group, group.rollouts[index]), offset, index) for group, offset, indices in matches for index in indices
+    )
     places = np.fromiter(rows, [("value", "f8"), ("offset", "i8"), ("index", "i4")])
     for position in np.argsort(sign * places["value"], kind="stable"):
         yield int(places["offset"][position]), int(places["index"][position])
@@ -142,7 +144,7 @@ def _identity(group: Group | GroupOutline) -> object:
 
 
 def _group_at(session: Session, step: int, number: int) -> Group:
-    found = next((group for group in session.groups(step) if group.group == number), None)
-    if found is None:
+    stored = next((group for group in session.groups(step) if group.group == number), None)
+    if stored is None:
         raise InputError(f"{session.name} has no group {number} at step {step}.")
-    return found
+    return stored

@@ -27,7 +27,7 @@ _DETAILS = {
 
 def printable(text: object) -> str:
     """Text from a model, data or user code, with whatever a terminal would obey spelled out instead."""
-    return _UNPRINTABLE.sub(lambda found: "  " if found[0] == "\t" else ascii(found[0])[1:-1], str(text))
+    return _UNPRINTABLE.sub(lambda match: "  " if match[0] == "\t" else ascii(match[0])[1:-1], str(text))
 
 
 def one_line(text: object) -> str:

@@ -206,9 +206,9 @@ class Runner(Control):
         self._pause_if_diagnosed()
 
     def _pause_if_diagnosed(self) -> None:
-        found, self._diagnosed = self._diagnosed, []
+        findings, self._diagnosed = self._diagnosed, []
         wanted = self._session.settings.train.pause_on or []
-        finding = next((each for each in found if each.name in wanted or "all" in wanted), None)
+        finding = next((each for each in findings if each.name in wanted or "all" in wanted), None)
         if finding and not self._progression.is_finished:
             self._progression.checkpoint()
             self._enter("paused", RunState.PAUSED, " ".join(finding.sentences()[:2]))

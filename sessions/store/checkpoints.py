@@ -29,8 +29,8 @@ class Checkpoints:
         self.folder = folder
 
     def steps(self) -> list[int]:
-        found = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(match[1]) for match in found if match)
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
 
     def require(self, step: int | None) -> int:
         """`step`, or the newest if it is None, once its checkpoint is known to be whole."""

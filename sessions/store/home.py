@@ -34,8 +34,8 @@ def all_sessions() -> list[Session]:
     folders = [*home().glob("sessions/[!.]*"), *home().glob("elsewhere/*")]
     folders += [inner for folder in folders if _is_sweep(folder) for inner in folder.glob("[!.]*/")]
     sessions = [Session(folder) for folder in {folder.resolve() for folder in folders}]
-    found = [session for session in sessions if os.path.isfile(session.journal.path)]  # noqa: PTH113 (never raises)
-    return sorted(found, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
+    stored = [session for session in sessions if os.path.isfile(session.journal.path)]  # noqa: PTH113 (never raises)
+    return sorted(stored, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
 
 
 def parent_of(session: Session) -> Session | None:
@@ -56,20 +56,18 @@ def family_of(session: Session) -> list[Session]:
 
 def find_session(folder_or_name: str | None) -> Session:
     """None finds the latest."""
-    found = _find(folder_or_name)
-    if isinstance(found, Sweep):
-        names = ", ".join(session.name for session in found.sessions)
-        raise InputError(
-            f"{found.name} is a sweep. Use `tiller compare {found.name}`, or name one of its runs: {names}."
-        )
-    return found
+    run = _find(folder_or_name)
+    if isinstance(run, Sweep):
+        names = ", ".join(session.name for session in run.sessions)
+        raise InputError(f"{run.name} is a sweep. Use `tiller compare {run.name}`, or name one of its runs: {names}.")
+    return run
 
 
 def find_run(folder_or_name: str | None) -> Run:
     """A session or a sweep. None finds the latest session, or the sweep that it is part of."""
-    found = _find(folder_or_name)
-    sweep = Sweep.around(found) if folder_or_name is None and isinstance(found, Session) else None
-    return sweep if sweep and any(each.folder == found.folder for each in sweep.sessions) else found
+    run = _find(folder_or_name)
+    sweep = Sweep.around(run) if folder_or_name is None and isinstance(run, Session) else None
+    return sweep if sweep and any(each.folder == run.folder for each in sweep.sessions) else run
 
 
 def _is_sweep(folder: Path) -> bool:

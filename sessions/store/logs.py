@@ -158,8 +158,8 @@ def _holds(text: bytearray, clue: bytes) -> bool:
 
 def _lines_holding(block: bytes, folded: bytearray, clue: bytes, offset: int) -> Iterator[tuple[bytes, int]]:
     start = 0
-    while start < len(block) and (found := folded.find(clue, start)) >= 0:
-        begin, start = block.rfind(b"\n", 0, found) + 1, block.find(b"\n", found) + 1 or len(block)
+    while start < len(block) and (position := folded.find(clue, start)) >= 0:
+        begin, start = block.rfind(b"\n", 0, position) + 1, block.find(b"\n", position) + 1 or len(block)
         yield block[begin:start], offset + begin
 
 
@@ -179,7 +179,7 @@ def _line_start(file: BinaryIO, offset: int) -> int:
     while offset > 0:
         start = max(0, offset - _BLOCK)
         file.seek(start)
-        if (found := file.read(offset - start).rfind(b"\n")) >= 0:
-            return start + found + 1
+        if (position := file.read(offset - start).rfind(b"\n")) >= 0:
+            return start + position + 1
         offset = start
     return 0

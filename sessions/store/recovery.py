@@ -49,6 +49,6 @@ def _is_usable(session: Session, step: int) -> bool:
     """A log that is empty or gone was cleared on purpose, perhaps to make room, and is not made again."""
     if not session.checkpoints.is_whole(step):
         return False
-    noted, found = session.checkpoints.logged(step), logged_by(session, step)
+    noted, present = session.checkpoints.logged(step), logged_by(session, step)
     logs = {"groups": session.rollouts, "evaluated": session.evaluations}
-    return all(found[name] >= noted.get(name, -1) or not log.size() for name, log in logs.items())
+    return all(present[name] >= noted.get(name, -1) or not log.size() for name, log in logs.items())

@@ -174,22 +174,22 @@ def _adopt(settings: Settings, code: Code, origins: dict[str, Origin]) -> tuple[
         if file.startswith(WORKING_COPY):
             continue
         path = Path(file)
-        found = collect(path, include)
+        adopted = collect(path, include)
         if unmatched := [pattern for pattern in include if not any(path.parent.glob(pattern))]:
             raise InputError(f"include: nothing in {path.parent} matches '{unmatched[0]}'. Check the pattern.")
-        prefix = _prefix_for(path.parent, found, code, origins)
+        prefix = _prefix_for(path.parent, adopted, code, origins)
         name = str(prefix / path.name)
-        code = code | under(prefix, found)
+        code = code | under(prefix, adopted)
         if not is_bundled(path) and path not in EDITABLE_FILES.values():
-            origins = origins | {name: Origin(file, digest(found))}
+            origins = origins | {name: Origin(file, digest(adopted))}
         moves[file] = WORKING_COPY + name
     return _with_files_moved(settings, moves), code, origins
 
 
-def _prefix_for(folder: Path, found: Code, code: Code, origins: dict[str, Origin]) -> PurePosixPath:
+def _prefix_for(folder: Path, adopted: Code, code: Code, origins: dict[str, Origin]) -> PurePosixPath:
     """Files from one folder stay together, and get a subfolder only where names would clash."""
     for name, origin in origins.items():
         if Path(origin.path).parent == folder:
             return PurePosixPath(name).parent
     prefixes = (PurePosixPath(f"folder-{number}" if number > 1 else "") for number in count(1))
-    return next(prefix for prefix in prefixes if code.keys().isdisjoint(under(prefix, found)))
+    return next(prefix for prefix in prefixes if code.keys().isdisjoint(under(prefix, adopted)))

@@ -124,8 +124,8 @@ class Session:
         """A session stored before commits were recorded still knows its models' files."""
         names = {"model.name": settings.model.name, **other_models(settings)}
         from_hub = {key: name for key, name in names.items() if key in self.digests and not Path(name).is_absolute()}
-        found = {name: cached_commit_with(name, self.digests[key]) for key, name in from_hub.items()}
-        return {ModelSettings(name=name).hub_key: commit for name, commit in found.items() if commit}
+        commits = {name: cached_commit_with(name, self.digests[key]) for key, name in from_hub.items()}
+        return {ModelSettings(name=name).hub_key: commit for name, commit in commits.items() if commit}
 
     def groups(self, step: int) -> list[Group]:
         return [Group.from_json(row) for row in self.rollouts.at(step)]

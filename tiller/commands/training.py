@@ -70,21 +70,21 @@ def resume(
 ) -> None:
     """Continue a session or a sweep exactly where it stopped, or attach to it if it is still going."""
     with on_first_rank() as build:
-        found = find_run(name)
-        changes = anchor_changes(parse_assignments(assignments or []), found.folder)
+        stored = find_run(name)
+        changes = anchor_changes(parse_assignments(assignments or []), stored.folder)
         edits = [
             _restoring(each, version) | (changed_originals(each).edit if reload_rewards else Edit()) | Edit(changes)
-            for each in sessions_of(found)
+            for each in sessions_of(stored)
         ]
-        if isinstance(found, Sweep):
-            check_not_varied(found, changes)
-        _apply(found, edits, accept_changes)
-        if all(session.status().state is RunState.FINISHED for session in sessions_of(found)):
-            step = max((session.steps_done for session in sessions_of(found)), default=0)
-            Printer().say(f"{found.name} is finished at step {step}. To go on, raise train.steps with --set.")
+        if isinstance(stored, Sweep):
+            check_not_varied(stored, changes)
+        _apply(stored, edits, accept_changes)
+        if all(session.status().state is RunState.FINISHED for session in sessions_of(stored)):
+            step = max((session.steps_done for session in sessions_of(stored)), default=0)
+            Printer().say(f"{stored.name} is finished at step {step}. To go on, raise train.steps with --set.")
             return
-        remember(found)
-        _train(found, headless, language, build)
+        remember(stored)
+        _train(stored, headless, language, build)
 
 
 def open_session(name: Run, language: Language = None) -> None:
@@ -130,10 +130,10 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
         print(printable(farewell))
 
 
-def _apply(found: Session | Sweep, edits: list[Edit], accept_changes: bool) -> None:
-    pairs, printer = list(zip(sessions_of(found), edits, strict=True)), Printer(sys.stdout)
+def _apply(stored: Session | Sweep, edits: list[Edit], accept_changes: bool) -> None:
+    pairs, printer = list(zip(sessions_of(stored), edits, strict=True)), Printer(sys.stdout)
     for session, edit in pairs:
-        if edit and isinstance(found, Sweep):  # So that it applies to all of them, or to none.
+        if edit and isinstance(stored, Sweep):  # So that it applies to all of them, or to none.
             check_edit(session, edit, printer)
     for session, edit in pairs:
         if attachment := attach(session, _SECONDS_TO_START_LISTENING):
@@ -141,7 +141,7 @@ def _apply(found: Session | Sweep, edits: list[Edit], accept_changes: bool) -> N
         else:
             summary = _edit_stored(session, edit, accept_changes, printer)
         if summary:
-            printer.say(f"{session.name}: " * (session is not found) + summary)
+            printer.say(f"{session.name}: " * (session is not stored) + summary)
 
 
 def _edit_stored(session: Session, edit: Edit, accept_changes: bool, printer: Printer) -> str:
@@ -165,13 +165,13 @@ def _restoring(session: Session, version: int | None) -> Edit:
     return Edit() if version is None else find_version(session, version).restoring()
 
 
-def _train(found: Session | Sweep, headless: bool, language: str | None, build: Build, is_new: bool = False) -> None:
+def _train(stored: Session | Sweep, headless: bool, language: str | None, build: Build, is_new: bool = False) -> None:
     if not headless and build is build_trainer and _has_terminal():
-        show_app(found, train=True, is_new=is_new, language=language)
-    elif isinstance(found, Sweep):
-        sweep_headless(found, build)
+        show_app(stored, train=True, is_new=is_new, language=language)
+    elif isinstance(stored, Sweep):
+        sweep_headless(stored, build)
     else:
-        train_headless(found, build=build)
+        train_headless(stored, build=build)
 
 
 def _has_terminal() -> bool:

@@ -41,8 +41,8 @@ def retell(message: str) -> str:
     """As `say`, for what was put into words outside the app."""
     if _current == "zh" and message not in chinese()["phrases"]:
         for english, translated in chinese()["messages"].items():
-            if found := re.fullmatch(re.sub(r"\\{(\w+)\\}", r"(?P<\1>.+?)", re.escape(english)), message):
-                return translated.format(**found.groupdict())
+            if match := re.fullmatch(re.sub(r"\\{(\w+)\\}", r"(?P<\1>.+?)", re.escape(english)), message):
+                return translated.format(**match.groupdict())
     return say(message)
 
 

@@ -61,8 +61,8 @@ def json_row_texts(path: Path, label: str, encoding: str = "auto") -> Iterator[s
 def _half_of_a_character(row_text: str) -> str | None:
     if not _ESCAPED_HALF.search(row_text):
         return None
-    found = _HALF.search(json.dumps(json.loads(row_text), ensure_ascii=False))
-    return found and found[0]
+    half = _HALF.search(json.dumps(json.loads(row_text), ensure_ascii=False))
+    return half and half[0]
 
 
 class _Reader:
