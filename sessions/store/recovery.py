@@ -25,15 +25,16 @@ def recovery_step(session: Session) -> int | None:
 def recover(session: Session, usable: int | None) -> list[str]:
     """Goes back to `usable`, deleting nothing, and says what that took. Only the holder of the session's lock may."""
     checkpoints, logged = session.checkpoints, session.steps_done
-    notes = [
-        f"The last line of {log.path.name} was torn, and was dropped."
-        for log in (session.journal, *session.step_logs)
-        if log.drop_torn_line()
-    ]
+    notes = []
     for step in checkpoints.steps():
         if usable is None or step > usable:
             checkpoints.set_aside(step)
             notes.append(f"The checkpoint or log of step {step} is damaged, so that checkpoint was set aside.")
+    notes += [
+        f"The last line of {log.path.name} was torn, and was dropped."
+        for log in (session.journal, *session.step_logs)
+        if log.drop_torn_line()
+    ]
     copies = [copy for log in session.step_logs if (copy := log.set_aside_after(usable or 0))]
     if logged > (usable or 0):
         kept = f" Their logs are kept in {copies[0].parent}." if copies else ""

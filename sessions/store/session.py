@@ -82,7 +82,7 @@ class Session:
     @property
     def steps_done(self) -> int:
         """Where the metrics were deleted, the checkpoints still tell."""
-        return self.metrics.last_step() or max(self.checkpoints.steps(), default=0)
+        return (self.metrics.last_step() or 0) if self.metrics.size() else max(self.checkpoints.steps(), default=0)
 
     @property
     def fork_point(self) -> tuple["Session", int] | None:
