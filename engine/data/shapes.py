@@ -8,6 +8,7 @@ from pathlib import Path
 from string import ascii_letters, digits
 from typing import Any
 
+from engine.core.prefixes import common_length
 from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.column_names import CONVERSATION_NAMES, cell, plain
 from engine.data.columns import check_roles, find_roles, read_label
@@ -228,9 +229,7 @@ def _without_padded_calls(turns: Any) -> Any:
 
 def _after_shared_text(chosen: str, rejected: str) -> tuple[str, str, str]:
     """The prompt that both begin with, and the rest of each. As in TRL, a space goes with the responses."""
-    shared = "".join(
-        pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))
-    )
+    shared = chosen[: common_length(chosen, rejected)]
     splits_a_word = any(re.match(r"\w", text[len(shared) :], re.ASCII) for text in (chosen, rejected))
     prompt = (shared.rstrip(ascii_letters + digits) if splits_a_word else shared).removesuffix(" ")
     if not prompt.strip():

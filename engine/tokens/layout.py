@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -67,8 +67,3 @@ def position_map(source: str, target: str) -> Callable[[int], int]:
         return min(edit.dest_start + position - edit.src_start, edit.dest_end)
 
     return mapped
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

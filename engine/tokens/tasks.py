@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from engine.core.prefixes import common_length
 from engine.core.randomness import Key
 from engine.core.records import Rollout
 from engine.data.examples import Examples
@@ -13,7 +14,6 @@ from engine.data.shapes import Example
 from engine.methods.reward import SCORE_HEAD
 from engine.settings import Settings
 from engine.tokens.chat import Chat
-from engine.tokens.layout import common_length
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence, encode_responses, scored_tokens
 

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from engine.core.prefixes import common_length
 from engine.core.records import Message
 from engine.data.turns import call_text
-from engine.tokens.layout import Layout, common_length, is_marked, position_map, with_marks
+from engine.tokens.layout import Layout, is_marked, position_map, with_marks
 from engine.tokens.reasoning import ThinkTags
 
 # Takes messages, and whether to open a new reply after them.
