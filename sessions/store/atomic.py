@@ -23,13 +23,8 @@ def sync(path: Path) -> None:
 
 def write_file(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = _partial_of(path)
-    try:
+    with _replacing(path, partial := _partial_of(path)):
         partial.write_bytes(content)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -41,13 +36,8 @@ def new_file(path: Path) -> Iterator[TextIO]:
         partial.touch()
     except OSError as error:
         raise InputError(f"{path} cannot be created: {error.strerror}.") from error
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with _replacing(path, partial), partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        yield file
 
 
 @contextmanager
@@ -71,6 +61,17 @@ def new_folder(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _replacing(path: Path, partial: Path) -> Iterator[None]:
+    """`partial` becomes `path` if the block ends well, and is removed if not."""
+    try:
+        yield
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _partial_of(path: Path) -> Path:
