@@ -23,10 +23,10 @@ def fork_session(
     parent: Session, step: int | None, folder: Path, changes: Changes, control: Control, code: Code | None = None
 ) -> Session:
     """`code` holds reward files that take the place of those in force at that step."""
-    parent.checkpoints.require(step)
+    last = parent.checkpoints.require(step)
     with new_folder(folder) as partial:
         child = Session(partial)
-        _fill(child, parent, _copy_checkpoints(parent, child, step), Edit(changes, code or {}), control)
+        _fill(child, parent, _copy_checkpoints(parent, child, step, last), Edit(changes, code or {}), control)
     session = Session(folder)
     remember(session)
     return session
@@ -41,22 +41,26 @@ def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, 
     with new_folder(folder) as partial:
         for session in sessions:
             own = step if step is not None and step <= session.steps_done else None
+            stored = session.checkpoints
             (child := Session(partial / session.folder.name)).folder.mkdir()
-            own = _copy_checkpoints(session, child, own) if session.checkpoints.steps() else 0
+            own = _copy_checkpoints(session, child, own, stored.require(own)) if stored.steps() else 0
             _fill(child, session, own, Edit(changes), control)
         Sweep(partial).describe(parent.varied, [session.folder.name for session in sessions])
     remember(sweep := Sweep(folder))
     return sweep
 
 
-def _copy_checkpoints(parent: Session, child: Session, step: int | None) -> int:
-    """The step that the fork begins at. These come first, since a live parent may prune them at any time."""
+def _copy_checkpoints(parent: Session, child: Session, step: int | None, last: int) -> int:
+    """The step that the fork begins at. These come first, since a live parent may prune them at any time.
+
+    `last` is what `require` gave for `step`. That reads a whole checkpoint, so it is asked again only after a prune.
+    """
     while True:
-        last = parent.checkpoints.require(step)
         parent.checkpoints.copy_through(last, child.checkpoints)
         if last in child.checkpoints.steps():
             return last
         shutil.rmtree(child.checkpoints.folder, ignore_errors=True)
+        last = parent.checkpoints.require(step)
 
 
 def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Control) -> None:
