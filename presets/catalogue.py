@@ -1,5 +1,6 @@
 """Finds presets, and turns `bundled:NAME` into the path of a bundled file."""
 
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -13,6 +14,11 @@ from engine.settings.loading import BUNDLED_PREFIX, changed, other_models, read_
 _FOLDER = Path(__file__).resolve().parent
 # Stored sessions name these files, so a released one must never change. Add another under a new name.
 _BUNDLED = _FOLDER / "bundled"
+PURPOSES = (
+    *("First steps", "Learn from rewards", "Read images", "Learn from examples and preferences", "Experiments"),
+    "Your own",
+)
+_FACT = re.compile(r"^(Purpose|Download): *(.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,8 @@ class Preset:
     name: str
     path: Path
     description: str
+    purpose: str = PURPOSES[-1]
+    download: str = ""
 
     @property
     def summary(self) -> str:
@@ -30,7 +38,13 @@ def all_presets() -> list[Preset]:
     """Tiller's, then the user's own. One of those keeps its name even if a later version brings the same."""
     own = sorted(own_presets_folder().glob("*.toml"), key=lambda path: path.stem)
     bundled = sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)
-    return [Preset(path.stem, path, _opening_comment(path)) for path in [*bundled, *own]]
+    return list(map(_described, [*bundled, *own]))
+
+
+def by_purpose(presets: list[Preset]) -> list[Preset]:
+    """The user's own come last, under any purposes that they state."""
+    order = list(dict.fromkeys([*PURPOSES, *(preset.purpose for preset in presets)]))
+    return sorted(presets, key=lambda preset: order.index(preset.purpose))
 
 
 def own_presets_folder() -> Path:
@@ -70,12 +84,14 @@ def bundled_path(name: str) -> str:
     return str(_BUNDLED / name.removeprefix(BUNDLED_PREFIX)) if name.startswith(BUNDLED_PREFIX) else name
 
 
-def _opening_comment(path: Path) -> str:
-    """With each paragraph on one line."""
+def _described(path: Path) -> Preset:
+    """By its opening comment, with each paragraph on one line."""
     try:
         written = read_toml_text(path)
     except InputError as error:  # A user's own, which must not hide the others.
-        return str(error)
+        return Preset(path.stem, path, str(error))
     lines = takewhile(lambda line: line.startswith("#"), written.splitlines())
     text = "\n".join(line.removeprefix("#").strip() for line in lines)
-    return "\n\n".join(paragraph.replace("\n", " ") for paragraph in text.split("\n\n"))
+    facts, paragraphs = dict(_FACT.findall(text)), _FACT.sub("", text).strip().split("\n\n")
+    description = "\n\n".join(paragraph.replace("\n", " ") for paragraph in paragraphs)
+    return Preset(path.stem, path, description, facts.get("Purpose") or PURPOSES[-1], facts.get("Download", ""))

@@ -11,7 +11,19 @@ import typer
 
 from engine.core.errors import InputError, TillerError, explain
 from sessions.analysis.wording import printable
-from tiller.commands import comparing, doctor, reading, repairing, results, training
+from tiller.commands import (
+    chatting,
+    comparing,
+    doctor,
+    explaining,
+    housekeeping,
+    listing,
+    pinning,
+    reading,
+    repairing,
+    results,
+    training,
+)
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,14 +34,24 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "resume": training.resume,
     "open": training.open_session,
     "fork": training.fork,
-    "list": reading.list_sessions,
-    "presets": reading.list_presets,
+    "pause": housekeeping.pause,
+    "stop": housekeeping.stop,
+    "list": listing.list_sessions,
+    "rename": housekeeping.rename,
+    "note": housekeeping.note,
+    "rm": housekeeping.remove,
+    "presets": listing.list_presets,
     "metrics": reading.metrics,
     "rollouts": reading.rollouts,
     "diagnose": repairing.diagnose,
+    "explain": explaining.explain,
+    "pin": pinning.pin,
+    "pins": pinning.list_pins,
+    "unpin": pinning.unpin,
     "rewards": repairing.list_rewards,
     "rescore": repairing.rescore_run,
     "compare": comparing.compare_runs,
+    "chat": chatting.chat,
     "eval": results.evaluate,
     "export": results.export,
     "doctor": doctor.doctor,
@@ -64,7 +86,7 @@ def workbench(
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
     language: Language = None,
 ) -> None:
-    """A terminal workbench for training on MLX. With no command, it opens on presets and saved sessions."""
+    """A terminal workbench for training on MLX. With no command, it opens on your runs and the presets."""
     if show_version:
         print(f"tiller {version('mlx-tiller')}")
         raise typer.Exit

@@ -1,10 +1,13 @@
 """Training without the app: a line per step."""
 
 import os
+import shlex
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 
 from engine.core.errors import InputError, RewardError, TillerError
 from engine.core.events import Printed
@@ -16,25 +19,55 @@ from sessions.link.messages import Resume, StatusChanged, StepFinished, Stop
 from sessions.running.runner import Runner
 from sessions.running.signals import on_termination
 from sessions.store.session import RunState, Session
-from sessions.store.sweep import Sweep
+from sessions.store.sweep import Run, Sweep, sessions_of
 from tiller.output.printing import Printer, UnhurriedPrinter, describe_step
 
-__all__ = ["Printer", "describe_step", "sweep_headless", "train_headless"]
+__all__ = ["Printer", "describe_step", "queue_headless", "sweep_headless", "train_headless"]
 
 _SECONDS_BETWEEN_LOOKS = 2.0
 _SECONDS_TO_PRINT_THE_REST = 2.0
+_STEPS_TIMED = 9
 # The process that has a sweep takes a moment to go from one of its runs to the next.
 _SECONDS_BETWEEN_RUNS = 1.0
 
 
 def sweep_headless(sweep: Sweep, build: Build = build_trainer) -> None:
-    folders, was_attached = [session.folder for session in sweep.sessions], False
+    queue_headless([sweep], build)
+
+
+def queue_headless(runs: list[Run], build: Build = build_trainer) -> None:
+    """One after another. It goes on past a run that fails, and ends at one that is stopped."""
+    sessions = [(session, run if isinstance(run, Sweep) else None) for run in runs for session in sessions_of(run)]
+    # Where another process leads, the runs before its current one have had their turn.
+    first = next((at for at, (session, _) in enumerate(sessions) if session.is_locked()), 0) if len(runs) == 1 else 0
+    failures: dict[str, TillerError] = {}
+    tried, was_attached = 0, False
     with _supervised(build) as supervisor:
-        for session in sweep.unfinished:
+        for at, (session, sweep) in list(enumerate(sessions))[first:]:
             time.sleep(_SECONDS_BETWEEN_RUNS * was_attached)
-            supervisor.printer.say(f"Run {folders.index(session.folder) + 1} of {len(folders)}.")
-            was_attached = isinstance(supervisor.train(session, sweep), Attachment)
-        supervisor.printer.say(f"{sweep.name} is finished. See it with: tiller compare {sweep.folder}")
+            if session.status().state is RunState.FINISHED:
+                continue
+            supervisor.printer.say(f"Run {at + 1} of {len(sessions)}.")
+            tried += 1
+            try:
+                supervisor.train(session, sweep)
+            except TillerError as error:
+                if supervisor.was_stopped(session):
+                    raise TillerError("\n".join([*_described(failures), str(error)])) from error
+                failures[session.name] = error
+                supervisor.printer.say(f"{session.name} failed: {error}")
+            was_attached = supervisor.was_attached
+        if failures:
+            is_bad_input = len(failures) == tried and all(isinstance(each, InputError) for each in failures.values())
+            report = [f"{len(failures)} of {len(sessions)} runs failed.", *_described(failures)]
+            raise (InputError if is_bad_input else TillerError)("\n".join(report))
+        subject = f"{runs[0].name} is" if len(runs) == 1 else f"All {len(sessions)} runs are"
+        folders = shlex.join(str(run.folder) for run in runs)
+        supervisor.printer.say(f"{subject} finished. See it with: tiller compare {folders}")
+
+
+def _described(failures: dict[str, TillerError]) -> list[str]:
+    return [f"{name}: {error}" for name, error in failures.items()]
 
 
 def train_headless(session: Session, sweep: Sweep | None = None, build: Build = build_trainer) -> None:
@@ -45,8 +78,18 @@ def train_headless(session: Session, sweep: Sweep | None = None, build: Build = 
 class _Supervisor:
     def __init__(self, build: Build) -> None:
         self.printer, self._build = UnhurriedPrinter(), build
-        self.signal_name = ""
+        self.signal_name, self._has_let_go = "", False
         self._driver: Runner | Attachment | None = None
+
+    @property
+    def was_attached(self) -> bool:
+        return isinstance(self._driver, Attachment)
+
+    def was_stopped(self, session: Session) -> bool:
+        """On purpose, or else it is in other hands. Either way the next run is not to start."""
+        if self.signal_name or self._has_let_go or (self._driver and not self._driver.error and session.is_locked()):
+            return True
+        return session.journal.path.is_file() and session.status().state is RunState.STOPPED
 
     def train(self, session: Session, sweep: Sweep | None) -> Runner | Attachment:
         """It attaches, if another process is training the session."""
@@ -78,6 +121,7 @@ class _Supervisor:
 
     def hang_up(self) -> None:
         if isinstance(self._driver, Attachment):
+            self._has_let_go = True
             self._driver.let_go()
         elif self._driver:
             self._driver.go_on_alone()
@@ -113,12 +157,13 @@ def _check_finished(session: Session, sweep: Sweep | None, error: TillerError | 
 
 
 def _follow(driver: Runner | Attachment, session: Session, printer: Printer) -> None:
-    next_look, ended, has_trained = 0.0, False, False
+    next_look, ended, has_trained, recent_seconds = 0.0, False, False, deque[float](maxlen=_STEPS_TIMED)
     while not ended:
         ended = driver.wait(0.1)
         for event in driver.events.collect():
             if isinstance(event, StepFinished):
-                printer.say(describe_step(event.metrics, session.settings.train.steps))
+                recent_seconds.append(event.metrics["seconds"])
+                printer.say(describe_step(event.metrics, session.settings.train.steps, median(recent_seconds)))
                 printer.say_once(remark_on_step(event.metrics))
             elif isinstance(event, Printed):
                 printer.say_once(f"What rewards print goes to {session.reward_log_path}.")

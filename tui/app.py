@@ -1,7 +1,6 @@
 """The app: its keys, and the session they act on."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,60 +15,76 @@ from engine.core.events import Event, Notice, Printed
 from engine.settings import Settings
 from engine.settings.loading import load_settings
 from presets import Preset, all_presets
-from sessions.editing.starting import create_run, discard_unstarted_run
-from sessions.link.messages import Checkpoint, Command, EditAnswered, Pause, Resume, StatusChanged, Step, Stop
-from sessions.store.home import family_of, unused_folder
+from sessions.analysis.wording import describe_evaluation
+from sessions.link.messages import (
+    Checkpoint,
+    Command,
+    EditAnswered,
+    Evaluate,
+    Evaluated,
+    Pause,
+    Resume,
+    StatusChanged,
+    Step,
+    Stop,
+)
+from sessions.store.home import family_of
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep
 from tui.compare.screen import CompareScreen
 from tui.editors.dialog import Dialog
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
+from tui.form.from_data import FromData
 from tui.form.live_settings import SettingsEditor
 from tui.form.new_run import NewRunForm
-from tui.library.pane import Entry, LibraryPane
+from tui.library.pane import LibraryPane
 from tui.repair.tools import Tools
 from tui.rollouts.inspector import Inspector
+from tui.shell.chores import Chores
 from tui.shell.collecting import IdleCollector
 from tui.shell.help import COMMANDS, HelpScreen
+from tui.shell.open_runs import NewRun, OpenRuns
 from tui.shell.workbench import Workbench
+from tui.widgets.asking import Confirm
 from tui.widgets.language import LANGUAGES, language, language_of_locale, say, use_language
 from tui.widgets.pacing import SECONDS_BETWEEN_FRAMES, Pacing, repeat, steady_cursor
 from tui.widgets.page import Page
 
-_RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "detach", "library")
-
-
-@dataclass(frozen=True)
-class NewRun:
-    name: str
-    settings: Settings
+_RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "evaluate", "detach", "library")
 
 
 class TillerApp(App[None]):
     TITLE = "tiller"
     CSS_PATH = "tiller.tcss"
     BINDINGS = [
+        Binding("n", "from_data", show=False),
         Binding("space", "pause", "pause"),
         Binding("space", "resume", "resume"),
         Binding("full_stop", "step", "step"),
         Binding("e", "rewards", "rewards"),
         Binding("s", "settings", "settings"),
-        Binding("p", "library", "presets"),
+        Binding("p", "library", "home"),
         Binding("c", "next_curves", show=False),
+        Binding("a", "smooth", show=False),
         Binding("z", "zoom", show=False),
         Binding("ctrl+t", "next_language", show=False, priority=True),
-        Binding("question_mark", "help", "help"),
-        Binding("q", "quit", "quit"),
-        Binding("b", "detach", "detach"),
         Binding("slash", "tool('search')", "search"),
+        Binding("x", "tool('explain')", "explain"),
+        Binding("H", "tool('held_out')", "held-out"),
         Binding("f", "tool('fork')", "fork"),
-        Binding("t", "tool('try_model')", "try"),
+        Binding("t", "tool('try_model')", "chat"),
         Binding("v", "compare", "compare"),
         Binding("exclamation_mark", "tool('diagnose')", "diagnose"),
         Binding("h", "tool('versions')", show=False),
         Binding("w", "tool('follow_prompt')", show=False),
+        Binding("plus", "tool('pin_better')", show=False),
+        Binding("minus", "tool('pin_worse')", show=False),
+        Binding("asterisk", "tool('pins')", show=False),
         Binding("r", "redraw", show=False),
+        Binding("question_mark", "help", "help"),
+        Binding("b", "detach", "detach"),
+        Binding("q", "quit", "quit"),
         Binding("ctrl+c", "quit", show=False),
     ]
 
@@ -80,19 +95,23 @@ class TillerApp(App[None]):
         super().__init__()
         use_language(language or language_of_locale())
         self.animation_level = "none"  # Every frame of one would cross the SSH link.
-        self.followed: FollowedRun | None = None
+        self.runs = OpenRuns(self._announce, self._show_opened)
         self._first = session, train
         self._made_by_command = session if is_new else None
-        self._made_here: Run | None = None
-        # What the followed session was opened as. A sweep goes on to its next session.
-        self.opened: Run | None = None
-        self._finish_seen: tuple[FollowedRun, int] | None = None
-        self._is_leaving = self.is_detaching = False
+        self._is_leaving = self.is_detaching = self._awaits_evaluation = False
         self._pacing, self._collector = Pacing(self), IdleCollector()
-        self._next: tuple[Run | NewRun, bool] | None = None
+        self._tools: Tools | None = None
         self._drafts: dict[Path, Draft] = {}
         self._said: set[str] = set()
         self._bindings_for: object = None
+
+    @property
+    def followed(self) -> FollowedRun | None:
+        return self.runs.followed
+
+    @property
+    def opened(self) -> Run | None:
+        return self.followed.opened if self.followed else None
 
     def get_default_screen(self) -> Screen[None]:
         self.workbench = Workbench()
@@ -100,9 +119,9 @@ class TillerApp(App[None]):
 
     def on_ready(self) -> None:
         session, train = self._first
-        self.workbench.browse(True)
         if session:
-            self._open(session, train)
+            self.runs.open(session, train)
+        self.workbench.browse(not self.followed)
         self._frame()
         repeat(self, SECONDS_BETWEEN_FRAMES, self._frame)
 
@@ -113,20 +132,23 @@ class TillerApp(App[None]):
 
     def leave(self, reason: str) -> None:
         """Save, then exit. The saving does not depend on the screen, so a signal handler can call this."""
+        self.runs.return_to_own()
         self._is_leaving = True
-        if self.followed:
-            self.followed.send(Stop(reason))
+        self._send(Stop(reason))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "compare" and self.workbench.has_class("browsing"):
-            return isinstance(self.workbench.library.entry, Session | Sweep)
+        run, is_home = self.followed, self.workbench.is_home
+        if action == "chore" or (action == "compare" and is_home):
+            return self._subject is not None
         if action in ("compare", "redraw"):
-            return bool(self.followed and (action == "compare" or (self.followed.has_rewards and self.followed.writes)))
+            return bool(run and (action == "compare" or (run.has_rewards and run.writes)))
         if action == "tool":
-            return bool(self.followed and self._tools.offers(str(parameters[0])))
+            is_barred = parameters[0] == "try_model" and self.runs.is_busy_elsewhere
+            return bool(run and self._tools and self._tools.offers(str(parameters[0])) and not is_barred)
         if action not in _RUN_ACTIONS:
             return True
-        run = self.followed
+        if action == "detach" and self.runs.is_busy_elsewhere:
+            return True
         if run is None or (run.is_training and not run.has_runner and action != "library"):
             return False
         if action in ("resume", "step") and run.status.state is RunState.FINISHED:
@@ -143,7 +165,7 @@ class TillerApp(App[None]):
                 yield SystemCommand(say(title), say(meaning), partial(self.run_action, action))
         for preset in all_presets() if screen is self.workbench else []:
             yield SystemCommand(
-                say("Start {name}", name=preset.name), preset.summary, partial(self._choose, preset, True)
+                say("Start {name}", name=preset.name), say(preset.summary), partial(self._set_up, preset)
             )
 
     def action_pause(self) -> None:
@@ -159,14 +181,20 @@ class TillerApp(App[None]):
     def action_checkpoint(self) -> None:
         self._send(Checkpoint())
 
+    def action_evaluate(self) -> None:
+        self._awaits_evaluation = True
+        self._send(Evaluate())
+
     def action_rewards(self) -> None:
         self.action_tool("edit_rewards")
 
     def action_tool(self, name: str) -> None:
-        try:
+        with self.workbench.message_line.announcing_errors():
             getattr(self._tools, name)()
-        except (InputError, OSError) as error:
-            self._announce(str(error))
+
+    def action_chore(self, name: str) -> None:
+        with self.workbench.message_line.announcing_errors():
+            getattr(Chores(self, self.workbench, self.runs), name)(self._subject)
 
     def action_redraw(self) -> None:
         self.workbench.curves.toggle_redrawn()
@@ -176,18 +204,29 @@ class TillerApp(App[None]):
             self.push_screen(SettingsEditor(self.followed))
 
     def action_library(self) -> None:
-        self.workbench.browse(not self.workbench.has_class("browsing"))
+        self.workbench.browse(not self.workbench.is_home)
+        if self.followed and self.workbench.is_home:
+            self.workbench.library.highlight(self.followed.session)
+
+    def action_from_data(self) -> None:
+        def chosen(found: tuple[Path, Settings] | None) -> None:
+            if found:
+                self._open_form(found[0], found[1], checks_first=True)
+
+        self.push_screen(FromData(), chosen)
 
     def action_compare(self) -> None:
-        run, is_browsing = self.followed, self.workbench.has_class("browsing")
-        try:
-            sessions = family_of(run.session) if run and not is_browsing else self.workbench.library.to_compare()
-            self.push_screen(CompareScreen(sessions))
-        except (InputError, OSError) as error:
-            self._announce(str(error))
+        run, is_home = self.followed, self.workbench.is_home
+        with self.workbench.message_line.announcing_errors():
+            self.push_screen(
+                CompareScreen(family_of(run.session) if run and not is_home else self.workbench.library.to_compare())
+            )
 
     def action_next_curves(self) -> None:
         self.workbench.curves.action_page(1)
+
+    def action_smooth(self) -> None:
+        self.workbench.curves.next_smoothing()
 
     def action_zoom(self) -> None:
         self.workbench.toggle_zoom()
@@ -208,10 +247,24 @@ class TillerApp(App[None]):
         self.push_screen(HelpScreen())
 
     async def action_quit(self) -> None:
-        self._announce(say("Saving…"))
-        self.leave("quit")
+        def decide(answer: str | None) -> None:
+            if answer == "b":
+                self.action_detach()
+            elif answer:
+                self._send(Stop("quit"))
+                self._save_and_quit()
+
+        run = self.followed
+        if not (run and run.is_attached) or run.status.state is RunState.FINISHED:
+            self._save_and_quit()
+        elif not isinstance(self.screen, Confirm):
+            answers = {"y / q": say("stop it, and quit"), "b": say("leave it going, and quit")}
+            self.push_screen(
+                Confirm(say("{name} is going in another process.", name=run.session.name), answers), decide
+            )
 
     def action_detach(self) -> None:
+        self.runs.return_to_own()
         if self.followed and self.followed.is_attached:
             self.followed.close()
         else:
@@ -220,66 +273,53 @@ class TillerApp(App[None]):
         self.leave("detached")
 
     def on_library_pane_chosen(self, chosen: LibraryPane.Chosen) -> None:
-        self._choose(chosen.entry, chosen.train)
-
-    def _choose(self, entry: Entry, train: bool) -> None:
-        run = self.followed
-        if (
-            run
-            and self.opened
-            and not isinstance(entry, Preset)
-            and entry.folder in (run.session.folder, self.opened.folder)
-        ):
-            self.workbench.browse(False)
-            run.attaches |= train
-            if train and self.check_action("resume", ()):
-                self._send(Resume())
-        elif run and run.is_training and run.has_runner and not run.is_attached:
-            self._announce(say("{name} is training. Pause it with space, then choose again.", name=run.session.name))
-        elif isinstance(entry, Preset):
-            self._set_up(entry)
+        if chosen.entry is None:
+            self.action_from_data()
+        elif isinstance(chosen.entry, Preset):
+            self._set_up(chosen.entry)
         else:
-            self._leave_for(entry, train)
+            self.runs.choose(chosen.entry, chosen.train)
+
+    @property
+    def _subject(self) -> Run | None:
+        """The run that housekeeping is about."""
+        entry = self.workbench.library.entry if self.workbench.is_home else self.followed and self.followed.session
+        return entry if isinstance(entry, Session | Sweep) else None
+
+    def _save_and_quit(self) -> None:
+        self._announce(say("Saving…"))
+        self.leave("quit")
 
     def _set_up(self, preset: Preset) -> None:
+        with self.workbench.message_line.announcing_errors():
+            self._open_form(preset.path, load_settings(preset.path))
+
+    def _open_form(self, source: Path, settings: Settings, checks_first: bool = False) -> None:
         """What was typed stays for as long as the app does, so a run that fails to load can be mended."""
-        try:
-            settings = load_settings(preset.path)
-        except InputError as error:
-            self._announce(str(error))
-            return
-        if preset.path not in self._drafts or self._drafts[preset.path].start != settings:
-            self._drafts[preset.path] = Draft(settings)
-        draft = self._drafts[preset.path]
-        self.push_screen(
-            NewRunForm(preset.name, draft, lambda chosen: self._leave_for(NewRun(preset.name, chosen), True))
-        )
+        if source not in self._drafts or self._drafts[source].start != settings:
+            self._drafts[source] = Draft(settings, takes_name=True)
+        draft = self._drafts[source]
 
-    def _leave_for(self, entry: Run | NewRun, train: bool) -> None:
-        if self.followed and self.followed.is_attached:
-            self.followed.close()
-        else:
-            self._send(Stop("left for another session"))
-        self._next = entry, train
+        def start(chosen: Settings) -> None:
+            self.runs.choose(NewRun(source.stem, chosen, draft.take_name()), train=True)
 
-    def _open(self, entry: Run | NewRun, train: bool) -> None:
-        # The process that has a sweep starts its next run itself.
-        is_led_elsewhere = bool(self.followed and self.followed.was_attached and entry is self.opened)
-        try:
-            if isinstance(entry, NewRun):
-                entry = self._made_here = create_run(entry.settings, unused_folder(entry.name))
-            self.followed = FollowedRun(entry.current if isinstance(entry, Sweep) else entry, attaches=train)
-            self.opened = entry
-        except (InputError, OSError) as error:
-            self._announce(str(error))
-            return
-        self._tools = Tools(self, self.workbench, self.followed, partial(self._leave_for, train=True))
-        self._said.clear()
-        self.workbench.show(self.followed)
-        self.workbench.browse(False)
-        self.workbench.library.highlight(self.followed.session)
-        if train and not is_led_elsewhere and self.check_action("resume", ()):
-            self._send(Resume())
+        def keep(chosen: Settings) -> None:
+            with self.workbench.message_line.announcing_errors():
+                made = NewRun(source.stem, chosen, draft.take_name()).create()
+                self.workbench.browse(True)
+                self.workbench.library.runs.highlight(made)
+                self._announce(say("{name} is ready. Mark runs with m, and queue them with Q.", name=made.name))
+
+        self.push_screen(NewRunForm(source.stem, draft, start, keep, checks_first))
+
+    def _show_opened(self, run: FollowedRun | None) -> None:
+        """With no run, home stays up if it is."""
+        if (followed := self.followed) and not (self._tools and self._tools.run is followed):
+            self._tools = Tools(self, self.workbench, followed, partial(self.runs.leave_for, train=True))
+            self._said.clear()
+        if run or not followed:
+            self.workbench.browse(not followed)
+        self.workbench.show(followed, self.runs.parked)
 
     def _frame(self) -> None:
         self._pacing.look()
@@ -288,46 +328,32 @@ class TillerApp(App[None]):
         try:
             self._catch_up()
         except (InputError, OSError) as error:  # The folder was removed or damaged under the app.
-            if self.followed:
-                self.followed.close()
             self._go_back_to_library(str(error))
-        run = self.followed
-        if not (run and run.has_runner):
-            if self._is_leaving:
-                self.exit()
-            elif self._next:
-                (entry, train), self._next = self._next, None
-                self._open(entry, train)
+        if not self._is_leaving:
+            self.runs.open_next()
+        elif not self.runs.has_runner:
+            self.exit()
 
     def _catch_up(self) -> None:
         run = self.followed
         for event in run.refresh() if run else []:
             self._react(event)
-        if run and isinstance(run.load_error, InputError):
-            self._is_leaving |= self.opened is self._made_by_command
-            if self._made_here and self.opened is self._made_here and discard_unstarted_run(self._made_here):
+        if not self._is_leaving:
+            self.runs.go_on_with_sweeps(any(isinstance(screen, Dialog | Page) for screen in self.screen_stack))
+        if run and (failed := self.runs.never_started()):
+            self._is_leaving |= failed is self._made_by_command
+            if self.runs.discard_if_made_here(failed):
                 self._go_back_to_library(str(run.load_error))
         run = self.followed
-        if run and run.status.state is RunState.FINISHED:
-            self._go_on_with_sweep(run)
-        self.workbench.show(run)
-        if self._bindings_for != (bindings_for := run and (run.status.state, run.has_runner)):
+        self.workbench.show(run, self.runs.parked)
+        if self._bindings_for != (
+            bindings_for := (run and (run.status.state, run.has_runner), self.runs.is_busy_elsewhere)
+        ):
             self._bindings_for = bindings_for
             self.workbench.refresh_bindings()
 
-    def _go_on_with_sweep(self, run: FollowedRun) -> None:
-        """Not from under a screen that is about this session."""
-        is_editing = any(isinstance(screen, Dialog | Page) for screen in self.screen_stack)
-        if not isinstance(self.opened, Sweep) or self._next or is_editing or self._finish_seen == (run, run.steps_done):
-            return
-        self._finish_seen = run, run.steps_done
-        if self.opened.unfinished:
-            self._leave_for(self.opened, train=run.has_run)
-        else:
-            self._announce(say("Every run of the sweep is finished. Press v to compare them."))
-
     def _go_back_to_library(self, error: str) -> None:
-        self.followed = None
+        self.runs.drop_what_is_gone()
         while len(self.screen_stack) > 1:  # Each is about the session that is gone.
             self.pop_screen()
         self.workbench.browse(True)
@@ -343,10 +369,15 @@ class TillerApp(App[None]):
                     dialog.take_answer(event)
                 if accepted or not dialog:
                     self._announce(text)
+            case Evaluated(figures) if self._awaits_evaluation:
+                self._awaits_evaluation = False
+                self._announce(f"{say('step {step}', step=figures['step'])}  {describe_evaluation(figures, say)}")
             case Notice(text):
                 self._announce_once(text)
             case Printed(reward):
-                self._announce_once(f"{reward} printed something. It is in the session's rewards.log.")
+                self._announce_once(
+                    say("{reward} printed something. It is in the session's rewards.log.", reward=reward)
+                )
             case StatusChanged():
                 self.workbench.relist()
 

@@ -6,20 +6,22 @@ in another, or not at all. A runner's events add what is not on disk yet.
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from statistics import fmean, median
 
 from engine.core.errors import TillerError
-from engine.core.events import Event, GroupsUpdated, Progress
+from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, Question
 from engine.settings import Settings
 from sessions.analysis.diagnoses import Finding, Watch
+from sessions.analysis.following import Tail
 from sessions.analysis.watching import in_order
 from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import (
     Answered,
     Command,
     EditAnswered,
+    Evaluate,
     Pause,
     Resume,
     StatusChanged,
@@ -29,42 +31,38 @@ from sessions.link.messages import (
 )
 from sessions.running.runner import Runner
 from sessions.running.stopwatch import PHASES
-from sessions.store.logs import Log, Row
 from sessions.store.revisions import Edit, Revision
 from sessions.store.session import RunState, Session, Status
+from sessions.store.sweep import Run
 from tui.history import History
 
 _SECONDS_BETWEEN_STATUS_CHECKS = 1.0
 
 
-class _Tail:
-    def __init__(self, log: Log) -> None:
-        self._log, self._offset = log, 0
-
-    def was_cut(self) -> bool:
-        return self._log.size() < self._offset
-
-    def new_rows(self) -> Iterator[Row]:
-        for row, self._offset in self._log.rows_with_ends(self._offset):  # noqa: B020 (it is read only at the start)
-            yield row
-
-
 class FollowedRun:
-    def __init__(self, session: Session, attaches: bool = False) -> None:
-        """One that `attaches` takes control of a run in another process, where another only watches."""
-        self.session, self.attaches = session, attaches
+    def __init__(self, session: Session, attaches: bool = False, opened: Run | None = None) -> None:
+        """One that `attaches` takes control of a run in another process, where another only watches.
+
+        `opened` is what it was opened as. A sweep goes on to its next session.
+        """
+        self.session, self.attaches, self.opened = session, attaches, opened or session
+        # Asked before anything that would load a model in this process.
+        self.may_load: Callable[[], bool] = lambda: True
         self.status = session.status()
         # As of the last refresh. Panes are also drawn between refreshes, when the folder may be gone.
         self.revisions = session.revisions
         self.has_rewards, self.writes = session.settings.method.needs.rewards, session.settings.method.writes
         self.answered: Answered | None = None
         self.progress = Progress("")
+        self._progress_came = 0.0
         self.unfinished: list[Group] = []
+        self.being_evaluated: list[Group] = []
         self.peak_memory_bytes = 0
         self.has_run = self.was_attached = False
         self.wants_pause = False
         self.load_error: TillerError | None = None
         self._runner: Runner | Attachment | None = None
+        self._held: tuple[int | None, Metrics | None, Metrics | None]
         self._awaits_answer = False
         self._next_status_check = 0.0
         self._forget_logs()
@@ -107,17 +105,42 @@ class FollowedRun:
     def is_attached(self) -> bool:
         return isinstance(self._runner, Attachment)
 
+    @property
+    def error(self) -> TillerError | None:
+        """What has failed or paused a run in this process."""
+        return self.load_error or (self._runner.error if isinstance(self._runner, Runner) else None)
+
+    @property
+    def seconds_evaluating(self) -> float | None:
+        """None unless it is."""
+        is_evaluating = self.progress.activity == "evaluating" and self.has_runner
+        return self.progress.seconds + time.monotonic() - self._progress_came if is_evaluating else None
+
+    def holds(self, run: Run) -> bool:
+        return run.folder in (self.session.folder, self.opened.folder)
+
+    def figures_at(self, step: int | None) -> tuple[Metrics | None, Metrics | None]:
+        """A step's metrics, and the last evaluation up to it. None is the latest step."""
+        if step is None or step >= self.steps_done:
+            return self.last_metrics, self.last_evaluation
+        if self._held[0] != step:
+            earlier = [row for row in self.session.evaluation_rows() if row["step"] <= step]
+            self._held = step, next(self.session.metrics.at(step), None), earlier[-1] if earlier else None
+        return self._held[1:]
+
     def send(self, command: Command) -> None:
         """A stored session gets a runner with the first command that needs one."""
+        if not self._runner and isinstance(command, Resume | Step | Edit | Question | Evaluate):
+            self._attach()
+        if isinstance(command, Resume | Step | Question | Evaluate) and not (self.is_attached or self.may_load()):
+            return
         self._awaits_answer |= isinstance(command, Edit)
         self.answered = None if isinstance(command, Question) else self.answered
         if isinstance(command, Pause | Resume | Step):
             self.wants_pause = isinstance(command, Pause)
-        if not self._runner and isinstance(command, Resume | Step | Edit | Question):
-            self._attach()
         if runner := self._runner:
             runner.send(command)
-        elif isinstance(command, Resume | Step | Edit | Question):
+        elif isinstance(command, Resume | Step | Edit | Question | Evaluate):
             self.has_run, self.was_attached, self.load_error = True, False, None
             self._runner = Runner(self.session, attended=True, first=command)
             self._runner.start()
@@ -132,7 +155,9 @@ class FollowedRun:
                 case StatusChanged(status):
                     self.status = status
                 case Progress():
-                    self.progress = event
+                    self.progress, self._progress_came = event, time.monotonic()
+                case HeldOutUpdated(groups):
+                    self.being_evaluated = groups
                 case GroupsUpdated(groups):
                     self.unfinished = groups
                 case Answered():
@@ -174,7 +199,7 @@ class FollowedRun:
         events = runner.events.collect()
         self._awaits_answer &= not any(isinstance(event, EditAnswered) for event in events)
         if ended:
-            error, self._runner = runner.error, None
+            error, self._runner, self.being_evaluated = runner.error, None, []
             if self._awaits_answer:
                 self._awaits_answer = False
                 return [EditAnswered(False, str(error or "The run has stopped."))]
@@ -183,8 +208,9 @@ class FollowedRun:
         return events
 
     def _forget_logs(self) -> None:
-        self._metrics, self._evaluations = _Tail(self.session.metrics), _Tail(self.session.evaluations)
+        self._metrics, self._evaluations = Tail(self.session.metrics), Tail(self.session.evaluations)
         self.history, self._watch = History(), Watch()
+        self._held = None, None, None
         self.findings: list[Finding] = []
         self.last_metrics: Metrics | None = None
         self.last_evaluation: Metrics | None = None
@@ -195,7 +221,7 @@ class FollowedRun:
         if self._metrics.was_cut() or self._evaluations.was_cut():  # Recovery from a crash went back.
             self._forget_logs()
         # Evaluations first: one is written after its step, which is then sure to be read too.
-        evaluations, row = list(self._evaluations.new_rows()), None
+        evaluations, row = list(map(self.session.with_success, self._evaluations.new_rows())), None
         for row, is_evaluation in in_order(self._metrics.new_rows(), iter(evaluations)):
             if is_evaluation:
                 self.history.add_evaluation(row)

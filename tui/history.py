@@ -1,8 +1,9 @@
 """The figures that are plotted, kept compactly and thinned to what a plot can show."""
 
+import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -17,7 +18,10 @@ EVALUATION = "evaluation"
 # A step's figures, by key, with their titles.
 _OF_STEPS = {
     **{key: key.replace("_", " ") for key in ("reward", "loss", "entropy", "length", "accuracy", "margin", "value")},
-    **{key: key.replace("_", " ") for key in ("clipped_fraction", "tied_fraction", "perplexity", "divergence")},
+    **{
+        key: key.replace("_", " ")
+        for key in ("clipped_fraction", "tied_fraction", "cut_fraction", "perplexity", "divergence")
+    },
     **{key: key.replace("_", " ") for key in ("chosen_reward", "rejected_reward", "value_loss", "policy_loss")},
     **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "explained_variance": "explained variance"},
     **{key: key.replace("_", " ") for key in ("episode_return", "step_reward", "y_loss", "z_loss", "next_policy_loss")},
@@ -34,23 +38,43 @@ HELD_OUT = {
     **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
 }
 TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
-_LOGGED = "logged."
+RATES = (
+    *("accuracy", "clipped_fraction", "tied_fraction", "cut_fraction", "flat_fraction", "pass_at_1", "exact_match"),
+    "held_out_accuracy",
+)
+# A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
+FLAT_RANGE = 1e-6
+_LOGGED, _REWARD = "logged.", "rewards."
 
 
 def title_of(key: str, translate: Callable[[str], str]) -> str:
-    """What a reward has logged keeps the name that its author gave it."""
-    return one_line(key.removeprefix(_LOGGED)) if key.startswith(_LOGGED) else translate(TITLES[key])
+    """A reward, and what it has logged, keep the names that their author gave them."""
+    return one_line(key.partition(".")[2]) if key.startswith((_LOGGED, _REWARD)) else translate(TITLES[key])
 
 
 @dataclass
 class Series:
     steps: "array[float]" = field(default_factory=lambda: array("d"))
     values: "array[float]" = field(default_factory=lambda: array("d"))
+    low: float = math.inf
+    high: float = -math.inf
+
+    @classmethod
+    def of(cls, points: Iterable[tuple[int, float]]) -> "Series":
+        series = cls()
+        for point in points:
+            series.add(*point)
+        return series
+
+    @property
+    def is_flat(self) -> bool:
+        return len(self.values) > 1 and self.high - self.low < FLAT_RANGE
 
     def add(self, step: int, value: float | None) -> None:
         if value is not None:
             self.steps.append(step)
             self.values.append(value)
+            self.low, self.high = min(self.low, value), max(self.high, value)
 
     def at(self, step: int) -> float:
         """The last value up to that step, or else the first."""
@@ -65,21 +89,37 @@ class Series:
 class History:
     def __init__(self) -> None:
         self.series = {key: Series() for key in TITLES}
+        # Each bucket's share of a step's groups.
+        self.usage: dict[str, Series] = {}
+        # The reward that pass@1 counts.
+        self.success = ""
+        self._groups_so_far: dict[str, int] = {}
 
     def curves(self, method: Method | None) -> list[str]:
-        keys = list((method or GroupMethod).curves)
-        if self.series["pass_at_1"].steps and EVALUATION in keys:
-            keys = [*keys[: keys.index(EVALUATION)], "pass_at_1", *keys[keys.index(EVALUATION) :]]
-        keys[1:1] = [key for key in self.series if key.startswith(_LOGGED)]
-        return [keys[0], "cer", *keys[1:], "wer", "exact_match"] if self.series["cer"].steps else keys
+        """What matters most comes first."""
+        first, *keys = (method or GroupMethod).curves
+        rewards, logged = ([key for key in self.series if key.startswith(kind)] for kind in (_REWARD, _LOGGED))
+        has_cer, passes = bool(self.series["cer"].steps), ["pass_at_1"] * bool(self.series["pass_at_1"].steps)
+        own = [*rewards * (len(rewards) > 1), *logged]
+        cut = ["cut_fraction"] * bool(self.series["cut_fraction"].steps)
+        return [first, *["cer"] * has_cer, *passes, *own, *keys, *cut, *["wer", "exact_match"] * has_cer]
 
     def add_step(self, metrics: Metrics) -> None:
+        step = metrics["step"]
         for key in _OF_STEPS:
-            self.series[key].add(metrics["step"], metrics.get(key))
-        for name, value in metrics.get("logged", {}).items():
-            self.series.setdefault(_LOGGED + name, Series()).add(metrics["step"], value)
+            self.series[key].add(step, metrics.get(key))
+        for kind in (_LOGGED, _REWARD):
+            for name, value in metrics.get(kind.rstrip("."), {}).items():
+                self.series.setdefault(kind + name, Series()).add(step, value)
+        counts = {name: bucket["groups"] for name, bucket in metrics.get("buckets", {}).items()}
+        drawn = {name: max(0, count - self._groups_so_far.get(name, 0)) for name, count in counts.items()}
+        self._groups_so_far, total = counts, max(1, sum(drawn.values()))
+        for name, count in drawn.items():
+            self.usage.setdefault(name, Series()).add(step, count / total)
 
     def add_evaluation(self, figures: Metrics) -> None:
+        if figures.get("success", self.success) != self.success:  # Another reward's share is another figure.
+            self.success, self.series["pass_at_1"] = figures["success"], Series()
         figures = figures | {"pass_at_1": overall_pass_at_1(figures)}
         for key, (figure, _) in HELD_OUT.items():
             self.series[key].add(figures["step"], figures.get(figure))

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from engine.core.errors import TillerError
 from sessions.link.attaching import Attachment
 from sessions.link.messages import Left, Stop
+from sessions.link.steering import live_session
 from sessions.running.background import relaunch
 from sessions.running.runner import Runner
 from sessions.running.signals import on_termination
-from sessions.store.session import CUT_OFF, RunState
-from sessions.store.sweep import Run, Sweep
+from sessions.store.home import live_sessions
+from sessions.store.session import CUT_OFF, RunState, Session
+from sessions.store.sweep import Run, Sweep, sessions_of
 from tui.app import TillerApp
 from tui.followed_run import FollowedRun
 from tui.shell.collecting import put_off_full_collections
@@ -29,22 +31,40 @@ def launch(session: Run | None, train: bool, is_new: bool, language: str | None 
     if app.return_code:
         raise TillerError("The app failed. The run was saved, and `tiller resume` continues it.")
     run = app.followed
-    if run is None or app.opened is None or not run.has_run:
-        return ""
+    if run is None or not run.has_run:
+        return _still_live([])
     if run.load_error:
         raise run.load_error
     if app.is_detaching and not run.session.is_locked():
-        relaunch(app.opened)
-    return _farewell(run, app.opened)
+        relaunch(run.opened)
+    return f"{_farewell(run, run.opened)}\n{_still_live(sessions_of(run.opened))}".strip()
+
+
+def _still_live(told_of: list[Session]) -> str:
+    others = [each for each in live_sessions() if each.folder not in [told.folder for told in told_of]]
+    return "\n".join(
+        f"{each.name} is {each.status().state}, and still holds its model. Free it with: tiller stop {each.name}"
+        for each in others
+    )
 
 
 def _farewell(run: FollowedRun, opened: Run) -> str:
     session, status = run.session, run.session.status()
-    if session.is_locked():
-        return f"{opened.name} goes on in the background. Come back to it with: tiller resume {opened.name}"
+    if live := live_session(opened):
+        place = "goes on" if live.status().state is RunState.TRAINING else f"is {live.status().state}"
+        return (
+            f"{opened.name} {place} in the background, and holds its model. "
+            f"Come back to it with: tiller resume {opened.name}\nStop it with: tiller stop {opened.name}"
+        )
     if isinstance(opened, Sweep):
         if opened.unfinished:
-            return f"{opened.name} is saved. Go on with: tiller resume {opened.name}"
+            statuses = {each.name: each.status() for each in opened.unfinished}
+            failed = "".join(
+                f"{name} failed: {each.reason}\n"
+                for name, each in statuses.items()
+                if each.reason and each.state in (RunState.FAILED, RunState.PAUSED)
+            )
+            return f"{failed}{opened.name} is saved. Go on with: tiller resume {opened.name}"
         return f"{opened.name} is finished. See it with: tiller compare {opened.name}"
     name, step = session.name, max(session.checkpoints.steps(), default=0)
     if status.state is RunState.FINISHED:
@@ -67,6 +87,7 @@ class _Lifeline:
                 while self._has_lost_its_terminal():  # The app may be the first to notice, and fail.
                     self._has_ended.wait(1)
         finally:
+            self._app.runs.return_to_own()
             if self._app.followed:
                 self._app.followed.close()
             self._has_ended.set()
@@ -78,6 +99,7 @@ class _Lifeline:
         if self._alone:
             self._alone.send(Stop(f"stopped by {signal_name}"))
             return
+        self._app.runs.return_to_own()
         if (run := self._app.followed) and run.is_attached:
             run.close()  # The signal is for this process, and the run is in another.
         self._app.leave(f"stopped by {signal_name}")
@@ -91,6 +113,7 @@ class _Lifeline:
 
     def _go_on_alone(self) -> None:
         """The process ends here, once the run needs it no longer."""
+        self._app.runs.return_to_own()
         app, run = self._app, self._app.followed
         driver = run.hand_over() if run else None
         app.leave(CUT_OFF)
@@ -102,8 +125,8 @@ class _Lifeline:
             driver.wait()
         with contextlib.suppress(TillerError, OSError):  # There is nobody to tell.
             if run and run.has_run and app.opened and not isinstance(driver, Attachment):
-                is_between_runs = isinstance(app.opened, Sweep) and run.session.status().state is RunState.FINISHED
-                if app.is_detaching or is_between_runs:
+                has_ended = run.session.status().state is RunState.FINISHED or bool(driver and driver.error)
+                if app.is_detaching or (isinstance(app.opened, Sweep) and has_ended):
                     relaunch(app.opened)
         os._exit(0)
 

@@ -1,11 +1,14 @@
 """The line above the panes, which says where the run is, and the one below, which says what matters now."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.text import Text
 from textual.widgets import Static
 
+from engine.core.errors import InputError
 from engine.core.events import STEP_PHASES
 from sessions.analysis.wording import duration, one_line, printable, remark_on_step
 from sessions.editing.outside_edits import changed_originals, changed_working_copy
@@ -28,6 +31,11 @@ _HINTS = {
     RunState.STOPPED: "Saved. Press space to carry on from here.",
     RunState.FINISHED: "Finished. To train further, press s and raise train.steps.",
     RunState.CRASHED: "Its process died. Press space to carry on from the last checkpoint.",
+}
+# By whether there are runs.
+_AT_HOME = {
+    False: "Choose with ↑ and ↓, and press enter. addition needs no download.",
+    True: "P pauses a live run, X stops it, D deletes one, and Q queues the marked ones.",
 }
 _ANNOUNCEMENT_SECONDS = 8.0
 _SECONDS_BETWEEN_FILE_CHECKS = 1.0
@@ -52,9 +60,11 @@ class _Line(Static):
 
 
 class StatusLine(_Line):
-    def show(self, run: FollowedRun | None) -> None:
+    def show(self, run: FollowedRun | None, parked: FollowedRun | None = None) -> None:
         if run is None:
-            self.set_text(Text.assemble((" tiller", "bold"), f"  {say('a workbench for training on MLX')}"))
+            self.set_text(
+                Text.assemble((" tiller", "bold"), f"  {_elsewhere(parked) or say('a workbench for training on MLX')}")
+            )
             return
         steps, seconds = run.settings.train.steps, run.seconds_per_step
         mark, colour = STATE_MARKS[run.status.state]
@@ -65,9 +75,13 @@ class StatusLine(_Line):
             Text(f"{mark} {say(run.status.state)}", f"bold {colour}"),
             Text(say("step {step}", step=f"{run.steps_done}/{steps}")),
         ]
+        if run.is_attached or (run.is_training and not run.has_runner):
+            parts.append(Text(f" {say('attached' if run.is_attached else 'watching')} ", "bold reverse"))
         # In order of importance, for as long as there is room.
         version = say("rewards v{version}", version=run.revision.reward_version)
-        extras = [version if run.settings.reward_names else run.settings.method.name]
+        extras = [_elsewhere(parked)] * bool(parked) + [
+            version if run.settings.reward_names else run.settings.method.name
+        ]
         if seconds:
             extras.append(say("{seconds} s/step", seconds=f"{seconds:.{2 if seconds < 1 else 1}f}"))
         if seconds and run.is_training:
@@ -83,6 +97,13 @@ class StatusLine(_Line):
         self.set_text(line)
 
 
+def _elsewhere(parked: FollowedRun | None) -> str:
+    if parked is None:
+        return ""
+    place = f"{parked.steps_done}/{parked.settings.train.steps}"
+    return f"[{STATE_MARKS[parked.status.state][0]} {one_line(parked.session.name[-20:])} {place}]"
+
+
 class MessageLine(_Line):
     def __init__(self) -> None:
         super().__init__()
@@ -94,7 +115,14 @@ class MessageLine(_Line):
         self._announcement, self._announced_until = text, time.monotonic() + _ANNOUNCEMENT_SECONDS
         self._next_file_check = 0.0
 
-    def show(self, run: FollowedRun | None) -> None:
+    @contextmanager
+    def announcing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, OSError) as error:
+            self.announce(str(error))
+
+    def show(self, run: FollowedRun | None, has_runs: bool = False) -> None:
         if run and time.monotonic() >= self._next_file_check:
             self._next_file_check = time.monotonic() + _SECONDS_BETWEEN_FILE_CHECKS
             offers = changed_originals(run.session), changed_working_copy(run.session)
@@ -111,22 +139,22 @@ class MessageLine(_Line):
             lines.append(
                 Text(say("{files} changed on disk. Press e to review and apply it.", files=files), "bold yellow")
             )
-        if not lines or (run and run.is_training and run.progress.is_loading):
-            lines.append(_situation(run))
+        if not lines or (
+            run and run.has_runner and ((run.progress.is_loading and run.is_training) or run.being_evaluated)
+        ):
+            lines.append(_situation(run) if run else Text(say(_AT_HOME[has_runs])))
         if run and run.findings:
             more = f" (+{len(run.findings) - 1})" * (len(run.findings) > 1)
             lines.append(Text(f"{run.findings[0].sentences(say)[0]}{more} {say('Press ! for why.')}", "bold yellow"))
         self.set_text(Text("\n").join(filter(None, lines)))
 
 
-def _situation(run: FollowedRun | None) -> Text:
-    if run is None:
-        return Text(say("Choose with ↑ and ↓, and press enter. addition needs no download."))
-    if not run.is_training:
+def _situation(run: FollowedRun) -> Text:
+    if not run.is_training and not run.being_evaluated:
         return Text(say(_HINTS.get(run.status.state, "")))
     if not run.has_runner:
         return Text(say("Watching a run in another process. `tiller resume` takes control of it."))
-    if run.wants_pause:
+    if run.wants_pause and run.is_training:
         return Text(say("Pausing at the next token or micro-batch…"), "bold")
     progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")
     is_quick = (run.seconds_per_step or _SLOW_STEP_SECONDS) < _SLOW_STEP_SECONDS
@@ -135,7 +163,10 @@ def _situation(run: FollowedRun | None) -> Text:
         if progress.total:
             filled = _BAR_WIDTH * progress.done // progress.total
             line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")
+        if (seconds := run.seconds_evaluating) is not None:
+            left = progress.done and progress.seconds * (progress.total - progress.done) / progress.done
+            line.append(f"  {duration(seconds)}" + f", {say('{time} left', time=duration(left))}" * (left >= 1))
         line.append("  " if progress.total else "…  ")
-    if run.last_metrics and not run.progress.is_loading:
+    if run.last_metrics and not run.progress.is_loading and run.seconds_evaluating is None:
         line.append(say(remark_on_step(run.last_metrics)), "italic")
     return line

@@ -1,7 +1,8 @@
 """How work in progress is watched, paused and abandoned."""
 
-from engine.core.events import Event, GroupsUpdated, Progress
+from engine.core.events import Event, GroupsUpdated, HeldOutScored, Progress
 from engine.core.ranks import Ranks
+from engine.core.records import Group
 
 
 class Interrupted(BaseException):
@@ -24,7 +25,7 @@ class Control:
 
 
 class Unshown(Control):
-    """Keeps the groups and phases of an evaluation, or of a trial prompt, off the screen."""
+    """Keeps the groups and phases of a trial prompt off the screen."""
 
     is_shown = False
 
@@ -33,6 +34,23 @@ class Unshown(Control):
 
     def emit(self, event: Event) -> None:
         if not isinstance(event, Progress | GroupsUpdated):
+            self._control.emit(event)
+
+    def poll(self) -> None:
+        self._control.poll()
+
+
+class HeldOutKeeper(Control):
+    """Takes the `groups` of an evaluation, and passes every other event on."""
+
+    def __init__(self, control: Control) -> None:
+        self._control, self.ranks = control, control.ranks
+        self.groups: list[Group] = []
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, HeldOutScored):
+            self.groups = event.groups
+        else:
             self._control.emit(event)
 
     def poll(self) -> None:

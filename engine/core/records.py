@@ -77,6 +77,14 @@ class Group:
     model_input: str = ""
     printed: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def identity(self) -> object:
+        """Equal for the groups of one row."""
+        return self.prompt, self.images, self.answer
+
+    def id_of(self, index: int, is_held_out: bool = False) -> str:
+        return f"{'h' * is_held_out}{self.step}-{self.group}-{index}"
+
     def to_json(self) -> dict[str, Any]:
         return _stored(self) | {"rollouts": list(map(_stored, self.rollouts))}
 
@@ -99,11 +107,16 @@ class Finished(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    """A prompt that the user typed, with an image's path. Another `attempt` draws other samples."""
+    """A prompt that the user typed, with an image's path. Another `attempt` draws other samples.
+
+    `history` is the conversation before it, and `answer` what the rewards are to compare the reply with.
+    """
 
     text: str
     image: str = ""
     attempt: int = 0
+    history: list[Message] = field(default_factory=list)
+    answer: str = ""
 
 
 @dataclass

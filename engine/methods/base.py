@@ -19,6 +19,7 @@ REWARD_MODEL = "reward_model"
 OTHER_MODELS = ("ref_model", REWARD_MODEL, "teacher_model")
 EXPERIMENT_TRAIN_KEYS = (
     *("learning_rate", "steps", "checkpoint_every", "checkpoint_minutes", "on_disconnect", "eval_every", "pause_every"),
+    "keep_checkpoints",
 )
 
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice, repeat
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from engine.core.control import Control
@@ -16,7 +15,7 @@ from engine.core.records import Finished, Group, Metrics, Rollout
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in
 from engine.rewards.process import RewardProcess
-from engine.settings import CurriculumSettings, RewardSettings, Settings
+from engine.settings import RewardSettings, Settings
 
 
 class Outcome(NamedTuple):
@@ -58,7 +57,7 @@ class Scorer:
                 outcomes[reward.name] = [early[place] for place in range(len(rollouts))]
                 continue
             with blaming(reward):
-                scores = self._scores(reward, groups, control)
+                scores = self.scores_by(reward, groups, control)
             process = self._processes.get(reward.file or "")
             outcomes[reward.name] = _outcomes(scores, process)
             if process and process.printed and len(process.printed_by_call) != len(rollouts):
@@ -97,15 +96,11 @@ class Scorer:
             return _outcomes(process.score(reward, self._request(step, 0, finished), control), process)
 
     def success(self, rollout: Rollout) -> float | None:
-        """The success reward's score, scaled to 0..1."""
-        curriculum = self._settings.curriculum or CurriculumSettings()
-        score = rollout.rewards[curriculum.success or self._settings.reward_names[0]]
-        low, high = curriculum.success_range
-        return None if score is None else min(1.0, max(0.0, (score - low) / (high - low)))
+        """The score of the bandit's reward, scaled to 0..1."""
+        return self._settings.bandit_success.of(rollout)
 
     def mean_success(self, group: Group) -> float | None:
-        known = [success for success in map(self.success, group.rollouts) if success is not None]
-        return fmean(known) if known else None
+        return self._settings.bandit_success.mean(group)
 
     def close(self) -> None:
         for process in self._processes.values():
@@ -116,9 +111,9 @@ class Scorer:
         scores = {name: each.score for name, each in outcomes.items()}
         printed = {name: each.printed for name, each in outcomes.items() if each.printed}
         logged = {name: value for each in outcomes.values() for name, value in each.logged.items()}
-        return replace(rollout, rewards=scores, reward=self._total(scores), printed=printed, logged=logged)
+        return replace(rollout, rewards=scores, reward=self.total(scores), printed=printed, logged=logged)
 
-    def _total(self, scores: dict[str, float | None]) -> float:
+    def total(self, scores: dict[str, float | None]) -> float:
         for name, weight in self._settings.reward_weights:
             if not abs(value := scores[name] or 0.0) * max(1, abs(weight)) <= LARGEST_SCORE:
                 raise RewardError(
@@ -150,7 +145,7 @@ class Scorer:
             self._processes[file].load(reward, control)
         return self._processes[file]
 
-    def _scores(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
+    def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         if not reward.file:
             function = built_in(reward)

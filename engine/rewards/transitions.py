@@ -24,7 +24,7 @@ class TransitionScorer(Scorer):
         for reward in self._settings.rewards:
             with blaming(reward):
                 scores[reward.name] = self._of_each(reward, transitions, step, control)
-        return [self._total(dict(zip(scores, row, strict=True))) for row in zip(*scores.values(), strict=True)], scores
+        return [self.total(dict(zip(scores, row, strict=True))) for row in zip(*scores.values(), strict=True)], scores
 
     def _scores(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
         """A stored rollout scores the sum over its steps."""

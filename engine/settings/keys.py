@@ -215,3 +215,5 @@ def _leave_method(document: Document, next_name: str) -> None:
     if old.needs.rewards and not new.needs.rewards:
         document.pop("rewards", None)
         document.pop("curriculum", None)
+        if isinstance(document.get("train"), dict):
+            document["train"].pop("success", None)

@@ -10,6 +10,7 @@ from engine.core.text_files import check_encoding
 from engine.methods.base import REWARD_MODEL, Method
 from engine.methods.catalogue import METHODS, AnyMethod
 from engine.methods.fields import model_type
+from engine.methods.success import Success
 from engine.settings.rewards import RewardSettings
 
 FORMAT = 1
@@ -18,7 +19,7 @@ MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 # Buckets and columns may be named by a number, which TOML and `--set` read as one.
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
-Diagnosis = Literal["all", "ties", "cut", "entropy", "kl", "constant", "length", "held_out", "stalled"]
+Diagnosis = Literal["all", "ties", "cut", "entropy", "kl", "constant", "length", "held_out", "collapse", "stalled"]
 
 
 def _as_list(written: Any) -> Any:
@@ -235,6 +236,13 @@ class TrainSettings(Table):
     checkpoint_minutes: float = setting(
         10.0, "Checkpoint minutes", "保存间隔（分钟）", "Also save after this much training. 0 turns that off.", ge=0
     )
+    keep_checkpoints: int | None = setting(
+        None,
+        "Checkpoints kept",
+        "保留检查点数",
+        "The most to keep. The latest, the best and step 0 go last. Unset, older ones are only thinned out.",
+        ge=1,
+    )
     on_disconnect: Literal["continue", "pause"] = setting(
         "continue", "On disconnect", "断开连接时", "What the run does when its terminal goes away."
     )
@@ -246,7 +254,14 @@ class TrainSettings(Table):
         None,
         "Pause on",
         "诊断暂停",
-        "Diagnoses that pause it: `all`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, `stalled`.",
+        "Diagnoses that pause it: `all`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, `collapse`, "
+        "`stalled`.",
+    )
+    success: str | None = setting(
+        None,
+        "Success reward",
+        "成功指标",
+        "The reward behind pass@1: a completion passes if it scores 1 or more. Unset, the bandit's, or the first.",
     )
     eval_samples: int = setting(1, "Evaluation samples", "评估采样数", "Completions per held-out row.", ge=1)
     eval_temperature: float | None = setting(
@@ -257,6 +272,9 @@ class TrainSettings(Table):
         ge=0,
     )
 
+    def evaluates_after(self, step: int) -> bool:
+        return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
+
 
 class CurriculumSettings(Table):
     mode: Literal["learnability", "uniform", "target-only"] = setting(
@@ -264,7 +282,10 @@ class CurriculumSettings(Table):
     )
     target: Name | None = setting(None, "Target bucket", "目标分桶", "The bucket of `target-only`. Unset, the last.")
     success: str | None = setting(
-        None, "Success reward", "成功指标", "The reward that measures success. Unset, the first."
+        None,
+        "Bandit's reward",
+        "课程成功指标",
+        "The reward that the bandit follows. Unset, `train.success`, or the first.",
     )
     success_range: list[float] = setting(
         [0.0, 1.0],
@@ -363,8 +384,9 @@ class Settings(Table):
             )
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"rewards: two are named '{repeated}'. Rename one, and name what it calls in `function`")
-        if self.curriculum and self.curriculum.success not in (None, *names):
-            raise ValueError(f"curriculum.success: must be one of the rewards ({', '.join(names)})")
+        for table, name in (("train", self.train.success), ("curriculum", self.curriculum and self.curriculum.success)):
+            if name not in (None, *names):
+                raise ValueError(f"{table}.success: must be one of the rewards ({', '.join(names)})")
         return self
 
     @property
@@ -380,6 +402,22 @@ class Settings(Table):
     @property
     def reward_names(self) -> list[str]:
         return [name for name, _ in self.reward_weights]
+
+    @property
+    def named_success(self) -> str | None:
+        """The reward that was chosen to measure success, if one was."""
+        return self.train.success or (self.curriculum.success if self.curriculum else None)
+
+    @property
+    def success(self) -> Success:
+        """What pass@1 counts. Only a method that scores its samples has one."""
+        name, bandits = self.named_success or self.reward_names[0], self.bandit_success
+        return bandits if name == bandits.reward else Success(name)
+
+    @property
+    def bandit_success(self) -> Success:
+        curriculum = self.curriculum or CurriculumSettings()
+        return Success(curriculum.success or self.train.success or self.reward_names[0], *curriculum.success_range)
 
     @property
     def model_revision(self) -> str | None:

@@ -129,6 +129,10 @@ class Chat:
         except Exception:  # A template may refuse a prompt this bare, and raises whatever it likes.
             return None
 
+    @property
+    def has_turns(self) -> bool:
+        return self._templated
+
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
 

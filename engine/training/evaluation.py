@@ -1,16 +1,15 @@
 """Held-out metrics, from the same pieces as a step. Nothing is differentiated, and no state changes."""
 
-from collections.abc import Callable
+import time
 from dataclasses import replace
 from itertools import islice
 from pkgutil import resolve_name
-from statistics import fmean
 
 import mlx.core as mx
 
 from engine.core.control import Control, Unshown
-from engine.core.events import Progress
-from engine.core.records import Group, Metrics, Rollout, finite
+from engine.core.events import Event, GroupsUpdated, HeldOutScored, HeldOutUpdated, Progress
+from engine.core.records import Group, Metrics, finite
 from engine.data.examples import Dataset
 from engine.learners.batch import Learner, Update
 from engine.methods.metrics import rollout_metrics
@@ -24,6 +23,32 @@ from engine.training.scoring import Scoring
 
 # Rows with responses are measured this many at a time, as if each lot were a step.
 _RESPONSES_AT_ONCE = 64
+
+
+class _Streaming(Control):
+    """Tells of a lot's groups as held-out ones, numbered after those that are `done`, and keeps its phases back."""
+
+    def __init__(self, control: Control, total: int) -> None:
+        self._control, self.ranks, self.is_shown = control, control.ranks, control.is_shown
+        self._total, self._began = total, time.monotonic()
+        self.done: list[Group] = []
+
+    def numbered(self, groups: list[Group]) -> list[Group]:
+        return [replace(group, group=len(self.done) + group.group) for group in groups]
+
+    def report(self, written: int = 0) -> None:
+        seconds = time.monotonic() - self._began
+        self._control.emit(Progress("evaluating", len(self.done) + written, self._total, seconds))
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, GroupsUpdated):
+            self.report(sum(all(each.finish for each in group.rollouts) for group in event.groups))
+            self._control.emit(HeldOutUpdated(self.numbered(event.groups)))
+        elif not isinstance(event, Progress):
+            self._control.emit(event)
+
+    def poll(self) -> None:
+        self._control.poll()
 
 
 def evaluate(
@@ -41,25 +66,30 @@ def evaluate(
     encoded = (
         encoder.encode(held_out.examples, index, (settings.seed, "evaluation", index)) for index in held_out.indices
     )
-    waiting, groups, summed_loss = filter(None, encoded), list[Group](), 0.0
-    while tasks := list(islice(waiting, at_once)):  # A lot at a time, since each task holds its pixels.
-        control.emit(Progress("evaluating", len(groups), len(held_out.indices)))
-        batch = collect(policy, tasks, step, sampling, Unshown(control))
-        scoring.score(batch, held_out.examples, Unshown(control))
-        if not method.needs.rewards:
-            batch = with_sequences(batch, policy.chat, method)
-            for loss in _losses(resolve_name(method.learner)(method, models, batch, Unshown(control)), control):
-                summed_loss += loss * len(tasks)
-        groups += batch.groups
-    if not groups:
+    waiting, streaming, summed_loss = filter(None, encoded), _Streaming(control, len(held_out.indices)), 0.0
+    try:
+        while tasks := list(islice(waiting, at_once)):  # A lot at a time, since each task holds its pixels.
+            streaming.report()
+            batch = collect(policy, tasks, step, sampling, streaming)
+            scoring.score(batch, held_out.examples, streaming)
+            if not method.needs.rewards:
+                batch = with_sequences(batch, policy.chat, method)
+                for loss in _losses(resolve_name(method.learner)(method, models, batch, Unshown(control)), control):
+                    summed_loss += loss * len(tasks)
+            streaming.done += streaming.numbered(batch.groups)
+    finally:
+        control.emit(HeldOutUpdated([]))
+        control.emit(Progress(""))
+    if not (groups := streaming.done):
         return None
+    control.emit(HeldOutScored(groups))
     counts = {"rows": len(groups), "skipped_rows": len(held_out.indices) - len(groups)}
     if not method.needs.rewards:
         return {"loss": finite(control.ranks.sum(summed_loss) / len(groups))} | method.metrics(groups) | counts
     return (
         rollout_metrics(groups)
         | transcription_metrics(groups, settings.rewards, dataset.has_images)
-        | {"pass_at_1": pass_at_1(groups, dataset.bucket_order, scoring.scorer.success)}
+        | {"pass_at_1": settings.success.pass_at_1(groups, dataset.bucket_order), "success": settings.success.reward}
         | counts
     )
 
@@ -89,12 +119,3 @@ def transcription_metrics(groups: list[Group], rewards: list[RewardSettings], ha
         return {}
     completions, answers = zip(*pairs, strict=True)
     return compute_ocr_metrics(completions, answers, any(reward.case_sensitive for reward in rewards))
-
-
-def pass_at_1(groups: list[Group], bucket_order: list[str], success: Callable[[Rollout], float | None]) -> Metrics:
-    """The share of samples that fully succeed, by bucket. Data with no buckets has one, `all`."""
-    passed: dict[str, list[bool]] = {name: [] for name in bucket_order or ["all"]}
-    for group in groups:
-        scores = map(success, group.rollouts)
-        passed.setdefault(group.bucket or "all", []).extend(score >= 1 for score in scores if score is not None)
-    return {name: fmean(outcomes) for name, outcomes in passed.items() if outcomes}

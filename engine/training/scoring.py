@@ -5,15 +5,15 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from engine.core.control import Control
-from engine.core.errors import InputError, rewards_as_input
+from engine.core.errors import InputError, RewardError, rewards_as_input
 from engine.core.events import GroupsUpdated, Notice, Progress
-from engine.core.records import Group
+from engine.core.records import Group, Message
 from engine.data.examples import Dataset, Examples
 from engine.learners.batch import Batch
 from engine.methods.base import REWARD_MODEL
 from engine.policies.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
-from engine.rewards.scorer import Scorer
+from engine.rewards.scorer import Scorer, blaming
 from engine.settings import Settings
 from engine.tokens.tasks import Task
 
@@ -62,6 +62,30 @@ class Scoring:
             scored = self.scorer.score(groups, control, known)
         batch.groups = control.ranks.gather_groups(scored)
         control.emit(GroupsUpdated(batch.groups))
+
+    def score_apart(self, group: Group, turns: list[Message], control: Control) -> Group:
+        """In processes of its own, so that the run's rewards keep their state. One that fails gives None, and why.
+
+        A typed prompt has no row, so a reward may lack its answer or a column.
+        """
+        settings, rollouts = self._settings, [replace(each, rewards={}, printed={}) for each in group.rollouts]
+        with closing(Scorer(settings, self.scorer.rows)) as scorer:
+            for reward in settings.rewards if settings.method.needs.rewards else []:
+                try:
+                    with blaming(reward):
+                        scores, printed = scorer.scores_by(reward, [group], control), {}
+                except RewardError as error:
+                    scores, printed = [None] * len(rollouts), {reward.name: str(error)}
+                for rollout, score in zip(rollouts, scores, strict=True):
+                    rollout.rewards[reward.name], rollout.printed = score, rollout.printed | printed
+        for rollout in rollouts:
+            if self._reward_model:
+                conversation = [*turns, {"role": "assistant", "content": rollout.completion}]
+                [score] = self._reward_model.score([conversation], [], settings.train.micro_batch_tokens)
+                rollout.rewards[REWARD_MODEL] = score
+            if rollout.rewards and None not in rollout.rewards.values():
+                rollout.reward = scorer.total(rollout.rewards)
+        return replace(group, rollouts=rollouts)
 
     def success(self, group: Group) -> float | None:
         return self.scorer.mean_success(group) if self._settings.method.needs.rewards else None

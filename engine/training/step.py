@@ -107,7 +107,7 @@ class LanguageTrainer:
         return stored_export(settings, state, folder, control).as_trained()
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
-        return answer_both_ways(self.policy, self._settings, question, control)
+        return answer_both_ways(self.policy, self._settings, self._scoring, question, control)
 
     def close(self) -> None:
         self._scoring.scorer.close()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.core.records import Metrics
-from sessions.analysis.wording import named_figures, number, one_line, printable
+from sessions.analysis.wording import describe_size, named_figures, number, one_line, printable
 
 _LONGEST_SPAN = 1200
 SENTENCES = {
@@ -73,10 +73,6 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
     sizes += [line("too_large", {}, is_warning=True)] * (memory["estimate"] > memory["available"])
     parts = [sweep, columns, example, tokens, rewards, sizes, []]
     return {translate(heading): lines for heading, lines in zip(HEADINGS, parts, strict=True) if lines}
-
-
-def describe_size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
 def _marked(spans: list[tuple[str | None, float]], sampled: str) -> str:

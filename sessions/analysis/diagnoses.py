@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from statistics import fmean, median
 from typing import Any
 
@@ -12,7 +12,10 @@ from engine.core.records import Metrics
 
 WINDOW = 10
 _FEWEST_STEPS = 5
-_MOST_TIED, _MOST_CUT = 0.8, 0.5
+_MOST_TIED, _MOST_CUT, _NEARLY_ALL = 0.8, 0.5, 0.9
+_MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
+# These need no trend, so a run of one step can have them.
+_AT_ONCE = ("collapse", "cut")
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.15
 _KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
 _FOLLOWS_LENGTH, _LONGER = 0.7, 1.2
@@ -25,7 +28,12 @@ SENTENCES = {
         "Training reward rises while the held-out figure falls.",
         "Since step {since}, reward went from {reward_then:.3g} to {reward_now:.3g}, "
         "and held-out {figure} from {then:.3g} to {now:.3g}.",
-        "Read the best-scored completions for a trick. Mend the reward, and fork from step {since}.",
+        "Read the best-scored completions for a trick. Mend the reward, and fork from step {since}, the best so far.",
+    ),
+    "collapse": (
+        "The model has become worse.",
+        "Since step {since}, held-out {figure} went from {then:.3g} to {now:.3g}.",
+        "Fork from step {since} with a lower train.learning_rate, a larger batch or a higher KL weight.",
     ),
     "length": (
         "Reward rises with length alone.",
@@ -42,6 +50,11 @@ SENTENCES = {
         "It is {now:.3g} nats, from {then:.3g} at the start, so the model hardly explores.",
         "Raise the temperature or the KL weight, or lower train.learning_rate, and fork from before the fall.",
     ),
+    "cut": (
+        "Completions hit the length limit.",
+        "{share:.0%} were cut in the last {steps} steps, and were scored unfinished.",
+        "Raise method.max_completion_length, or ask for and reward shorter answers.",
+    ),
     "constant": (
         "A reward is constant.",
         "{reward} gave {score} to every completion of the last {steps} steps, so it teaches nothing.",
@@ -52,15 +65,33 @@ SENTENCES = {
         "{share:.0%} did in the last {steps} steps, at a mean reward of {reward:.3g}. A tied group teaches nothing.",
         "Use a finer reward, more generations or a higher temperature. If all are right, the data is too easy.",
     ),
-    "cut": (
-        "Completions hit the length limit.",
-        "{share:.0%} were cut in the last {steps} steps, and were scored unfinished.",
-        "Raise method.max_completion_length, or ask for and reward shorter answers.",
-    ),
     "stalled": (
         "The weights are not moving.",
         "In the last {steps} steps there were {updates} updates, at a learning rate of {rate:.3g}.",
-        "Raise train.learning_rate. If there were no updates, every group tied or no gradient was finite.",
+        "Raise train.learning_rate.",
+    ),
+}
+# The same diagnoses, where the cause is another and so is the remedy.
+SENTENCES_BY_CAUSE = {
+    "early": (
+        "KL has jumped.",
+        "It reached {now:.3g} by step {at}, so the model left its start within a few updates.",
+        "Start again with a lower train.learning_rate or a higher KL weight.",
+    ),
+    "loss": (
+        "The model has become worse.",
+        "Since step {since}, held-out {figure} went from {then:.3g} to {now:.3g}.",
+        "If the training loss still falls, it overfits: use step {since}, or add data. If not, lower the rate.",
+    ),
+    "ties": (
+        "The weights are not moving.",
+        "In the last {steps} steps every group tied, so there were {updates} updates.",
+        "No learning rate can help. Make the completions score differently, with partial credit or easier data.",
+    ),
+    "not finite": (
+        "The weights are not moving.",
+        "In the last {steps} steps no gradient was finite, so there were {updates} updates.",
+        "Fork from an earlier step with a lower train.learning_rate, or start again in bfloat16 or float32.",
     ),
 }
 
@@ -71,7 +102,8 @@ class Finding:
     values: dict[str, Any]
 
     def sentences(self, translate: Callable[[str], str] = str) -> list[str]:
-        return [translate(sentence).format(**self.values) for sentence in SENTENCES[self.name]]
+        sentences = SENTENCES_BY_CAUSE.get(self.values.get("cause", ""), SENTENCES[self.name])
+        return [translate(sentence).format(**self.values) for sentence in sentences]
 
 
 @dataclass
@@ -92,14 +124,21 @@ class Watch:
             firsts += [metrics] * (len(firsts) < _FEWEST_STEPS)
 
     def add_evaluation(self, figures: Metrics) -> None:
-        if self._evaluations and self._evaluations[-1][0].get("reward_version") != figures.get("reward_version"):
+        keys = ("reward_version", "success")
+        if self._evaluations and any(self._evaluations[-1][0].get(key) != figures.get(key) for key in keys):
             self._evaluations = []
         self._evaluations.append((figures, _mean(self._window[-_FEWEST_STEPS:], "reward")))
 
     def findings(self) -> list[Finding]:
         """The gravest first."""
-        outcomes = ((name, getattr(self, f"_{name}")()) for name in SENTENCES if len(self._window) >= _FEWEST_STEPS)
+        names = SENTENCES if self.has_enough_steps else _AT_ONCE
+        outcomes = ((name, getattr(self, f"_{name}")()) for name in names)
         return [Finding(name, values) for name, values in outcomes if values]
+
+    @property
+    def has_enough_steps(self) -> bool:
+        """For every diagnosis to be possible."""
+        return len(self._window) >= _FEWEST_STEPS
 
     @property
     def _window(self) -> list[Metrics]:
@@ -112,8 +151,8 @@ class Watch:
         return facts | {"share": share, "steps": len(self._window)} if share > _MOST_TIED else None
 
     def _cut(self) -> Metrics | None:
-        share = _mean(self._window, "cut_fraction") or 0
-        return {"share": share, "steps": len(self._window)} if share > _MOST_CUT else None
+        share, most = _mean(self._window, "cut_fraction") or 0, _MOST_CUT if self.has_enough_steps else _NEARLY_ALL
+        return {"share": share, "steps": len(self._window)} if share > most else None
 
     def _entropy(self) -> Metrics | None:
         if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.
@@ -130,6 +169,10 @@ class Watch:
             before = sorted(row["kl"] for row in rows[max(0, index - WINDOW) : index])
             if now > max(_KL_FACTOR * before[-2], before[-2] + _LEAST_KL_JUMP):
                 return {"now": rows[index]["kl"], "then": median(before), "at": rows[index]["step"]}
+        # With no calm steps before it there is nothing to jump from, so the start is held to a level.
+        for first, second in pairwise(row for row in rows if row["step"] <= WINDOW):
+            if min(first["kl"], second["kl"]) > _MOST_EARLY_KL:
+                return {"cause": "early", "now": first["kl"], "at": first["step"]}
         return None
 
     def _constant(self) -> Metrics | None:
@@ -150,30 +193,40 @@ class Watch:
         return {"correlation": correlation, "then": then[0], "now": now[0]} if has_grown else None
 
     def _held_out(self) -> Metrics | None:
-        """By more than the evaluation's own noise, from its best."""
-        reward_now = _mean(self._window, "reward")
-        if reward_now is None or not self._evaluations:
-            return None
+        fall = self._fall()
+        return fall if fall and self._has_reward_risen(fall) else None
+
+    def _collapse(self) -> Metrics | None:
+        fall = self._fall() or self._rise_in_loss()
+        return fall if fall and not (self.has_enough_steps and self._has_reward_risen(fall)) else None
+
+    @staticmethod
+    def _has_reward_risen(fall: Metrics) -> bool:
+        then, now = fall.get("reward_then"), fall.get("reward_now")
+        return then is not None and now is not None and now > then
+
+    def _fall(self) -> Metrics | None:
+        """Of a held-out figure from its best, by more than the evaluation's own noise."""
         for figure, (read, sign) in _HELD_OUT.items():
-            known = [
-                (value, figures, reward)
-                for figures, reward in self._evaluations
-                if (value := read(figures)) is not None
-            ]
+            known = [(value, row, reward) for row, reward in self._evaluations if (value := read(row)) is not None]
             if not known:
                 continue
             (best, figures, reward_then), now = max(reversed(known), key=lambda each: sign * each[0]), known[-1][0]
-            reward_then = _mean(self._first_of_version, "reward") if reward_then is None else reward_then
-            spread = (
-                math.sqrt(max(min(share, 1) * (1 - min(share, 1)) for share in (best, now)))
-                if figure != "reward"
-                else abs(best) / 2
-            )
-            noise = max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures.get("rows", 1)))
-            if sign * (best - now) > noise and reward_then is not None and reward_now > reward_then:
-                rewards = {"reward_then": reward_then, "reward_now": reward_now}
-                return {"since": figures["step"], "figure": figure, "then": best, "now": now} | rewards
+            shares = (min(share, 1) for share in (best, now))
+            spread = abs(best) / 2 if figure == "reward" else math.sqrt(max(share * (1 - share) for share in shares))
+            if sign * (best - now) > max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures.get("rows", 1))):
+                name = f"pass@1 ({figures['success']})" if figure == "pass@1" and "success" in figures else figure
+                reward_then = _mean(self._first_of_version, "reward") if reward_then is None else reward_then
+                rewards = {"reward_then": reward_then, "reward_now": _mean(self._window, "reward")}
+                return {"since": figures["step"], "figure": name, "then": best, "now": now} | rewards
         return None
+
+    def _rise_in_loss(self) -> Metrics | None:
+        rows = [row for row, _ in self._evaluations if row.get("loss") is not None]
+        best = min(rows, key=lambda row: row["loss"], default=None)
+        if best is None or rows[-1]["loss"] <= max(_LOSS_FACTOR * best["loss"], best["loss"] + 2 * _LEAST_FALL):
+            return None
+        return {"cause": "loss", "since": best["step"], "figure": "loss", "then": best["loss"], "now": rows[-1]["loss"]}
 
     def _stalled(self) -> Metrics | None:
         """Without a measured change, a step of Adam is about as large as its rate."""
@@ -182,7 +235,12 @@ class Watch:
             (row.get("weight_change", row.get("learning_rate", 1)) or 0) > _STILL for row in rows
         ):
             return None
+        causes = {
+            "ties": all(row.get("tied_fraction") == 1 for row in rows),
+            "not finite": all(row.get("grad_norm", 0) is None or row.get("tied_fraction") == 1 for row in rows),
+        }
         return {
+            "cause": next((cause for cause, holds in causes.items() if holds), ""),
             "steps": len(rows),
             "updates": sum(row.get("updates", 1) for row in rows),
             "rate": rows[-1]["learning_rate"],

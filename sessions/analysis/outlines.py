@@ -13,6 +13,9 @@ class RolloutOutline(msgspec.Struct, gc=False):
     finish: str | None
     reward: float | None = None
     advantage: float | None = None
+    rewards: dict[str, float | None] = {}
+    logged: dict[str, Any] = {}
+    details: dict[str, Any] = {}
 
 
 class GroupOutline(msgspec.Struct, gc=False):

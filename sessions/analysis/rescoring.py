@@ -13,9 +13,13 @@ from engine.core.records import Group
 from engine.methods.advantages import group_advantages, is_tied
 from engine.methods.metrics import mean_of_known
 from engine.rewards.transitions import scorer_for
+from engine.settings import Settings
+from sessions.analysis.wording import number, one_line
 from sessions.editing.edits import check_answers_are_there
+from sessions.editing.pins import Verdict, check_pins, describe_pins
+from sessions.store.pins import Pinned
 from sessions.store.revisions import Edit, propose, with_reward_folder
-from sessions.store.reward_code import as_folder
+from sessions.store.reward_code import Code, as_folder
 from sessions.store.session import Session
 
 SENTENCES = (
@@ -23,7 +27,8 @@ SENTENCES = (
     "{sign_flips} of {rollouts} advantages change sign.",
     "{ties_broken} ties break, and {ties_made} appear. Mean reward {old:.3g} → {new:.3g}.",
 )
-_LARGEST_KEPT = 20
+BROKEN_PIN = "Pin {number}: {better} should beat {worse}."
+_LARGEST_KEPT, _LONGEST_PINNED = 20, 60
 # An advantage that is 0 in exact arithmetic may be left this far from it, in deviations of its group.
 _ROUNDING = 1e-9
 
@@ -50,6 +55,7 @@ class Rescored:
     ties_made: int = 0
     # Each step's mean reward, as stored and as rescored.
     means: dict[int, tuple[float, float]] = field(default_factory=dict)
+    pins: list[Verdict] = field(default_factory=list)
     _largest: list[Change] = field(default_factory=list)
 
     @property
@@ -94,13 +100,12 @@ def best_of(rewards: list[float | None]) -> set[int]:
 
 def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control) -> Iterator[Rescored]:
     """Under the latest rewards with `edit` on top. It gives its one result again after each step, as it grows."""
-    latest, result = session.revision, Rescored()
-    proposal = propose(latest, session.reward_code(), edit, latest.first_step)
-    settings, code = (
-        (proposal.revision.settings, proposal.code) if proposal else (latest.settings, session.reward_code())
-    )
+    settings, code = rewards_after(session, edit)
     if not settings.reward_names:
         raise InputError(f"{session.name} has no rewards to score with.")
+    result = Rescored(pins=check_pins(session, settings, code, control))
+    if result.pins:
+        yield result
     with (
         as_folder(code) as folder,
         closing(scorer_for(with_reward_folder(settings, folder), session.training_rows)) as scorer,
@@ -114,6 +119,28 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
                 check_answers_are_there(settings, groups)
                 result.add_step(groups, scorer.score(groups, control))
                 yield result
+
+
+def rewards_after(session: Session, edit: Edit) -> tuple[Settings, Code]:
+    latest = session.revision
+    proposal = propose(latest, session.reward_code(), edit, latest.first_step)
+    return (proposal.revision.settings, proposal.code) if proposal else (latest.settings, session.reward_code())
+
+
+def pin_lines(verdicts: list[Verdict], translate: Callable[[str], str] = str) -> list[str]:
+    """How many hold, and then each that does not."""
+
+    def side(pinned: Pinned, reward: float | None) -> str:
+        return f"‘{one_line(pinned.rollout.completion[:_LONGEST_PINNED])}’ {number(reward)}"
+
+    broken = (
+        translate(BROKEN_PIN).format(
+            number=each.number, better=side(each.pin.better, each.better), worse=side(each.pin.worse, each.worse)
+        )
+        for each in verdicts
+        if not each.holds
+    )
+    return [*describe_pins(verdicts, translate), *broken]
 
 
 def describe_rescoring(result: Rescored, translate: Callable[[str], str] = str) -> list[str]:

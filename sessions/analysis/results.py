@@ -1,26 +1,33 @@
 """Evaluates or exports a stored checkpoint. The session is only read, so it may be training meanwhile."""
 
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.records import Metrics
-from engine.trainer import build_trainer, export_state, fuse_state
+from engine.trainer import Trainer, build_trainer, export_state, fuse_state
 from sessions.editing.inputs import changed_inputs
 from sessions.store.atomic import new_folder, write_file
 from sessions.store.session import Session
 
 
-def evaluate_checkpoint(session: Session, step: int | None, control: Control) -> Metrics:
+@contextmanager
+def restored(session: Session, step: int, control: Control) -> Iterator[Trainer]:
     """Under the session's latest rewards and settings, so that any two steps can be compared."""
-    step, revision = session.checkpoints.require(step), session.revision
-    with closing(build_trainer(session.engine_settings(revision), control)) as trainer:
+    with closing(build_trainer(session.engine_settings(session.revision), control)) as trainer:
         if changes := changed_inputs(session, trainer):
             control.emit(Notice(changes))
         trainer.restore(session.checkpoints.load(step))
+        yield trainer
+
+
+def evaluate_checkpoint(session: Session, step: int | None, control: Control) -> Metrics:
+    step, revision = session.checkpoints.require(step), session.revision
+    with restored(session, step, control) as trainer:
         figures = trainer.evaluate(control)
     if figures is None:
         raise InputError(

@@ -28,7 +28,7 @@ class Onsets:
     ) -> list[tuple[int, Finding]]:
         """Each finding that began at `since` or later, with its step."""
         begun = []
-        for row, is_evaluation in in_order(session.metrics.rows(), session.evaluations.rows()):
+        for row, is_evaluation in in_order(session.metrics.rows(), session.evaluation_rows()):
             poll()
             if row["step"] >= since:
                 begun += [(row["step"], finding) for finding in self.add(row, is_evaluation)]

@@ -1,12 +1,14 @@
 """Words and figures that the app and the command line both show."""
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from engine.core.records import Metrics, RawPrompt, Rollout
 
 # Control codes, marks that reorder or break lines, and lone surrogates. Line feeds pass.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LEVELS = "▁▂▃▄▅▆▇█"
 _OWN_FIGURES = {
     **{"cer": "CER", "wer": "WER", "exact_match": "exact", "value_loss": "value loss"},
     **{name: name for name in ("accuracy", "margin", "perplexity", "divergence")},
@@ -40,10 +42,39 @@ def number(value: float | None, spec: str = ".2f") -> str:
     return format(value, spec if abs(value) < 1e5 else ".2g")
 
 
+def brief(score: float | None) -> str:
+    return re.sub(r"\.00$|(?<=\.\d)0$", "", number(score))
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def age(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}"
+    return "<1m"
+
+
+def describe_size(count: float) -> str:
+    return (
+        f"{count / 1e9:.1f} GB"
+        if count >= 1e9
+        else f"{count / 1e6:.0f} MB"
+        if count >= 1e6
+        else f"{count / 1e3:.0f} kB"
+    )
+
+
+def sparkline(values: Sequence[float | None], low: float | None = None, high: float | None = None) -> str:
+    """From `low` to `high`, or else on a scale of its own. None leaves a gap."""
+    known = [value for value in values if value is not None]
+    low, high = min(known, default=0) if low is None else low, max(known, default=0) if high is None else high
+    scale = (len(_LEVELS) - 1) / (high - low) if high - low > 1e-6 else 0
+    return "".join(" " if value is None else _LEVELS[round((value - low) * scale)] for value in values)
 
 
 def question(prompt: RawPrompt) -> str:
@@ -60,19 +91,27 @@ def named_figures(figures: dict[str, Any]) -> str:
     return "  ".join(f"{one_line(name)} {number(value)}" for name, value in figures.items())
 
 
-def own_figures(figures: Metrics) -> str:
+def own_figures(figures: Metrics, translate: Callable[[str], str] = str) -> str:
     """Those that only some methods have."""
-    return "".join(f"  {name} {number(figures[key], '.3f')}" for key, name in _OWN_FIGURES.items() if key in figures)
+    return "".join(
+        f"  {translate(name)} {number(figures[key], '.3f')}" for key, name in _OWN_FIGURES.items() if key in figures
+    )
 
 
-def describe_evaluation(figures: Metrics) -> str:
+def pass_at_1_title(figures: Metrics) -> str:
+    """With the reward that it counts."""
+    return f"pass@1 ({figures['success']})" if figures.get("success") else "pass@1"
+
+
+def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str) -> str:
+    own = own_figures(figures, translate)
     if "reward" not in figures:
-        loss = f"held-out loss {number(figures['loss'], '.4f')}" if "loss" in figures else "evaluation"
-        episodes = f" over {figures['episodes']} episodes" if "episodes" in figures else ""
-        return f"{loss}{own_figures(figures)}{episodes}"
+        loss = f"{translate('held-out loss')} {number(figures['loss'], '.4f')}" if "loss" in figures else ""
+        episodes = translate(" over {episodes} episodes").format(**figures) if "episodes" in figures else ""
+        return f"{loss or translate('evaluation')}{own}{episodes}"
     return (
-        f"held-out reward {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
-        f"{own_figures(figures)}  pass@1: {named_figures(figures['pass_at_1']) or 'n/a'}"
+        f"{translate('held-out reward')} {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
+        f"{own}  {pass_at_1_title(figures)}: {named_figures(figures['pass_at_1']) or 'n/a'}"
     )
 
 
@@ -95,6 +134,12 @@ def standing(rollout: Rollout) -> str:
     if "label" in details:
         return "desirable" if details["label"] else "undesirable"
     return str(details.get("role") or details.get("source") or "")
+
+
+def describe_scores(reply: Rollout) -> list[str]:
+    """Of a reply to a typed prompt, and why any reward could not score it."""
+    total = "" if reply.reward is None else f"{number(reply.reward)} = "
+    return [total + named_figures(reply.rewards)] * bool(reply.rewards) + list(map(one_line, reply.printed.values()))
 
 
 def rollout_scores(rollout: Rollout) -> dict[str, float | None]:

@@ -16,6 +16,7 @@ from engine.settings.keys import Changes, change_needed, differences
 from engine.settings.loading import changed
 from sessions.editing.inputs import is_relocation
 from sessions.editing.outside_edits import hand_edits, written_settings
+from sessions.editing.pins import check_pins, describe_pins
 from sessions.store.recovery import recovery_step
 from sessions.store.revisions import Edit, Proposal, propose, with_reward_folder
 from sessions.store.reward_code import as_folder
@@ -64,7 +65,8 @@ def check_edit(
             outcome = _try_rewards(
                 with_reward_folder(revision.settings, folder), session.training_rows, batches, control
             )
-        summary = f"Rewards v{revision.reward_version}. {summary} {outcome}"
+        broken = describe_pins(check_pins(session, revision.settings, proposal.code, control))
+        summary = " ".join([f"Rewards v{revision.reward_version}.", summary, outcome, *broken[:1]])
     return CheckedEdit(proposal, summary)
 
 
@@ -137,10 +139,10 @@ def _try_rewards(settings: Settings, rows: int, batches: list[list[Group]], cont
     finally:
         scorer.close()
     pairs = [
-        (before.reward, after.reward or 0.0)
+        (before.counted_reward, after.counted_reward)
         for old, new in zip(groups, rescored, strict=True)
         for before, after in zip(old.rollouts, new.rollouts, strict=True)
-        if before.reward is not None
+        if before.counted_reward is not None and after.counted_reward is not None
     ]
     if not pairs:
         return "There were no scored rollouts to compare on."

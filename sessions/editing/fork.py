@@ -1,6 +1,7 @@
 """A new session that begins at another's checkpoint, and needs nothing of it afterwards."""
 
 import shutil
+from itertools import chain
 from pathlib import Path
 
 from engine.core.control import Control
@@ -77,6 +78,8 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
             log.copy_through(step, copy.path)
         _copy_images(parent, child)
+        if parent.pins_path.exists():
+            shutil.copyfile(parent.pins_path, child.pins_path)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
         writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits, rows=parent.training_rows)
@@ -90,7 +93,8 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
 def _copy_images(parent: Session, child: Session) -> None:
     if parent.images_folder.is_dir():
         child.images_folder.mkdir()
-        for path in {path for row in child.rollouts.rows() for path in parent.image_paths(Group.from_json(row))}:
+        rows = chain(child.rollouts.rows(), child.held_out.rows())
+        for path in {path for row in rows for path in parent.image_paths(Group.from_json(row))}:
             if path.is_file():
                 shutil.copyfile(path, child.images_folder / path.name)
 

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from dataclasses import dataclass
 
-from engine.core.events import Event, GroupsUpdated, Progress
+from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Metrics, Question, Rollout
 from sessions.analysis.diagnoses import Finding
 from sessions.store.revisions import Edit
@@ -32,6 +32,11 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Evaluate:
+    """Evaluate the last whole step now, unless that has been done."""
+
+
+@dataclass(frozen=True)
 class Stop:
     reason: str = "quit"
 
@@ -43,7 +48,9 @@ class Left:
     was_cut_off: bool = False
 
 
-Command = Pause | Resume | Step | Checkpoint | Stop | Edit | Question | Left
+Command = Pause | Resume | Step | Checkpoint | Evaluate | Stop | Edit | Question | Left
+# Each of these makes the one before it worthless.
+Transient = Progress | GroupsUpdated | HeldOutUpdated
 
 
 @dataclass(frozen=True)
@@ -95,8 +102,8 @@ class Mailbox:
 
     def put(self, event: Event) -> None:
         with self._lock:
-            if isinstance(event, Progress | GroupsUpdated):
-                self._latest[type(event)] = event  # Each makes the one before it worthless.
+            if isinstance(event, Transient):
+                self._latest[type(event)] = event
             else:
                 self._events.append(event)
 

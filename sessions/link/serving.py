@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from engine.core.errors import InputError, TillerError
-from engine.core.events import Event, GroupsUpdated, Progress
-from sessions.link.messages import Command, Left, Mailbox, StatusChanged
+from engine.core.events import Event
+from sessions.link.messages import Command, Left, Mailbox, StatusChanged, Transient
 from sessions.link.sockets import listen, stop_listening
 from sessions.link.wire import Ended, Greeting, encode, read_messages
 from sessions.store.session import Session
@@ -48,7 +48,7 @@ class Server:
 
     def publish(self, event: Event) -> None:
         with self._lock:
-            if isinstance(event, StatusChanged | Progress | GroupsUpdated):
+            if isinstance(event, StatusChanged | Transient):
                 self._latest[type(event)] = event
             for mailbox in self._clients:
                 mailbox.put(event)

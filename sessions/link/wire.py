@@ -8,8 +8,17 @@ from typing import IO, Any, get_args
 
 from pydantic import TypeAdapter
 
-from engine.core.events import Event, GroupsUpdated, Notice, Printed, Progress
-from sessions.link.messages import Answered, Command, Diagnosed, EditAnswered, Evaluated, StatusChanged, StepFinished
+from engine.core.events import Event, Notice, Printed
+from sessions.link.messages import (
+    Answered,
+    Command,
+    Diagnosed,
+    EditAnswered,
+    Evaluated,
+    StatusChanged,
+    StepFinished,
+    Transient,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Ended(Event):
     is_bad_input: bool = False
 
 
-_EVENTS = (Progress, Notice, Printed, GroupsUpdated, StatusChanged, StepFinished, Evaluated, EditAnswered, Diagnosed)
+_EVENTS = (*get_args(Transient), Notice, Printed, StatusChanged, StepFinished, Evaluated, EditAnswered, Diagnosed)
 _KINDS: dict[str, type] = {kind.__name__: kind for kind in (*get_args(Command), *_EVENTS, Answered, Greeting, Ended)}
 
 

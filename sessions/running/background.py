@@ -11,15 +11,24 @@ LOG_NAME = "headless.log"
 _SECONDS_TO_START = 30.0
 
 
-def relaunch(run: Run) -> None:
-    """Returns once that process has the run, so that a hang-up or a second `resume` cannot come between."""
-    command = [sys.executable, "-P", "-m", "tiller", "resume", str(run.folder), "--headless"]
+def relaunch(run: Run, *queued: Run) -> None:
+    """Returns once that process has a run, so that a hang-up or a second `resume` cannot come between."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "tiller",
+        "resume",
+        *(str(each.folder) for each in (run, *queued)),
+        "--headless",
+    ]
+    sessions = [session for each in (run, *queued) for session in sessions_of(each)]
     log_path = run.folder / LOG_NAME
     with log_path.open("wb") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
     deadline = time.monotonic() + _SECONDS_TO_START
     while process.poll() is None and time.monotonic() < deadline:
-        if any(session.address_path.exists() and session.is_locked() for session in sessions_of(run)):
+        if any(session.address_path.exists() and session.is_locked() for session in sessions):
             return
         time.sleep(0.05)
     if process.returncode:

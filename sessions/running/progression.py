@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.core.control import Control
+from engine.core.control import Control, HeldOutKeeper
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
 from engine.core.records import Metrics, Question, Rollout
@@ -56,7 +56,7 @@ class Progression:
             return False
         self._configure(self._trainer, revision)
         if self._evaluation_due():
-            self._evaluate(self._trainer, revision)
+            self._evaluate(self._trainer, revision, self._control)
             return False
         if self._export_due():
             self._export(self._trainer)
@@ -66,14 +66,17 @@ class Progression:
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
         """Between steps only."""
-        revision = self._session.revision_at(self.steps_done + 1)
-        if self._trainer is None:
-            self._load(revision, control)
-        trainer = self._trainer
-        if not (trainer and revision.settings.method.writes and isinstance(trainer, Answering)):
+        trainer, revision = self._ready(control)
+        if not (revision.settings.method.writes and isinstance(trainer, Answering)):
             raise InputError(f"What {revision.settings.method.name} trains does not answer prompts.")
-        self._configure(trainer, revision)
         return trainer.answer(question, control)
+
+    def evaluate_now(self, control: Control) -> None:
+        """Between steps only. The same step would give the same completions again."""
+        if self._evaluated_step != self.steps_done:
+            self._evaluate(*self._ready(control), control)
+        elif figures := self._session.evaluations.last():
+            control.emit(Evaluated(self._session.with_success(figures)))
 
     def abandon_step(self) -> None:
         """Go back to the end of the last whole step."""
@@ -92,6 +95,12 @@ class Progression:
             self._trainer.close()
         self._trainer = self._last_whole_state = None
 
+    def _ready(self, control: Control) -> tuple[Trainer, Revision]:
+        revision = self._session.revision_at(self.steps_done + 1)
+        trainer = self._trainer or self._load(revision, control)
+        self._configure(trainer, revision)
+        return trainer, revision
+
     def _configure(self, trainer: Trainer, revision: Revision) -> None:
         if revision != self._configured:
             trainer.configure(self._session.engine_settings(revision))
@@ -101,7 +110,7 @@ class Progression:
         for finding in self._onsets.add(row, is_evaluation):
             self._control.emit(Diagnosed(row["step"], finding))
 
-    def _load(self, revision: Revision, control: Control) -> None:
+    def _load(self, revision: Revision, control: Control) -> Trainer:
         control.emit(Progress("starting MLX"))
         trainer = self._build(self._session.engine_settings(revision), control)
         try:
@@ -113,11 +122,11 @@ class Progression:
             raise
         self._trainer, self._configured, self._last_whole_state = trainer, revision, trainer.state()
         self.checkpoint()
+        return trainer
 
     def _evaluation_due(self) -> bool:
         train, step = self._session.revision_at(self.steps_done + 1).settings.train, self.steps_done
-        is_scheduled = train.eval_every > 0 and (step % train.eval_every == 0 or step == train.steps)
-        return is_scheduled and self._has_held_out and self._evaluated_step != step
+        return train.evaluates_after(step) and self._has_held_out and self._evaluated_step != step
 
     def _export_due(self) -> bool:
         return self._has_trained and self._session.settings.train.save_adapter and not self._session.has_saved_adapter()
@@ -128,14 +137,16 @@ class Progression:
         self._writer.save_adapter(trainer)
         self._control.emit(Notice(f"Saved the adapter in {self._session.adapter_folder}."))
 
-    def _evaluate(self, trainer: Trainer, revision: Revision) -> None:
-        figures = trainer.evaluate(self._control)
+    def _evaluate(self, trainer: Trainer, revision: Revision, control: Control) -> None:
+        figures = trainer.evaluate(keeper := HeldOutKeeper(control))
         if figures is None:
             self._has_held_out = False
             self._control.emit(Notice("There are no held-out rows, so there is no evaluation. See data.holdout."))
             return
         row = {"step": self.steps_done, **figures, "reward_version": revision.reward_version}
-        self._session.evaluations.append([row])
+        self._writer.append_evaluation(
+            row, [replace(each, reward_version=row["reward_version"]) for each in keeper.groups]
+        )
         self._evaluated_step = self.steps_done
         self._control.emit(Evaluated(row))
         self._diagnose(row, is_evaluation=True)

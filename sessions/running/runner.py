@@ -22,6 +22,7 @@ from sessions.link.messages import (
     Command,
     Diagnosed,
     EditAnswered,
+    Evaluate,
     Left,
     Mailbox,
     Pause,
@@ -45,14 +46,14 @@ _STACK_BYTES = 64 << 20
 class Runner(Control):
     """An `attended` runner waits for commands when it fails or finishes. Another ends, unless a person paused it.
 
-    `first` is what it does first: train on, take one step, or only apply an edit or answer a question, and wait.
+    `first` is what it does first: train on, take one step, or only apply an edit, answer or evaluate, and wait.
     """
 
     def __init__(
         self,
         session: Session,
         attended: bool,
-        first: Resume | Step | Edit | Question | None = None,
+        first: Resume | Step | Edit | Question | Evaluate | None = None,
         build: Build = build_trainer,
     ) -> None:
         self._build = build
@@ -68,7 +69,7 @@ class Runner(Control):
         self._status = Status(RunState.READY)
         self._stop: Stop | None = None
         self._accepted: CheckedEdit | None = None
-        self._question = first if isinstance(first, Question) else None
+        self._errand = first if isinstance(first, Question | Evaluate) else None
         self._diagnosed: list[Finding] = []
         self._unfinished: list[Group] = []
         self._single_step = self._is_held = self._has_stopped = False
@@ -150,7 +151,7 @@ class Runner(Control):
         checked = reopen(self._writer, edit, _TrialControl(self))
         if checked or edit is self._first:
             self.emit(EditAnswered(True, checked.summary if checked else "Nothing changed."))
-        if edit is self._first or self._question:
+        if edit is self._first or self._errand:
             self._status = self._session.status()
             if self._status.state is RunState.TRAINING:  # A crashed run's last word.
                 self._status = Status(RunState.PAUSED)
@@ -163,7 +164,7 @@ class Runner(Control):
         while True:
             try:
                 try:
-                    self._answer_question()
+                    self._run_errand()
                     self.poll()
                     self._work()
                 except Interrupted:
@@ -213,15 +214,19 @@ class Runner(Control):
             self._progression.checkpoint()
             self._enter("paused", RunState.PAUSED, " ".join(finding.sentences()[:2]))
 
-    def _answer_question(self) -> None:
-        if question := self._question:
-            self._question = None
-            self.emit(GroupsUpdated([]))
-            try:
-                self.emit(Answered(question, self._progression.answer(question, _TrialControl(self))))
-            except Exception as error:  # The run is none the worse for it.
-                self.emit(Answered(question, [], explain(error)))
-            self.emit(Progress(""))
+    def _run_errand(self) -> None:
+        errand, self._errand = self._errand, None
+        if errand is None:
+            return
+        self.emit(GroupsUpdated([]))
+        try:
+            if isinstance(errand, Question):
+                self.emit(Answered(errand, self._progression.answer(errand, _TrialControl(self))))
+            else:
+                self._progression.evaluate_now(_TrialControl(self))
+        except Exception as error:  # The run is none the worse for it.
+            self.emit(Answered(errand, [], explain(error)) if isinstance(errand, Question) else Notice(explain(error)))
+        self.emit(Progress(""))
 
     def _obey(self, command: Command) -> None:
         is_training = self._status.state is RunState.TRAINING
@@ -245,8 +250,8 @@ class Runner(Control):
                 self.emit(Notice(f"Saved step {self._progression.steps_done}."))
             case Edit():
                 self._consider(command)
-            case Question():
-                self._question = command
+            case Question() | Evaluate():
+                self._errand = command
                 raise Interrupted  # The step in hand may have the model half way through something.
 
     def _hold(self, reason: str = "") -> None:
@@ -312,7 +317,7 @@ class Runner(Control):
 
 
 class _TrialControl(Control):
-    """While an edit is tried or a question answered, other commands wait their turn. Only a stop cuts in."""
+    """While an edit is tried or an errand run, other commands wait their turn. Only a stop cuts in."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

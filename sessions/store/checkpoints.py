@@ -64,9 +64,12 @@ class Checkpoints:
             (folder / _LOGGED).write_text(json.dumps(logged or {}))
             (folder / _CHECKSUMS).write_text(json.dumps(checksums(folder)))
 
-    def prune(self, pinned: Iterable[int]) -> None:
-        steps = self.steps()
-        for step in set(steps) - steps_to_keep(steps, pinned):
+    def prune(self, pinned: Iterable[int], most: int | None = None) -> None:
+        """Past `most`, the latest stays, then the pinned in their order, then the newest."""
+        steps, pinned = self.steps(), list(pinned)
+        kept = steps_to_keep(steps, pinned)
+        by_worth = [step for step in dict.fromkeys([steps[-1], *pinned, *reversed(steps)]) if step in kept]
+        for step in set(steps).difference(by_worth[:most]):
             # Renamed first, so that a crash cannot leave half a checkpoint under a whole one's name.
             self._path(step).rename(self._path(step).with_suffix(PARTIAL_SUFFIX))
         for partial in self.folder.glob(f"*{PARTIAL_SUFFIX}"):

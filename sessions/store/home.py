@@ -29,6 +29,13 @@ def remember(session: Run) -> None:
             link.symlink_to(folder)
 
 
+def forget_missing() -> None:
+    """Drop the links to runs that were renamed or removed. One on a disk that is not mounted stays."""
+    for link in home().glob("elsewhere/*"):
+        if link.is_symlink() and not link.exists() and link.readlink().parent.exists():
+            link.unlink(missing_ok=True)
+
+
 def all_sessions() -> list[Session]:
     """The most recently active first."""
     folders = [*home().glob("sessions/[!.]*"), *home().glob("elsewhere/*")]
@@ -38,10 +45,15 @@ def all_sessions() -> list[Session]:
     return sorted(stored, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
 
 
+def live_sessions() -> list[Session]:
+    """Those that some process has, training or paused."""
+    return [session for session in all_sessions() if session.is_locked()]
+
+
 def parent_of(session: Session) -> Session | None:
-    """None if it is no fork, or if either cannot be read."""
+    """None if it is no fork, if either cannot be read, or if another run has taken its parent's folder."""
     with contextlib.suppress(InputError, OSError):
-        if (origin := session.fork_point) and origin[0].entries:
+        if (origin := session.fork_point) and origin[0].entries[0] == session.entries[0]:
             return origin[0]
     return None
 

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -89,10 +90,20 @@ class StepLog(Log):
         return row["step"] if (row := self.last()) else None
 
     def at(self, step: int) -> Iterator[Row]:
-        for row in self.rows(self._offset_of(step)):
-            if row["step"] != step:
-                return
-            yield row
+        return takewhile(lambda row: row["step"] == step, self.rows(self._offset_of(step)))
+
+    def samples(self, first: int, places: int, most: int) -> list[list[Row]]:
+        """Up to `most` rows from each of some `places`, evenly spread from step `first` on. None comes twice."""
+        start = self._offset_of(first)
+        with self._open() as file:
+            end = _end_of_whole_rows(file)
+            ends = {_line_start(file, start + (end - start) * place // places) for place in range(places + 1)}
+            samples = []
+            for begin, stop in pairwise(sorted(ends)):
+                file.seek(begin)
+                lines = (file.readline() for _ in range(most) if file.tell() < stop)
+                samples.append(list(map(self.parse, lines)))
+        return samples
 
     def between(self, first: int | None, last: int | None) -> Iterator[Row]:
         return (self.parse(line) for line, _ in self.lines_between(first, last))

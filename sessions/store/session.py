@@ -20,6 +20,7 @@ from sessions.store.revisions import WORKING_COPY, Revision, with_reward_folder
 from sessions.store.reward_code import Code, read_folder
 
 SWEEP_FILE = "tiller-sweep.json"
+NOTE_FILE = "note.txt"
 CUT_OFF = "its terminal went away"
 
 
@@ -39,6 +40,10 @@ class Status:
     reason: str = ""
 
 
+def read_note(path: Path) -> str:
+    return path.read_text("utf-8-sig", "replace").strip() if path.is_file() else ""
+
+
 class Session:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
@@ -55,12 +60,17 @@ class Session:
         self.metrics = StepLog(self.folder / "metrics.jsonl")
         self.evaluations = StepLog(self.folder / "evaluations.jsonl")
         self.rollouts = StepLog(self.folder / "rollouts.jsonl")
+        self.held_out = StepLog(self.folder / "held_out.jsonl")
+        self.note_path = self.folder / NOTE_FILE
+        self.pins_path = self.folder / "pins.json"
+        # Where its parent has been since a rename. The journal is not for that, since a live run may hold it.
+        self.parent_path = self.folder / ".parent"
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
         self._parsed: tuple[int, list[Row], list[Revision]] = (-1, [], [])
 
     @property
     def step_logs(self) -> tuple[StepLog, ...]:
-        return self.metrics, self.evaluations, self.rollouts
+        return self.metrics, self.evaluations, self.rollouts, self.held_out
 
     @property
     def entries(self) -> list[Row]:
@@ -88,7 +98,14 @@ class Session:
     def fork_point(self) -> tuple["Session", int] | None:
         """The session that this was forked from, which may be gone, and the step."""
         entry = next((entry for entry in reversed(self.entries) if entry["event"] == "forked"), None)
-        return (Session(Path(entry["parent"])), entry["step"]) if entry else None
+        if entry is None:
+            return None
+        parent = os.fsdecode(self.parent_path.read_bytes()) if self.parent_path.exists() else entry["parent"]
+        return Session(Path(parent)), entry["step"]
+
+    @property
+    def note(self) -> str:
+        return read_note(self.note_path)
 
     @property
     def digests(self) -> Fingerprints:
@@ -130,6 +147,20 @@ class Session:
     def groups(self, step: int) -> list[Group]:
         return [Group.from_json(row) for row in self.rollouts.at(step)]
 
+    def held_out_groups(self, step: int) -> list[Group]:
+        return [Group.from_json(row) for row in self.held_out.at(step)]
+
+    def evaluation_rows(self) -> Iterator[Row]:
+        return map(self.with_success, self.evaluations.rows())
+
+    def with_success(self, figures: Row) -> Row:
+        """An evaluation stored by an earlier release does not say which reward its pass@1 counts."""
+        if "pass_at_1" not in figures or "success" in figures:
+            return figures
+        alike = (each for each in self.revisions if each.reward_version == figures.get("reward_version"))
+        settings = next(alike, self.revision).settings
+        return figures | {"success": settings.success.reward} if settings.reward_names else figures
+
     def image_paths(self, group: Group) -> list[Path]:
         """Always inside the session, whatever the log of someone else's says."""
         return [self.images_folder / Path(name).name for name in group.images]
@@ -145,13 +176,13 @@ class Session:
         return steps[-1:] == [self.steps_done]
 
     def metrics_with_evaluations(self) -> Iterator[Row]:
-        evaluations = {row.pop("step"): row for row in self.evaluations.rows()}
+        evaluations = {row.pop("step"): row for row in self.evaluation_rows()}
         for row in self.metrics.rows():
             yield row | ({"eval": evaluations[row["step"]]} if row["step"] in evaluations else {})
 
     def best_step(self) -> int | None:
         """By the method's held-out figure. Those of other reward versions or methods do not compare with the last."""
-        rows, (figure, sign) = list(self.evaluations.rows()), self.settings.method.best_metric
+        rows, (figure, sign) = list(self.evaluation_rows()), self.settings.method.best_metric
         alike = [
             row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
         ]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from engine.core.errors import InputError
 from engine.settings import FORMAT
-from sessions.store.session import SWEEP_FILE, RunState, Session
+from sessions.store.session import NOTE_FILE, SWEEP_FILE, RunState, Session, read_note
 
 
 class Sweep:
@@ -13,10 +13,15 @@ class Sweep:
         self.folder = folder.resolve()
         self.name = self.folder.name
         self.path = self.folder / SWEEP_FILE
+        self.note_path = self.folder / NOTE_FILE
 
     @classmethod
     def around(cls, session: Session) -> "Sweep | None":
         return cls(session.folder.parent) if session.is_in_sweep else None
+
+    @property
+    def note(self) -> str:
+        return read_note(self.note_path)
 
     @property
     def varied(self) -> list[str]:
@@ -34,8 +39,9 @@ class Sweep:
 
     @property
     def current(self) -> Session:
-        """The one that trains next, or else the last."""
-        if not (sessions := self.unfinished[:1] or self.sessions[-1:]):
+        """The one that is training or trains next, or else the last."""
+        waiting = sorted(self.unfinished, key=lambda session: not session.is_locked())
+        if not (sessions := waiting[:1] or self.sessions[-1:]):
             raise InputError(f"{self.folder} is a sweep whose sessions are all gone.")
         return sessions[0]
 

@@ -151,6 +151,14 @@ class Writer:
         self.session.rollouts.append(group.to_json() for group in groups)
         self.session.metrics.append([metrics])
 
+    def append_evaluation(self, figures: Metrics, groups: list[Group]) -> None:
+        self._check_in_place()
+        # A kill between the two leaves groups with no figures, and the evaluation is then made again.
+        self.session.held_out.drop_after(figures["step"] - 1)
+        if groups:
+            self.session.held_out.append(group.to_json() for group in groups)
+        self.session.evaluations.append([figures])
+
     def append_printed(self, step: int, printed: Printed) -> None:
         self._check_in_place()
         with self.session.reward_log_path.open("a", encoding="utf-8") as log:
@@ -187,8 +195,8 @@ class Writer:
             if log.size():
                 sync(log.path)
         session.checkpoints.save(step, state, logged_by(session, step))
-        before_edits = [revision.first_step - 1 for revision in session.revisions]
-        session.checkpoints.prune([*before_edits, session.best_step() or 0])
+        before_edits = [revision.first_step - 1 for revision in reversed(session.revisions)]
+        session.checkpoints.prune([session.best_step() or 0, 0, *before_edits], session.settings.train.keep_checkpoints)
 
     def _is_edited(self, name: str, proposal: Proposal) -> bool:
         """Whether the working copy of a reward file holds what no version does, nor is about to."""

@@ -6,10 +6,14 @@ import pytest
 
 import tui
 from engine.core.events import STEP_PHASES
+from engine.data.column_names import USUAL_NAMES
+from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
-from sessions.analysis import check_wording, diagnoses, rescoring
+from presets import all_presets
+from sessions.analysis import check_wording, comparison, diagnoses, explain_wording, held_out, phrases, rescoring
 from sessions.analysis.comparison import HELD_OUT, TRAINING, USAGE
+from sessions.editing import pins
 from sessions.running.stopwatch import PHASES
 from sessions.store.session import RunState
 from tests.builders.text import bare_settings
@@ -18,9 +22,12 @@ from tui import history as series
 from tui import status_lines
 from tui.curves import plot
 from tui.episodes.pane import LOSS_TERMS
-from tui.form import rows
-from tui.form.draft import Draft
+from tui.form import from_data, offers, rows
+from tui.form.draft import NAME_FIELD, Draft
+from tui.library import preview, table
+from tui.repair import exporting
 from tui.rollouts import contents, diff, inspector
+from tui.rollouts.episode_steps import OBSERVATIONS
 from tui.rollouts.layouts import LAYOUTS
 from tui.shell import help as help_screen
 from tui.widgets.language import chinese, language_of_locale
@@ -51,6 +58,22 @@ def all_english():
         *(layout.title for layout in LAYOUTS.values()),
         *LOSS_TERMS.values(),
         *(sentence for sentences in diagnoses.SENTENCES.values() for sentence in sentences),
+        *(sentence for sentences in diagnoses.SENTENCES_BY_CAUSE.values() for sentence in sentences),
+        *(*explain_wording.SENTENCES.values(), *explain_wording.PAYMENT_HEADINGS, *explain_wording.PHRASE_HEADINGS),
+        *(*phrases.SHAPES.values(), *held_out.CHANGES, *comparison.CAVEATS.values(), *pins.SENTENCES),
+        *(rescoring.BROKEN_PIN, NAME_FIELD.description, preview._FROM_MY_DATA, *table.COLUMNS, *table.FIGURES.values()),
+        *(*offers.METHOD_SUMMARIES.values(), *offers.REWARD_SUMMARIES.values(), *exporting.KINDS.values()),
+        *(text for texts in [*from_data.STEPS.values(), *OBSERVATIONS.values()] for text in texts),
+        *(*RowKind, *USUAL_NAMES, *status_lines._AT_HOME.values(), "session", "scored by", "pass@1 counts"),
+        *(text for each in all_presets() for text in (*each.description.split("\n\n"), each.purpose)),
+        *(each.download for each in all_presets() if not each.download[0].isdigit()),
+        *("used", "score", "prob", "succ", "ref model", "reward model", "teacher model", "two binary decisions"),
+        *("enter attaches to it · o only looks", "evaluation", " over {episodes} episodes", "Your own"),
+        *(
+            "The essentials. ctrl+o shows the rest, and ctrl+f finds one.",
+            "{name} {value} at step {step}, best {best} at {best_step}",
+        ),
+        *("Every setting that applies. ctrl+o shows the essentials.", "unreadable"),
         *(*rescoring.SENTENCES, *check_wording.SENTENCES.values(), *check_wording.HEADINGS),
         *("printed", "printed for the whole step", "fork of", "step", "weights", "optimiser", "activations", "logits"),
         *(TRAINING, HELD_OUT, USAGE, "seeds", "steps done", "sweep", "reward code"),
@@ -58,9 +81,9 @@ def all_english():
 
 
 def test_everything_has_a_translation_with_the_same_blanks():
-    phrases = chinese()["phrases"]
-    assert [text for text in all_english() if text not in phrases] == []
-    for english, translated in phrases.items():
+    known = chinese()["phrases"]
+    assert [text for text in all_english() if text not in known] == []
+    for english, translated in known.items():
         assert set(re.findall(r"\{\w+\S*?\}", english)) == set(re.findall(r"\{\w+\S*?\}", translated)), english
 
 

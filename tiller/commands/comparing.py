@@ -1,4 +1,4 @@
-"""`tiller compare`. It loads no model, and runs none of a session's code."""
+"""`tiller compare`. It loads no model, and runs reward code only to put other versions' completions under it."""
 
 import json
 import sys
@@ -9,13 +9,14 @@ import typer
 
 from engine.core.errors import InputError
 from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
-from sessions.analysis.comparison_table import comparison_rows
+from sessions.analysis.comparison_table import caveat_lines, comparison_rows
 from sessions.analysis.wording import one_line
 from sessions.store.atomic import write_file
-from sessions.store.home import find_run
+from sessions.store.home import find_run, find_session
 from sessions.store.sweep import sessions_of
 from tiller.commands.options import AsJson
-from tiller.commands.reading import print_table
+from tiller.output.printing import Printer
+from tiller.output.tables import print_table
 
 
 def compare_runs(
@@ -23,9 +24,16 @@ def compare_runs(
     png: Annotated[Path | None, typer.Option("--png", metavar="FILE", help="Save the curves as a picture.")] = None,
     as_json: AsJson = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --png replace a picture.")] = False,
+    under: Annotated[
+        str | None,
+        typer.Option("--under", metavar="RUN", help="Score all by its rewards. Default: the newest rewards."),
+    ] = None,
 ) -> None:
     """Set runs side by side: the settings that differ, their figures, and their use of buckets."""
-    arms = compare(session for name in names for session in sessions_of(find_run(name)))
+    owner = find_session(under) if under else None
+    if owner and not owner.settings.method.scores_samples:
+        raise InputError(f"--under {under}: {owner.settings.method.name} has no rewards to score completions with.")
+    arms = compare((session for name in names for session in sessions_of(find_run(name))), owner, Printer(sys.stderr))
     if not arms:
         raise InputError(f"{', '.join(names)}: there are no sessions in it.")
     if png:
@@ -35,6 +43,8 @@ def compare_runs(
             print(json.dumps(_as_json(arm)))
     else:
         print_table([["", *(arm.label for arm in arms)], *comparison_rows(arms)])
+        for line in caveat_lines(arms):
+            print(line)
 
 
 def _save_picture(arms: list[Arm], path: Path, overwrite: bool) -> None:
@@ -63,6 +73,10 @@ def _as_json(arm: Arm) -> dict[str, Any]:
     return {
         "arm": arm.label,
         "runs": [str(session.folder) for session in arm.sessions],
+        "names": [session.name for session in arm.sessions],
+        "scored_by": arm.rewards or None,
+        "success": arm.success or None,
+        "caveats": arm.describe_caveats(),
         "seeds": [session.settings.seed for session in arm.sessions],
         "settings": arm.settings,
         "held_out": points(HELD_OUT),

@@ -1,20 +1,20 @@
 """Commands that print what is stored. None loads MLX or runs a session's code."""
 
 import json
+import re
 import sys
+from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.cells import cell_len, set_cell_size
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import Group
-from presets import all_presets
 from sessions.analysis.export_rows import write_metrics_csv
-from sessions.analysis.query_words import parse_group_id, parse_steps
+from sessions.analysis.following import follow_metrics
+from sessions.analysis.query_words import parse_group_id, parse_query, parse_steps
 from sessions.analysis.search import Query, search
 from sessions.analysis.wording import (
     describe_evaluation,
@@ -25,49 +25,32 @@ from sessions.analysis.wording import (
     rollout_scores,
     standing,
 )
-from sessions.store.home import all_sessions, find_session
+from sessions.store.home import find_session
 from sessions.store.session import Session
 from tiller.commands.options import AsJson, MinReward, Run, Steps
 from tiller.output.printing import describe_step
-
-
-def list_sessions(as_json: AsJson = False) -> None:
-    """List sessions, latest first, with their state and why they stopped."""
-    rows = [_session_row(session) for session in all_sessions()]
-    if as_json:
-        for row in rows:
-            print(json.dumps(row))
-    elif rows:
-        table = [[row["name"], row["state"], f"{row['step']}/{row['steps']}", row["method"], _why(row)] for row in rows]
-        print_table([["NAME", "STATE", "STEP", "METHOD", "WHY"], *table])
-    else:
-        print("There are no sessions yet. Start one with `tiller run addition`.")
-
-
-def list_presets(as_json: AsJson = False) -> None:
-    """List the presets."""
-    if as_json:
-        for preset in all_presets():
-            print(json.dumps({"name": preset.name, "description": preset.description, "path": str(preset.path)}))
-    else:
-        print_table([[preset.name, preset.summary] for preset in all_presets()])
 
 
 def metrics(
     name: Run,
     as_json: AsJson = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print a CSV table.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on printing for as long as the run is live.")
+    ] = False,
 ) -> None:
     """Print each training step's figures."""
     session = find_session(name)
-    steps = session.settings.train.steps
+    session.status()  # Refuses a format that this version cannot read.
+    if as_csv and follow:
+        raise InputError("--csv needs all its columns at the start. Use --follow with --json.")
     if as_csv:
         write_metrics_csv(session, sys.stdout)
         return
-    for row in session.metrics_with_evaluations():
-        print(json.dumps(row) if as_json else describe_step(row, steps))
+    for row in follow_metrics(session) if follow else session.metrics_with_evaluations():
+        print(json.dumps(row) if as_json else describe_step(row, session.settings.train.steps), flush=follow)
         if "eval" in row and not as_json:
-            print(f"  {describe_evaluation(row['eval'])}")
+            print(f"  {describe_evaluation(row['eval'])}", flush=follow)
 
 
 def rollouts(
@@ -89,28 +72,52 @@ def rollouts(
         str, typer.Option("--sort", help="step, reward, advantage or length. -reward is highest first.")
     ] = "step",
     limit: Annotated[int | None, typer.Option("--limit", min=1, help="Print at most this many.")] = None,
+    held_out: Annotated[bool, typer.Option("--held-out", help="Print the evaluations' completions instead.")] = False,
+    where: Annotated[
+        str, typer.Option("--where", metavar="QUERY", help="The app's filters, as in 'adv:>2 tokens:<50 bucket:easy'.")
+    ] = "",
 ) -> None:
-    """Print the completions that were trained on, with their rewards."""
+    """Print the completions that were trained on, or those of the evaluations, with their rewards."""
     session = find_session(name)
     session.status()  # Refuses a format that this version cannot read.
-    if step is not None and not 1 <= step <= session.steps_done:
+    filters = parse_query(where)
+    if held_out := held_out or filters.held_out or (same or "").startswith("h"):
+        _check_held_out_is_stored(session, step)
+    elif step is not None and not 1 <= step <= session.steps_done:
         stored = f"steps 1 to {session.steps_done}" if session.steps_done else "no steps yet"
         raise InputError(f"--step {step}: {session.name} has {stored}.")
     if step is not None and steps is not None:
         raise InputError("Give --step or --steps, not both.")
     wanted = parse_steps(steps) if steps else (step, step)
     query = Query(text, pattern, wanted, bucket, (least, most), cut, tied, parse_group_id(same) if same else None, sort)
+    given = {key: value for key, value in vars(query).items() if value != getattr(Query(), key)}
+    query, is_empty = replace(filters, **given, held_out=held_out), True
     for _, together in groupby(search(session, query, Control(), limit), lambda hit: (hit.group.step, hit.group.group)):
         hits = list(together)
         images = list(map(str, session.image_paths(hits[0].group)))
-        (_print_group_as_json if as_json else _print_group)(hits[0].group, [hit.index for hit in hits], images)
+        (_print_group_as_json if as_json else _print_group)(
+            hits[0].group, [hit.index for hit in hits], images, held_out
+        )
+        is_empty = False
+    if is_empty and re.search(r"\w:[<>=\w]", text):
+        print("--search looks for that very text. To filter, use --where.", file=sys.stderr)
 
 
-def _print_group_as_json(group: Group, indices: list[int], images: list[str]) -> None:
+def _check_held_out_is_stored(session: Session, step: int | None) -> None:
+    steps = [row["step"] for row in session.evaluations.rows() if any(session.held_out.at(row["step"]))]
+    if not steps:
+        raise InputError(f"--held-out: {session.name} has kept no evaluation's completions. Its next evaluation will.")
+    if step is not None and step not in steps:
+        raise InputError(
+            f"--step {step}: {session.name} has held-out completions at steps {', '.join(map(str, steps))}."
+        )
+
+
+def _print_group_as_json(group: Group, indices: list[int], images: list[str], is_held_out: bool) -> None:
     for index in indices:
         rollout = group.rollouts[index]
         record = {
-            "id": f"{group.step}-{group.group}-{index}",
+            "id": group.id_of(index, is_held_out),
             **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
             **{key: value for key, value in vars(rollout).items() if key != "details"},
             **rollout.details,
@@ -121,51 +128,15 @@ def _print_group_as_json(group: Group, indices: list[int], images: list[str]) ->
         print(json.dumps(record))
 
 
-def _print_group(group: Group, indices: list[int], images: list[str]) -> None:
+def _print_group(group: Group, indices: list[int], images: list[str], is_held_out: bool) -> None:
     bucket = f" [{group.bucket}]" if group.bucket else ""
     answer = "" if group.answer is None else f"  answer: {group.answer}"
     print(one_line(f"step {group.step} group {group.group}{bucket}  {question(group.prompt)}{answer}"))
     for image in images:
         print(one_line(f"  image: {image}"))
-    for rollout in (group.rollouts[index] for index in indices):
+    for index, rollout in ((index, group.rollouts[index]) for index in indices):
         cut = " (cut)" if rollout.finish == "length" else ""
         reward = "" if rollout.reward is None else number(rollout.reward)
         advantage = "" if rollout.advantage is None else f"adv {number(rollout.advantage, '+.2f')}"
         scores = "  ".join(filter(None, [standing(rollout), reward, advantage, named_figures(rollout_scores(rollout))]))
-        print(f"  {scores}  | {one_line(rollout.completion)}{cut}")
-
-
-def _why(row: dict[str, Any]) -> str:
-    origin = f"(forked from {Session(Path(row['parent'])).name} at step {row['forked_at']})" if row["parent"] else ""
-    return f"{row['reason']} {origin}".strip()
-
-
-def _session_row(session: Session) -> dict[str, Any]:
-    row = {"name": session.name, "folder": str(session.folder), "parent": None, "forked_at": None}
-    try:
-        status, settings, origin = session.status(), session.settings, session.fork_point
-        return row | {
-            **({"parent": str(origin[0].folder), "forked_at": origin[1]} if origin else {}),
-            "state": status.state.value,
-            "reason": status.reason,
-            "step": session.steps_done,
-            "steps": settings.train.steps,
-            "method": settings.method.name,
-            "model": settings.model.name,
-        }
-    except (InputError, OSError) as error:
-        return row | {
-            "state": "unreadable",
-            "reason": str(error),
-            "step": 0,
-            "steps": 0,
-            "method": "",
-            "model": "",
-        }
-
-
-def print_table(rows: list[list[str]]) -> None:
-    rows = [[one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+        print(f"  {group.id_of(index, is_held_out)}  {scores}  | {one_line(rollout.completion)}{cut}")

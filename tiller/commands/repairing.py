@@ -3,6 +3,7 @@
 import json
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,39 +13,68 @@ from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes, load_settings
 from presets import find_toml, with_bundled_paths
-from sessions.analysis.check_wording import describe_check
+from sessions.analysis.check_wording import Line, describe_check
 from sessions.analysis.query_words import parse_steps
-from sessions.analysis.rescoring import Change, Rescored, describe_rescoring, rescore
+from sessions.analysis.rescoring import Change, Rescored, describe_rescoring, pin_lines, rescore, rewards_after
 from sessions.analysis.reward_versions import difference, find_version, redefining, versions_of
 from sessions.analysis.watching import Onsets
 from sessions.analysis.wording import number, one_line, printable, question
+from sessions.editing.outside_edits import hand_edits
+from sessions.editing.pins import check_pins
 from sessions.store.home import find_session
-from sessions.store.revisions import Edit
+from sessions.store.revisions import Edit, with_reward_folder
+from sessions.store.reward_code import as_folder
+from sessions.store.session import Session
 from tiller.commands.options import AsJson, Assignments, Run, Steps
-from tiller.commands.reading import print_table
 from tiller.output.printing import Printer
+from tiller.output.tables import print_table
 
 _CHANGES_PRINTED = 3
 
 
 def check(
-    source: Annotated[str, typer.Argument(metavar="PRESET_OR_TOML")],
+    source: Annotated[str, typer.Argument(metavar="PRESET_OR_TOML_OR_RUN")],
     assignments: Assignments = None,
     as_json: AsJson = False,
+    pinned_in: Annotated[
+        str | None, typer.Option("--pins", metavar="RUN", help="Check that run's pins. Default: a session's own.")
+    ] = None,
 ) -> None:
-    """Show what would be trained on, and how much memory it needs, without training."""
-    settings = with_bundled_paths(load_settings(find_toml(source), parse_assignments(assignments or [])))
+    """Show what would be trained on, the memory it needs and whether a run's pins hold, without training."""
+    changes, printer = parse_assignments(assignments or []), Printer(sys.stderr)
+    toml = _toml_of(source)
+    session = Session(toml.parent) if toml.name == "session.toml" else None
+    session = session if session and session.journal.path.is_file() else None
+    if session:  # As it would resume.
+        settings, code = rewards_after(session, hand_edits(session) | Edit(anchor_changes(changes, session.folder)))
+    else:
+        settings, code = load_settings(toml, changes), {}
+    owner = find_session(pinned_in) if pinned_in else session
+    verdicts = check_pins(owner, settings, code, printer) if owner else []
     from engine.checking.report import check as checked  # Loads MLX.
 
-    report = checked(settings, Printer(sys.stderr))
+    with as_folder(code) as folder:
+        report = checked(with_bundled_paths(with_reward_folder(settings, folder)), printer)
     if as_json:
-        print(json.dumps(report))
-        return
-    print(one_line(f"{report['method']} on {report['subject']}"))
-    for heading, lines in describe_check(report).items():
-        print(f"\n{heading}")
-        for line in lines:
-            print(textwrap.indent(line.text, "! " if line.is_warning else "  "))
+        print(json.dumps(report | ({"pins": [verdict.to_json() for verdict in verdicts]} if owner else {})))
+    else:
+        print(one_line(f"{report['method']} on {report['subject']}"))
+        pins = [Line(text, not all(each.holds for each in verdicts)) for text in pin_lines(verdicts)]
+        for heading, lines in (describe_check(report) | ({"Pins": pins} if pins else {})).items():
+            print(f"\n{heading}")
+            for line in lines:
+                print(textwrap.indent(line.text, "! " if line.is_warning else "  "))
+    if not all(verdict.holds for verdict in verdicts):
+        raise typer.Exit(1)
+
+
+def _toml_of(source: str) -> Path:
+    try:
+        return find_toml(source)
+    except InputError:
+        with suppress(InputError):
+            return find_session(source).toml_path
+        raise
 
 
 def diagnose(name: Run, as_json: AsJson = False) -> None:
@@ -65,7 +95,8 @@ def diagnose(name: Run, as_json: AsJson = False) -> None:
                 printable(f"From step {step}{'' if lasts else ', but no longer'}: {problem}\n  {evidence}\n  {advice}")
             )
     if not (begun or as_json):
-        print("Nothing looks wrong.")
+        few = " Most diagnoses need five steps under the same rewards." * (not onsets.watch.has_enough_steps)
+        print(f"Nothing looks wrong.{few}")
 
 
 def rescore_run(
@@ -95,9 +126,18 @@ def rescore_run(
     if as_json:
         counts = {key: value for key, value in vars(result).items() if isinstance(value, int)}
         curve = [{"step": step, "old": old, "new": new} for step, (old, new) in result.means.items()]
-        print(json.dumps(counts | {"steps": curve, "largest": list(map(_as_json, result.largest))}))
+        print(
+            json.dumps(
+                counts
+                | {
+                    "steps": curve,
+                    "largest": list(map(_as_json, result.largest)),
+                    "pins": [each.to_json() for each in result.pins],
+                }
+            )
+        )
         return
-    print("\n".join(describe_rescoring(result)))
+    print("\n".join([*describe_rescoring(result), *pin_lines(result.pins)]))
     for change in result.largest[:_CHANGES_PRINTED]:
         answer = "" if change.old.answer is None else f"  answer: {change.old.answer}"
         print(

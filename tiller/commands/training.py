@@ -16,23 +16,31 @@ from sessions.analysis.reward_versions import find_version
 from sessions.analysis.wording import one_line, printable
 from sessions.editing.edits import check_edit, check_not_varied, reopen
 from sessions.editing.fork import fork_session, fork_sweep
+from sessions.editing.housekeeping import named_folder
 from sessions.editing.inputs import accept_changed_inputs
 from sessions.editing.outside_edits import changed_originals
 from sessions.editing.starting import create_run, discard_unstarted_run
 from sessions.link.attaching import Attachment, attach
+from sessions.link.messages import Resume
+from sessions.link.steering import live_session, steer
+from sessions.running.background import LOG_NAME, relaunch
 from sessions.store.home import find_run, find_session, remember, unused_folder
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Sweep, sessions_of
 from sessions.store.writer import Writer
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
-from tiller.headless import sweep_headless, train_headless
+from tiller.headless import queue_headless, train_headless
 from tiller.launched import on_first_rank
 from tiller.output.printing import Printer
 
 _SECONDS_TO_START_LISTENING = 2.0
 
 Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
+Name = Annotated[
+    str | None, typer.Option("--name", help="The new session's name. Default: its source's, and a number.")
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Train in the background, and return at once.")]
 
 
 def run(
@@ -41,17 +49,25 @@ def run(
     assignments: Assignments = None,
     headless: Headless = False,
     language: Language = None,
+    name: Name = None,
+    detach: Detach = False,
+    queued: Annotated[list[str] | None, typer.Argument(metavar="[MORE]...", help="To run after it, in turn.")] = None,
 ) -> None:
-    """Start a session, or a sweep of them, from a preset or a TOML file."""
+    """Start a session, or a sweep of them, from a preset or a TOML file. Several files make a queue."""
+    if queued and (folder or name):
+        raise InputError("--dir and --name are for one run. Those of a queue are named after their files.")
     with on_first_rank() as build:
-        toml = find_toml(source)
-        settings = load_settings(toml, parse_assignments(assignments or []))
+        tomls, changes = list(map(find_toml, [source, *(queued or [])])), parse_assignments(assignments or [])
+        every = [load_settings(toml, changes) for toml in tomls]
+        folder, made = _chosen_folder(folder, name), list[Session | Sweep]()
         was_there = folder is not None and folder.is_dir()
-        made = create_run(settings, folder or unused_folder(toml.stem))
         try:
-            _train(made, headless, language, build, is_new=True)
+            for toml, settings in zip(tomls, every, strict=True):
+                made.append(create_run(settings, folder or unused_folder(toml.stem)))
+            _train(made, headless, detach, language, build, is_new=True)
         except InputError:
-            discard_unstarted_run(made, keep_folder=was_there)
+            for each in made:
+                discard_unstarted_run(each, keep_folder=was_there)
             raise
 
 
@@ -67,24 +83,31 @@ def resume(
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Go on though the data or the model has changed.")
     ] = False,
+    detach: Detach = False,
+    queued: Annotated[
+        list[str] | None, typer.Argument(metavar="[MORE]...", help="To continue after it, in turn.")
+    ] = None,
 ) -> None:
     """Continue a session or a sweep exactly where it stopped, or attach to it if it is still going."""
     with on_first_rank() as build:
-        stored = find_run(name)
-        changes = anchor_changes(parse_assignments(assignments or []), stored.folder)
-        edits = [
-            _restoring(each, version) | (changed_originals(each).edit if reload_rewards else Edit()) | Edit(changes)
-            for each in sessions_of(stored)
-        ]
-        if isinstance(stored, Sweep):
-            check_not_varied(stored, changes)
-        _apply(stored, edits, accept_changes)
-        if all(session.status().state is RunState.FINISHED for session in sessions_of(stored)):
-            step = max((session.steps_done for session in sessions_of(stored)), default=0)
-            Printer().say(f"{stored.name} is finished at step {step}. To go on, raise train.steps with --set.")
-            return
-        remember(stored)
-        _train(stored, headless, language, build)
+        waiting = []
+        for stored in {each.folder: each for each in map(find_run, [name, *(queued or [])])}.values():
+            changes = anchor_changes(parse_assignments(assignments or []), stored.folder)
+            edits = [
+                _restoring(each, version) | (changed_originals(each).edit if reload_rewards else Edit()) | Edit(changes)
+                for each in sessions_of(stored)
+            ]
+            if isinstance(stored, Sweep):
+                check_not_varied(stored, changes)
+            _apply(stored, edits, accept_changes)
+            if all(session.status().state is RunState.FINISHED for session in sessions_of(stored)):
+                step = max((session.steps_done for session in sessions_of(stored)), default=0)
+                Printer().say(f"{stored.name} is finished at step {step}. To go on, raise train.steps with --set.")
+            else:
+                remember(stored)
+                waiting.append(stored)
+        if waiting:
+            _train(waiting, headless, detach, language, build)
 
 
 def open_session(name: Run, language: Language = None) -> None:
@@ -98,11 +121,12 @@ def fork(
     folder: Folder = None,
     assignments: Assignments = None,
     version: RestoredRewards = None,
+    new_name: Name = None,
 ) -> None:
     """Make a new session from an earlier checkpoint, ready to resume. A sweep gives a new sweep."""
     parent = find_run(name) if version is None else find_session(name)
     changes = anchor_changes(parse_assignments(assignments or []), parent.folder)
-    folder, printer = folder or unused_folder(f"{parent.name}-fork"), Printer(sys.stderr)
+    folder, printer = _chosen_folder(folder, new_name) or unused_folder(f"{parent.name}-fork"), Printer(sys.stderr)
     if isinstance(parent, Sweep):
         child: Session | Sweep = fork_sweep(parent, step, folder, changes, printer)
     else:
@@ -165,13 +189,36 @@ def _restoring(session: Session, version: int | None) -> Edit:
     return Edit() if version is None else find_version(session, version).restoring()
 
 
-def _train(stored: Session | Sweep, headless: bool, language: str | None, build: Build, is_new: bool = False) -> None:
-    if not headless and build is build_trainer and _has_terminal():
-        show_app(stored, train=True, is_new=is_new, language=language)
-    elif isinstance(stored, Sweep):
-        sweep_headless(stored, build)
+def _chosen_folder(folder: Path | None, name: str | None) -> Path | None:
+    if folder and name is not None:
+        raise InputError("A session's name is its folder's, so give --dir or --name, not both.")
+    return folder if name is None else named_folder(name)
+
+
+def _train(
+    runs: list[Session | Sweep], headless: bool, detach: bool, language: str | None, build: Build, is_new: bool = False
+) -> None:
+    first, *queued = runs
+    if detach:
+        _train_in_background(runs, build)
+    elif not (headless or queued) and build is build_trainer and _has_terminal():
+        show_app(first, train=True, is_new=is_new, language=language)
+    elif queued or isinstance(first, Sweep):
+        queue_headless(runs, build)
     else:
-        train_headless(stored, build=build)
+        train_headless(first, build=build)
+
+
+def _train_in_background(runs: list[Session | Sweep], build: Build) -> None:
+    if build is not build_trainer:
+        raise InputError("--detach cannot take several ranks along. Run mlx.launch under nohup or tmux.")
+    if len(runs) == 1 and live_session(runs[0]):
+        steer(runs[0], Resume())
+    else:
+        relaunch(*runs)
+    names, first = ", ".join(each.name for each in runs), runs[0]
+    print(one_line(f"Training in the background: {names}. The log is {first.folder / LOG_NAME}."))
+    print(one_line(f"Watch with `tiller resume {first.name}`, or stop with `tiller stop {first.name}`."))
 
 
 def _has_terminal() -> bool:

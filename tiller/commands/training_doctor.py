@@ -11,8 +11,7 @@ from engine.core.records import finite
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import load_settings
 from presets import find_toml, with_bundled_paths
-from sessions.analysis.check_wording import describe_size
-from sessions.analysis.wording import number, one_line
+from sessions.analysis.wording import describe_size, number, one_line
 from tiller.output.printing import Printer
 
 _HEADINGS = ("precision", "model", "method", "log-probs", "gradient", "resume", "export", "result")

@@ -9,7 +9,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, TRAINING, USAGE, Arm, Name, curve_names, title_of
+from sessions.analysis.comparison import (
+    HELD_OUT,
+    PASS_AT_1,
+    TRAINING,
+    USAGE,
+    Arm,
+    Name,
+    curve_names,
+    is_rate,
+    last_step_of,
+    title_of,
+)
+from sessions.analysis.comparison_table import caveat_lines
 from sessions.analysis.wording import one_line
 
 _MOST_ACROSS = 5
@@ -36,6 +48,8 @@ def comparison_png(arms: list[Arm]) -> bytes:
         keys = [Line2D([], [], color=f"C{index}", marker=_marker(index)) for index in range(len(arms))]
         labels = [one_line(arm.label) + f" ({len(arm.sessions)} seeds)" * (len(arm.sessions) > 1) for arm in arms]
         figure.legend(keys, labels, loc="outside upper center", ncols=min(len(arms), columns), frameon=False)
+        counted = {f"Scored by {arm.rewards}. pass@1 counts {arm.success}." for arm in arms if arm.rewards}
+        figure.supxlabel("\n".join([*map(one_line, sorted(counted)), *caveat_lines(arms)]), fontsize=8, wrap=True)
         figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
     return picture.getvalue()
 
@@ -55,9 +69,9 @@ def _draw_curves(panel: Axes, name: Name, arms: list[Arm]) -> None:
         panel.plot(steps, [point.mean for point in curve], color=colour, marker=marker, markersize=3, linewidth=1.2)
         lows, highs = ([pick(point.values) for point in curve] for pick in (min, max))
         panel.fill_between(steps, lows, highs, color=colour, alpha=0.2, linewidth=0)
-    panel.set(title=one_line(title_of(name)), xlabel="step")
-    if name[0] == PASS_AT_1:
-        panel.set_ylim(-0.02, 1)
+    panel.set(title=one_line(title_of(name)), xlabel="step", xlim=(0, last_step_of(arms)))
+    if is_rate(name):
+        panel.set_ylim(0, 1)
 
 
 def _draw_usage(panel: Axes, arm: Arm) -> None:

@@ -1,4 +1,7 @@
-"""Each bucket's usage, score, probability and success rate."""
+"""Each bucket's usage over time, and its score, probability and success rate."""
+
+import time
+from itertools import chain
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
@@ -7,12 +10,14 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from engine.core.records import Metrics
-from sessions.analysis.wording import number, one_line
+from sessions.analysis.wording import number, one_line, pass_at_1_title, sparkline
+from tui.curves.plot import COLOURS, Curve, CurvePlot, Marks
 from tui.followed_run import FollowedRun
-from tui.widgets.language import say
+from tui.history import Series
+from tui.widgets.columns import fitted
+from tui.widgets.language import language, say
 
-_HEADINGS = " used score  prob  succ"
-_WIDE_HEADING = " pass@1"
+_LEAST_HISTORY, _LEAST_PLOT_HEIGHT, _SECONDS_BETWEEN_PLOTS = 7, 7, 3.0
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -38,33 +43,76 @@ class TablePane(VerticalScroll):
 
 
 class BucketsPane(TablePane):
-    def show(self, run: FollowedRun | None) -> None:
-        metrics = run.last_metrics if run else None
-        settings = run.settings if run else None
+    def __init__(self) -> None:
+        super().__init__()
+        self._plot, self._next_plot = CurvePlot(), 0.0
+        self._drawn: object = None
+
+    def compose(self) -> ComposeResult:
+        yield from (*super().compose(), self._plot)
+
+    def _plot_usage(self, run: FollowedRun | None, step: int | None) -> None:
+        """Where the table leaves room. Its sparklines are the legend."""
+        lines = list(run.history.usage.values()) if run else []
+        self._plot.display = len(lines) > 1 and self.size.height - len(lines) > _LEAST_PLOT_HEIGHT
+        if run and self._plot.display and (step or not run.is_training or time.monotonic() >= self._next_plot):
+            self._next_plot = time.monotonic() + _SECONDS_BETWEEN_PLOTS
+            self._plot.show(Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2), Marks(run.steps_done, [], step))
+
+    def show(self, run: FollowedRun | None, step: int | None = None) -> None:
+        """As they stood at `step`, or else at the latest."""
+        metrics, evaluation = run.figures_at(step) if run else (None, None)
+        settings, width = run.settings if run else None, self.scrollable_content_region.width
         # Data with no buckets leaves the room to the curves.
         self.display = bool(metrics.get("buckets")) if metrics else not settings or settings.method.needs.model
+        self._plot_usage(run, step)
+        if self._drawn == (drawn := (run, metrics, evaluation, step, width, language())):
+            return
+        self._drawn = drawn
         if run and metrics and self.display:
-            passed = run.last_evaluation.get("pass_at_1", {}) if run.last_evaluation else {}
-            text = draw_buckets(metrics["buckets"], passed, self.scrollable_content_region.width)
+            text = draw_buckets(metrics["buckets"], (evaluation or {}).get("pass_at_1", {}), width, run.history.usage)
         else:
             text = Text(say("The bandit's choices."), "dim")
         mode = f" · {settings.curriculum.mode}" if settings and settings.curriculum else ""
-        self.set_table(say("Buckets") + mode, text)
+        self.set_table(say("Buckets") + (f" · {say('step {step}', step=step)}" if step else "") + mode, text)
+        has_passes = evaluation and evaluation.get("success") and "pass@1" in text.plain
+        self.border_subtitle = Text(one_line(pass_at_1_title(evaluation)) if evaluation and has_passes else "")
 
 
-def draw_buckets(buckets: Metrics, passed: Metrics, width: int) -> Text:
-    names = {name: one_line(name) for name in buckets}
-    name_width = max(1, min(max(map(cell_len, names.values())), width - len(_HEADINGS)))
-    is_wide = bool(passed) and width - name_width - len(_HEADINGS + _WIDE_HEADING) > 5
-    headings = say(_HEADINGS) + _WIDE_HEADING * is_wide
-    bar_width = max(0, width - name_width - cell_len(headings))
-    counts = [bucket["groups"] for bucket in buckets.values()]
-    lines = [Text(" " * (name_width + bar_width) + headings, "dim")]
-    for name, bucket in buckets.items():
-        figures = f"{bucket['groups'] / max(1, sum(counts)):5.0%}{bucket['score']:6.2f}{bucket['probability']:6.0%}"
-        figures += f"{number(bucket['success']):>6}" + (f"{number(passed.get(name)):>7}" if is_wide else "")
-        used = bar(bucket["groups"] / max(1, *counts), bar_width)
-        lines.append(Text.assemble(set_cell_size(names[name], name_width), (used, "cyan"), figures))
+def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str, Series] | None = None) -> Text:
+    """Each bucket's share of the groups over the whole run, on one scale, and then as many figures as fit."""
+    total = max(1, sum(bucket["groups"] for bucket in buckets.values()))
+    columns = {
+        "used": [f"{bucket['groups'] / total:.0%}" for bucket in buckets.values()],
+        "score": [number(bucket["score"]) for bucket in buckets.values()],
+        "prob": [f"{bucket['probability']:.0%}" for bucket in buckets.values()],
+        "succ": [number(bucket["success"]) for bucket in buckets.values()],
+        **({"pass@1": [number(passed.get(name)) for name in buckets]} if passed else {}),
+    }
+    widths = {name: 1 + max(map(cell_len, [say(name), *cells])) for name, cells in columns.items()}
+    name_width = max(1, min(max(cell_len(one_line(name)) for name in buckets), width // 3))
+    for name in ("pass@1", "score", "prob"):
+        if name_width + sum(widths.values()) + _LEAST_HISTORY >= width:
+            widths.pop(name, None)
+    room = max(0, width - name_width - sum(widths.values()) - 1)
+    shares = [(usage or {}).get(name, Series()).thinned(room)[1] for name in buckets]
+    highest = max(chain(*shares), default=1.0)
+
+    def figures(cells: dict[str, str]) -> str:
+        return "".join(" " * (size - cell_len(cells[name])) + cells[name] for name, size in widths.items())
+
+    left = name_width + 1 + room
+    title = say("usage over time") if cell_len(say("usage over time")) <= left else say("usage")
+    lines = [Text(set_cell_size(title, left) + figures({name: say(name) for name in widths}), "dim")]
+    for index, name in enumerate(buckets):
+        history = Text(
+            sparkline(shares[index], 0, highest).ljust(room), "rgb({},{},{})".format(*COLOURS[index % len(COLOURS)])
+        )
+        lines.append(
+            Text.assemble(
+                fitted(name, name_width), " ", history, figures({key: cells[index] for key, cells in columns.items()})
+            )
+        )
     return Text("\n", no_wrap=True).join(lines)
 
 

@@ -6,28 +6,29 @@ from textual_plotext import PlotextPlot
 
 from sessions.analysis.comparison import Point
 from sessions.analysis.comparison_table import thinned
-
-# As Rich and plotext both take them.
-COLOURS = [(0, 175, 215), (255, 135, 0), (95, 215, 95), (215, 95, 215), (215, 215, 0), (255, 95, 95)]
+from tui.curves.plot import COLOURS, axis_range
 
 
 class ArmsPlot(PlotextPlot):
     def __init__(self) -> None:
         super().__init__()
         self._curves: list[list[Point]] = []
+        self._end, self._is_rate = 1, False
 
-    def show(self, title: str, curves: list[list[Point]]) -> None:
+    def show(self, title: str, curves: list[list[Point]], end: int, is_rate: bool) -> None:
         self.border_title = Text(title)
-        if curves != self._curves:
-            self._curves = curves
+        if (curves, end, is_rate) != (self._curves, self._end, self._is_rate):
+            self._curves, self._end, self._is_rate = curves, end, is_rate
             self.refresh()
 
     def render(self) -> RenderResult:
         lines = {arm: thinned(curve, max(2, self.size.width)) for arm, curve in enumerate(self._curves) if curve}
         if not lines:
             return Text()
-        low, high = (pick(pick(values) for _, values in lines.values()) for pick in (min, max))
-        high, end = high if high > low else low + 1, max(1, *(curve[-1].step for curve in self._curves if curve))
+        (low, high), end = (
+            axis_range([value for _, values in lines.values() for value in values], self._is_rate),
+            self._end,
+        )
         plot = self.plt
         plot.clear_figure()
         plot.frame(False)

@@ -1,6 +1,7 @@
 """A table with a column for each arm, above their curves. It follows runs that are still training."""
 
 from rich.color import Color
+from rich.console import Group
 from rich.style import Style
 from rich.table import Table
 from rich.text import Text
@@ -9,12 +10,24 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Static
 
-from engine.core.errors import InputError
-from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, TRAINING, Arm, Name, compare, curve_names, title_of
-from sessions.analysis.comparison_table import comparison_rows
+from sessions.analysis.comparison import (
+    HELD_OUT,
+    PASS_AT_1,
+    TRAINING,
+    Arm,
+    Name,
+    compare,
+    curve_names,
+    is_rate,
+    last_step_of,
+    title_of,
+)
+from sessions.analysis.comparison_table import caveat_lines, comparison_rows
 from sessions.analysis.wording import one_line, printable
 from sessions.store.session import Session
-from tui.compare.plot import COLOURS, ArmsPlot
+from tui.compare.plot import ArmsPlot
+from tui.curves.plot import COLOURS
+from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, Job
 from tui.widgets.language import KeyHints, language, say
 from tui.widgets.modal import Modal
 from tui.widgets.pacing import repeat
@@ -36,6 +49,8 @@ class CompareScreen(Modal[None]):
         super().__init__()
         self._sessions, self._arms = sessions, list[Arm]()
         self._read_at: object = None
+        self._shown: object = None
+        self._job: Job[list[Arm]] | None = None
         self._first_curve = self._first_arm = 0
         self._table, self._plots = Static(), [ArmsPlot() for _ in range(_MOST_PLOTS)]
 
@@ -47,6 +62,7 @@ class CompareScreen(Modal[None]):
 
     def on_mount(self) -> None:
         repeat(self, _SECONDS_BETWEEN_READS, self.catch_up)
+        repeat(self, SECONDS_BETWEEN_LOOKS, self._look)
         self.catch_up()
 
     def on_resize(self) -> None:
@@ -64,15 +80,23 @@ class CompareScreen(Modal[None]):
         self._draw()
 
     def catch_up(self) -> None:
+        """In the background, since other versions' completions are scored again."""
         logs = [log for session in self._sessions for log in (session.journal, session.metrics, session.evaluations)]
-        if (read_at := ([log.size() for log in logs], language())) == self._read_at:
-            return
-        try:
-            self._read_at, self._arms = read_at, compare(self._sessions)
-        except (InputError, OSError) as error:
-            self._arms = []
-            self._table.update(Text(printable(error), "bold red"))
-        self._draw()
+        if (self._job is None or self._job.is_done) and (sizes := [log.size() for log in logs]) != self._read_at:
+            self._read_at, self._job = sizes, Job(self, lambda control: [compare(self._sessions, None, control)])
+        self._look()
+
+    def _look(self) -> None:
+        job = self._job
+        if job and self._shown != (shown := (job, job.is_done, language())):
+            self._shown = shown
+            if job.is_done:
+                self._arms = job.items[0] if job.items else []
+            if not self._arms:
+                self._table.update(
+                    Text(printable(job.error), "bold red") if job.error else Text(say("Reading the runs…"))
+                )
+            self._draw()
 
     @property
     def _plots_across(self) -> int:
@@ -89,10 +113,15 @@ class CompareScreen(Modal[None]):
             plot.display = index < min(self._plots_across, len(names))
             if plot.display:
                 name = names[(self._first_curve + index) % len(names)]
-                plot.show(one_line(_titled(name)), [arm.curves.get(name, []) for arm in arms])
+                plot.show(
+                    one_line(_titled(name)),
+                    [arm.curves.get(name, []) for arm in arms],
+                    last_step_of(arms),
+                    is_rate(name),
+                )
         dialog.border_title = say("Compare")
         if arms:
-            self._table.update(self._as_table())
+            self._table.update(Group(self._as_table(), *(Text(line, "yellow") for line in caveat_lines(arms, say))))
             dialog.border_subtitle = say("first → last, ± over seeds")
         self.refresh_bindings()
 
@@ -102,7 +131,7 @@ class CompareScreen(Modal[None]):
         for index in shown:
             style = Style(color=Color.from_rgb(*COLOURS[index % len(COLOURS)]), bold=True)
             table.add_column(Text(f"{index + 1} {one_line(self._arms[index].label)}", style), overflow="fold")
-        for title, *cells in comparison_rows(self._arms, _titled):
+        for title, *cells in comparison_rows(self._arms, _titled, say):
             table.add_row(Text(say(title), "dim"), *(Text(cells[index]) for index in shown))
         return table
 

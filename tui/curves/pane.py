@@ -4,21 +4,26 @@ import math
 import time
 from dataclasses import dataclass
 
+from rich.cells import cell_len
+from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Grid
 from textual.events import Click
 from textual.message import Message
 
-from tui.curves.plot import CurvePlot
+from sessions.analysis.wording import one_line
+from tui.curves.plot import WHY_EMPTY, Curve, CurvePlot, Marks
 from tui.curves.redrawn import Redrawn
 from tui.followed_run import FollowedRun
-from tui.history import History
+from tui.history import HELD_OUT, RATES, History, title_of
+from tui.widgets.columns import fitted
 from tui.widgets.language import say
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
-_MOST_ACROSS = 3
+_MOST_ACROSS, _LEAST_FOR_FLAT = 4, 12
 _MOVES_ACROSS = 25
+_SMOOTHINGS = (0.0, 0.1, 0.3)
 # Plotting is the costliest thing the app does, and it shares the interpreter with training.
 _SECONDS_BETWEEN_DRAWS = 1.0
 
@@ -43,9 +48,10 @@ class CurvesPane(Grid, can_focus=True):
         self._run: FollowedRun | None = None
         self._no_history = History()
         self._first, self._visible = 0, 1
-        self._next_draw = 0.0
+        self._next_draw, self._titles = 0.0, ("", "")
         self._cursor: int | None = None
         self._redrawn: Redrawn | None = None
+        self._smoothing = 0.0
 
     @property
     def _history(self) -> History:
@@ -53,7 +59,11 @@ class CurvesPane(Grid, can_focus=True):
 
     @property
     def _keys(self) -> list[str]:
-        return self._history.curves(self._run.settings.method if self._run else None)
+        """A flat curve takes no slot. One with no points yet comes last."""
+        history = self._history
+        keys = history.curves(self._run.settings.method if self._run else None)
+        moving = [key for key in keys if not history.series[key].is_flat]
+        return sorted(moving, key=lambda key: not history.series[key].steps) or keys[:1]
 
     def compose(self) -> ComposeResult:
         yield from self._plots
@@ -77,6 +87,10 @@ class CurvesPane(Grid, can_focus=True):
             self._redrawn.job.cancel()
         self._redrawn = Redrawn(self, self._run) if self._run and not self._redrawn else None
         self._first, self._next_draw = 0, 0.0
+
+    def next_smoothing(self) -> None:
+        self._smoothing = _SMOOTHINGS[(_SMOOTHINGS.index(self._smoothing) + 1) % len(_SMOOTHINGS)]
+        self._draw()
 
     def on_click(self, event: Click) -> None:
         if isinstance(event.widget, CurvePlot):
@@ -119,18 +133,36 @@ class CurvesPane(Grid, can_focus=True):
         rescored, note = (redrawn.series(), f" (v{redrawn.version})") if redrawn else ({}, "")
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
-            plot.show(
-                key, rescored.get(key, history.series[key]), last_step, edits, self._cursor, note * (key in rescored)
+            lines = [rescored.get(key, history.series[key])]
+            title = title_of(key, say) + f" ({one_line(history.success)})" * (
+                key == "pass_at_1" and bool(history.success)
             )
+            smoothing = 0.0 if key in HELD_OUT else self._smoothing
+            curve = Curve(
+                title + note * (key in rescored),
+                lines,
+                key in RATES,
+                key in HELD_OUT,
+                smoothing,
+                WHY_EMPTY.get(key, ""),
+            )
+            plot.show(curve, Marks(last_step, edits, self._cursor))
         was_edited = bool(run and run.revision.reward_version > 1 and "reward" in keys)
+        flat = [key for key in history.curves(run.settings.method if run else None) if key not in keys]
+        values = ", ".join(f"{title_of(key, say)} {round(history.series[key].values[0], 5):z.3g}" for key in flat)
         hints = [
+            say("a smoothed" if self._smoothing else "a smooth"),
             say("r as scored") if redrawn else say("r redraw") * was_edited,
             say("│ edit") if edits else "",
             f"{say('c next')} ({self._first % len(keys) + 1}/{len(keys)})" if self._visible < len(keys) else "",
         ]
-        titles = say("Curves") + _time_shares(run), " · ".join(filter(None, hints))
-        if (self.border_title, self.border_subtitle or "") != titles:
-            self.border_title, self.border_subtitle = titles
+        subtitle = " · ".join(filter(None, hints))
+        if flat and (room := self.size.width - cell_len(subtitle) - 8) > _LEAST_FOR_FLAT:
+            subtitle = fitted(f"{say('flat')}: {values}", room).plain.rstrip() + f" · {subtitle}"
+        titles = say("Curves") + _time_shares(run), subtitle
+        if self._titles != titles:
+            self._titles = titles
+            self.border_title, self.border_subtitle = map(Text, titles)
 
 
 def _time_shares(run: FollowedRun | None) -> str:

@@ -6,7 +6,7 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from tui.history import HELD_OUT, Series, title_of
+from tui.history import FLAT_RANGE, HELD_OUT, Series
 from tui.widgets.language import language, say
 
 WHY_EMPTY = {
@@ -14,8 +14,9 @@ WHY_EMPTY = {
     **dict.fromkeys(HELD_OUT, "Evaluation needs held-out rows, and train.eval_every above 0."),
     "evaluated_return": "Evaluation needs train.eval_every above 0.",
 }
-# A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
-_FLAT_RANGE = 1e-6
+# As Rich and plotext both take them.
+COLOURS = [(0, 175, 215), (255, 135, 0), (95, 215, 95), (215, 95, 215), (215, 215, 0), (255, 95, 95)]
+_FAINT = (88, 88, 88)
 
 
 class Marks(NamedTuple):
@@ -24,37 +25,53 @@ class Marks(NamedTuple):
     cursor: int | None
 
 
+class Curve(NamedTuple):
+    """Several `lines` are told apart by colour. `smoothing` is the share of the steps that a point averages."""
+
+    title: str
+    lines: list[Series]
+    is_rate: bool = False
+    has_dots: bool = False
+    smoothing: float = 0.0
+    why_empty: str = ""
+    shows_value: bool = True
+
+
 class CurvePlot(PlotextPlot):
     def __init__(self) -> None:
         super().__init__()
-        self._key, self._series = "reward", Series()
-        self._marks, self._margin = Marks(0, [], None), 0
+        self._curve, self._marks, self._margin = Curve("", []), Marks(0, [], None), 0
         self._drawn: object = None
 
-    def show(
-        self, key: str, series: Series, last_step: int, edits: list[int], cursor: int | None = None, note: str = ""
-    ) -> None:
-        marks = Marks(last_step, edits, cursor)
-        drawn = (key, id(series), len(series.steps), marks, note, language())
+    def show(self, curve: Curve, marks: Marks) -> None:
+        drawn = (curve._replace(lines=[]), [(id(each), len(each.steps)) for each in curve.lines], marks, language())
         if drawn != self._drawn:
-            self._drawn, self._key, self._series, self._marks = drawn, key, series, marks
-            value = f" {_rounded(series.at(marks.cursor or marks.last_step)):.3g}" if series.values else ""
-            self.border_title = Text(title_of(key, say) + note + value)
+            self._drawn, self._curve, self._marks = drawn, curve, marks
+            has_value = curve.shows_value and len(curve.lines) == 1 and curve.lines[0].values
+            value = f" {_rounded(curve.lines[0].at(marks.cursor or marks.last_step)):.3g}" if has_value else ""
+            self._name_it(value)
             self.refresh()
+
+    def on_resize(self) -> None:
+        self._drawn = None
+        self.show(self._curve, self._marks)
 
     def step_at(self, x: int) -> int:
         return round((x - self._margin) / max(1, self.size.width - self._margin - 1) * self._marks.last_step)
 
     def render(self) -> RenderResult:
-        if not self._series.steps:
-            why = WHY_EMPTY.get(self._key) if self._marks.last_step else None
-            return Text(say(why) if why else say("Drawn as steps finish."), "dim")
-        steps, values = self._series.thinned(max(2, self.size.width))
-        values = [_rounded(value) for value in values]
-        low, high = min(values), max(values)
-        if high - low < _FLAT_RANGE:
-            low, high = low - 0.5 * (low != 0), high + (0.5 if high else 1.0)
-        end = max(self._marks.last_step, *self._marks.edits, 1)
+        curve, marks, points = self._curve, self._marks, max(2, self.size.width)
+        raw = [each.thinned(points) for each in curve.lines if each.steps]
+        if not raw:
+            return Text(
+                say(curve.why_empty) if curve.why_empty and marks.last_step else say("Drawn as steps finish."), "dim"
+            )
+        raw = [(steps, list(map(_rounded, values))) for steps, values in raw]
+        lines = [(steps, _smoothed(values, curve.smoothing)) for steps, values in raw]
+        faint = raw if curve.smoothing and len(raw) == 1 else []
+        low, high = axis_range([value for _, values in faint or lines for value in values], curve.is_rate)
+        low = 0.0 if lines[1:] else low  # Shares of one whole are read against nothing.
+        end = max(marks.last_step, *marks.edits, 1)
         plot = self.plt
         plot.clear_figure()
         plot.frame(False)
@@ -66,16 +83,40 @@ class CurvePlot(PlotextPlot):
         labels = [f"{tick:.3g} " for tick in y_ticks]
         self._margin = max(map(len, labels))
         plot.yticks(y_ticks, labels)
-        for step in self._marks.edits:
+        for step in marks.edits:
             plot.vline(step, color="orange")
-        if self._marks.cursor:
+        if marks.cursor:
             rungs = [low + (high - low) * rung / self.size.height for rung in range(self.size.height + 1)]
-            plot.scatter([self._marks.cursor] * len(rungs), rungs, marker="┊", color="white")
-        plot.plot(steps, values, marker="braille", color="cyan")
-        if self._key in HELD_OUT:
-            plot.scatter(steps, values, marker="dot", color="cyan")
+            plot.scatter([marks.cursor] * len(rungs), rungs, marker="┊", color="white")
+        for steps, values in faint:
+            plot.scatter(steps, values, marker="braille", color=_FAINT)
+        for index, (steps, values) in enumerate(lines):
+            plot.plot(steps, values, marker="braille", color=COLOURS[index % len(COLOURS)] if lines[1:] else "cyan")
+            if curve.has_dots:
+                plot.scatter(steps, values, marker="dot", color="cyan")
         return super().render()
+
+    def _name_it(self, value: str) -> None:
+        """A title that is too long loses its start, and never its figure or the reward that it names."""
+        title, room = Text(self._curve.title + value), (self.size.width or self.app.size.width) - 2
+        while title.cell_len > room > 1:
+            title = Text(f"…{title.plain[2:]}")
+        self.border_title = title
+
+
+def axis_range(values: list[float], is_rate: bool) -> tuple[float, float]:
+    low, high = min(values), max(values)
+    if high - low >= FLAT_RANGE:
+        return low, high
+    return (0.0, 1.0) if is_rate else (low - 0.5 * (low != 0), high + (0.5 if high else 1.0))
+
+
+def _smoothed(values: list[float], share: float) -> list[float]:
+    """A centred mean, so that a rise stays at its step."""
+    reach = max(1, round(share * len(values) / 2)) if share else 0
+    windows = (values[max(0, at - reach) : at + reach + 1] for at in range(len(values)))
+    return [sum(window) / len(window) for window in windows]
 
 
 def _rounded(value: float) -> float:
-    return 0.0 if abs(value) < _FLAT_RANGE else value
+    return 0.0 if abs(value) < FLAT_RANGE else value

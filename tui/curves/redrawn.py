@@ -18,7 +18,7 @@ class Redrawn:
         self._made: tuple[object, dict[str, Series]] = (None, {})
 
     def series(self) -> dict[str, Series]:
-        """Evaluations keep no completions, so those under earlier rewards are left out."""
+        """Evaluations under earlier rewards are left out. Comparing, under `v`, scores those again."""
         stored, means = self.run.history.series, dict(self.job.items[0].means) if self.job.items else {}
         if (sizes := (len(means), len(stored["reward"].steps), len(stored[EVALUATION].steps))) != self._made[0]:
             made = {"reward": Series(), EVALUATION: Series()}

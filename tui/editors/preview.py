@@ -9,7 +9,7 @@ from textual.binding import Binding
 
 from engine.core import records
 from engine.methods.advantages import group_advantages
-from sessions.analysis.rescoring import Change, Rescored, best_of, describe_rescoring, rescore, totals
+from sessions.analysis.rescoring import Change, Rescored, best_of, describe_rescoring, pin_lines, rescore, totals
 from sessions.analysis.wording import number, one_line, printable, question
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
@@ -58,7 +58,10 @@ class EditPreview(Page[Verdict]):
             return Text(printable(job.error), "bold red")
         if result is None:
             return Text(say("There are no stored groups yet.") if is_done else say("Trying it…"))
-        summary = Text("\n".join(describe_rescoring(result, say)), "bold")
+        pins = Text(
+            "\n".join(pin_lines(result.pins, say)), "green" if all(each.holds for each in result.pins) else "bold red"
+        )
+        summary = Text("\n").join(filter(None, [Text("\n".join(describe_rescoring(result, say)), "bold"), pins]))
         if not (largest := result.largest):
             return Group(summary, Text(f"\n{say('No ranking changes.')}"))
         index = self._change % len(largest)

@@ -19,11 +19,11 @@ LOSS_TERMS = {
 
 
 class ActionsPane(TablePane):
-    def show(self, run: FollowedRun | None) -> None:
+    def show(self, run: FollowedRun | None, step: int | None = None) -> None:
         method = run.settings.method if run else None
         self.display = method is not None and method.layout == "episodes"
         if run and method and self.display:
-            metrics, width = run.last_metrics, self.scrollable_content_region.width
+            metrics, width = run.figures_at(step)[0], self.scrollable_content_region.width
             text = draw_usage(metrics, method.subject, width) if metrics else Text()
             self.set_table(say("Actions · loss terms"), text)
 
@@ -32,6 +32,7 @@ def draw_usage(metrics: Metrics, environment: str, width: int) -> Text:
     shares = dict(zip(action_names(environment, len(metrics["actions"])), metrics["actions"], strict=True))
     room = max(0, width - 8)
     lines = [Text.assemble(f"{name:>2}", (bar(share, room), "cyan"), f"{share:5.0%}") for name, share in shares.items()]
+    lines.insert(0, Text(set_cell_size(say("action"), max(0, width - 6)) + say("share"), "dim"))
     names = {key: say(name) for key, name in LOSS_TERMS.items()}
     widest = max(map(cell_len, names.values()))
     terms = [

@@ -1,23 +1,20 @@
 """The report of `tiller check`, before a start. It is made in another process, which keeps MLX out of the screen's."""
 
 import json
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
 
 from rich.text import Text
 from textual.binding import Binding
 
 from engine.core.control import Control
-from engine.core.errors import InputError, TillerError
+from engine.core.errors import InputError
 from engine.core.records import Metrics
 from engine.settings import Settings
 from presets import with_bundled_paths
 from sessions.analysis.check_wording import describe_check
 from sessions.analysis.wording import printable
-from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, Job
+from tui.widgets.children import last_json_of
+from tui.widgets.jobs import Job
 from tui.widgets.language import say
 from tui.widgets.page import Page
 
@@ -49,21 +46,8 @@ class CheckPage(Page[bool]):
 
 
 def _report(settings: Settings, control: Control) -> Iterator[Metrics]:
-    command = [sys.executable, "-P", "-m", "engine.checking.report"]
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as printed:
-        given.write(json.dumps(with_bundled_paths(settings).to_document()).encode())
-        given.seek(0)
-        with subprocess.Popen(command, stdin=given, stdout=printed, stderr=subprocess.DEVNULL) as child:
-            try:
-                while child.poll() is None:
-                    control.poll()
-                    time.sleep(SECONDS_BETWEEN_LOOKS)
-            finally:
-                child.kill()
-        if child.returncode:
-            raise TillerError(f"The check ended with status {child.returncode}. `tiller check` may say why.")
-        printed.seek(0)
-        report = json.loads(printed.read().splitlines()[-1])
+    given = json.dumps(with_bundled_paths(settings).to_document())
+    report, _ = last_json_of("engine.checking.report", [], control, given)
     if "error" in report:
         raise InputError(report["error"])
     yield report

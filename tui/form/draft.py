@@ -8,6 +8,7 @@ from typing import Any
 import tomli_w
 from pydantic.fields import FieldInfo
 
+from engine.core.declaration import setting
 from engine.core.errors import InputError
 from engine.methods.catalogue import METHODS
 from engine.settings import Settings
@@ -26,10 +27,15 @@ from engine.settings.ranges import choices
 from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
 from engine.settings.sweeps import arms_of
 from engine.settings.tables import dotted
+from sessions.editing.housekeeping import named_folder
 from tui.editors.reward_row import REMOVE
 from tui.form.models import architecture_of
 
-ADD_REWARD = "rewards"
+ADD_REWARD, RUN_NAME = "rewards", "name"
+NAME_FIELD: FieldInfo = setting(
+    None, "Run name", "运行名称", "Its name in the list. Unset, the preset's or the file's, and a number."
+)
+NAME_FIELD.annotation = str | None
 # Each setting that names a model, and the one that says its architecture.
 TYPE_KEYS = {"model.name": "model.type", **{key: f"{key}_type" for key in OTHER_MODELS}}
 _MODEL_KEYS = {type_key: key for key, type_key in TYPE_KEYS.items()}
@@ -37,8 +43,8 @@ _BANDIT, _NO_BANDIT = "curriculum.mode", "off"
 
 
 class Draft:
-    def __init__(self, start: Settings) -> None:
-        self.start = start
+    def __init__(self, start: Settings, takes_name: bool = False) -> None:
+        self.start, self._takes_name = start, takes_name
         self._document = as_chosen(start)
         self._typed: dict[str, str] = {}
         self._added: Changes = {}
@@ -61,13 +67,15 @@ class Draft:
         train = [key for key in under("train") if not method.train_keys or key.partition(".")[2] in method.train_keys]
         bandit = (under("curriculum") if self._has_bandit else [_BANDIT]) if method.needs.model else []
         return {
-            "Method": list(method_fields(self.method)),
+            "Method": [*method_fields(self.method)],
             **({"Model": under("model", "lora"), "Data": under("data")} if method.needs.model else {}),
-            "Training": [*train, "seed", *bandit, "sweep"],
+            "Training": [*train, "seed", *bandit, "sweep", *[RUN_NAME] * self._takes_name],
             "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
         }
 
     def field(self, key: str) -> FieldInfo:
+        if key == RUN_NAME:
+            return NAME_FIELD
         if key.startswith("method."):
             return method_fields(self.method)[key]
         return FIELDS["rewards.NAME.name" if key == ADD_REWARD else re.sub(r"^rewards\.[^.]+", "rewards.NAME", key)]
@@ -76,6 +84,8 @@ class Draft:
         """Empty for a setting that is typed."""
         if key == "method.name":
             return list(METHODS)
+        if key == RUN_NAME:
+            return []
         return [_NO_BANDIT] * (key == _BANDIT) + [spelled(choice) for choice in choices(self.field(key))]
 
     def texts(self) -> dict[str, str]:
@@ -100,6 +110,13 @@ class Draft:
     def type(self, key: str, text: str) -> None:
         self._typed[key] = text
 
+    def was_typed(self, key: str) -> bool:
+        return key in self._typed
+
+    def take_name(self) -> str:
+        """No second run can have it."""
+        return self._typed.pop(RUN_NAME, "").strip()
+
     def add_reward(self) -> None:
         """The one typed at `ADD_REWARD`: a built-in's name, or `file.py:function`."""
         file, _, name = self._typed.get(ADD_REWARD, "").strip().rpartition(":")
@@ -112,7 +129,7 @@ class Draft:
 
     def changes(self) -> Changes:
         """Typing that does not apply to the method is left out, and comes back if the method does."""
-        shown = {key for keys in self.sections().values() for key in keys} - {ADD_REWARD}
+        shown = {key for keys in self.sections().values() for key in keys} - {ADD_REWARD, RUN_NAME}
         typed = {key: parse_value(key, text) for key, text in self._typed.items() if key in shown}
         changes = self._beta_reset() | (self._added if self.has_rewards else {}) | typed
         if self.method == self.start.method.name:
@@ -134,6 +151,8 @@ class Draft:
         """By the key that each begins with."""
         try:
             arms_of(self.settings())
+            if name := self._typed.get(RUN_NAME, "").strip():
+                named_folder(name)
         except InputError as error:
             return {line.partition(":")[0]: line for line in reversed(str(error).splitlines())}
         return {}

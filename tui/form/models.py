@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from presets import bundled_path
@@ -31,14 +32,28 @@ def suggested_models() -> list[str]:
 def architecture_of(name: str, may_be_adapter: bool = True) -> str:
     """From what is on this machine. Empty if that does not say. An exported adapter has its base's."""
     with contextlib.suppress(OSError, ValueError, RuntimeError, KeyError, TypeError):
-        local = Path(bundled_path(name)).expanduser()
-        cached = _hub_cache().glob(f"models--{name.replace('/', '--')}/snapshots/*") if _HUB_ID.fullmatch(name) else []
-        for folder in [local, local / "adapter", *cached] if name else []:
+        for folder in _folders_of(name):
             if (folder / "config.json").is_file():
                 return str(json.loads((folder / "config.json").read_bytes())["model_type"])
             if may_be_adapter and (folder / "adapter_config.json").is_file():
                 return architecture_of(json.loads((folder / "adapter_config.json").read_bytes())["model"], False)
     return KNOWN_MODELS.get(name, "")
+
+
+@lru_cache(maxsize=64)
+def is_text_only(name: str) -> bool:
+    """False unless its config, or its being a known one, says so."""
+    with contextlib.suppress(OSError, ValueError, RuntimeError, TypeError):
+        for folder in _folders_of(name):
+            if (folder / "config.json").is_file():
+                return not any("vis" in key for key in json.loads((folder / "config.json").read_bytes()))
+    return KNOWN_MODELS.get(name) in ("llama", "qwen2")
+
+
+def _folders_of(name: str) -> list[Path]:
+    local = Path(bundled_path(name)).expanduser()
+    cached = _hub_cache().glob(f"models--{name.replace('/', '--')}/snapshots/*") if _HUB_ID.fullmatch(name) else []
+    return [local, local / "adapter", *cached] if name else []
 
 
 def is_worth_fetching(name: str) -> bool:

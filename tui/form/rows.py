@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rich.cells import set_cell_size
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from engine.core.declaration import Change
@@ -10,6 +10,7 @@ from engine.settings.keys import change_needed
 from engine.settings.ranges import bounds, extra
 from sessions.analysis.wording import one_line
 from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
+from tui.widgets.columns import fitted
 from tui.widgets.language import label_of, say
 
 LABEL_WIDTH, NOTE_WIDTH = 23, 14
@@ -26,31 +27,38 @@ class Line:
     note: Text
 
     def drawn(self, width: int) -> Text:
-        value = self.value.copy()
-        value.truncate(max(1, width - LABEL_WIDTH - NOTE_WIDTH), overflow="ellipsis", pad=True)
-        return self.label + value + self.note
+        return self.label + fitted(self.value, width - self.label.cell_len - self.note.cell_len) + self.note
 
 
-def lines_of(draft: Draft, texts: dict[str, str], faulty: set[str], current: str, allowed: Change | None) -> list[Line]:
-    """`allowed` is None before a run has begun."""
+def lines_of(
+    draft: Draft,
+    sections: dict[str, list[str]],
+    texts: dict[str, str],
+    faulty: set[str],
+    current: str,
+    allowed: Change | None,
+) -> list[Line]:
+    """`allowed` is None before a run has begun. No label or note is cut short."""
+    keys = [key for each in sections.values() for key in each]
+    locked = {key for key in keys if allowed is not None and change_needed(key) > allowed}
+    labels = {key: one_line(_label(draft, key)) for key in keys}
+    notes = {
+        key: say(CHANGES[change_needed(key)]) if key in locked or allowed is Change.LIVE else _range(draft, key)
+        for key in keys
+    }
+    label_width = max([LABEL_WIDTH, *(cell_len(label) + 4 for label in labels.values())])
+    note_width = max([NOTE_WIDTH, *(cell_len(note) + 1 for note in notes.values())])
     lines = []
-    for section, keys in draft.sections().items():
-        unused = "" if keys else say("{method} learns from its data, and has none.", method=draft.method)
-        heading = Text.assemble((say(section), "bold underline"))
-        heading.truncate(LABEL_WIDTH, pad=True)
-        lines.append(Line(None, heading, Text(unused, "dim"), Text()))
-        for key in keys:
-            is_locked = allowed is not None and change_needed(key) > allowed
+    for section, own in sections.items():
+        lines.append(Line(None, fitted(Text.assemble((say(section), "bold underline")), label_width), Text(), Text()))
+        for key in own:
             mark = "✗" if key in faulty else "›" if key == current else " "
-            style = "bold red" if key in faulty else "bold" if key == current else "dim" if is_locked else ""
-            label = Text(set_cell_size(f"{mark} {one_line(_label(draft, key))}", LABEL_WIDTH - 1) + " ", style)
-            value = (
-                Text(one_line(texts[key]), "dim" if is_locked else "")
-                if texts[key]
-                else Text(placeholder(draft, key), "dim")
+            style = "bold red" if key in faulty else "bold" if key == current else "dim" if key in locked else ""
+            value = Text(
+                one_line(texts[key] or placeholder(draft, key)), "dim" if key in locked or not texts[key] else ""
             )
-            note = say(CHANGES[change_needed(key)]) if is_locked or allowed is Change.LIVE else _range(draft, key)
-            lines.append(Line(key, label, value, Text(set_cell_size(f" {note}", NOTE_WIDTH), "dim")))
+            note = Text(set_cell_size(f" {notes[key]}", note_width), "dim")
+            lines.append(Line(key, Text(set_cell_size(f"{mark} {labels[key]}", label_width), style), value, note))
     return lines
 
 

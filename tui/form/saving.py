@@ -18,6 +18,7 @@ from tui.widgets.modal import Modal
 class SavePreset(Modal[str]):
     """It ends with the name that was saved, or with nothing."""
 
+    DEFAULT_CLASSES = "small"
     BINDINGS = [Binding("enter", "save", "save", priority=True), Binding("escape", "dismiss", "cancel")]
 
     def __init__(self, settings: Settings, name: str, session: Session | None) -> None:

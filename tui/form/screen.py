@@ -22,6 +22,7 @@ from sessions.store.session import Session
 from tui.editors.dialog import Dialog
 from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
 from tui.form.models import fetch_config, is_worth_fetching, suggested_models
+from tui.form.relevance import View
 from tui.form.rows import Line, help_for, lines_of, placeholder, remark_on_value
 from tui.form.saving import SavePreset
 from tui.widgets.language import KeyHints, retell, say
@@ -48,7 +49,9 @@ class Form(Dialog):
     allowed = Change.LIVE
     BINDINGS = [
         Binding("down", "move(1)", "move", key_display="↑↓"),
-        Binding("pagedown", "move_section(1)", "section", key_display="pgdn"),
+        Binding("ctrl+f", "filter", "find"),
+        Binding("ctrl+o", "toggle_all", "all settings", priority=True),
+        Binding("pagedown", "move_section(1)", show=False),
         Binding("ctrl+r", "save", "save preset", priority=True),
     ]
 
@@ -62,10 +65,12 @@ class Form(Dialog):
         self._page = Vertical(self._above, Horizontal(self._label, self._entry, self._note), self._below, id="form")
         self._shown, self._first_line, self._lines = "", 0, list[Line]()
         self._matches: list[str] = []
+        self._view, self._is_filtering, self._filter_line = View(), False, Static()
         self._models = suggested_models()
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
+            yield self._filter_line
             yield self._page
             yield self.verdict
         yield KeyHints()
@@ -101,19 +106,43 @@ class Form(Dialog):
         """If not, the cursor goes to what is wrong."""
         self._keep_typing()
         if problems := self.draft.problems():
-            self._go_to(next((key for key in self._keys() if _is_at_fault(key, problems)), self.key))
+            self._view.wanted, self._is_filtering = "", False
+            self._go_to(next((key for key in self.draft.texts() if _is_at_fault(key, problems)), self.key))
         return not problems
 
     def action_move(self, change: int) -> None:
         self._keep_typing()
         keys = self._keys()
+        self._is_filtering = False
         self._go_to(keys[(keys.index(self.key) + change) % len(keys)])
 
     def action_move_section(self, change: int) -> None:
         self._keep_typing()
-        sections = [keys for keys in self.draft.sections().values() if keys]
+        sections = list(self._sections().values())
         current = next(index for index, keys in enumerate(sections) if self.key in keys)
         self._go_to(sections[(current + change) % len(sections)][0], to_top=True)
+
+    def action_filter(self) -> None:
+        self._keep_typing()
+        self._view.wanted, self._is_filtering = "", True
+        self.redraw()
+
+    def action_toggle_all(self) -> None:
+        self._keep_typing()
+        self._view, self._is_filtering = View(not self._view.shows_all), False
+        self.redraw()
+
+    def action_cancel(self) -> None:
+        """A filter goes first."""
+        if self._is_filtering or self._view.wanted:
+            self._keep_typing()
+            self._view.wanted, self._is_filtering = "", False
+            self.redraw()
+        else:
+            self.leave()
+
+    def leave(self) -> None:
+        super().action_cancel()
 
     def action_save(self) -> None:
         def saved(name: str | None) -> None:
@@ -132,13 +161,17 @@ class Form(Dialog):
         draft, (width, height) = self.draft, self._page.size
         texts, problems = draft.texts(), draft.problems()
         faulty = {key for key in texts if _is_at_fault(key, problems)}
-        self._lines = lines = lines_of(draft, texts, faulty, self.key, self.allowed if self.session else None)
+        self._lines = lines = lines_of(
+            draft, self._sections(faulty, texts), texts, faulty, self.key, self.allowed if self.session else None
+        )
         at, height = next(index for index, line in enumerate(lines) if line.key == self.key), max(1, height)
         first = min(max(self._first_line, at - height + 2), max(0, at - 1), max(0, len(lines) - height))
         self._first_line = first = max(first, at - height + 1) if width else self._first_line
         for part, shown in ((self._above, lines[first:at]), (self._below, lines[at + 1 : first + height])):
             part.display = bool(shown) and bool(width)
             part.update(Text("\n").join(line.drawn(width) for line in shown))
+        self._label.styles.width, self._note.styles.width = lines[at].label.cell_len, lines[at].note.cell_len
+        self._filter_line.update(self._describe_view(texts))
         self._label.update(lines[at].label)
         self._note.update(lines[at].note)
         dialog = self.query_one(".dialog")
@@ -163,6 +196,10 @@ class Form(Dialog):
         return self.session is not None and change_needed(self.key) > self.allowed
 
     @property
+    def _is_number(self) -> bool:
+        return self.draft.field(self.key).annotation in (int, float, int | None, float | None)
+
+    @property
     def _suggests(self) -> bool:
         return self.key in TYPE_KEYS and not self._is_locked
 
@@ -182,12 +219,54 @@ class Form(Dialog):
             second,
         ]
 
+    def _sections(self, faulty: set[str] | None = None, texts: dict[str, str] | None = None) -> dict[str, list[str]]:
+        """The setting that is being edited is always among them."""
+        texts, problems = texts or self.draft.texts(), self.draft.problems() if faulty is None else {}
+        needed = {self.key, *(faulty or ()), *(key for key in texts if _is_at_fault(key, problems))}
+        sections = self._view.sections(self.draft, texts, needed)
+        has_current = any(self.key in keys for keys in sections.values())
+        return (
+            sections
+            if has_current
+            else {name: [self.key] for name, keys in self.draft.sections().items() if self.key in keys}
+        )
+
     def _keys(self) -> list[str]:
-        return [key for keys in self.draft.sections().values() for key in keys]
+        return [key for keys in self._sections().values() for key in keys]
+
+    def _describe_view(self, texts: dict[str, str]) -> Text:
+        view = self._view
+        if self._is_filtering or view.wanted:
+            lack = "" if view.sections(self.draft, texts, set()) else f"  {say('No setting matches.')}"
+            return Text.assemble(
+                (f"{say('find')}: ", "dim"),
+                (one_line(view.wanted) + "▌" * self._is_filtering, "bold cyan"),
+                (lack, "yellow"),
+            )
+        hint = (
+            "Every setting that applies. ctrl+o shows the essentials."
+            if view.shows_all
+            else "The essentials. ctrl+o shows the rest, and ctrl+f finds one."
+        )
+        return Text(say(hint), "dim")
+
+    def _type_in_filter(self, event: events.Key) -> None:
+        wanted = self._view.wanted
+        if event.key == "enter":
+            self._is_filtering = False
+        else:
+            self._view.wanted = wanted[:-1] if event.key == "backspace" else wanted + (event.character or "")
+        found = [key for keys in self._view.sections(self.draft, self.draft.texts(), set()).values() for key in keys]
+        typed = self._view.wanted.strip()
+        self._go_to(typed if typed in found else found[0] if found and typed else self.key)
 
     def _take_key(self, event: events.Key) -> bool:
         choices = self.draft.choices(self.key)
-        if event.key in _MOVES:
+        if self._is_filtering and (event.is_printable or event.key in ("enter", "backspace")):
+            self._type_in_filter(event)
+        elif event.key == "ctrl+f" or (event.key == "slash" and (choices or self._is_locked or self._is_number)):
+            self.action_filter()
+        elif event.key in _MOVES:
             self.action_move(_MOVES[event.key])
         elif event.key in _SECTION_MOVES:
             self.action_move_section(_SECTION_MOVES[event.key])

@@ -1,27 +1,25 @@
-"""The list's order: a sweep's sessions beneath it, and each fork beneath its parent."""
+"""The table's usual order: a sweep's sessions beneath it, and each fork beneath its parent."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich.text import Text
-
 from engine.core.errors import InputError
-from sessions.analysis.wording import one_line
 from sessions.store.home import parent_of
-from sessions.store.session import RunState, Session
+from sessions.store.session import Session
 from sessions.store.sweep import Run, Sweep
-from tui.status_lines import STATE_MARKS
 
 
-def in_lineage(sessions: list[Session]) -> list[tuple[Run, Text]]:
+def in_lineage(sessions: list[Session]) -> list[tuple[Run, str]]:
     """With labels. A family stands where its most recently active member would."""
+    known = {session.folder: session for session in sessions}
     runs: dict[Path, Run] = {}
     for session in sessions:
         if (sweep := Sweep.around(session)) and sweep.folder not in runs:
             with contextlib.suppress(InputError, OSError):  # Its sessions are listed even so.
-                runs |= {each.folder: each for each in sweep.sessions} | {sweep.folder: sweep}
+                runs |= {each.folder: known[each.folder] for each in sweep.sessions if each.folder in known}
+                runs[sweep.folder] = sweep
         runs.setdefault(session.folder, session)
     above: dict[Path, Path] = {}
     beneath: dict[Path, list[Run]] = defaultdict(list)
@@ -36,18 +34,10 @@ def in_lineage(sessions: list[Session]) -> list[tuple[Run, Text]]:
             above[folder] = parent.folder
             beneath[parent.folder].append(run)
 
-    def family(run: Run, depth: int, prefix: str) -> Iterator[tuple[Run, Text]]:
+    def family(run: Run, depth: int, prefix: str) -> Iterator[tuple[Run, str]]:
         is_fork = depth and isinstance(run, Session) and not run.is_in_sweep
-        name = one_line(run.folder.name.removeprefix(prefix))
-        yield run, Text.assemble(" " * (depth - is_fork) + "↳" * is_fork, _mark(run), " ", name)
+        yield run, " " * (depth - is_fork) + "↳" * is_fork + run.folder.name.removeprefix(prefix)
         for child in beneath[run.folder]:
             yield from family(child, depth + 1, f"{run.folder.name}-")
 
     return [line for top in dict.fromkeys(map(top_of, runs)) for line in family(runs[top], 0, "")]
-
-
-def _mark(run: Run) -> tuple[str, str]:
-    try:
-        return ("≡", "") if isinstance(run, Sweep) else STATE_MARKS[run.status().state]
-    except (InputError, OSError):
-        return STATE_MARKS[RunState.FAILED]

@@ -1,104 +1,83 @@
-"""The list of presets and saved sessions."""
+"""Home: the user's runs, the presets, and a preview of whichever is highlighted."""
 
 from dataclasses import dataclass
 
-from rich.text import Text
-from textual.binding import Binding
+from textual.app import ComposeResult
+from textual.containers import Container, Vertical
 from textual.message import Message
-from textual.widgets.option_list import Option
+from textual.widgets import OptionList
 
-from presets import Preset, all_presets
-from sessions.analysis.wording import one_line
-from sessions.store.home import all_sessions, family_of
+from presets import Preset
+from sessions.store.home import family_of
 from sessions.store.session import Session
 from sessions.store.sweep import Sweep, sessions_of
-from tui.library.lineage import in_lineage
-from tui.widgets.language import language, say
-from tui.widgets.options import Options
+from tui.library.presets import PresetList
+from tui.library.preview import Preview
+from tui.library.runs import RunsPane
+from tui.widgets.language import say
 
 Entry = Preset | Session | Sweep
 
 
-class LibraryPane(Options):
-    BINDINGS = [
-        Binding("enter", "select", "choose"),
-        Binding("o", "open", "open"),
-        Binding("m", "mark", "mark"),
-        Binding("right,left", "other_part", show=False),
-        Binding("j", "cursor_down", show=False),
-        Binding("k", "cursor_up", show=False),
-    ]
-
+class LibraryPane(Vertical):
     @dataclass
     class Chosen(Message):
-        entry: Entry
+        """With no entry, a run is to be made from the user's data."""
+
+        entry: Entry | None
         train: bool
 
     def __init__(self) -> None:
-        super().__init__(classes="pane")
-        self._entries: dict[str, Entry] = {}
-        self._labels: dict[str, Text] = {}
-        self._language = ""
-        self._marked: set[str] = set()
+        super().__init__()
+        self.runs, self.presets, self.preview = RunsPane(), PresetList(), Preview()
+
+    def compose(self) -> ComposeResult:
+        yield self.runs
+        yield Container(self.presets, self.preview, id="choices")
 
     @property
     def entry(self) -> Entry | None:
-        option = self.highlighted_option
-        return self._entries.get(option.id or "") if option else None
+        if self.has_class("in-presets"):
+            return self.presets.preset
+        return self.runs.row.run if self.runs.row else None
 
     def reload(self) -> None:
-        presets, sessions = all_presets(), all_sessions()
-        runs = {str(run.folder): (run, label) for run, label in in_lineage(sessions)}
-        labels = {str(preset.path): Text(one_line(preset.name)) for preset in presets}
-        labels |= {key: Text("*" * (key in self._marked), "bold") + label for key, (_, label) in runs.items()}
-        if list(labels.items()) == list(self._labels.items()) and language() == self._language:
-            return
-        self._language, self.border_title = language(), say("Presets")
-        self.border_subtitle = say("→ sessions: {count}", count=len(sessions)) if sessions else say("no sessions")
-        highlighted = self.highlighted_option.id if self.highlighted_option else None
-        self._labels, self._entries = (
-            labels,
-            dict(zip(labels, [*presets, *(run for run, _ in runs.values())], strict=True)),
-        )
-        options = [Option(label, id=key) for key, label in labels.items()]
-        if sessions:
-            options.insert(len(presets), Option(Text(f"\n{say('Sessions')}", "bold"), disabled=True))
-        self.set_options(options)
-        self.highlighted = self.get_option_index(highlighted) if highlighted in labels else 0
+        self.runs.reload()
+        self.presets.reload()
+        count = self.runs.count
+        self.runs.display = bool(count)
+        self.presets.border_subtitle = say("→ sessions: {count}", count=count) if count else say("no sessions")
+        if not count and not self.has_class("in-presets"):
+            self.enter(in_presets=True)
+        self.show_preview()
+
+    def enter(self, in_presets: bool = False) -> None:
+        in_presets |= not self.runs.count
+        self.set_class(in_presets, "in-presets")
+        self.screen.set_focus(self.presets if in_presets else self.runs.list)
+        self.show_preview()
+
+    def show_preview(self) -> None:
+        self.preview.show(self.presets.preset if self.has_class("in-presets") else self.runs.row)
 
     def highlight(self, session: Session) -> None:
-        if str(session.folder) in self._entries:
-            self.highlighted = self.get_option_index(str(session.folder))
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return super().check_action(action, parameters) and (
-            action not in ("open", "mark") or isinstance(self.entry, Session | Sweep)
-        )
+        self.runs.highlight(session)
 
     def to_compare(self) -> list[Session]:
         """Those that are marked, and the highlighted one. With none marked, its family."""
-        if isinstance(self.entry, Session) and not self._marked:
+        if isinstance(self.entry, Session) and not self.runs.marked:
             return family_of(self.entry)
-        entries = [*(entry for key, entry in self._entries.items() if key in self._marked), self.entry]
+        entries = [*self.runs.marked_runs, self.entry]
         return [session for entry in entries if isinstance(entry, Session | Sweep) for session in sessions_of(entry)]
 
-    def action_other_part(self) -> None:
-        """On a short screen the presets alone fill the list."""
-        is_preset = isinstance(self.entry, Preset)
-        first = next((key for key, entry in self._entries.items() if isinstance(entry, Preset) != is_preset), None)
-        if first:
-            self.highlighted = self.get_option_index(first)
-            self.scroll_to_highlight(top=True)
+    def on_descendant_focus(self) -> None:
+        self.set_class(self.screen.focused is self.presets, "in-presets")
+        self.show_preview()
 
-    def action_mark(self) -> None:
-        if isinstance(self.entry, Session | Sweep):
-            self._marked ^= {str(self.entry.folder)}
-            self.reload()
+    def on_option_list_option_highlighted(self) -> None:
+        self.show_preview()
+        self.screen.refresh_bindings()
 
-    def on_option_list_option_selected(self) -> None:
-        if self.entry:
-            self.post_message(self.Chosen(self.entry, train=True))
-
-    def action_open(self) -> None:
-        if self.entry:
-            self.post_message(self.Chosen(self.entry, train=False))
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.set_class(event.option_list is self.presets, "in-presets")
+        self.post_message(self.Chosen(self.entry, train=True))

@@ -1,117 +1,93 @@
-"""What a preset or a saved session is, before it is started."""
+"""What a preset or a saved session is, before it is started. A session shows its own curves."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Container
 from textual.widgets import Static
 
 from engine.core.errors import InputError
-from engine.core.records import Metrics
-from engine.settings import Settings
-from engine.settings.loading import load_settings, other_models
+from engine.settings.loading import load_settings
 from presets import Preset
-from sessions.analysis.wording import number, one_line, printable
-from sessions.store.session import RunState, Session
+from sessions.analysis.summary import Curve, Summary
+from sessions.analysis.wording import one_line, printable
+from sessions.store.session import RunState
 from sessions.store.sweep import Sweep
-from tui.library.pane import Entry
-from tui.widgets.language import say
+from tui.curves import plot as plots
+from tui.curves.plot import CurvePlot
+from tui.history import Series
+from tui.library.facts import place_of, session_facts, settings_facts
+from tui.library.table import FIGURES, Row
+from tui.widgets.language import language, say
 
-_SHOWN_FIGURES = {
-    **{"reward": "reward", "cer": "CER", "loss": "loss", "accuracy": "accuracy"},
-    **{"episode_return": "return", "exact_expected_reward": "expected reward"},
-}
+_FROM_MY_DATA = (
+    "Pick a file of your own. Tiller shows the columns that it recognised and the methods that fit them. "
+    "You then choose a model and rewards, and see a check before anything trains."
+)
 
 
-class Preview(Static):
+class Preview(Container):
     # Why a run could not start stays up until a key is pressed, however the list changes beneath it.
     holds_error = False
 
-    def show(self, entry: Entry | None) -> None:
-        if entry is None or self.holds_error:
+    def __init__(self) -> None:
+        super().__init__(classes="pane")
+        self.text, self._plots = Static(), [CurvePlot(), CurvePlot()]
+        self._curves = Container(*self._plots, id="previewed-curves")
+        self._shown: object = object()
+
+    def compose(self) -> ComposeResult:
+        yield from (self.text, self._curves)
+
+    def show(self, entry: Preset | Row | None) -> None:
+        """None stands for the user's own data."""
+        about = (entry.run.folder, entry.summaries) if isinstance(entry, Row) else entry
+        if self.holds_error or self._shown == (about, language()):
             return
-        self.border_title = Text(f"{say('Preview')} · {one_line(entry.name)}")
-        self.border_subtitle = say("enter sets it up")
+        self._shown, self._curves.display = (about, language()), False
+        name = entry.run.name if isinstance(entry, Row) else entry.name if entry else say("New run from my data")
+        self.border_title, self.border_subtitle = Text(f"{say('Preview')} · {one_line(name)}"), say("enter sets it up")
         try:
-            if isinstance(entry, Sweep):
-                self.update(self._sweep(entry))
+            if not isinstance(entry, Row):
+                self.text.update(_preset(entry) if entry else Text(say(_FROM_MY_DATA)))
+            elif isinstance(entry.run, Sweep):
+                self._show_sweep(entry.run)
             else:
-                self.update(_preset(entry) if isinstance(entry, Preset) else self._session(entry))
+                self._show_session(entry.summaries[0])
         except (InputError, OSError) as error:
             self.show_error(str(error))
 
     def show_error(self, error: str) -> None:
-        self.border_subtitle = ""
-        self.update(Text(printable(error), "bold red"))
+        self.border_subtitle, self._shown, self._curves.display = "", object(), False
+        self.text.update(Text(printable(error), "bold red"))
 
-    def _sweep(self, sweep: Sweep) -> RenderableType:
+    def _show_sweep(self, sweep: Sweep) -> None:
         self.border_subtitle = say("enter resumes it · v compares its runs")
-        states = {one_line(session.folder.name): _place(session) for session in sweep.sessions}
-        return _table({"sweep": ", ".join(sweep.varied), **states, "folder": str(sweep.folder)})
+        states = {session.folder.name: place_of(session) for session in sweep.sessions}
+        self.text.update(_table({say("sweep"): ", ".join(sweep.varied), **states, say("folder"): str(sweep.folder)}))
 
-    def _session(self, session: Session) -> RenderableType:
-        status, settings, evaluations = session.status(), session.settings, list(session.evaluations.rows())
-        is_finished = status.state is RunState.FINISHED
-        self.border_subtitle = say("enter opens it") if is_finished else say("enter resumes it · o only looks")
-        facts = {"state": _place(session)}
-        if status.reason and not is_finished:
-            facts["why"] = status.reason
-        if origin := session.fork_point:
-            facts["fork of"] = say("{name} at step {step}", name=origin[0].name, step=origin[1])
-        if evaluations:
-            facts["held-out"] = _change(evaluations[0], evaluations[-1])
-        return _table(facts | _summary(settings) | {"folder": str(session.folder)})
+    def _show_session(self, summary: Summary) -> None:
+        self.text.update(_table(session_facts(summary)))
+        is_finished = summary.status.state is RunState.FINISHED
+        hint = "enter attaches to it · o only looks" if summary.is_live else "enter resumes it · o only looks"
+        self.border_subtitle = say("enter opens it") if is_finished else say(hint)
+        trained, held_out = summary.training_figure, summary.best.figure if summary.best else ""
+        self._curves.display = bool(summary.training)
+        _draw(self._plots[0], say(FIGURES.get(trained, trained)), summary.training, summary.step, False)
+        title = f"{say('held-out')} {say(FIGURES.get(held_out, held_out))}"
+        _draw(self._plots[1], title, summary.held_out, summary.step, held_out in ("pass@1", "accuracy"))
 
 
-def _place(session: Session) -> str:
-    state, steps = say(session.status().state), session.settings.train.steps
-    return say("{state} at step {step} of {steps}", state=state, step=session.steps_done, steps=steps)
+def _draw(plot: CurvePlot, title: str, curve: Curve, last_step: int, is_rate: bool) -> None:
+    plot.display = bool(curve)
+    plot.show(plots.Curve(title, [Series.of(curve)], is_rate, shows_value=False), plots.Marks(last_step, [], None))
 
 
 def _preset(preset: Preset) -> RenderableType:
-    summary, _, details = preset.description.partition("\n\n")
-    facts = _table(_summary(load_settings(preset.path)))
-    return Group(Text(printable(summary), "bold"), facts, Text(f"\n{printable(details)}"))
-
-
-def _change(first: Metrics, last: Metrics) -> str:
-    names = [key for key in _SHOWN_FIGURES if key in first and key in last]
-    changes = ", ".join(f"{_SHOWN_FIGURES[key]} {number(first[key])} → {number(last[key])}" for key in names)
-    edited = ", under edited rewards" if first["reward_version"] != last["reward_version"] else ""
-    return f"{changes} by step {last['step']}{edited}"
-
-
-def _summary(settings: Settings) -> dict[str, str]:
-    method, train = settings.method, settings.train
-    alone = {"method": f"{method.name} on {settings.subject}, rate {train.learning_rate:g}", "steps": str(train.steps)}
-    facts = (_of_model(settings) if method.needs.model else alone) | {
-        "rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
-        "sweep": "; ".join(f"{key}: {', '.join(map(str, values))}" for key, values in (settings.sweep or {}).items()),
-    }
-    return {name: value for name, value in facts.items() if value}
-
-
-def _of_model(settings: Settings) -> dict[str, str]:
-    method, train, lora = settings.method, settings.train, settings.lora
-    bandit = (
-        f", {settings.curriculum.mode} bandit"
-        if settings.curriculum and "curriculum.mode" not in (settings.sweep or {})
-        else ""
-    )
-    weights = f"LoRA rank {lora.rank}" if lora.rank else "all weights"
-    sides = (" on vision and language" if lora.language else " on vision") if lora.vision else ""
-    plural = "s" * (train.batch_size > 1)
-    batch = (
-        f"prompt{plural} × {method.sampling.copies} completions"
-        if method.scores_samples and method.sampling
-        else f"row{plural}"
-    )
-    return {
-        "model": settings.model.name,
-        **{key.removeprefix("method.").replace("_", " "): name for key, name in other_models(settings).items()},
-        "data": settings.data.source + bandit,
-        "method": f"{method.name}, {weights}{sides}, rate {train.learning_rate:g}",
-        "steps": f"{train.steps}, of {train.batch_size} {batch}",
-    }
+    summary, *details = map(say, preset.description.split("\n\n"))
+    facts = settings_facts(load_settings(preset.path))
+    return Group(Text(printable(summary), "bold"), *(Text(printable(each)) for each in details), Text(), _table(facts))
 
 
 def _table(facts: dict[str, str]) -> Table:
@@ -119,5 +95,5 @@ def _table(facts: dict[str, str]) -> Table:
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     for name, value in facts.items():
-        table.add_row(Text(say(name)), Text(one_line(value)))
+        table.add_row(Text(one_line(name)), Text(one_line(value)))
     return table

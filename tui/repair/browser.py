@@ -12,13 +12,17 @@ from sessions.analysis.query_words import parse_query
 from sessions.analysis.search import Hit, has_tied, search
 from sessions.analysis.wording import number, one_line, question
 from sessions.store.session import Session
+from tui.repair.explaining import ExplainPage
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
 from tui.widgets.options import Options
 from tui.widgets.page import Page
 
 _PAGE, _LONGEST_LINE = 200, 300
-SYNTAX = "words  /regex/  step:10-20  bucket:NAME  reward:>0.5  is:cut  is:tied  not:tied  same:12-0  sort:-reward"
+SYNTAX = (
+    "/regex/  step:10-20  bucket:NAME  reward:>0.5  adv:>2  {reward}tokens:<20  is:cut  not:tied  in:completion  "
+    "in:held-out  same:12-0  sort:-reward"
+)
 
 
 class Browser(Page[tuple[str, Hit | None]]):
@@ -31,6 +35,7 @@ class Browser(Page[tuple[str, Hit | None]]):
         Binding("pagedown", "move(15)", show=False, priority=True),
         Binding("pageup", "move(-15)", show=False, priority=True),
         Binding("ctrl+o", "follow_prompt", "follow its prompt", priority=True),
+        Binding("ctrl+g", "explain", "explain it", priority=True),
         Binding("escape", "leave", "close"),
     ]
 
@@ -61,9 +66,16 @@ class Browser(Page[tuple[str, Hit | None]]):
         if event.option_index >= self._list.option_count - _PAGE // 4:
             self._job.want(max(_PAGE, event.option_index + _PAGE))
 
+    def action_explain(self) -> None:
+        def search(query: str | None) -> None:
+            if query:
+                self._entry.value = query
+
+        self.app.push_screen(ExplainPage(self._session, self._entry.value), search)
+
     def action_follow_prompt(self) -> None:
         if hit := self._highlighted:
-            self._entry.value = f"same:{hit.group.step}-{hit.group.group} "
+            self._entry.value = f"same:{'h' * parse_query(self._query).held_out}{hit.group.step}-{hit.group.group} "
             self._entry.action_end()
 
     def situation(self) -> object:
@@ -85,7 +97,8 @@ class Browser(Page[tuple[str, Hit | None]]):
         self.frame.border_subtitle = state
         self._entry.placeholder = say("Type to search and filter.")
         heading = "".join(set_cell_size(say(name), width) for name, width in (("step", 8), ("reward", 9), ("adv", 7)))
-        advice = Text(one_line(job.error), "bold red") if job.error else Text(SYNTAX, "dim")
+        own = "".join(f"{name}:>0.5  " for name in self._session.settings.reward_names[-1:])
+        advice = Text(one_line(job.error), "bold red") if job.error else Text(SYNTAX.format(reward=own), "dim")
         return Text("\n").join([advice, Text(heading + say("prompt → completion"), "bold")])
 
     @property

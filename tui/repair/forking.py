@@ -10,7 +10,7 @@ from engine.settings.keys import Changes
 from engine.settings.loading import changed
 from sessions.analysis.diagnoses import overall_pass_at_1
 from sessions.analysis.reward_versions import versions_of
-from sessions.analysis.wording import number, one_line, own_figures, printable
+from sessions.analysis.wording import number, one_line, own_figures, pass_at_1_title, printable
 from sessions.editing.fork import fork_session
 from sessions.store.home import unused_folder
 from sessions.store.logs import Row
@@ -128,7 +128,7 @@ class ForkPage(Page[Session]):
         chosen = (
             self._step if self._list.highlighted else None if self._steps or self._before is None else self._before - 1
         )
-        evaluations = {row["step"]: row for row in self._session.evaluations.rows()}
+        evaluations = {row["step"]: row for row in self._session.evaluation_rows()}
         self._steps = steps
         self._list.set_options(_line(step, evaluations.get(step)) for step in steps)
         self._list.highlighted = next(
@@ -158,10 +158,14 @@ class _ForkForm(Form):
 
 def _line(step: int, figures: Row | None) -> Text:
     known = (
-        {"reward": figures.get("reward"), "pass@1": overall_pass_at_1(figures), "loss": figures.get("loss")}
+        {
+            "reward": figures.get("reward"),
+            pass_at_1_title(figures): overall_pass_at_1(figures),
+            "loss": figures.get("loss"),
+        }
         if figures
         else {}
     )
     named = "".join(f"  {say(name)} {number(value)}" for name, value in known.items() if value is not None)
-    held_out = f"  {say('held-out')}{named}{own_figures(figures)}" if figures else ""
+    held_out = f"  {say('held-out')}{named}{own_figures(figures, say)}" if figures else ""
     return Text.assemble((say("step {step}", step=f"{step:<5}"), "bold"), held_out)

@@ -5,8 +5,12 @@ from functools import partial
 
 from textual.app import App
 
+from engine.core.errors import InputError
+from sessions.analysis.conversation import Conversation
+from sessions.analysis.query_words import parse_query
 from sessions.analysis.search import Hit
-from sessions.link.messages import Pause
+from sessions.link.messages import Checkpoint, Pause
+from sessions.store.pins import Pin, Pinned, add_pin
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.editors.preview import EditPreview, Verdict
@@ -14,10 +18,17 @@ from tui.editors.rewards import RewardEditor
 from tui.followed_run import FollowedRun
 from tui.repair.browser import Browser
 from tui.repair.diagnoses import DiagnosesPage
+from tui.repair.explaining import ExplainPage
+from tui.repair.exporting import ExportPage
 from tui.repair.forking import ForkPage
+from tui.repair.held_out import HeldOutPage
+from tui.repair.pins import PinsPage
 from tui.repair.trying import TryPage
 from tui.repair.versions import VersionsPage
+from tui.rollouts.cards import View
+from tui.rollouts.inspector import Inspector
 from tui.shell.workbench import Workbench
+from tui.widgets.language import say
 
 
 class Tools:
@@ -26,20 +37,24 @@ class Tools:
     ) -> None:
         """`train` leaves the run for another."""
         self._app, self._workbench, self.run, self._train = app, workbench, run, train
-        self._query = ""
+        self._query, self._conversation = "", Conversation()
+        # The better completion of a pin that is being made, and the worse.
+        self._half_pinned: list[Pinned | None] = [None, None]
 
     def offers(self, name: str) -> bool:
         run = self.run
         is_ours = run.has_runner or not run.is_training
         needs = {"versions": run.has_rewards and is_ours, "try_model": run.writes and is_ours}
-        return needs.get(name, True)
+        method = run.settings.method
+        needs |= dict.fromkeys(("explain", "pins", "pin_better", "pin_worse"), method.scores_samples)
+        return (needs | {"held_out": method.needs.model}).get(name, True)
 
     def search(self) -> None:
         self._app.push_screen(Browser(self.run.session, self._query), self._go_to)
 
     def follow_prompt(self) -> None:
         cursor = self._workbench.rollouts.cursor
-        if cursor and cursor.group and cursor.group.step <= self.run.steps_done:
+        if cursor and cursor.group and cursor.group.step <= self.run.steps_done and not cursor.is_held_out:
             self._query = f"same:{cursor.group.step}-{cursor.group.group} "
             self.search()
 
@@ -48,7 +63,32 @@ class Tools:
 
     def try_model(self) -> None:
         self._pause()
-        self._app.push_screen(TryPage(self.run))
+        self._app.push_screen(TryPage(self.run, self._conversation))
+
+    def explain(self) -> None:
+        def search(query: str | None) -> None:
+            if query:
+                self._query = query
+                self.search()
+
+        self._app.push_screen(ExplainPage(self.run.session), search)
+
+    def held_out(self) -> None:
+        self._app.push_screen(HeldOutPage(self.run.session))
+
+    def pins(self) -> None:
+        self._app.push_screen(PinsPage(self.run.session))
+
+    def pin_better(self) -> None:
+        self._pin(0)
+
+    def pin_worse(self) -> None:
+        self._pin(1)
+
+    def export(self) -> None:
+        if self.run.has_runner:
+            self.run.send(Checkpoint())
+        self._app.push_screen(ExportPage(self.run.session))
 
     def edit_rewards(self) -> None:
         self._app.push_screen(RewardEditor(self.run, fork=self.fork))
@@ -70,12 +110,36 @@ class Tools:
         page = ForkPage(self.run, edit or Edit(), self._workbench.rollouts.held_step)
         self._app.push_screen(page, lambda child: self._train(child) if child else None)
 
+    def _pin(self, side: int) -> None:
+        announce, pane = self._workbench.message_line.announce, self._workbench.rollouts
+        if self._workbench.is_home or not (pane.cursor and (group := pane.cursor.group)):
+            return
+        if group.rollouts[pane.selected].reward is None:
+            raise InputError(say("A completion can be pinned once it is scored."))
+        self._half_pinned[side] = Pinned.of(group, pane.selected, pane.cursor.is_held_out)
+        pane.cursor.hold(pane.cursor.index)
+        better, worse = self._half_pinned
+        if not (better and worse):
+            announce(
+                say("Now press - on one that it should beat." if better else "Now press + on one that should beat it.")
+            )
+            return
+        self._half_pinned = [None, None]
+        announce(
+            say(
+                "That is pin {number}. Every preview checks it, and * lists them.",
+                number=add_pin(self.run.session, Pin(better, worse)),
+            )
+        )
+
     def _pause(self) -> None:
         if self.run.is_training and self.run.has_runner:
             self.run.send(Pause())
 
     def _go_to(self, result: tuple[str, Hit | None] | None) -> None:
         self._query, hit = result or (self._query, None)
-        if hit:
+        if hit and parse_query(self._query).held_out:
+            self._app.push_screen(Inspector(hit.group, hit.index, View(self.run.session.image_paths(hit.group))))
+        elif hit:
             self._workbench.browse(False)
             self._workbench.rollouts.go_to(hit.group.step, hit.group.group, hit.index)

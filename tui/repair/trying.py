@@ -1,61 +1,91 @@
-"""A prompt of the user's own, answered by the policy as it is and as it began."""
+"""A chat with the policy. Each reply stands beside that of the model as it began, with the rewards' scores."""
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 from textual.binding import Binding
-from textual.containers import VerticalScroll
+from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Input
 
-from engine.core.records import Question
-from sessions.analysis.wording import printable
+from engine.core.records import Question, Rollout
+from sessions.analysis.conversation import Conversation
+from sessions.analysis.wording import describe_scores, printable
 from tui.followed_run import FollowedRun
 from tui.widgets.language import retell, say
 from tui.widgets.page import Page
 
 
 class TryPage(Page[None]):
-    BINDINGS = [Binding("enter", "ask", "ask (again)", priority=True), Binding("tab", "app.focus_next", "image")]
+    BINDINGS = [
+        Binding("enter", "ask", "send, or ask again", priority=True),
+        Binding("ctrl+n", "start_afresh", "new chat", priority=True),
+        Binding("tab", "app.focus_next", "image, answer"),
+        Binding("pageup", "scroll(-1)", show=False, priority=True),
+        Binding("pagedown", "scroll(1)", show=False, priority=True),
+    ]
     AUTO_FOCUS = "Input"
 
-    def __init__(self, run: FollowedRun) -> None:
+    def __init__(self, run: FollowedRun, conversation: Conversation | None = None) -> None:
         super().__init__()
-        self._run, self._asked = run, Question("", "", -1)
-        self._prompt, self._image = Input(compact=True), Input(compact=True)
-        self.frame = VerticalScroll(
-            self._prompt, self._image, self.text.add_class("answers"), classes="dialog", can_focus=False
-        )
+        self._run, self._conversation, self._problem = run, conversation or Conversation(), ""
+        self._asked: Question | None = None
+        self._prompt, self._image, self._answer = (Input(compact=True) for _ in range(3))
+        self._history = VerticalScroll(self.text, can_focus=False)
+        self.frame = Vertical(self._history, self._prompt, Horizontal(self._image, self._answer), classes="dialog")
 
     def action_ask(self) -> None:
-        typed = self._prompt.value, self._image.value.strip()
-        self._asked = Question(*typed, self._asked.attempt + 1 if typed == (self._asked.text, self._asked.image) else 0)
-        self._run.send(self._asked)
+        typed = self._prompt.value, self._answer.value.strip(), self._image.value.strip()
+        question = self._conversation.next(*typed) if typed[0].strip() or typed[2] else self._conversation.again()
+        if question and not self._asked:
+            self._asked, self._problem = question, ""
+            self._run.send(question)
+
+    def action_start_afresh(self) -> None:
+        self._conversation.exchanges.clear()
+        self._asked, self._problem = None, ""
+
+    def action_scroll(self, pages: int) -> None:
+        self._history.scroll_relative(y=pages * self._history.size.height, animate=False)
 
     def situation(self) -> object:
-        run = self._run
-        return self._asked, run.answered, run.progress, run.has_runner
+        run, answered = self._run, self._run.answered
+        if self._asked and answered and answered.question == self._asked:
+            self._asked, self._problem = None, answered.error
+            if not answered.error:  # What was typed stays until it has been answered.
+                self._conversation.record(answered.question, answered.rollouts)
+                self._prompt.value *= self._prompt.value != answered.question.text
+                self._image.value = self._answer.value = ""
+        elif self._asked and not run.has_runner:
+            self._asked, self._problem = None, str(run.load_error or run.status.reason)
+        return self._asked, self._problem, list(self._conversation.exchanges), self._asked and run.progress
 
     def draw(self) -> RenderableType:
-        run, answered = self._run, self._run.answered
-        self.frame.border_title = say("Try the model")
+        run, parts = self._run, list[RenderableType]()
+        self.frame.border_title = say("Chat with the model")
+        self.frame.border_subtitle = say("Nothing here changes the run, or what it will sample.")
         self._prompt.placeholder, self._image.placeholder = say("a prompt"), say("an image's path, for a vision model")
-        if self._asked.attempt < 0:
-            return Text(say("Nothing here changes the run, or what it will sample."), "dim")
-        if answered is None or answered.question != self._asked:
-            if not run.has_runner:
-                return Text(printable(run.load_error or run.status.reason), "bold red")
-            return Text(
-                f"{printable(retell(run.progress.activity)) if run.progress.is_loading else say('writing')}…", "italic"
+        self._answer.placeholder = say("the right answer, for the rewards")
+        for question, replies in self._conversation.exchanges:
+            table = Table(
+                box=None, expand=True, padding=(0, 2, 1, 0), header_style="dim", collapse_padding=True, pad_edge=False
             )
-        if answered.error:
-            return Text(printable(answered.error), "bold red")
-        table = Table(box=None, expand=True, padding=(0, 2, 0, 0))
-        for name in (say("now, at step {step}", step=run.steps_done), say("at the start")):
-            table.add_column(name, ratio=1, overflow="fold")
-        table.add_row(
-            *(
-                Text.assemble(printable(each.completion), (f" {say('[cut]')}" * (each.finish == "length"), "yellow"))
-                for each in answered.rollouts
+            for name in (say("now, at step {step}", step=run.steps_done), say("at the start")):
+                table.add_column(name, ratio=1, overflow="fold")
+            table.add_row(*map(_reply, replies))
+            parts += [Text(f"› {printable(question.text)}", "bold cyan"), table, Text()]
+        if self._asked:
+            parts.append(
+                Text(
+                    f"{printable(retell(run.progress.activity)) if run.progress.is_loading else say('writing')}…",
+                    "italic",
+                )
             )
-        )
-        return table
+        self._history.call_after_refresh(self._history.scroll_end, animate=False)
+        return Group(*parts, Text(printable(self._problem), "bold red"))
+
+
+def _reply(reply: Rollout) -> Text:
+    text = Text.assemble(printable(reply.completion), (f" {say('[cut]')}" * (reply.finish == "length"), "yellow"))
+    return Text("\n").join(
+        [text, *(Text(line, "green" if not index else "dim") for index, line in enumerate(describe_scores(reply)))]
+    )

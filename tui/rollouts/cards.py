@@ -1,7 +1,6 @@
 """Lays a group out as a grid of cards, one per completion."""
 
 import math
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,17 +8,17 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from engine.core.records import Group, Rollout
-from sessions.analysis.wording import number, one_line, printable
+from engine.core.records import Group
+from sessions.analysis.wording import brief, one_line, printable
 from tui.rollouts.contents import Card, card_count, cards_of
 from tui.rollouts.contents import headline as headline
 from tui.rollouts.diff import Diff, with_marks_beneath
 from tui.rollouts.heading import pictured_heading, prompt_lines
-from tui.widgets.language import say
+from tui.rollouts.lines import draw_lines
 
 _NARROWEST_CARD = 19
 _COMFORTABLE_CARD = 30
-_USUAL_TEXT_LINES = 4
+_LEAST_TEXT_LINES, _USUAL_TEXT_LINES = 3, 4
 _SHORTEST_NAME = 4
 
 
@@ -39,9 +38,11 @@ def draw_group(
 ) -> Text:
     count, view = card_count(group), view or View()
     if view.images:
-        lines = pictured_heading(console, group, view.images, width, height, view.in_colour)
+        lines = pictured_heading(
+            console, group, view.images, width, min(height, 2 * (height - count - 1)), view.in_colour
+        )
     else:
-        lines = prompt_lines(console, group, width, most=max(1, height // 5))
+        lines = prompt_lines(console, group, width, most=max(1, min(height // 5, height - count - 1)))
     height -= len(lines)
     # Edits are hard to follow in a line that is folded many times.
     is_long = view.diff is not Diff.OFF and len(str(group.answer)) >= _NARROWEST_CARD
@@ -51,16 +52,19 @@ def draw_group(
     columns = math.ceil(count / rows)
     room = max(1, width // columns - 1)
     contents = cards_of(group, view.diff, spell=printable if height // rows > 6 else one_line)
-    texts = [_wrapped(console, each.rollout, each.text, room) for each in contents]
+    texts = [list(each.text_with_ending.wrap(console, room, overflow="fold")) for each in contents]
     rows_per_line = 2 if view.diff is Diff.MARKED else 1
     wanted = rows_per_line * max(map(len, texts))
     scores = _score_lines(contents, room, shorten=False)
     if 1 + wanted + max(map(len, scores)) > height // rows:
         scores = _score_lines(contents, room, shorten=True)
     score_height = max(map(len, scores))
-    # Rows that do not fit are reached by moving the selection.
     least_text = 1 if view.diff is Diff.OFF else min(wanted, _USUAL_TEXT_LINES)
     visible = max(1, min(rows, height // (1 + least_text + score_height)))
+    if count > 2 and (visible < rows or height // rows - 1 - score_height < _LEAST_TEXT_LINES):
+        return Text("\n", no_wrap=True).join(
+            lines + draw_lines(cards_of(group, view.diff, one_line), selected, width, height, view.diff)
+        )
     first_row = min(selected // columns // visible * visible, rows - visible)
     text_height = max(1, min(height // visible - 1 - score_height, max(wanted + 1, _USUAL_TEXT_LINES)))
 
@@ -77,15 +81,6 @@ def draw_group(
     return Text("\n", no_wrap=True).join(lines)
 
 
-def _wrapped(console: Console, rollout: Rollout, content: Text, width: int) -> list[Text]:
-    text = content if content.plain.strip() or rollout.finish is None else Text(say("(empty)"), "dim italic")
-    if rollout.finish is None:
-        text.append("▌")
-    elif rollout.finish == "length":
-        text.append(f" {say('[cut]')}", "yellow")
-    return list(text.wrap(console, width, overflow="fold"))
-
-
 def _shortened(lines: list[Text], width: int, height: int, is_growing: bool) -> list[Text]:
     """The end is kept: it is where the writing goes on, and where the answer is."""
     if len(lines) <= height:
@@ -99,7 +94,7 @@ def _shortened(lines: list[Text], width: int, height: int, is_growing: bool) -> 
 def _score_lines(cards: list[Card], width: int, shorten: bool) -> list[list[Text]]:
     """Each card's notes, and its scores broken into lines at the same places."""
     names = list(cards[0].scores)
-    values = [[_brief(card.scores.get(name)) for name in names] for card in cards]
+    values = [[brief(card.scores.get(name)) for name in names] for card in cards]
     value_widths = [max(map(len, column)) + 1 for column in zip(*values, strict=True)]
     if shorten:
         names = _fitting_names(names, width - sum(value_widths) - len(names) + 1)
@@ -128,10 +123,6 @@ def _fitting_names(names: list[str], room: int) -> list[str]:
         if sum(map(cell_len, shorter)) <= room and len(set(shorter)) == len(names):
             return shorter
     return names
-
-
-def _brief(score: float | None) -> str:
-    return re.sub(r"\.00$|(?<=\.\d)0$", "", number(score))
 
 
 def _filled(lines: list[Text], height: int) -> list[Text]:

@@ -8,7 +8,8 @@ from rich.text import Text
 from engine.core.records import Group, Rollout
 from sessions.analysis.wording import number, one_line, rollout_scores, standing
 from tui.rollouts.diff import Diff, with_edits
-from tui.rollouts.episode_steps import actions_of, spelled_observation
+from tui.rollouts.episode_steps import actions_of, observation_names, spelled_observation
+from tui.widgets.columns import aligned
 from tui.widgets.language import say
 
 STANDINGS = {
@@ -30,6 +31,12 @@ class Card:
     notes: list[Text] = field(default_factory=list)
     is_text: bool = True
 
+    @property
+    def text_with_ending(self) -> Text:
+        finish = self.rollout.finish
+        text = self.text if self.text.plain.strip() or finish is None else Text(say("(empty)"), "dim italic")
+        return Text.assemble(text, "▌" * (finish is None), (f" {say('[cut]')}" * (finish == "length"), "yellow"))
+
 
 def card_count(group: Group) -> int:
     """What was distilled has a card for the student and one for the teacher."""
@@ -40,7 +47,7 @@ def cards_of(group: Group, diff: Diff, spell: Callable[[str], str]) -> list[Card
     if card_count(group) > len(group.rollouts):
         return [_distilled(group.rollouts[0], model, spell) for model in ("student", "teacher")]
     if "observations" in group.rollouts[0].details:
-        return [_played(rollout, spell) for rollout in group.rollouts]
+        return [_played(rollout, str(group.prompt)) for rollout in group.rollouts]
     return [
         Card(each, headline(each), with_edits(each, group.answer, diff, spell), rollout_scores(each))
         for each in group.rollouts
@@ -66,14 +73,26 @@ def headline(rollout: Rollout) -> Text:
     return Text.assemble((number(rollout.reward), "bold"), (shown, colour))
 
 
-def _played(rollout: Rollout, spell: Callable[[str], str]) -> Card:
+def _played(rollout: Rollout, environment: str) -> Card:
     """A line for each step: what the agent saw, what it did, and the environment's reward."""
-    details, lines = rollout.details, []
-    for step, name in enumerate(actions_of(rollout)):
+    details = rollout.details
+    names = observation_names(environment, details["observations"][0])
+    rows = [[say("step"), *names, say("action"), say("reward"), ""]]
+    for step, action in enumerate(actions_of(rollout)):
         seen, reward = spelled_observation(details["observations"][step]), details["environment_rewards"][step]
-        end = f"  {say('end of the episode')}" * (step in details["ends"])
-        lines.append(Text.assemble((f"{seen}  ", "dim"), (spell(name), "cyan"), f"  {number(reward, '+.4g')}{end}"))
-    return Card(rollout, headline(rollout), Text("\n").join(lines), rollout_scores(rollout), is_text=False)
+        end = say("end of the episode") * (step in details["ends"])
+        rows.append(
+            [
+                str(step + 1),
+                *([number(each, "+z.2f") for each in details["observations"][step]] if names[1:] else [seen]),
+                action,
+                number(reward, "+.4g"),
+                end,
+            ]
+        )
+    heading, *lines = aligned(rows)
+    heading.stylize("dim")
+    return Card(rollout, headline(rollout), Text("\n").join([heading, *lines]), rollout_scores(rollout), is_text=False)
 
 
 def _distilled(rollout: Rollout, model: str, spell: Callable[[str], str]) -> Card:

@@ -1,12 +1,15 @@
-"""Which group is on screen: the newest, or one that the user has stepped back to."""
+"""Which group is on screen: the newest step's most informative, or one that the user has gone to."""
 
 import time
+from statistics import pstdev
 
 from engine.core.records import Group
 from tui.followed_run import FollowedRun
 
 # Scores stay up at least this long before the next step takes their place.
 _READING_SECONDS = 2.0
+# A shorter evaluation would only flash by.
+_LEAST_SECONDS_EVALUATING = 1.5
 
 
 class Cursor:
@@ -15,11 +18,15 @@ class Cursor:
         self._index = 0
         self._hold_until = 0.0
         self.groups: list[Group] = []
-        self.following = True
+        self.following, self.is_held_out = True, False
+
+    @property
+    def index(self) -> int:
+        return min(self._index, len(self.groups) - 1)
 
     @property
     def group(self) -> Group | None:
-        return self.groups[min(self._index, len(self.groups) - 1)] if self.groups else None
+        return self.groups[self.index] if self.groups else None
 
     @property
     def played(self) -> float:
@@ -30,7 +37,14 @@ class Cursor:
 
     def refresh(self) -> None:
         run = self._run
-        if not self.following:
+        is_slow = (run.seconds_evaluating or 0) >= _LEAST_SECONDS_EVALUATING or self.is_held_out or not self.groups
+        if run.being_evaluated and is_slow and (self.following or self.is_held_out):
+            self.is_held_out = True
+            self._take(run.being_evaluated)
+        elif self.is_held_out:
+            self.follow()
+            self._show(run.steps_done)
+        elif not self.following:
             self._show(self._step)
         elif self._is_unscored and self._step <= run.steps_done:
             self._show(self._step)  # What was watched being written is seen with its scores.
@@ -41,14 +55,20 @@ class Cursor:
 
     def follow(self) -> None:
         self.following, self._hold_until = True, 0.0
+        self._index = most_informative(self.groups)
+
+    def hold(self, index: int) -> None:
+        self.following, self._index = False, index
 
     def move_by_groups(self, change: int) -> None:
         if self.group is None:
             return
-        index = self.group.group + change
+        index = self.index + change
         self.following = False
         if 0 <= index < len(self.groups):
             self._index = index
+        elif self.is_held_out:
+            return
         elif 1 <= self._step + change <= self._newest_step:
             self._show(self._step + change)
             self._index = 0 if change > 0 else len(self.groups) - 1
@@ -63,11 +83,13 @@ class Cursor:
             self._show(max(1, self._step + change))
 
     def go_to(self, step: int, group: int | None = None) -> None:
-        self.following, self._index = False, self._index if group is None else group
+        self.following = False
         self._show(step)
+        self._index = most_informative(self.groups) if group is None else group
 
     def go_to_first_step(self) -> None:
         self.move_by_steps(-self._step)
+        self._index = 0
 
     @property
     def _step(self) -> int:
@@ -83,11 +105,36 @@ class Cursor:
         return bool(self.groups) and self.groups[0].rollouts[0].reward is None and not self.groups[0].reward_version
 
     def _show(self, step: int) -> None:
-        run, before = self._run, self.groups
+        run, was_held_out, self.is_held_out = self._run, self.is_held_out, False
+        # Only a stored group has its reward version, and only a stored group can no longer change.
+        is_final = step == self._step <= run.steps_done and bool(self.groups and self.groups[0].reward_version)
         if step > run.steps_done and run.unfinished:
-            self.groups = run.unfinished
-        elif step != self._step or step > run.steps_done or not self.groups or not self.groups[0].reward_version:
-            # Only a stored group has its reward version, and only a stored group can no longer change.
-            self.groups = run.session.groups(min(step, run.steps_done))
-        if self.groups is not before:
-            self._hold_until = time.monotonic() + _READING_SECONDS
+            self._take(run.unfinished)
+        elif was_held_out or not is_final:
+            self._take(run.session.groups(min(step, run.steps_done)))
+
+    def _take(self, groups: list[Group]) -> None:
+        if groups is self.groups:
+            return
+        is_same_step = bool(groups and self.groups) and groups[0].step == self._step
+        self.groups, self._hold_until = groups, time.monotonic() + _READING_SECONDS
+        # The eye stays on a group for as long as it is being written.
+        if self.following and not (is_same_step and self.group and _is_being_written(self.group)):
+            self._index = most_informative(groups)
+
+
+def most_informative(groups: list[Group]) -> int:
+    """One that is being written; or else the one whose rewards differ most, or that the model has most wrong."""
+
+    def worth(group: Group) -> tuple[bool, float]:
+        first, rewards = group.rollouts[0], [each.reward for each in group.rollouts if each.reward is not None]
+        if "margin" in first.details:
+            return False, -(first.details["margin"] or 0.0)
+        loss = first.details.get("nll") or first.details.get("divergence") or 0.0
+        return _is_being_written(group), pstdev(rewards) if len(rewards) > 1 else loss
+
+    return max(range(len(groups)), key=lambda index: worth(groups[index]), default=0)
+
+
+def _is_being_written(group: Group) -> bool:
+    return any(each.finish is None and each.token_ids for each in group.rollouts)

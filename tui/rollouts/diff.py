@@ -15,8 +15,8 @@ from engine.rewards.ocr_metrics import closest_answer
 from engine.settings.rewards import TRANSCRIPTION_REWARDS
 from tui.widgets.language import say
 
-# Backgrounds, so that a space shows too.
-_COLOURS = {"insert": "#000000 on #5fd75f", "delete": "strike #ffffff on #af0000", "replace": "#000000 on #ffd75f"}
+# Backgrounds, so that a space shows too. Every edit is a mistake, so none is green.
+_COLOURS = {"insert": "#ffffff on #af0000", "delete": "strike #d0d0d0 on #5f005f", "replace": "#ffffff on #af5f00"}
 _EMPHASES = {"insert": "bold", "delete": "dim strike", "replace": "bold italic"}
 _MARKS = {"insert": "+", "delete": "-", "replace": "^"}
 MEANINGS = {"insert": "inserted", "delete": "dropped", "replace": "changed"}

@@ -29,7 +29,7 @@ def draw_episodes(console: Console, group: Group, selected: int, width: int, hei
         facts = [_actions(rollout, moment, room - 1), *_facts(rollout)]
         lines = max(1, min(_TALLEST_DRAWING, height // visible - 1 - len(facts)))
         scene = _scene(console, str(group.prompt), rollout.details["observations"][moment], room - 1, lines)
-        title = f"{index + 1} · {say('return')} {number(rollout.details['episode_return'], '.4g')}"
+        title = f"{say('env')} {index + 1} · {say('return')} {number(rollout.details['episode_return'], '.4g')}"
         return framed(Text(title, "bold"), [*scene, *facts], room + 1, is_selected=index == selected)
 
     lines = []
@@ -50,7 +50,8 @@ def _actions(rollout: Rollout, moment: int, width: int) -> Text:
     """The latest that fit, up to the moment drawn. `|` is the end of an episode."""
     names, gap = actions_of(rollout), " " * (" " in rollout.completion)
     marked = (name + "|" * (step in rollout.details["ends"]) for step, name in enumerate(names[: moment + 1]))
-    return Text(one_line(gap.join(marked))[-width:], "cyan")
+    label = Text(f"{say('actions')} ", "dim")
+    return Text.assemble(label, (one_line(gap.join(marked))[-max(1, width - label.cell_len) :], "cyan"))
 
 
 def _facts(rollout: Rollout) -> list[Text]:

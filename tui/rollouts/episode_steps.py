@@ -4,6 +4,14 @@ from engine.core.records import Rollout
 from sessions.analysis.wording import number
 from tui.widgets.language import say
 
+OBSERVATIONS = {"CartPole": ("position", "velocity", "angle", "spin"), "MountainCar": ("position", "velocity")}
+
+
+def observation_names(environment: str, observation: list[float]) -> list[str]:
+    """Of each of its numbers, if the environment is a familiar one."""
+    names = OBSERVATIONS.get(environment.partition("-")[0], ())
+    return list(map(say, names)) if len(names) == len(observation) else [say("observation")]
+
 
 def spelled_observation(observation: list[float]) -> str:
     """A one-hot is the number of its state."""

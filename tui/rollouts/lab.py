@@ -45,14 +45,18 @@ def draw_lab(console: Console, group: Group, selected: int, width: int, height: 
         facts = f" {number(rollout.reward):>5} {number(rollout.advantage, '+z.2f'):>6}"
         halves = [([details["ratio"]], [details["flat"]]), (details["grpo_ratios"], details["grpo_flat"])]
         response = Text.assemble(pointer, (one_line(rollout.completion), "bold"), facts)
-        lines.append(row(response, *(_against_band(*half, epsilon, reach, band) for half in halves)))
+        lines.append(
+            row(response, *(_against_band(*half, bool(rollout.advantage), epsilon, reach, band) for half in halves))
+        )
     for key, title in (("objective", "objective"), ("exact_expected_reward", "expected reward")):
         lines.append(row(Text(say(title), "dim"), *(_figure(each, key) for each in (state, state["grpo"]))))
-    lines.append(Text(say("● still pulls   ✕ flat: clipped, so it has no gradient"), "dim"))
+    lines.append(Text(say("● still pulls   ○ advantage 0: never pulls   ✕ flat: clipped, no gradient"), "dim"))
     return Text("\n", no_wrap=True).join(lines)
 
 
-def _against_band(ratios: list[float], flat: list[bool], epsilon: float, reach: float, width: int) -> Text:
+def _against_band(
+    ratios: list[float], flat: list[bool], has_advantage: bool, epsilon: float, reach: float, width: int
+) -> Text:
     def place(ratio: float) -> int:
         return round((ratio - 1 + reach) / (2 * reach) * (width - 1))
 
@@ -60,9 +64,9 @@ def _against_band(ratios: list[float], flat: list[bool], epsilon: float, reach: 
     cells = [("─", "") if low < cell < high else ("·", "dim") for cell in range(width)]
     cells[low], cells[high] = ("[", ""), ("]", "")
     for ratio, is_flat in zip(ratios, flat, strict=True):
-        cells[place(ratio)] = ("✕", "bold red") if is_flat else ("●", "bold cyan")
+        cells[place(ratio)] = ("○", "") if not has_advantage else ("✕", "bold red") if is_flat else ("●", "bold cyan")
     figures = "".join(f" {number(ratio, '.3f')}" for ratio in ratios)
-    return Text.assemble(*cells, figures, (f" {say('flat')}" * any(flat), "bold red"))
+    return Text.assemble(*cells, figures, (f" {say('flat')}" * (has_advantage and any(flat)), "bold red"))
 
 
 def _figure(state: Metrics, key: str) -> Text:

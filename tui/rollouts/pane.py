@@ -14,6 +14,7 @@ from tui.rollouts.cursor import Cursor
 from tui.rollouts.diff import Diff, is_transcription, legend
 from tui.rollouts.inspector import Inspector
 from tui.rollouts.layouts import layout_for
+from tui.rollouts.overview import strip
 from tui.rollouts.tokens import TokenView
 from tui.widgets.language import language, say
 
@@ -41,6 +42,8 @@ class RolloutsPane(Widget, can_focus=True):
         self._selected, self._language = 0, ""
         self._chosen_diff: Diff | None = None
         self._kind = layout_for(None)
+        # Whether to sum the step up in a line, for want of a pane that does.
+        self.has_strip, self._step_drawn = True, list[Group]()
 
     def show(self, run: FollowedRun | None) -> None:
         if run is not self._run:
@@ -53,7 +56,19 @@ class RolloutsPane(Widget, can_focus=True):
         group, selected, _, view = self._drawn
         if group is None:
             return Text(say("Each prompt's completions will appear here, side by side.") * self._kind.has_groups, "dim")
-        return self._kind.draw(self.app.console, group, selected, self.size.width, self.size.height, view)
+        (width, height), groups = self.size, self._step_drawn
+        above = [strip(groups, self.cursor.index, width)] if groups and self.cursor else []
+        return Text("\n").join(
+            [*above, self._kind.draw(self.app.console, group, selected, width, height - len(above), view)]
+        )
+
+    @property
+    def has_groups(self) -> bool:
+        return self._kind.has_groups
+
+    @property
+    def selected(self) -> int:
+        return self._drawn[1]
 
     def action_inspect(self) -> None:
         group, selected, _, view = self._drawn
@@ -63,7 +78,7 @@ class RolloutsPane(Widget, can_focus=True):
     @property
     def held_step(self) -> int | None:
         cursor = self.cursor
-        return cursor.group.step if cursor and cursor.group and not cursor.following else None
+        return cursor.group.step if cursor and cursor.group and not (cursor.following or cursor.is_held_out) else None
 
     def go_to(self, step: int, group: int | None = None, selected: int = 0) -> None:
         if self.cursor:
@@ -114,15 +129,17 @@ class RolloutsPane(Widget, can_focus=True):
         selected = min(self._selected, card_count(group) - 1) if group else 0
         view = self._view(group)
         drawn = (group, selected, cursor.following if cursor else True, view)
-        if (drawn, language()) == (self._drawn, self._language):
+        step = cursor.groups if cursor and self.has_strip and self.has_groups and cursor.groups[1:] else []
+        if (drawn, language(), step) == (self._drawn, self._language, self._step_drawn):
             return
-        self._drawn, self._language = drawn, language()
-        parts, hints = [say(self._kind.title)], ""
+        self._drawn, self._language, self._step_drawn = drawn, language(), step
+        parts, hints = [say("Held-out" if cursor and cursor.is_held_out else self._kind.title)], ""
         if cursor and group:
-            is_tied = all(rollout.advantage == 0 for rollout in group.rollouts)
+            total = self._run.progress.total if cursor.is_held_out and self._run else len(cursor.groups)
+            is_tied = len(group.rollouts) > 1 and all(rollout.advantage == 0 for rollout in group.rollouts)
             parts += [
                 say("step {step}", step=group.step),
-                say("group {group}", group=f"{group.group + 1}/{len(cursor.groups)}") * self._kind.has_groups,
+                say("group {group}", group=f"{group.group + 1}/{total}") * self._kind.has_groups,
             ]
             parts += [
                 one_line(group.bucket or ""),
@@ -131,7 +148,9 @@ class RolloutsPane(Widget, can_focus=True):
             ]
             moves = say("↑↓ group · [ ] step" if self._kind.has_groups else "[ ] step")
             hints = f"←→ {selected + 1}/{card_count(group)} · {moves}"
-            hints += f" · {say('i tokens')}" * self._kind.has_groups
+            hints += f" · {say('i tokens')}" * self._kind.has_groups + f" · {say('+ - pin')}" * bool(
+                group.rollouts[0].rewards and self.has_groups
+            )
             hints += "" if cursor.following else f" · {say('l follow')}"
         self.border_title = Text(" · ".join(filter(None, parts)))
         self.border_subtitle = self._subtitle(hints, view.diff)

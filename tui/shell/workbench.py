@@ -1,4 +1,4 @@
-"""The main screen: where the panes go, and which of them have room."""
+"""The main screen: home, or the panes of one run, and which of them have room."""
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
@@ -9,7 +9,7 @@ from tui.curves.pane import CurvesPane
 from tui.episodes.pane import ActionsPane
 from tui.followed_run import FollowedRun
 from tui.library.pane import LibraryPane
-from tui.library.preview import Preview
+from tui.rollouts.overview import StepPane
 from tui.rollouts.pane import RolloutsPane
 from tui.status_lines import MessageLine, StatusLine
 from tui.widgets.language import KeyHints
@@ -26,76 +26,92 @@ class Workbench(Screen[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.status_line, self.message_line = StatusLine(), MessageLine()
-        self.library, self.preview = LibraryPane(), Preview(classes="pane")
+        self.status_line, self.message_line, self.library = StatusLine(), MessageLine(), LibraryPane()
+        self.preview, self.step, self.actions = self.library.preview, StepPane(), ActionsPane()
         self.rollouts, self.buckets, self.curves = RolloutsPane(), BucketsPane(), CurvesPane()
-        self.actions = ActionsPane()
 
     def compose(self) -> ComposeResult:
         yield self.status_line
-        with Horizontal():
-            yield self.library
-            with Vertical():
-                yield self.preview
-                yield self.rollouts
-                with Horizontal(id="figures"):
-                    yield self.buckets
-                    yield self.actions
-                    yield self.curves
+        yield self.library
+        with Vertical(id="run"):
+            yield Horizontal(self.step, self.rollouts)
+            yield Horizontal(self.buckets, self.actions, self.curves, id="figures")
         with Vertical(id="bottom"):
             yield self.message_line
             yield KeyHints()
 
     def on_mount(self) -> None:
-        self.library.reload()
         repeat(self, _SECONDS_BETWEEN_LISTINGS, self.relist)
 
+    @property
+    def is_home(self) -> bool:
+        return self.has_class("browsing")
+
     def relist(self) -> None:
-        if self.library.display:
+        if self.is_home:
             self.library.reload()
 
-    def show(self, run: FollowedRun | None) -> None:
-        for part in (self.status_line, self.message_line, self.rollouts, self.buckets, self.actions):
-            part.show(run)
-        self.curves.show(run, self.rollouts.held_step)
+    def show(self, run: FollowedRun | None, parked: FollowedRun | None = None) -> None:
+        """`parked` is the app's own run, while another is looked at."""
+        self.status_line.show(run, parked)
+        self.message_line.show(run, has_runs=bool(self.library.runs.count))
+        self.rollouts.has_strip = not self.step.display or self.maximized is self.rollouts
+        self.rollouts.show(run)
+        if self.is_home:
+            return
+        cursor, held_step = self.rollouts.cursor, self.rollouts.held_step
+        self.step.show(cursor if self.has_class("wide") and self.rollouts.has_groups else None)
+        self.buckets.show(run, held_step)
+        self.actions.show(run, held_step)
+        self.curves.show(run, held_step)
         if error := self.curves.redraw_error:
             self.message_line.announce(error)
             self.curves.toggle_redrawn()
-        cursor = self.rollouts.cursor
         self.set_class(bool(cursor and any(group.images for group in cursor.groups)), "pictured")
-        # With no run, the preview has the rollouts' place whatever is in focus.
-        self.set_class(run is None, "empty")
 
     def browse(self, browsing: bool) -> None:
-        """The list shows its preview in the rollouts' place. On a narrow screen it shows only then."""
         self.minimize()
         self.set_class(browsing, "browsing")
-        self.library.reload()
-        self.preview.show(self.library.entry)
-        self.set_focus(self.library if browsing else self.rollouts)
+        if browsing:
+            self.library.reload()
+            self.library.enter()
+        else:
+            self.set_focus(self.rollouts)
 
     def change_language(self) -> None:
         """The other panes are redrawn with each frame."""
-        self.library.reload()
-        self.preview.show(self.library.entry)
+        self.relist()
 
     def toggle_zoom(self) -> None:
         if self.maximized:
             self.minimize()
-        elif self.focused:
+        elif self.focused and not self.is_home:
             self.maximize(self.focused, container=False)
+
+    def action_other_list(self) -> None:
+        self.library.enter(in_presets=not self.library.has_class("in-presets"))
+
+    def action_look(self) -> None:
+        if self.library.entry:
+            self.post_message(LibraryPane.Chosen(self.library.entry, train=False))
+
+    def action_filter(self) -> None:
+        self.library.runs.begin_filter()
+
+    def action_sort(self) -> None:
+        self.library.runs.next_order()
+
+    def action_mark(self) -> None:
+        self.library.runs.toggle_mark()
 
     def on_curves_pane_cursor_moved(self, moved: CurvesPane.CursorMoved) -> None:
         self.rollouts.go_to(moved.step)
 
+    def on_step_pane_clicked(self, clicked: StepPane.Clicked) -> None:
+        if self.rollouts.cursor:
+            self.rollouts.cursor.hold(clicked.index)
+
     def on_key(self) -> None:
         if self.preview.holds_error:
             self.preview.holds_error = False
-            self.preview.show(self.library.entry)
-
-    def on_descendant_focus(self) -> None:
-        self.set_class(self.focused is self.library, "browsing")
-
-    def on_option_list_option_highlighted(self) -> None:
-        self.preview.show(self.library.entry)
-        self.refresh_bindings()
+            self.library.show_preview()

@@ -14,6 +14,7 @@ from textual.widgets import Footer
 from engine.settings.ranges import extra
 
 LANGUAGES = ("en", "zh")
+_WAYS_OUT = ("question_mark", "b", "q", "escape")
 _current = "en"
 
 
@@ -60,13 +61,17 @@ class KeyHints(Footer):
         super().__init__(show_command_palette=False, compact=True)
 
     def compose(self) -> ComposeResult:
-        """Those that come last are left out where there is no room."""
-        room = self.app.size.width
-        for key in super().compose():
+        """Those that come last are left out where there is no room, but never the ways out."""
+        keys, widths = list(super().compose()), []
+        for key in keys:
             if description := getattr(key, "description", ""):
                 key.description = say(description)  # type: ignore[attr-defined]
-                room -= cell_len(f"{getattr(key, 'key_display', '')} {say(description)} ")
-            if room >= 0:
+            widths.append(cell_len(f"{getattr(key, 'key_display', '')} {say(description)} ") * bool(description))
+        is_kept = [getattr(key, "key", "") in _WAYS_OUT for key in keys]
+        room = self.app.size.width - sum(width for width, kept in zip(widths, is_kept, strict=True) if kept)
+        for key, width, kept in zip(keys, widths, is_kept, strict=True):
+            room -= width * (not kept)
+            if kept or room >= 0:
                 yield key
 
     def on_resize(self) -> None:

@@ -1,0 +1,48 @@
+"""Follows each held-out prompt through a run's evaluations."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from engine.core.control import Control
+from engine.core.records import Group
+from engine.methods.metrics import agreement
+from engine.methods.success import Success
+from sessions.store.session import Session
+
+BECAME_RIGHT, BECAME_WRONG, STAYED_WRONG, STAYED_RIGHT, UNJUDGED = CHANGES = (
+    *("became right", "became wrong", "stayed wrong", "stayed right", "not judged"),
+)
+
+
+@dataclass
+class Trail:
+    """One prompt. By step: the share of its samples that were right, and where its group is in the log."""
+
+    first: Group
+    shares: dict[int, float | None] = field(default_factory=dict)
+    offsets: dict[int, int] = field(default_factory=dict)
+
+    def change(self, before: int, after: int) -> str:
+        """A prompt is right if more than half of its samples are."""
+        then, now = self.shares.get(before), self.shares.get(after)
+        if then is None or now is None:
+            return UNJUDGED
+        return [[STAYED_WRONG, BECAME_RIGHT], [BECAME_WRONG, STAYED_RIGHT]][then > 0.5][now > 0.5]
+
+
+def trails_of(session: Session, control: Control) -> list[Trail]:
+    settings, trails = session.settings, dict[tuple[int, str], Trail]()
+    success = settings.success if settings.method.scores_samples else None
+    for line, offset in session.held_out.lines_between(None, None, poll=control.poll):
+        group = Group.from_json(session.held_out.parse(line))
+        # A fork may bring other rows, under the same numbers.
+        trail = trails.setdefault((group.group, repr(group.identity)), Trail(group))
+        trail.shares[group.step], trail.offsets[group.step] = _share_right(group, success), offset
+    return list(trails.values())
+
+
+def _share_right(group: Group, success: Success | None) -> float | None:
+    """A pair is right if its chosen response is preferred."""
+    if success and (passes := success.passes(group)):
+        return fmean(passes)
+    return agreement(group.rollouts[0].details.get("margin"))

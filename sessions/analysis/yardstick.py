@@ -1,0 +1,129 @@
+"""Restates a session's figures under one set of rewards, so that steps and runs can be compared."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from engine.core.control import Control
+from engine.core.errors import RewardError
+from engine.core.records import Group, Metrics
+from engine.methods.base import REWARD_MODEL
+from engine.methods.metrics import rollout_metrics
+from engine.rewards.scorer import Known, Outcome, Scorer
+from engine.settings import Settings
+from sessions.store.logs import Row, StepLog
+from sessions.store.reward_code import digest, read_folder
+from sessions.store.session import Session
+
+_HELD_OUT_KEYS = ("subset", "split", "limit", "holdout", "eval_split")
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """One version of a session's rewards. Two `definitions` are equal only if they give the same scores."""
+
+    settings: Settings
+    definitions: dict[str, object]
+
+    @classmethod
+    def of(cls, session: Session, version: int | None) -> "Rewards":
+        revision = next((each for each in session.revisions[::-1] if each.reward_version == version), session.revision)
+        code, settings = digest(read_folder(session.reward_folder(revision.reward_version))), revision.settings
+        definitions: dict[str, object] = {
+            reward.name: (reward.model_dump(exclude={"weight", "timeout"}), reward.file and code)
+            for reward in settings.rewards
+        }
+        return cls(settings, definitions | ({REWARD_MODEL: settings.reward_model} if settings.reward_model else {}))
+
+    @property
+    def counted(self) -> dict[str, object]:
+        """What the total depends on."""
+        return {name: (self.definitions[name], weight) for name, weight in self.settings.reward_weights if weight}
+
+
+class Yardstick:
+    """The latest rewards of `owner`. Their code runs only for a reward that a completion was not scored by."""
+
+    def __init__(self, owner: Session, scorer: Scorer, control: Control) -> None:
+        self.owner, self.rewards, self.error = owner, Rewards.of(owner, None), ""
+        self._scorer, self._control = scorer, control
+        self._stored: dict[tuple[object, int | None], Rewards] = {}
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner.name} v{self.owner.revision.reward_version}"
+
+    def agrees_on_total(self, session: Session, row: Row) -> bool:
+        return self._scored_by(session, row).counted == self.rewards.counted
+
+    def training_reward(self, session: Session, row: Row) -> float | None:
+        groups = self._rescored(session, session.rollouts, row)
+        return rollout_metrics(groups)["reward"] if groups else None
+
+    def evaluation(self, session: Session, row: Row) -> Metrics:
+        """Less the figures that it cannot restate."""
+        stored, success = self._scored_by(session, row), self.rewards.settings.success
+        counts_alike = row.get("success") == success.reward and self._has_same(stored, success.reward)
+        unlike = {"reward": not self.agrees_on_total(session, row), "pass_at_1": not counts_alike}
+        if any(unlike.values()) and (groups := self._rescored(session, session.held_out, row)):
+            passed = success.pass_at_1(groups, list(row.get("pass_at_1", ())))
+            return row | {"reward": rollout_metrics(groups)["reward"], "pass_at_1": passed}
+        return {key: value for key, value in row.items() if not unlike.get(key)}
+
+    def _scored_by(self, session: Session, row: Row) -> Rewards:
+        if (key := (session.folder, row.get("reward_version"))) not in self._stored:
+            self._stored[key] = Rewards.of(session, key[1])
+        return self._stored[key]
+
+    def _has_same(self, stored: Rewards, name: str) -> bool:
+        return stored.definitions.get(name) == self.rewards.definitions.get(name)
+
+    def _rescored(self, session: Session, log: StepLog, row: Row) -> list[Group]:
+        """Empty if they are not stored, or would need a model."""
+        stored, names = self._scored_by(session, row), self.rewards.settings.reward_names
+        if self.error or (REWARD_MODEL in names and not self._has_same(stored, REWARD_MODEL)):
+            return []
+        self._control.poll()
+        groups = [Group.from_json(each) for each in log.at(row["step"])]
+        if not groups:
+            return []
+        kept = [name for name in names if self._has_same(stored, name)]
+        try:
+            return self._scorer.score(groups, self._control, _known(groups, kept))
+        except RewardError as error:
+            self.error = str(error)
+            return []
+
+
+@contextmanager
+def yardstick_of(owner: Session, control: Control) -> Iterator[Yardstick]:
+    with closing(Scorer(owner.engine_settings(owner.revision), owner.training_rows)) as scorer:
+        yield Yardstick(owner, scorer, control)
+
+
+def with_newest_rewards(sessions: list[Session]) -> Session:
+    """Of equals, the last."""
+
+    def made(session: Session) -> tuple[str, int]:
+        version = session.revision.reward_version
+        return next(entry["time"] for entry in session.entries if entry.get("reward_version") == version), version
+
+    return max(reversed(sessions), key=made)
+
+
+def share_held_out_rows(first: Session, second: Session) -> bool:
+    """Digests outlast a file's move, but a run has them only once it has begun."""
+
+    def chosen(session: Session) -> object:
+        return session.settings.method.subject, [getattr(session.settings.data, key) for key in _HELD_OUT_KEYS]
+
+    digests = [session.digests.get("data.source") for session in (first, second)]
+    is_same_data = (
+        digests[0] == digests[1] if all(digests) else first.settings.data.source == second.settings.data.source
+    )
+    return is_same_data and chosen(first) == chosen(second)
+
+
+def _known(groups: list[Group], names: list[str]) -> Known:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    return {name: {at: Outcome(each.rewards.get(name), "", {}) for at, each in enumerate(rollouts)} for name in names}

@@ -1,0 +1,73 @@
+"""Checks that rewards still rank each pinned pair the way that the user asked."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from engine.core.control import Control
+from engine.core.errors import rewards_as_input
+from engine.core.records import Group, Metrics
+from engine.methods.advantages import is_tied
+from engine.rewards.scorer import Scorer
+from engine.settings import Settings
+from sessions.store.pins import Pin, read_pins
+from sessions.store.revisions import with_reward_folder
+from sessions.store.reward_code import Code, as_folder
+from sessions.store.session import Session
+
+SENTENCES = ("Every pin holds ({count}).", "Pins that do not hold: {broken} of {count}.")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The total reward of each side. A tie does not hold, since it would teach nothing."""
+
+    number: int
+    pin: Pin
+    better: float | None
+    worse: float | None
+
+    @property
+    def holds(self) -> bool:
+        if self.better is None or self.worse is None:
+            return False
+        return self.better > self.worse and not is_tied([self.better, self.worse])
+
+    def to_json(self) -> Metrics:
+        rewards = {"better_reward": self.better, "worse_reward": self.worse}
+        return pin_as_json(self.number, self.pin) | rewards | {"holds": self.holds}
+
+
+def pin_as_json(number: int, pin: Pin) -> Metrics:
+    sides = {
+        name: {"id": side.id, "prompt": side.group.prompt, "completion": side.rollout.completion}
+        for name, side in zip(("better", "worse"), pin.sides, strict=True)
+    }
+    return {"number": number, **sides, "note": pin.note}
+
+
+def check_pins(session: Session, settings: Settings, code: Code, control: Control) -> list[Verdict]:
+    """`code` holds those of the reward files that `settings` names in the session's working copy."""
+    if not settings.method.scores_samples or not (pins := read_pins(session)):
+        return []
+    with (
+        as_folder(code) as folder,
+        closing(Scorer(with_reward_folder(settings, folder), session.training_rows)) as scorer,
+        rewards_as_input(),
+    ):
+        scored = [scorer.score(_as_groups(pin), control) for pin in pins]
+    totals = ([each.counted_reward for group in groups for each in group.rollouts] for groups in scored)
+    return [Verdict(number, pin, *pair) for number, (pin, pair) in enumerate(zip(pins, totals, strict=True), 1)]
+
+
+def describe_pins(verdicts: list[Verdict], translate: Callable[[str], str] = str) -> list[str]:
+    """One sentence, or none if there are no pins."""
+    broken = sum(not verdict.holds for verdict in verdicts)
+    return [translate(SENTENCES[bool(broken)]).format(broken=broken, count=len(verdicts))] if verdicts else []
+
+
+def _as_groups(pin: Pin) -> list[Group]:
+    better, worse = pin.sides
+    if better.group.identity == worse.group.identity:
+        return [replace(better.group, rollouts=[better.rollout, worse.rollout])]
+    return [better.group, worse.group]

@@ -1,0 +1,107 @@
+"""The rows of the table of runs: their order, their cells, and which columns have room."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from sessions.analysis.comparison_table import equal_stretches
+from sessions.analysis.summary import Summary
+from sessions.analysis.wording import age, describe_size, number, one_line, sparkline
+from sessions.store.session import RunState
+from sessions.store.sweep import Run, Sweep
+from tui.library.lineage import in_lineage
+from tui.status_lines import STATE_MARKS
+from tui.widgets.columns import fitted
+from tui.widgets.language import say
+
+COLUMNS = ("name", "state", "step", "best", "training", "method", "age", "size", "note")
+# Where the name and the note would not fit beside them.
+_DROPPED_IN_TURN = ("method", "size", "training", "age", "best", "step")
+_LEAST_NAME, _LEAST_NOTE, _SPARKLINE_WIDTH = 26, 24, 8
+FIGURES = {"episode_return": "return", "exact_expected_reward": "expected reward"}
+# Each puts first what is most often looked for. Figures of different kinds do not compare, so they stay apart.
+ORDERS: dict[str, Callable[[Summary], Any]] = {
+    "age": lambda each: -each.modified,
+    "name": lambda each: each.session.name.lower(),
+    "state": lambda each: each.status.state,
+    "step": lambda each: -each.step,
+    "best": lambda each: (0, each.best.figure, -each.best.sign * each.best.value) if each.best else (1,),
+    "size": lambda each: -each.size,
+    "note": lambda each: (not each.note, each.note.lower()),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """A sweep has the summaries of all its sessions."""
+
+    run: Run
+    label: str
+    summaries: list[Summary]
+
+
+def rows_of(summaries: list[Summary], order: str, wanted: str) -> list[Row]:
+    """Live runs come first. In order of age, and with no filter, the others stand in their families."""
+    words = wanted.lower().split()
+    kept = sorted((each for each in summaries if all(word in _searched(each) for word in words)), key=ORDERS[order])
+    rows = [Row(each.session, each.session.name, [each]) for each in kept if each.is_live]
+    if words or order != "age":
+        return rows + [Row(each.session, each.session.name, [each]) for each in kept if not each.is_live]
+    by_folder = {each.session.folder: each for each in kept}
+    for run, label in in_lineage([each.session for each in kept]):
+        if isinstance(run, Sweep):
+            rows.append(Row(run, label, [each for folder, each in by_folder.items() if folder.parent == run.folder]))
+        elif not by_folder[run.folder].is_live:
+            rows.append(Row(run, label, [by_folder[run.folder]]))
+    return rows
+
+
+def draw_table(rows: list[Row], width: int, order: str, marked: set[str]) -> list[Text]:
+    """The heading, and then a line for each row."""
+    heading = {name: Text(say(name) + "▾" * (name == order), "dim") for name in COLUMNS}
+    cells = [heading, *(_cells(row, str(row.run.folder) in marked) for row in rows)]
+    widths = {name: max(each[name].cell_len for each in cells) for name in COLUMNS}
+    least = {"name": min(widths["name"], _LEAST_NAME), "note": min(widths["note"], _LEAST_NOTE)}
+    for name in _DROPPED_IN_TURN:
+        if name != order and sum((widths | least).values()) + len(widths) - 1 > width:
+            del widths[name]
+    gap = 1 + (sum(widths.values()) + 2 * (len(widths) - 1) <= width)
+    room = width - sum(each for name, each in widths.items() if name not in least) - gap * (len(widths) - 1)
+    widths["name"] = min(widths["name"], max(least["name"], room - least["note"]))
+    widths["note"] = room - widths["name"]
+    return [Text(" " * gap).join(fitted(each[name], size) for name, size in widths.items()) for each in cells]
+
+
+def _searched(summary: Summary) -> str:
+    state = summary.status.state
+    return f"{summary.session.name} {state} {say(state)} {summary.method} {summary.model} {summary.note}".lower()
+
+
+def _cells(row: Row, is_marked: bool) -> dict[str, Text]:
+    summaries, cells = row.summaries, {name: Text() for name in COLUMNS}
+    cells["name"] = Text.assemble(("*" * is_marked, "bold cyan"), one_line(row.label))
+    cells["age"] = Text(age(time.time() - max((each.modified for each in summaries), default=0)))
+    cells["size"] = Text(describe_size(sum(each.size for each in summaries)).replace(" ", ""))
+    if isinstance(row.run, Sweep):
+        done = sum(each.status.state is RunState.FINISHED for each in summaries)
+        own = {"state": f"≡ {say('sweep')}", "step": f"{done}/{len(summaries)} ✓", "note": one_line(row.run.note)}
+        return cells | {name: Text(text) for name, text in own.items()}
+    [summary] = summaries
+    mark, colour = STATE_MARKS[summary.status.state]
+    cells["state"] = Text(
+        f"{mark} {say('unreadable' if summary.error else summary.status.state)}", colour + " bold" * summary.is_live
+    )
+    cells |= {"step": Text(f"{summary.step}/{summary.steps}"), "method": Text(summary.method)}
+    if best := summary.best:
+        name = say(FIGURES.get(best.figure, best.figure))
+        cells["best"] = Text.assemble(
+            number(best.value, ".0f" if abs(best.value) >= 100 else ".2f"), (f" {name}" * (cell_len(name) < 9), "dim")
+        )
+    values = [value for _, value in summary.training]
+    means = [fmean(values[each]) for each in equal_stretches(len(values), _SPARKLINE_WIDTH)]
+    return cells | {"training": Text(sparkline(means), "cyan"), "note": Text(one_line(summary.note), "italic")}

@@ -1,0 +1,63 @@
+"""Small dialogs: one that asks for a line of text, and one that asks before something is done."""
+
+from collections.abc import Callable
+
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Vertical
+from textual.widgets import Input, Static
+
+from engine.core.errors import InputError
+from sessions.analysis.wording import one_line, printable
+from tui.widgets.language import KeyHints, retell
+from tui.widgets.modal import Modal
+
+
+class AskForText(Modal[None]):
+    """It stays open, with the reason, for as long as `take` refuses the text."""
+
+    DEFAULT_CLASSES = "small"
+    BINDINGS = [Binding("enter", "take", "save", priority=True), Binding("escape", "dismiss", "cancel")]
+
+    def __init__(self, title: str, text: str, take: Callable[[str], object]) -> None:
+        super().__init__()
+        self._title, self._take = title, take
+        self._entry, self._advice = Input(one_line(text), compact=True), Static()
+
+    def compose(self) -> ComposeResult:
+        with Vertical(self._entry, self._advice, classes="dialog") as dialog:
+            dialog.border_title = Text(one_line(self._title))
+        yield KeyHints()
+
+    def action_take(self) -> None:
+        if self is not self.app.screen:
+            return
+        try:
+            self._take(self._entry.value.strip())
+        except (InputError, OSError) as error:
+            self._advice.update(Text(printable(retell(str(error))), "bold red"))
+        else:
+            self.dismiss()
+
+
+class Confirm(Modal[str]):
+    """It ends with the key that was pressed, if that is one of `answers`. Each has its meaning, already translated."""
+
+    DEFAULT_CLASSES = "small"
+    BINDINGS = [Binding("escape,n", "dismiss", "cancel")]
+
+    def __init__(self, question: str, answers: dict[str, str]) -> None:
+        super().__init__()
+        self._question, self._answers = question, answers
+
+    def compose(self) -> ComposeResult:
+        keys = (Text.assemble((key, "bold cyan"), f"  {meaning}") for key, meaning in self._answers.items())
+        yield Vertical(Static(Text("\n").join([Text(printable(self._question), "bold"), *keys])), classes="dialog")
+        yield KeyHints()
+
+    def on_key(self, event: events.Key) -> None:
+        if answer := next((keys for keys in self._answers if event.key in keys.split(" / ")), None):
+            event.stop()
+            self.dismiss(answer.split(" / ")[0])

@@ -1,0 +1,19 @@
+"""Rows of text in aligned columns."""
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from sessions.analysis.wording import one_line
+
+
+def fitted(text: Text | str, width: int) -> Text:
+    cell = Text(one_line(text)) if isinstance(text, str) else text.copy()
+    cell.truncate(max(1, width), overflow="ellipsis", pad=True)
+    return cell
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[Text]:
+    widths = [max(cell_len(one_line(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return [Text("  ").join(map(fitted, row, widths)) for row in rows]
