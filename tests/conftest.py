@@ -56,9 +56,9 @@ def shared_reference():
 
 
 class CommandLine:
-    def __call__(self, *arguments, status=0, set=()):
+    def __call__(self, *arguments, status=0, set=(), typed=None):
         assignments = [part for assignment in set for part in ("--set", assignment)]
-        result = CliRunner().invoke(app, [*map(str, arguments), *assignments], catch_exceptions=False)
+        result = CliRunner().invoke(app, [*map(str, arguments), *assignments], typed, catch_exceptions=False)
         assert result.exit_code == status, result.output
         assert "Traceback" not in result.output
         return result

@@ -26,7 +26,7 @@ class TransitionScorer(Scorer):
                 scores[reward.name] = self._of_each(reward, transitions, step, control)
         return [self.total(dict(zip(scores, row, strict=True))) for row in zip(*scores.values(), strict=True)], scores
 
-    def _scores(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
+    def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
         """A stored rollout scores the sum over its steps."""
         sums = []
         for group in groups:

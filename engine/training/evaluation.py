@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, repeat
 from pkgutil import resolve_name
 
 import mlx.core as mx
@@ -23,6 +23,8 @@ from engine.training.scoring import Scoring
 
 # Rows with responses are measured this many at a time, as if each lot were a step.
 _RESPONSES_AT_ONCE = 64
+# Small, so that there is soon something to see.
+_FIRST_LOTS = (2, 6)
 
 
 class _Streaming(Control):
@@ -67,8 +69,12 @@ def evaluate(
         encoder.encode(held_out.examples, index, (settings.seed, "evaluation", index)) for index in held_out.indices
     )
     waiting, streaming, summed_loss = filter(None, encoded), _Streaming(control, len(held_out.indices)), 0.0
+    # A lot at a time, since each task holds its pixels. All of a lot's images are read before anything is written.
+    sizes = chain(
+        [min(size, at_once) for size in _FIRST_LOTS] * (dataset.has_images and method.needs.rewards), repeat(at_once)
+    )
     try:
-        while tasks := list(islice(waiting, at_once)):  # A lot at a time, since each task holds its pixels.
+        while tasks := list(islice(waiting, next(sizes))):
             streaming.report()
             batch = collect(policy, tasks, step, sampling, streaming)
             scoring.score(batch, held_out.examples, streaming)

@@ -75,7 +75,11 @@ class Scoring:
                     with blaming(reward):
                         scores, printed = scorer.scores_by(reward, [group], control), {}
                 except RewardError as error:
-                    scores, printed = [None] * len(rollouts), {reward.name: str(error)}
+                    lack = f"{reward.name} failed without the right answer. Give one to score it."
+                    scores, printed = (
+                        [None] * len(rollouts),
+                        {reward.name: lack if group.answer is None else str(error)},
+                    )
                 for rollout, score in zip(rollouts, scores, strict=True):
                     rollout.rewards[reward.name], rollout.printed = score, rollout.printed | printed
         for rollout in rollouts:

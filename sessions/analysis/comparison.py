@@ -87,10 +87,10 @@ def compare(sessions: Iterable[Session], under: Session | None = None, control: 
                 alike = [each for each in firsts if share_held_out_rows(each, pool[0])]
                 owner = under or with_newest_rewards([each for each in alike if each.settings.method.scores_samples])
                 if owner not in yardsticks:
-                    yardsticks[owner] = stack.enter_context(yardstick_of(owner, control or Control()))
+                    yardsticks[owner] = stack.enter_context(yardstick_of(owner, control or Control(), bool(under)))
                 arms.append(_under(yardsticks[owner], arm))
             else:
-                if pool[0].settings.method.name != firsts[0].settings.method.name:
+                if type(pool[0].settings.method) is not type(firsts[0].settings.method):
                     arm.caveats["loss"] = {}
                 arms.append(replace(arm, curves=_curves(row for each in pool for row in _as_stored(each))))
     return arms
@@ -167,7 +167,7 @@ def _under(yardstick: Yardstick, arm: Arm) -> Arm:
     curves = _curves(row for session in arm.sessions for row in restated(session))
     if left_out:
         arm.caveats["unscored"] = {"steps": ", ".join(map(str, sorted(left_out)))}
-    if left_out and yardstick.error:
+    if yardstick.error and (left_out or (TRAINING, "reward") not in curves):
         arm.caveats["failed"] = {"error": yardstick.error}
     return replace(arm, curves=curves, rewards=yardstick.name, success=yardstick.rewards.settings.success.reward)
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 # A share is judged over at least this many completions, where the run has them.
 _LEAST_SAMPLE, _STRETCHES = 100, 10
-_LEAST_RISE, _STANDARD_ERRORS = 0.05, 4.0
+_LEAST_RISE, _STANDARD_ERRORS = 0.05, 5.0
 _MOST_KNOTS = 200
 
 

@@ -59,20 +59,23 @@ def grown_phrases(session: Session, control: Control, most: int = 8) -> list[Phr
         if growth > max(_LEAST_GROWTH, _STANDARD_ERRORS * chance):
             grown.append((-round(growth, 2), feature[0], -len(feature[1]), feature, stretch, shares[0], peak))
     phrases: list[Phrase] = []
-    taken: list[set[tuple[int, int]]] = []
+    taken: list[tuple[set[tuple[int, int]], set[str]]] = []
     for *_, feature, _, before, after in sorted(grown)[:_CANDIDATES]:
-        holders = {
-            (stretch, index)
-            for stretch, sample in enumerate(samples)
-            for index, each in enumerate(sample)
-            if feature in each
-        }
-        if all(len(holders & other) < _MOST_OVERLAP * len(holders | other) for other in taken):
-            is_shape, text = feature
+        is_shape, text = feature
+        places = ((at, index, each) for at, sample in enumerate(samples) for index, each in enumerate(sample))
+        holders, pieces = (
+            {(at, index) for at, index, each in places if feature in each},
+            set(_PIECE.findall(text) * (not is_shape)),
+        )
+        # One that shares a word with an earlier one, and is seldom found without it, is part of the same habit.
+        if all(
+            len(holders & others) < _MOST_OVERLAP * len(holders if pieces & their_pieces else holders | others)
+            for others, their_pieces in taken
+        ):
             phrases.append(
                 Phrase(SHAPES[text] if is_shape else text, text if is_shape else _pattern(text), before, after)
             )
-            taken.append(holders)
+            taken.append((holders, pieces))
     return phrases[:most]
 
 

@@ -12,7 +12,7 @@ from engine.methods.metrics import rollout_metrics
 from engine.rewards.scorer import Known, Outcome, Scorer
 from engine.settings import Settings
 from sessions.store.logs import Row, StepLog
-from sessions.store.reward_code import digest, read_folder
+from sessions.store.reward_code import digest, has_been_run, read_folder
 from sessions.store.session import Session
 
 _HELD_OUT_KEYS = ("subset", "split", "limit", "holdout", "eval_split")
@@ -44,9 +44,9 @@ class Rewards:
 class Yardstick:
     """The latest rewards of `owner`. Their code runs only for a reward that a completion was not scored by."""
 
-    def __init__(self, owner: Session, scorer: Scorer, control: Control) -> None:
+    def __init__(self, owner: Session, scorer: Scorer, control: Control, may_run_code: bool) -> None:
         self.owner, self.rewards, self.error = owner, Rewards.of(owner, None), ""
-        self._scorer, self._control = scorer, control
+        self._scorer, self._control, self._may_run_code = scorer, control, may_run_code
         self._stored: dict[tuple[object, int | None], Rewards] = {}
 
     @property
@@ -88,6 +88,13 @@ class Yardstick:
         if not groups:
             return []
         kept = [name for name in names if self._has_same(stored, name)]
+        if not self._may_run_code and any(
+            each.file and each.name not in kept for each in self.rewards.settings.rewards
+        ):
+            self.error = (
+                f"you have never run the reward code of {self.owner.name}. To allow it: --under {self.owner.name}"
+            )
+            return []
         try:
             return self._scorer.score(groups, self._control, _known(groups, kept))
         except RewardError as error:
@@ -96,9 +103,10 @@ class Yardstick:
 
 
 @contextmanager
-def yardstick_of(owner: Session, control: Control) -> Iterator[Yardstick]:
+def yardstick_of(owner: Session, control: Control, is_asked_for: bool) -> Iterator[Yardstick]:
+    """Looking at someone else's session must not run its code."""
     with closing(Scorer(owner.engine_settings(owner.revision), owner.training_rows)) as scorer:
-        yield Yardstick(owner, scorer, control)
+        yield Yardstick(owner, scorer, control, is_asked_for or has_been_run(owner.reward_code()))
 
 
 def with_newest_rewards(sessions: list[Session]) -> Session:

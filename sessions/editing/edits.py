@@ -19,7 +19,7 @@ from sessions.editing.outside_edits import hand_edits, written_settings
 from sessions.editing.pins import check_pins, describe_pins
 from sessions.store.recovery import recovery_step
 from sessions.store.revisions import Edit, Proposal, propose, with_reward_folder
-from sessions.store.reward_code import as_folder
+from sessions.store.reward_code import as_folder, note_as_run
 from sessions.store.session import Session
 from sessions.store.sweep import Sweep
 from sessions.store.writer import Writer
@@ -65,6 +65,7 @@ def check_edit(
             outcome = _try_rewards(
                 with_reward_folder(revision.settings, folder), session.training_rows, batches, control
             )
+        note_as_run(proposal.code)
         broken = describe_pins(check_pins(session, revision.settings, proposal.code, control))
         summary = " ".join([f"Rewards v{revision.reward_version}.", summary, outcome, *broken[:1]])
     return CheckedEdit(proposal, summary)

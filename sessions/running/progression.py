@@ -14,6 +14,7 @@ from sessions.editing.inputs import check_inputs
 from sessions.link.messages import Diagnosed, Evaluated, StepFinished
 from sessions.running.stopwatch import Stopwatch
 from sessions.store.revisions import Revision
+from sessions.store.reward_code import note_as_run, read_folder
 from sessions.store.writer import Writer
 
 
@@ -112,6 +113,7 @@ class Progression:
 
     def _load(self, revision: Revision, control: Control) -> Trainer:
         control.emit(Progress("starting MLX"))
+        note_as_run(read_folder(self._session.reward_folder(revision.reward_version)))
         trainer = self._build(self._session.engine_settings(revision), control)
         try:
             check_inputs(self._writer, trainer)

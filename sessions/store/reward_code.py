@@ -5,11 +5,12 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from engine.core.errors import InputError
+from engine.host.home import home
 from sessions.store.atomic import write_file
 
 # Relative path to content. Bytes that are not UTF-8 are held as surrogates, and written back unchanged.
@@ -58,6 +59,21 @@ def under(prefix: str | PurePosixPath, code: Code) -> Code:
 
 def digest(code: Code) -> str:
     return hashlib.sha256(json.dumps(code, sort_keys=True).encode()).hexdigest()
+
+
+def note_as_run(code: Code) -> None:
+    """The user has had this code run, so a comparison may run it again unasked. Someone else's it may not."""
+    with suppress(OSError):
+        if not has_been_run(code):
+            write_file(_note_of(code), b"")
+
+
+def has_been_run(code: Code) -> bool:
+    return not code or _note_of(code).exists()
+
+
+def _note_of(code: Code) -> Path:
+    return home() / "code-run" / digest(code)
 
 
 def _read(path: Path) -> str:

@@ -14,11 +14,11 @@ GROUPS = {
 }
 
 
-def written_session(folder, model):
+def written_session(folder, model, steps=GROUPS):
     """Its reward is the length."""
     session = new_session(folder, model, {"data.system": "Be brief."}, LENGTH)
     with Writer(session) as writer:
-        for step, rows in GROUPS.items():
+        for step, rows in steps.items():
             groups = []
             for number, (bucket, prompt, answer, texts) in enumerate(rows):
                 advantages = group_advantages([len(text) for text in texts])

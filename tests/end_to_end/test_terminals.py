@@ -88,6 +88,8 @@ def test_over_ssh_a_run_outlives_its_client_and_is_attached_to_and_edited(endles
     wait_until(lambda: session.metrics.last()["reward_version"] == 2)
     second.sees("rewards v2")
     second.press("q")
+    second.sees("is going in another process")
+    second.press("y")
     second.sees("is saved at step")
     assert starts(session) == 1
     assert "#over_ssh" in session.reward_code()["rewards.py"]

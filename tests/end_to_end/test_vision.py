@@ -110,11 +110,11 @@ def test_a_session_and_its_fork_keep_their_own_copies_of_the_images(tiller, tmp_
     tiller("run", write_vision_project(tmp_path, vision_model), "--dir", tmp_path / "run")
     tiller("fork", tmp_path / "run", "--step", 1, "--dir", tmp_path / "fork")
     shutil.rmtree(tmp_path / "run")
-    rows = tiller.json("rollouts", tmp_path / "fork")
+    rows = tiller.json("rollouts", tmp_path / "fork") + tiller.json("rollouts", tmp_path / "fork", "--held-out")
     for row in rows:
         with Image.open(row["images"][0]) as kept, Image.open(tmp_path / f"images/{int(row['answer'])}.png") as shown:
             assert kept.tobytes() == shown.tobytes()
-    assert len(list((tmp_path / "fork/images").iterdir())) == len({row["answer"] for row in rows}) == 2
+    assert len(list((tmp_path / "fork/images").iterdir())) == len({row["answer"] for row in rows}) == 4
 
 
 @pytest.mark.slow

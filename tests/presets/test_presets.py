@@ -45,7 +45,8 @@ def test_presets_are_listed_with_a_summary(tiller):
     names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers", *NAMES]
     names += ["addition-arms", "disco-cartpole", "gspo-lab", "reward-hacking"]
     assert [row["name"] for row in tiller.json("presets")] == sorted(names)
-    assert "No download" in tiller("presets").stdout
+    assert all(row["download"] and row["purpose"] != "Your own" for row in tiller.json("presets"))
+    assert tiller("presets").stdout.split()[:4] == ["First", "steps", "addition", "nothing"]
 
 
 def test_the_files_that_stored_sessions_name_never_change():

@@ -31,12 +31,9 @@ class User:
         await self.until(lambda: self.app.followed and self.app.followed.steps_done >= step)
 
     async def goes_to(self, key):
-        """In the form, by its keys for sections and for lines."""
-        form = self.app.screen
-        [section] = [keys for keys in form.draft.sections().values() if key in keys]
-        while form.key != key:
-            is_ahead = form.key in section and section.index(form.key) < section.index(key)
-            await self.press("down" if is_ahead else "up" if form.key in section else "pagedown")
+        """In the form, by its filter."""
+        await self.press("ctrl+f", *key, "enter", "escape")
+        assert self.app.screen.key == key
 
     async def fills(self, texts):
         for key, text in texts.items():
@@ -53,7 +50,7 @@ class User:
         return self.app.followed.session.steps_done
 
     async def quits(self):
-        await self.press("q")
+        await self.press("q", *["y"] * self.app.followed.is_attached)
         await self.until(lambda: self.app.return_code is not None)
 
 

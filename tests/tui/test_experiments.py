@@ -50,7 +50,11 @@ async def test_an_agent_is_watched_paused_shaped_and_carried_on(tmp_path):
         await user.press("full_stop")
         await user.sees(f"Episodes · step {paused_at + 1}", "trained on 24")
         await user.press("enter")
-        await user.sees(f"{session.groups(paused_at + 1)[0].rollouts[0].details['observations'][0][0]:+z.2f}", "  +1")
+        await user.sees(
+            f"{session.groups(paused_at + 1)[0].rollouts[0].details['observations'][0][0]:+z.2f}",
+            "position  velocity",
+            "  +1",
+        )
 
 
 @pytest.mark.slow
@@ -60,7 +64,7 @@ async def test_the_lab_is_stepped_through_and_edited():
         for updates in range(4):
             await user.sees("‖ paused", f"Updates made: {updates}.")
             await user.press(*["space"] * (updates < 3))
-        await user.sees("✕", "1.256 flat", "0.141421", "[0.80, 1.20]")
+        await user.sees("✕", "──○─", "1.256 flat", "0.141421", "[0.80, 1.20]")
         await user.press("s")
         await user.fills({"method.epsilon": ".4"})
         await user.press("enter")
@@ -90,7 +94,7 @@ async def test_marked_sessions_are_compared(tiller):
     for epsilon in (0.1, 0.2, 0.3):
         tiller("run", "gspo-lab", set=[f"method.epsilon={epsilon}"])
     async with using() as user:
-        await user.press("right", "m", "down", "down", "v")
+        await user.press("m", "down", "down", "v")
         await user.sees("1 epsilon=0.3", "2 epsilon=0.1")
         assert "epsilon=0.2" not in screen_text(user.app)
 

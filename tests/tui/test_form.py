@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import method_fields
 from engine.settings.loading import load_settings
-from presets import all_presets, find_toml
+from presets import all_presets, by_purpose, find_toml
 from sessions.editing.own_presets import own_preset_path
 from sessions.store.home import find_session
 from tests.builders.responses import NAMES, PAIRS, write_teacher
@@ -20,6 +20,8 @@ from tests.tui.test_snapshots import pressing
 from tui.app import TillerApp
 from tui.form.draft import Draft
 from tui.form.models import suggested_models
+from tui.form.relevance import View
+from tui.form.rows import lines_of
 
 
 def draft_of(preset, typed=None):
@@ -30,7 +32,7 @@ def draft_of(preset, typed=None):
 
 
 def keys_to_open(preset):
-    return [*["down"] * [each.name for each in all_presets()].index(preset), "enter"]
+    return [*["down"] * [each.name for each in by_purpose(all_presets())].index(preset), "enter"]
 
 
 @pytest.fixture
@@ -119,6 +121,7 @@ async def test_the_form_starts_the_run_that_was_typed(tmp_path, chat_model, hub_
     write_rows(tmp_path / "pairs.jsonl", PAIRS)
     async with using() as user:
         await user.press(*keys_to_open("dpo"))
+        await user.press("ctrl+o")
         await user.sees("New run · dpo", "Reference model")
         await user.press("right", "right")
         await user.sees("[simpo]", "2.0")
@@ -141,7 +144,7 @@ async def test_models_are_suggested_and_values_remarked_on(hub_cache):
         await user.sees("Allowed, but 0 to 5 is usual.")
         await user.fills({"method.ref_model": "my"})
         await user.sees("me/my--model", "ctrl+n takes a suggestion")
-        await user.press("ctrl+n")
+        await user.press("ctrl+n", "ctrl+o")
         await user.sees("phi3")
         await user.press("escape", "enter")
         await user.sees("New run · dpo", "me/my--model")
@@ -160,7 +163,9 @@ async def test_a_saved_preset_is_listed_and_is_replaced_only_when_asked(tiller):
         await user.press(*["backspace"] * 20, *"../x", "enter")
         await user.sees("letters")
         await user.press("escape", "escape")
-        await user.sees("my-short-answers")
+        await user.sees("Presets")
+        await user.press("end")
+        await user.sees("Your own", "my-short-answers")
     assert "my-short-answers" in [row["name"] for row in tiller.json("presets")]
     assert "def brief" in Path(load_settings(own_preset_path("my-short-answers")).rewards[1].file).read_text()
 
@@ -199,3 +204,59 @@ def test_the_form_of_each_method(snap_compare, hub_cache, method, language):
         await pressing(*["right"] * turns, "down", once="New run" if language == "en" else "新")(pilot)
 
     assert snap_compare(TillerApp(language=language), terminal_size=(80, 24), run_before=run_before)
+
+
+def shown(draft, view):
+    return {key for keys in view.sections(draft, draft.texts(), set()).values() for key in keys}
+
+
+def test_the_form_opens_on_the_essentials_and_hides_what_does_not_apply():
+    draft = draft_of("addition")
+    essentials, applying = shown(draft, View()), shown(draft, View(shows_all=True))
+    assert {"model.name", "train.learning_rate", "rewards.near_miss.weight"} < essentials < applying
+    assert len(essentials) < 20
+    assert applying.isdisjoint({"lora.alpha", "data.max_pixels", "data.columns.chosen", "curriculum.target"})
+    draft.type("lora.rank", "4")
+    draft.type("curriculum.mode", "target-only")
+    assert {"lora.alpha", "curriculum.target"} < shown(draft, View(shows_all=True))
+    assert "data.max_pixels" in shown(draft_of("latex-ocr-small"), View(shows_all=True))
+
+
+@pytest.mark.parametrize("wanted", ["warm", "WARM-UP", "train.warmup_steps", "warmup steps", "预热步数"])
+def test_a_filter_finds_a_setting_by_its_label_or_key(wanted):
+    assert "train.warmup_steps" in shown(draft_of("addition"), View(wanted=wanted))
+    assert "train.steps" not in shown(draft_of("addition"), View(wanted=wanted))
+
+
+def test_no_label_is_cut_short():
+    name = "a_reward_whose_name_goes_on_and_on"
+    draft = draft_of("addition", {"rewards": f"some.py:{name}"})
+    draft.add_reward()
+    drawn = [line.drawn(76).plain for line in lines_of(draft, draft.sections(), draft.texts(), set(), "seed", None)]
+    for label in (f"{name} · Weight", "Evaluation temperature", "Gradient checkpointing"):
+        assert any(f" {label} " in line for line in drawn), label
+
+
+@pytest.mark.slow
+async def test_a_run_is_made_from_a_file_of_ones_own(tmp_path, chat_model, hub_cache, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "sums.jsonl", [{"question": f"{n}+1?", "solution": n + 1} for n in range(12)])
+    (tmp_path / "broken.jsonl").write_text("{")
+    async with using() as user:
+        await user.press("n", "enter")
+        await user.sees("not valid JSON")
+        await user.press("escape", "ctrl+u", *"su", "enter")
+        await user.sees("12 rows", "prompt ← question", "answer ← solution", "needs a chosen and a rejected")
+        await user.press("enter")
+        user.app.screen.query_one("Input").value = str(chat_model)
+        await user.press("enter", "enter")
+        await user.sees("✓ final_number")
+        await user.press("enter")
+        await user.sees("11 to train on", "on this machine")
+        await user.press("escape")
+        await user.fills({"train.steps": "1", "method.max_completion_length": "3", "name": "my sums"})
+        await user.sees("cannot name a run")
+        await user.fills({"name": "mine"})
+        await user.press("enter")
+        await user.sees("mine", "✓ finished")
+    assert find_session("mine").settings.reward_names == ["final_number"]

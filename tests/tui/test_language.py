@@ -117,9 +117,9 @@ def test_the_flag_chooses(tiller, monkeypatch, arguments):
 @pytest.mark.slow
 async def test_a_key_changes_every_pane_and_keeps_what_was_typed(session):
     async with using(session, size=(124, 38)) as user:
-        await user.sees("Presets", "Rollouts", "Buckets", "Curves", "quit")
+        await user.sees("Rollouts", "Buckets", "Curves", "quit")
         await user.press("ctrl+t")
-        await user.sees("预设", "采样", "分桶", "曲线", "退出")
+        await user.sees("采样", "分桶", "曲线", "退出")
         await user.press("s", *"7e-4")
         await user.sees("学习率", "优化器的峰值学习率", "需分叉")
         await user.press("ctrl+t")

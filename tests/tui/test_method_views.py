@@ -42,7 +42,8 @@ async def test_a_method_shows_what_it_learns_from(tiller, tmp_path, chat_model, 
     tiller("run", toml, "--dir", tmp_path / "run")
     session = Session(tmp_path / "run")
     async with using(session, size=(160, 48)) as user:
-        await user.sees("step 3 · group 1")
+        await user.sees("step 3 · group")
+        user.app.workbench.rollouts.go_to(3, 0)
         await user.sees(*expected(session.groups(3)[0]))
         await user.press("enter")
         await user.sees("Step 3 · group 1", session.groups(3)[0].prompt)

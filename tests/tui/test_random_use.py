@@ -12,7 +12,8 @@ from tests.tui.driving import using
 KEYS = [
     *("up", "down", "left", "right", "pageup", "pagedown", "home", "end", "tab", "shift+tab", "enter", "escape"),
     *("escape", "ctrl+s", "ctrl+n", "backspace", "slash", "question_mark", "exclamation_mark", "left_square_bracket"),
-    *"abefgilmrstvxz123",
+    *("plus", "minus", "asterisk", "ctrl+f", "ctrl+g"),
+    *"aefgilmnoprstvxzHNRS123",
 ]
 SIZES = [(20, 6), (8, 3), (40, 12), (80, 24), (160, 48), (200, 7), (24, 60)]
 

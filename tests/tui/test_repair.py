@@ -27,7 +27,7 @@ async def test_a_hacked_reward_is_found_mended_and_forked_from(tiller):
         await user.trains_to(30)
         await user.sees("✓ finished", "Training reward rises while the held-out figure falls.")
         await user.press("exclamation_mark")
-        await user.sees("held-out pass@1 from 0.3", "Mend the reward")
+        await user.sees("pass@1 (exact_match) from 0.3", "Mend the reward")
         await user.press("escape", "tab", "tab", *["left"] * 10)
         await user.sees("step 40 ·", "held", "[cut]")
         await user.press(
@@ -40,9 +40,11 @@ async def test_a_hacked_reward_is_found_mended_and_forked_from(tiller):
         await user.sees("fork-1", "rewards v2", "step 60/60", "✓ finished")
         assert "Press !" not in screen_text(user.app)
         await user.press("v")
-        await user.sees("1 reward-hacking-1", "2 reward-hacking-1-fork-1", "held-out pass@1")
+        await user.sees("1 reward-hacking-1", "2 reward-hacking-1-fork-1", "held-out pass@1", "0.59 → 0.00")
+        await user.press("escape", "x")
+        await user.sees("Why did it learn that?")
         await user.press("escape", "p")
-        await user.sees("↳✓ fork-1")
+        await user.sees("fork of  reward-hacking-1 at step 12")
     parent, fork = find_session("reward-hacking-1"), find_session("reward-hacking-1-fork-1")
     assert (fork.fork_point[1], parent.revision.reward_version, parent.steps_done) == (12, 1, 60)
     start, *_, ruined = map(overall_pass_at_1, parent.evaluations.rows())
@@ -99,7 +101,7 @@ async def test_the_curves_cursor_moves_the_rollouts_by_key_and_by_click(written)
         await user.sees("step 3", "reward 3")
         await user.press("tab", "left", "left")
         await user.sees("Rollouts · step 1", "reward 1", "┊")
-        await user.pilot.click("CurvePlot", offset=(27, 2))
+        await user.pilot.click("CurvesPane CurvePlot", offset=(27, 2))
         await user.sees("Rollouts · step 2")
 
 
@@ -173,7 +175,7 @@ async def test_a_stored_vision_run_is_tried_on_an_image_without_training(tiller,
         await user.sees("✓ finished")
         await user.press("t", "tab", *"none.png", "enter")
         await user.sees("cannot be tried", "none.png")
-        user.app.screen.query("Input").last().value = str(tmp_path / "images/0.png")
+        user.app.screen.query("Input")[1].value = str(tmp_path / "images/0.png")
         await user.press("enter")
         await user.sees("now, at step 2")
         now, at_start = user.app.followed.answered.rollouts
@@ -200,3 +202,63 @@ async def test_a_run_is_checked_from_its_form_and_then_started():
         await user.sees("prompt ← prompt", "⟦…the completion…⟧", "it prefers another row's answer", "on this machine")
         await user.press("enter")
         await user.sees("reward-hacking-1")
+
+
+async def test_a_pin_is_made_by_pointing_and_every_preview_checks_it(written):
+    async with using(written) as user:
+        await user.sees("step 3")
+        await user.press("plus", "right", "right", "minus")
+        await user.sees("That is pin 1")
+        await user.press("e", "ctrl+g")
+        await user.sees("Pins that do not hold: 1 of 1.", "‘c’ 1.00 should beat ‘ccc’ 3.00")
+        await user.press("escape", "shift+tab", *"-1", "ctrl+g")
+        await user.sees("Every pin holds")
+        await user.press("escape", "escape", "escape", "asterisk")
+        await user.sees("does not hold")
+        await user.press("D", "y")
+        await user.sees("There are no pins")
+
+
+async def test_a_search_is_explained_and_an_unknown_filter_refused(written):
+    async with using(written) as user:
+        await user.sees("step 3")
+        await user.press("slash", *"vowel:>1")
+        await user.sees("no such filter (nearest: vowels)")
+        await user.press("ctrl+u", *"ccc", "ctrl+g")
+        await user.sees("share with ccc", "vowels pays most for it")
+
+
+@pytest.mark.slow
+async def test_held_out_prompts_are_followed_and_the_palette_evaluates_exports_and_chats(tiller, tmp_path):
+    tiller("run", "reward-hacking", "--name", "hack", set=["train.steps=3", "train.eval_every=0"])
+    tiller("resume", set=["train.steps=24"])
+    async with using(find_session("hack"), size=(120, 30)) as user:
+        await user.press("H")
+        await user.sees("No evaluation has kept")
+        await user.press("escape", "ctrl+p", *"evaluate")
+        await user.sees("held-out rows, now")
+        await user.press("enter")
+        await user.sees("step 24  held-out reward", "pass@1 (exact_match)")
+        await user.press("s")
+        await user.fills({"train.steps": "36", "train.eval_every": "36"})
+        await user.press("enter")
+        await user.sees("train.steps = 36")
+        await user.press("space")
+        await user.sees("✓ finished  step 36")
+        await user.press("H")
+        then, now = (
+            [row["rewards"]["exact_match"] for row in tiller.json("rollouts", "hack", "--held-out", "--step", step)]
+            for step in (24, 36)
+        )
+        right, wrong = (sum(each == pair for each in zip(then, now, strict=True)) for pair in ((0, 1), (1, 0)))
+        assert wrong > right
+        await user.sees(f"step 24 → 36: {right} became right, {wrong} wrong", "step 24 ", "step 36 ")
+        await user.press("escape", "t", *"1+1=", "tab", "tab", "2", "enter")
+        await user.sees("› 1+1=", "now, at step 36", "= exact_match")
+        await user.press("escape", "ctrl+p", *"export")
+        await user.sees("Write the adapter")
+        await user.press("enter", "up")
+        user.app.screen.query_one("Input").value = str(tmp_path / "[b].csv")
+        await user.press("enter")
+        await user.sees("Exported to")
+    assert len((tmp_path / "[b].csv").read_text().splitlines()) == 37

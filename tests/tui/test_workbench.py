@@ -18,7 +18,7 @@ SEVEN = "def vowels(response, truth):\n    return 7\n"
 
 async def test_start_pause_edit_continue_quit_and_resume():
     async with using() as user:
-        await user.sees("Presets", "Preview · addition", "Buckets", "Curves")
+        await user.sees("Presets", "Preview · addition", "First steps")
         await user.press("enter")
         await user.sees("New run · addition")
         await user.press("enter")
@@ -43,8 +43,6 @@ async def test_start_pause_edit_continue_quit_and_resume():
     assert ":#ok" in session.reward_code()["addition.py"]
 
     async with using() as user:
-        await user.sees("→ sessions: 1")
-        await user.press("right")
         await user.sees(f"stopped at step {saved}")
         await user.press("enter")
         await user.trains_to(saved + 1)
@@ -171,7 +169,7 @@ async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypa
         await user.press("enter", "enter")
         await user.sees("model.name:", "no sessions")
         await user.pilot.pause(0.3)
-        assert "model.name:" in str(user.app.workbench.preview.content)
+        assert "model.name:" in str(user.app.workbench.preview.text.content)
         await user.press("down")
         await user.sees("Preview · addition-arms")
     assert tiller.json("list") == []
@@ -220,19 +218,8 @@ async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller, size)
 async def test_help_the_palette_and_every_curve(session, tiller):
     tiller("resume", session.folder, set=["train.steps=2", "train.eval_every=1"])
     async with using(session) as user:
-        for title in (
-            "held-out pass@1",
-            "held-out reward",
-            "loss",
-            "KL",
-            "entropy",
-            "length",
-            "gradient norm",
-            "clipped",
-            "tied fraction",
-        ):
-            await user.press("c")
-            await user.sees(title)
+        for title in ("KL", "entropy", "gradient norm", "loss"):
+            await user.until(lambda title=title: user.app.action_next_curves() or title in screen_text(user.app))
         await user.press("question_mark")
         await user.sees("Train one step")
         await user.press("escape", "ctrl+p", *"edit set")

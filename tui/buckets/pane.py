@@ -57,7 +57,9 @@ class BucketsPane(TablePane):
         self._plot.display = len(lines) > 1 and self.size.height - len(lines) > _LEAST_PLOT_HEIGHT
         if run and self._plot.display and (step or not run.is_training or time.monotonic() >= self._next_plot):
             self._next_plot = time.monotonic() + _SECONDS_BETWEEN_PLOTS
-            self._plot.show(Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2), Marks(run.steps_done, [], step))
+            self._plot.show(
+                Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2), Marks(run.steps_done, [], step)
+            )
 
     def show(self, run: FollowedRun | None, step: int | None = None) -> None:
         """As they stood at `step`, or else at the latest."""

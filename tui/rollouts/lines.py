@@ -56,7 +56,10 @@ def _columns(cards: list[Card], width: int, has_heading: bool) -> list[list[Text
     def column(name: str, cells: Iterable[Text]) -> list[Text]:
         if has_heading:
             return [Text(name[:_LONGEST_NAME]), *cells]
-        return [Text(), *(Text.assemble((f"{name[:_LONGEST_NAME_IN_A_CELL].rstrip('_-')} ", "dim"), cell) for cell in cells)]
+        return [
+            Text(),
+            *(Text.assemble((f"{name[:_LONGEST_NAME_IN_A_CELL].rstrip('_-')} ", "dim"), cell) for cell in cells),
+        ]
 
     def advantage(card: Card) -> Text:
         value = card.rollout.advantage or 0.0

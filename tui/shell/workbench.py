@@ -43,6 +43,9 @@ class Workbench(Screen[None]):
     def on_mount(self) -> None:
         repeat(self, _SECONDS_BETWEEN_LISTINGS, self.relist)
 
+    def on_screen_resume(self) -> None:
+        self.relist()
+
     @property
     def is_home(self) -> bool:
         return self.has_class("browsing")

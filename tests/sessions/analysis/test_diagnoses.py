@@ -22,7 +22,8 @@ def test_a_hopeless_bucket_ties_gives_a_constant_reward_and_moves_nothing(tiller
     found = diagnosed(tiller)
     assert {name: row["step"] for name, row in found.items()} == {"ties": 5, "stalled": 5, "constant": 10}
     assert "exact_match gave 0" in found["constant"]["evidence"]
-    assert "there were 0 updates" in found["stalled"]["evidence"]
+    assert "every group tied, so there were 0 updates" in found["stalled"]["evidence"]
+    assert "Raise" not in found["stalled"]["advice"]
     assert output.count("Most groups tie. 100% did") == 1
 
 
@@ -70,10 +71,59 @@ def test_a_hacked_reward_pauses_the_run_once(tiller):
     output = tiller("run", "reward-hacking", set=["train.pause_on=held_out,kl", "train.steps=26"], status=1).output
     assert "Paused, as train.pause_on asks. Training reward rises while the held-out figure falls." in output
     [listed] = tiller.json("list")
-    assert (listed["state"], listed["step"], "held-out pass@1 from 0.3" in listed["reason"]) == ("paused", 24, True)
+    assert (listed["state"], listed["step"], "pass@1 (exact_match) from 0.3" in listed["reason"]) == (
+        "paused",
+        24,
+        True,
+    )
     assert "Finished at step 26" in tiller("resume").stdout
     assert diagnosed(tiller, "reward-hacking-1")["held_out"]["lasts"]
 
 
 def test_an_unknown_diagnosis_is_refused(tiller):
     assert "'stalled'" in tiller("run", "addition", set=["train.pause_on=tie"], status=2).output
+
+
+@pytest.mark.slow
+def test_a_collapse_is_told(tiller):
+    tiller("run", "addition", set=["train.learning_rate=2e-3", "train.batch_size=8", "train.steps=10"])
+    found = diagnosed(tiller)
+    assert ("pass@1 (exact_match) went from 0.2" in found["collapse"]["evidence"], "kl" in found) == (True, True)
+
+
+def findings(steps, evaluations=()):
+    watch = Watch()
+    for step, metrics in enumerate(steps, 1):
+        watch.add_step({"step": step, "learning_rate": 1e-5, **metrics})
+    for step, figures in enumerate(evaluations):
+        watch.add_evaluation({"step": step, "rows": 300, **figures})
+    return {finding.name: " ".join(finding.sentences()) for finding in watch.findings()}
+
+
+def test_completions_that_are_all_cut_are_told_at_once_and_before_the_ties_that_they_cause():
+    step = {"cut_fraction": 1.0, "tied_fraction": 1.0, "reward": 0.0, "weight_change": 0.0, "updates": 0}
+    assert list(findings([step])) == ["cut"]
+    assert list(findings([step] * 5)) == ["cut", "ties", "stalled"]
+    assert findings([step | {"cut_fraction": 0.6}]) == {}
+
+
+@pytest.mark.parametrize(
+    ("step", "advice"),
+    [
+        ({"tied_fraction": 1.0}, "No learning rate can help"),
+        ({"grad_norm": None}, "lower"),
+        ({}, "Raise train.learning"),
+    ],
+)
+def test_still_weights_get_the_advice_for_their_cause(step, advice):
+    assert advice in findings([{"reward": 0.0, "weight_change": 0.0, **step}] * 5)["stalled"]
+
+
+def test_a_fall_is_a_collapse_unless_it_is_noise_or_another_rewards_figure():
+    def passing(share, reward="right"):
+        return {"pass_at_1": {"all": share}, "success": reward}
+
+    assert list(findings([{"reward": 0.1}] * 2, [passing(0.2), passing(0.05)])) == ["collapse"]
+    assert findings([{"reward": 0.1}] * 6, [passing(0.2), passing(0.17)]) == {}
+    assert findings([{"reward": 0.1}] * 6, [passing(1.0, "format"), passing(0.4)]) == {}
+    assert "overfits" in findings([{}] * 6, [{"loss": 2.0}, {"loss": 1.0}, {"loss": 1.5}])["collapse"]

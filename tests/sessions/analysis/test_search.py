@@ -63,3 +63,31 @@ def test_a_sort_reads_what_strict_json_refuses_and_puts_the_unscored_last(writte
 def test_a_mistaken_query_says_what_to_write(written, typed):
     with pytest.raises(InputError, match=r"write|give|regular expression|has no group"):
         list(search(written, parse_query(typed), Control()))
+
+
+@pytest.mark.parametrize(
+    ("query", "completions"),
+    [
+        ("adv:>1.3", ["long tex…"]),
+        ("adv:<-1.3 step:2", ["A"]),
+        ("vowels:>2 vowels:<9", ["bbb", "ccc"]),
+        ("tokens:9", ["long tex…"]),
+        ("say in:completion", []),
+        ('"tex…" Answer:', []),
+    ],
+)
+def test_any_figure_filters(tiller, written, query, completions):
+    assert [row["completion"] for row in tiller.json("rollouts", written.folder, "--where", query)] == completions
+
+
+@pytest.mark.parametrize(
+    ("query", "said"),
+    [
+        ("vowel:>1", "nearest: vowels"),
+        ("bucket:2+3", "Its buckets are"),
+        ("http://a", '"quotes"'),
+        ("in:prompt", "in:completion"),
+    ],
+)
+def test_a_filter_that_could_match_nothing_is_refused(tiller, written, query, said):
+    assert said in tiller("rollouts", written.folder, "--where", query, status=2).output

@@ -39,3 +39,13 @@ def test_old_checkpoints_thin_out_exponentially():
     assert len(kept) <= 16
     for age in (100, 400, 1600):
         assert any(age <= 10_000 - step < 4 * age for step in kept)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 1000])
+def test_samples_are_spread_from_a_step_on_and_none_comes_twice(tmp_path, count):
+    (log := StepLog(tmp_path / "log")).append({"step": step} for step in range(1, count + 1))
+    steps = [row["step"] for rows in log.samples(3, 40, 5) for row in rows]
+    assert steps == sorted(set(steps))
+    assert (
+        steps == list(range(3, count + 1)) if count < 40 else (steps[0], len(steps), steps[-1] > 970) == (3, 200, True)
+    )
