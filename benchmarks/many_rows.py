@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from engine.core.control import Control
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.settings import DataSettings
 
 

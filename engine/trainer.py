@@ -77,6 +77,12 @@ def fuse_state(
     return stored_export(settings, state, folder, control).as_whole_model(precision)
 
 
+def export_state_for_peft(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
+    from engine.training.step import stored_export
+
+    return stored_export(settings, state, folder, control).as_peft()
+
+
 def _class_for(settings: Settings) -> type[Trainer]:
     trainer: type[Trainer] = resolve_name(settings.method.trainer)  # The model libraries take seconds to import.
     return trainer

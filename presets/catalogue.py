@@ -72,8 +72,18 @@ def is_bundled(path: Path) -> bool:
 
 def with_bundled_paths(settings: Settings) -> Settings:
     """Sessions keep the `bundled:` names, which outlast a reinstall. The engine gets paths."""
-    named = {"model.name": settings.model.name, "data.source": settings.data.source, **other_models(settings)}
+    source = settings.data.source
+    named = {
+        "model.name": settings.model.name,
+        "data.source": source if isinstance(source, str) else None,
+        "data.eval_source": settings.data.eval_source,
+        **other_models(settings),
+    }
     changes: Changes = {key: bundled_path(name) for key, name in named.items() if name}
+    if not isinstance(source, str):
+        changes["data.source"] = [
+            each.model_dump(exclude_none=True) | {"source": bundled_path(each.source)} for each in source
+        ]
     swept = {key: values for key, values in (settings.sweep or {}).items() if key in named}
     changes |= {f"sweep.{key}": [bundled_path(str(name)) for name in names] for key, names in swept.items()}
     return changed(settings, changes)

@@ -13,9 +13,9 @@ from textual.screen import Screen
 from engine.core.errors import InputError
 from engine.core.events import Event, Notice, Printed
 from engine.settings import Settings
-from engine.settings.loading import load_settings
 from presets import Preset, all_presets
 from sessions.analysis.wording import describe_evaluation
+from sessions.editing.earlier_runs import load_run_settings
 from sessions.link.messages import (
     Checkpoint,
     Command,
@@ -292,7 +292,7 @@ class TillerApp(App[None]):
 
     def _set_up(self, preset: Preset) -> None:
         with self.workbench.message_line.announcing_errors():
-            self._open_form(preset.path, load_settings(preset.path))
+            self._open_form(preset.path, load_run_settings(preset.path))
 
     def _open_form(self, source: Path, settings: Settings, checks_first: bool = False) -> None:
         """What was typed stays for as long as the app does, so a run that fails to load can be mended."""

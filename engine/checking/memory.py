@@ -14,6 +14,7 @@ from engine.core.records import Rollout
 from engine.host.device import compute_dtype
 from engine.learners.planning import pass_sizes, plan_passes
 from engine.methods.base import Sampling
+from engine.models.adapters import chosen_layers
 from engine.models.budget import CHUNK_COPIES, Budget
 from engine.models.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision_side
 from engine.models.measuring import measured_costs
@@ -35,7 +36,10 @@ _TRIED_TOKENS = list(range(12))
 
 
 def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
-    packing, size = outline.config.get("quantization") or {}, _float_type(outline, settings).size
+    packing, size = (
+        outline.config.get("quantization") or {"bits": settings.model.quantize},
+        _float_type(outline, settings).size,
+    )
     if not packing.get("bits") or (trains and not settings.lora.rank):
         return size * _count(outline.network)
     unpacked = 0 if _has_packed_tower(outline) else sum(map(_count, vision_side(outline.network)))
@@ -124,10 +128,8 @@ def _trained_numbers(network: nn.Module, settings: Settings) -> int:
     if not lora.rank:
         return _count(language) * lora.language + sum(map(_count, others))
     adapts_experts = not vision_side(network)  # mlx-lm does, and mlx-vlm does not.
-    blocks = language.layers * lora.language
-    return lora.rank * sum(
-        map(sum, linear_shapes(*blocks, *others, experts_per_token=1 << 30 if adapts_experts else 1))
-    )
+    layers = chosen_layers(network, lora).values()
+    return lora.rank * sum(map(sum, linear_shapes(*layers, experts_per_token=1 << 30 if adapts_experts else 1)))
 
 
 def _vocabulary(outline: Outline) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean, median
@@ -10,13 +11,14 @@ from engine.checking.memory import training_bytes, weight_bytes
 from engine.checking.outline import Outline, outline_of
 from engine.checking.rows import MeasuredRow, measure_rows, spans
 from engine.core.control import Control
-from engine.core.errors import explain, rewards_as_input
+from engine.core.errors import InputError, explain, rewards_as_input
 from engine.core.records import Group, Metrics, Rollout
-from engine.data.examples import Dataset, load_dataset
+from engine.data.dataset import Dataset, load_dataset
 from engine.data.feed import Feed
 from engine.data.sources import encodings_of
 from engine.host.device import memory_limit_bytes
 from engine.methods.base import REWARD_MODEL
+from engine.models.adapters import chosen_layers
 from engine.models.loading import check_adapter_shape
 from engine.policies.frozen import naming, settings_for
 from engine.rewards.scorer import Scorer
@@ -33,11 +35,14 @@ _LONG_TEXT = 80
 TRIED = ("the answer", "another row's", "nothing")
 
 
-def check(settings: Settings, control: Control) -> Metrics:
+def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> Metrics:
+    """`samples` are completions of the user's own, to score for the first row."""
+    if samples and not settings.method.scores_samples:
+        raise InputError(f"--completion: {settings.method.name} has no rewards to score it with.")
     for each in [settings, *(arm.settings for arm in arms_of(settings))]:
         check_sizes(each)
     if arms := arms_of(settings):
-        return check(arms[0].settings, control) | {"sweep": [arm.name for arm in arms]}
+        return check(arms[0].settings, control, samples) | {"sweep": [arm.name for arm in arms]}
     about = {"method": settings.method.name, "subject": settings.subject}
     if not settings.method.needs.model:
         with closing(build_trainer(settings, control)) as trainer:
@@ -49,19 +54,23 @@ def check(settings: Settings, control: Control) -> Metrics:
     if settings.model.adapter:
         check_adapter_shape(read_adapter_config(folder := Path(settings.model.adapter)), folder, settings.lora)
     outline, unused = outline_of(settings, dataset.has_images, control), dataset.train.examples.unused_columns
+    if settings.lora.rank:
+        chosen_layers(outline.network, settings.lora)
     rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
     return about | {
         "columns": dataset.train.examples.roles,
         "unused_columns": list(unused),
         "unused_long_columns": [name for name, length in unused.items() if length >= _LONG_TEXT],
-        "encodings": encodings_of(settings.data),
+        "encodings": sorted({name for part in settings.data.parts().values() for name in encodings_of(part)}),
         "rows": len(dataset.train.indices),
         "held_out_rows": len(dataset.held_out.indices),
         "buckets": dataset.bucket_order,
+        "steps": settings.train.steps_for(len(dataset.train.indices)),
         "example": _example(outline, rows[0]),
         "thinking": _thinking(settings, outline),
         "tokens": _lengths(settings, rows),
         "rewards": _rewards(settings, dataset, rows, control) if settings.method.needs.rewards else {},
+        **({"samples": _score_samples(settings, outline, dataset, rows[0], samples, control)} if samples else {}),
         "memory": _memory(settings, outline, dataset, rows, control),
     }
 
@@ -121,6 +130,27 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[MeasuredRow], cont
         return {"weight": weight, "means": means, "rows": len(scores), "wrong_wins": beaten}
 
     return {name: of_reward(name, weight) for name, weight in settings.reward_weights if name != REWARD_MODEL}
+
+
+def _score_samples(
+    settings: Settings, outline: Outline, dataset: Dataset, row: MeasuredRow, samples: Sequence[str], control: Control
+) -> list[Metrics]:
+    example = dataset.train.examples[row.index]
+    rollouts = [Rollout(text, outline.chat.encode_text(text), [], "stop") for text in samples]
+    with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
+        [group] = scorer.score(
+            [Group(1, 0, example.prompt, example.answer, example.bucket, example.columns, rollouts)], control
+        )
+    return [
+        {
+            "row": row.index + 1,
+            "answer": example.answer,
+            "completion": each.completion,
+            "rewards": each.rewards,
+            "reward": each.reward,
+        }
+        for each in group.rollouts
+    ]
 
 
 def _memory(

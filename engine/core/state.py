@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import mlx.core as mx
 
+ARRAYS_FILE, VALUES_FILE = "arrays.safetensors", "values.json"
+
 
 @dataclass(frozen=True)
 class State:
@@ -19,7 +21,7 @@ class State:
     def save(self, folder: Path) -> None:
         import mlx.core as mx
 
-        path = folder / "arrays.safetensors"
+        path = folder / ARRAYS_FILE
         try:
             mx.save_safetensors(str(path), self.arrays)
         except RuntimeError:
@@ -27,13 +29,13 @@ class State:
             with path.open("ab") as file:
                 file.write(bytes(1 << 20))
             raise
-        (folder / "values.json").write_text(json.dumps(self.values))
+        (folder / VALUES_FILE).write_text(json.dumps(self.values))
 
     @classmethod
     def load(cls, folder: Path) -> "State":
         import mlx.core as mx
 
-        arrays = mx.load(str(folder / "arrays.safetensors"))
+        arrays = mx.load(str(folder / ARRAYS_FILE))
         assert isinstance(arrays, dict)
         mx.eval(arrays)  # Reading is lazy, and the checkpoint may be pruned.
-        return cls(arrays, json.loads((folder / "values.json").read_text()))
+        return cls(arrays, json.loads((folder / VALUES_FILE).read_text()))

@@ -25,11 +25,21 @@ def check_target(settings: CurriculumSettings | None, buckets: list[str]) -> Non
 
 
 class Bandit:
-    def __init__(self, buckets: list[str], settings: CurriculumSettings) -> None:
-        self.settings = settings
+    def __init__(
+        self, buckets: list[str], settings: CurriculumSettings, weights: dict[str, float] | None = None
+    ) -> None:
+        """`weights` multiply each bucket's chance."""
+        self.settings, self._weights = settings, weights
         self._records = {name: BucketRecord(settings.initial_score) for name in buckets}
 
     def probabilities(self) -> dict[str, float]:
+        chances = self._unweighted()
+        if not self._weights:
+            return chances
+        total = sum(chance * self._weights[name] for name, chance in chances.items())
+        return {name: chance * self._weights[name] / total for name, chance in chances.items()}
+
+    def _unweighted(self) -> dict[str, float]:
         names, settings = list(self._records), self.settings
         if settings.mode == "target-only":
             return {name: float(name == (settings.target or names[-1])) for name in names}

@@ -10,7 +10,7 @@ from engine.data.images import looks_like_image
 from engine.data.messages import read_history
 from engine.data.turns import is_turn, with_rounds_split
 from engine.methods.base import Method, RowKind
-from engine.settings import DataSettings
+from engine.settings.data import DataSettings, OneSource
 
 Roles = dict[str, str | None]
 
@@ -30,7 +30,7 @@ _EXAMPLE_ROLES = {
 }
 
 
-def find_roles(names: list[str], data: DataSettings, sample: Sequence[Row], need: RowKind) -> Roles:
+def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: RowKind) -> Roles:
     """`sample` holds the first rows. Their values tell a column from one that is only named like it."""
     names = list(dict.fromkeys([*names, *(name for row in sample for name in dotted_names(row))]))
     by_plain_name = {plain(name): name for name in reversed(names)}
@@ -71,9 +71,7 @@ def column_of(role: str, names: list[str], data: DataSettings) -> str | None:
     return next((name for each in wanted for name in names if plain(name) == plain(each)), mapped)
 
 
-def check_roles(
-    roles: Roles, names: list[str], data: DataSettings, sample: Sequence[Row], method: Method | None
-) -> None:
+def check_roles(roles: Roles, names: list[str], data: OneSource, sample: Sequence[Row], method: Method | None) -> None:
     need = method.needs.rows if method else RowKind.PROMPTS
     has_conversations = any(isinstance(cell(row, roles["chosen"]), list) for row in sample)
     has_conversations |= bool(roles["chosen"] and roles["rejected"]) and need is not RowKind.PROMPTS
@@ -128,7 +126,7 @@ def _is_history(value: Any) -> bool:
     return True
 
 
-def _mapped_column(role: str, wanted: str, names: list[str], data: DataSettings) -> str:
+def _mapped_column(role: str, wanted: str, names: list[str], data: OneSource) -> str:
     if wanted in names:
         return wanted
     if alike := [name for name in names if plain(name) == plain(wanted)]:

@@ -1,22 +1,22 @@
-"""A run's training and held-out examples."""
+"""The rows of one split, as examples."""
 
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from PIL import Image
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.core.events import Notice
 from engine.core.limits import check_nesting
-from engine.core.randomness import stream
 from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.column_names import cell
 from engine.data.formats.text_formats import Row, WrittenNumber
@@ -24,13 +24,11 @@ from engine.data.images import without_pixels
 from engine.data.messages import text_length, with_image_places
 from engine.data.pixels import bounded
 from engine.data.shapes import Example, recognise
-from engine.data.sources import TASKS, Rows, has_validation_file, open_split, open_split_at_commit
+from engine.data.sources import Rows
 from engine.data.turns import CONTINUED
 from engine.methods.base import Method, RowKind
-from engine.settings import DataSettings
+from engine.settings.data import OneSource
 
-MOST_BUCKETS = 100
-_MOST_HELD_OUT_BY_DEFAULT = 64
 _ROWS_THAT_SHOW_THE_SHAPE = 100
 # Decoding every image of a large data set would take minutes. Of the later ones only the header is checked.
 _ROWS_WITH_IMAGES_DECODED = 500
@@ -42,14 +40,16 @@ class Examples:
     def __init__(
         self,
         rows: Rows,
-        data: DataSettings,
+        data: OneSource,
         limit: int | None = None,
         split: str = "train",
         control: Control | None = None,
         method: Method | None = None,
     ) -> None:
         self._rows, self._data = rows, data
-        self._label = data.source if split == "train" else f"{data.source} ({split})"
+        self.label = (data.source if split == "train" else f"{data.source} ({split})") + " after data.map" * bool(
+            data.map
+        )
         self.size = min(len(rows), limit or len(rows))
         if not self.size:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
@@ -101,7 +101,10 @@ class Examples:
             columns = without_pixels(columns) | self._image_paths(example, row)
         # These go to reward processes and logs as JSON, so dates and decimals become text.
         answer, columns = json.loads(json.dumps([example.answer, columns], default=str))
-        return replace(example, answer=answer, columns=columns)
+        example = replace(example, answer=answer, columns=columns)
+        if self._data.conversational and example.prompt:
+            return replace(example, prompt=self._with_system(as_turns(example.prompt), example))
+        return example
 
     @property
     def roles(self) -> dict[str, str]:
@@ -125,14 +128,12 @@ class Examples:
 
     def model_input(self, example: Example) -> RawPrompt:
         """The example's prompt, with the system prompt that applies to it and the places of its images."""
-        system = cell(example.columns, self._shape.system) or self._data.system
         prompt = with_image_places(example.prompt, len(example.images)) if example.images else example.prompt
         turns = as_turns(prompt)
         if example.is_continued:
             prompt = turns = [*turns[:-1], turns[-1] | {CONTINUED: True}]
-        if not system or turns[0]["role"] in ("system", "developer"):
-            return prompt
-        return [{"role": "system", "content": str(system)}, *turns]
+        whole = self._with_system(turns, example)
+        return prompt if whole is turns else whole
 
     def conversation(self, example: Example, response: list[Message]) -> list[Message]:
         return [*as_turns(self.model_input(example)), *response]
@@ -141,12 +142,21 @@ class Examples:
         """As the model is shown them. Raises ValueError, for `naming_row`."""
         return [bounded(source.load(), self._data.max_pixels) for source in example.images]
 
+    def describe_row(self, index: int) -> str:
+        return f"{self.label}, row {index + 1}"
+
     @contextmanager
     def naming_row(self, index: int) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
-            raise InputError(f"{self._label}, row {index + 1}: {error}. Mend or remove the row.") from error
+            raise InputError(f"{self.describe_row(index)}: {error}. Mend or remove the row.") from error
+
+    def _with_system(self, turns: list[Message], example: Example) -> list[Message]:
+        system = cell(example.columns, self._shape.system) or self._data.system
+        if not system or turns[0]["role"] in ("system", "developer"):
+            return turns
+        return [{"role": "system", "content": str(system)}, *turns]
 
     def _read_within_limits(self, row: Row) -> Example:
         check_nesting(row)
@@ -165,85 +175,14 @@ class Examples:
         return {name: paths if isinstance(row.get(name), list) else paths[0]}
 
 
-@dataclass(frozen=True)
-class Selection:
-    examples: Examples
-    indices: list[int]
-
-
-@dataclass(frozen=True)
-class Dataset:
-    train: Selection
-    held_out: Selection
-    bucket_order: list[str]
-    commit: str | None = None
-
-    @property
-    def has_images(self) -> bool:
-        return self.train.examples.has_images or self.held_out.examples.has_images
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        """Of the values, so that saving the same rows in another encoding or layout changes nothing."""
-        train, held_out = self.train.examples, self.held_out.examples
-        others = {} if held_out is train else held_out.fingerprints
-        return train.fingerprints | {f"{part} held out": digest for part, digest in others.items()}
-
-
-def load_dataset(data: DataSettings, control: Control, method: Method | None = None) -> Dataset:
-    rows, commit = open_split_at_commit(data, data.split, control)
-    if commit:  # The held-out rows must be of the same one.
-        data = data.model_copy(update={"revision": commit})
-    examples = Examples(rows, data, data.limit, data.split, control, method)
-    if examples.unwanted:
-        if not examples.usable:
-            raise InputError(f"{data.source}: every row is labelled false, so there is none to imitate. Use kto.")
-        control.emit(
-            Notice(f"{len(examples.unwanted)} rows are labelled false, and are left out. kto learns from them.")
-        )
-    if examples.has_images and method and not method.needs.images:
-        raise InputError(
-            f"{data.source} has images, which {method.name} does not take. "
-            "Choose another method, or set data.images = false to train on the text alone."
-        )
-    eval_split = data.eval_split
-    if data.source in TASKS and data.holdout is None:
-        eval_split = eval_split or "test"
-    if not eval_split and data.holdout is None and data.use_validation_file and has_validation_file(data):
-        eval_split = "validation"
-    if eval_split:
-        others = Examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
-        train, held_out = Selection(examples, examples.usable), Selection(others, others.usable)
-    else:
-        train, held_out = _hold_out(examples, data)
-    return Dataset(train, held_out, _bucket_order(examples.buckets + held_out.examples.buckets, data), commit)
-
-
 def _as_digested(row: Row) -> bytes:
     """Images have a digest of their own."""
     text = json.dumps(row, sort_keys=True, default=lambda value: None if without_pixels(value) is None else str(value))
     return text.encode()
 
 
-def _hold_out(examples: Examples, data: DataSettings) -> tuple[Selection, Selection]:
-    rows = examples.usable
-    count = min(len(rows) // 10, _MOST_HELD_OUT_BY_DEFAULT) if data.holdout is None else data.holdout
-    if count >= len(rows):
-        raise InputError(f"data.holdout: keeping {count} of {len(rows)} rows leaves none to train on. Lower it.")
-    # The run's seed plays no part, so that runs which differ in it are judged on the same rows.
-    order: list[int] = stream("holdout").permutation(rows).tolist()
-    return Selection(examples, sorted(order[count:])), Selection(examples, sorted(order[:count]))
-
-
-def _bucket_order(values: Iterable[str | None], data: DataSettings) -> list[str]:
-    """Numbers ascending; otherwise as they first appear."""
-    names = [name for name in dict.fromkeys(values) if name is not None]
-    if len(names) > MOST_BUCKETS:
-        raise InputError(
-            f"data.columns.bucket: that column of {data.source} has {len(names)} different values, "
-            f"and {MOST_BUCKETS} is the most. Choose a column of categories."
-        )
-    try:
-        return sorted(names, key=float)
-    except ValueError:
-        return names
+def __getattr__(name: str) -> Any:
+    """These were released under this module's name."""
+    if name in ("Dataset", "Selection", "load_dataset", "MOST_BUCKETS"):
+        return getattr(import_module("engine.data.dataset"), name)
+    raise AttributeError(name)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from engine.core.randomness import stream
 from engine.core.records import Metrics
 from engine.data.bandit import Bandit, check_target
-from engine.data.examples import Dataset
+from engine.data.dataset import Dataset
 from engine.settings import CurriculumSettings
 
 Task = TypeVar("Task")
@@ -23,7 +23,8 @@ class Feed:
             if bucket := dataset.train.examples.buckets[index]:
                 self._rows.setdefault(bucket, []).append(index)
         self.buckets = [name for name in dataset.bucket_order if name in self._rows]
-        self.bandit = Bandit(self.buckets, curriculum or CurriculumSettings())
+        self.bandit = Bandit(self.buckets, curriculum or CurriculumSettings(), dataset.weights)
+        self._is_mixed = bool(dataset.weights)
         self.configure(curriculum)
         self.unusable: set[str] = set()
         self._drawn: Counter[str] = Counter()
@@ -31,8 +32,9 @@ class Feed:
 
     def configure(self, curriculum: CurriculumSettings | None) -> None:
         check_target(curriculum, self.buckets)
-        self._steered = curriculum is not None
-        self.bandit.settings = curriculum or CurriculumSettings()
+        self._steered = curriculum is not None or self._is_mixed
+        # With no curriculum, several sources are drawn by their weights alone.
+        self.bandit.settings = curriculum or CurriculumSettings(mode="uniform")
 
     def take(self, step: int, group: int, prepare: Callable[[int], Task | None]) -> tuple[Task | None, int]:
         """The next row that `prepare` can use, and how many it could not. A bucket with none gives way to another."""

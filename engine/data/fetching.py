@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from engine.host.home import home
-from engine.settings import DataSettings
+from engine.settings.data import OneSource
 
 
 @dataclass
@@ -42,7 +42,7 @@ class LocalCopy:
         return datasets.Dataset(**reader.read(self.prepared["name"], instruction, info.splits.values()))
 
 
-def fetch(data: DataSettings, splits: set[str]) -> LocalCopy:
+def fetch(data: OneSource, splits: set[str]) -> LocalCopy:
     if Path(data.source).is_absolute():
         return _through_datasets(data, splits)
     note = _note_of(data, splits)
@@ -67,12 +67,12 @@ def fetch(data: DataSettings, splits: set[str]) -> LocalCopy:
     return copy
 
 
-def _note_of(data: DataSettings, splits: set[str]) -> Path:
+def _note_of(data: OneSource, splits: set[str]) -> Path:
     key = json.dumps([data.hub_key, data.subset, sorted(splits)])
     return home() / "downloads" / "datasets" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
-def _through_datasets(data: DataSettings, splits: set[str]) -> LocalCopy:
+def _through_datasets(data: OneSource, splits: set[str]) -> LocalCopy:
     import datasets
 
     path = Path(data.source)

@@ -17,7 +17,7 @@ from engine.data.images import ImageSource, image_source
 from engine.data.messages import as_text, image_parts, read_history, read_messages, with_image_places, with_instruction
 from engine.data.turns import is_turn, read_tools, reply_text, weight_of, without_padding
 from engine.methods.base import Method, RowKind
-from engine.settings import DataSettings
+from engine.settings.data import OneSource
 
 DEFAULT_IMAGE_INSTRUCTION = "Transcribe the text in this image."
 
@@ -200,7 +200,7 @@ class Shape:
 
 def recognise(
     names: list[str],
-    data: DataSettings,
+    data: OneSource,
     sample: Sequence[Row] = (),
     method: Method | None = None,
     is_padded: bool = False,

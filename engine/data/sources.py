@@ -15,7 +15,8 @@ from engine.data.fetching import fetch
 from engine.data.formats.image_folders import image_folder_splits
 from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
 from engine.host.hub import in_background, unreachable
-from engine.settings.tables import ADDITION_TASK, DataSettings
+from engine.settings.data import OneSource
+from engine.settings.tables import ADDITION_TASK
 
 Rows = Sequence[Row]
 TASKS = {ADDITION_TASK: addition.splits, formulas.NAME: formulas.splits}
@@ -23,7 +24,7 @@ TASKS = {ADDITION_TASK: addition.splits, formulas.NAME: formulas.splits}
 _VALIDATION = r"\b(validation|valid|val|dev)\b"
 
 
-def has_validation_file(data: DataSettings) -> bool:
+def has_validation_file(data: OneSource) -> bool:
     """As in mlx-lm's layout: a folder with `valid.jsonl` beside `train.jsonl`."""
     folder = Path(data.source)
     if not (folder.is_absolute() and folder.is_dir()) or re.search(rf"{_VALIDATION}|\ball\b", data.split):
@@ -32,7 +33,7 @@ def has_validation_file(data: DataSettings) -> bool:
     return any(re.fullmatch(_VALIDATION, file.stem) and file.stat().st_size for file in files)
 
 
-def encodings_of(data: DataSettings) -> list[str]:
+def encodings_of(data: OneSource) -> list[str]:
     """Those that the source's own JSON and CSV files are read in."""
     path = Path(data.source)
     files = [] if not path.is_absolute() else sorted(path.iterdir()) if path.is_dir() else [path]
@@ -44,11 +45,11 @@ def encodings_of(data: DataSettings) -> list[str]:
     return sorted(names)
 
 
-def open_split(data: DataSettings, split: str, control: Control) -> Rows:
+def open_split(data: OneSource, split: str, control: Control) -> Rows:
     return open_split_at_commit(data, split, control)[0]
 
 
-def open_split_at_commit(data: DataSettings, split: str, control: Control) -> tuple[Rows, str | None]:
+def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple[Rows, str | None]:
     """With the commit that the rows are of, if they are from the hub."""
     path = Path(data.source)
     if data.revision and (data.source in TASKS or path.is_absolute()):
@@ -73,7 +74,7 @@ def _read_text_file(path: Path, encoding: str) -> Rows:
     raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
 
 
-def _open_with_datasets(data: DataSettings, split: str) -> tuple[Rows, str | None]:
+def _open_with_datasets(data: OneSource, split: str) -> tuple[Rows, str | None]:
     import datasets  # Takes seconds, and text files do without it.
 
     datasets.disable_progress_bars()
@@ -106,7 +107,7 @@ def _leave_images_encoded(feature: Any) -> None:
         _leave_images_encoded(feature.feature)
 
 
-def _texts(files: dict[str, str], is_csv: bool, data: DataSettings) -> Iterator[str]:
+def _texts(files: dict[str, str], is_csv: bool, data: OneSource) -> Iterator[str]:
     """`datasets` has fetched the files, and their values are read as written."""
     for url, fetched in files.items():
         for file in sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]:

@@ -9,7 +9,7 @@ from engine.data.examples import Examples
 from engine.data.sources import open_split
 from engine.methods.base import Method
 from engine.methods.catalogue import METHODS
-from engine.settings import DataSettings
+from engine.settings.data import OneSource
 
 _ROWS_TRIED = 200
 
@@ -37,7 +37,7 @@ class Survey:
 
 
 def survey(source: str, control: Control) -> Survey:
-    data = DataSettings(source=source)
+    data = OneSource(source=source)
     rows, fits, misfits, columns = open_split(data, data.split, control), {}, {}, list[str]()
     by_needs: dict[object, Examples | str] = {}
     for name, declared in METHODS.items():

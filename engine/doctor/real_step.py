@@ -11,7 +11,7 @@ from engine.checking.rows import measure_rows
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import Metrics
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.host.device import peak_bytes_of
 from engine.learners.batch import LossOutput
 from engine.models.precision import precision_name

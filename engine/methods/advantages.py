@@ -1,7 +1,8 @@
 """How much better each completion did than its group."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import stdev
 
 
 def is_tied(rewards: Sequence[float]) -> bool:
@@ -26,3 +27,20 @@ def group_advantages(rewards: Sequence[float | None], scaling: str = "group") ->
         "none": 1.0,
     }[scaling]
     return [value / scale for value in centred]
+
+
+def batch_advantages(groups: Sequence[Sequence[float | None]]) -> list[list[float]]:
+    """Each is centred on its own group, and divided by the sample deviation of the whole step's rewards + 1e-4."""
+    known = [reward for group in groups for reward in group if reward is not None]
+    scale = (stdev(known) if len(known) > 1 else 0.0) + 1e-4
+    return [[value / scale for value in group_advantages(group, "none")] for group in groups]
+
+
+def normalised_sums(scores: Sequence[Mapping[str, float | None]], weights: Mapping[str, float]) -> list[float | None]:
+    """GDPO (Liu et al. 2026): each reward is standardised within the group, so that none drowns the others."""
+    columns = [
+        [weight * value for value in group_advantages([each[name] for each in scores], "trl")]
+        for name, weight in weights.items()
+    ]
+    sums = map(math.fsum, zip(*columns, strict=True))
+    return [None if set(each.values()) == {None} else total for each, total in zip(scores, sums, strict=True)]

@@ -1,14 +1,14 @@
 """What a method declares. The step, the checks and the app ask the method, and never which one it is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, ClassVar
 
 from pydantic import field_validator
 
 from engine.core.declaration import Table, setting
-from engine.core.records import Group, Metrics
+from engine.core.records import Group, Metrics, Rollout
 from engine.methods import fields
 from engine.methods.fields import LOSS_BASES, LOSS_MODIFIERS, LossScale
 from engine.methods.metrics import rollout_metrics, spread_metrics
@@ -19,7 +19,7 @@ REWARD_MODEL = "reward_model"
 OTHER_MODELS = ("ref_model", REWARD_MODEL, "teacher_model")
 EXPERIMENT_TRAIN_KEYS = (
     *("learning_rate", "steps", "checkpoint_every", "checkpoint_minutes", "on_disconnect", "eval_every", "pause_every"),
-    "keep_checkpoints",
+    *("keep_checkpoints", "report_to"),
 )
 
 
@@ -50,6 +50,10 @@ class Sampling:
     temperature: float
     max_length: int
     copies: int = 1
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop: tuple[str, ...] = ()
 
 
 class Method(Table):
@@ -119,6 +123,18 @@ class Method(Table):
         """Of a group's completions, from their weighted rewards. One that no reward scored has None."""
         return [None] * len(totals)
 
+    def step_advantages(self, groups: list[list[Rollout]], weights: dict[str, float]) -> list[Sequence[float | None]]:
+        return [self.advantages([rollout.counted_reward for rollout in group]) for group in groups]
+
+    def trains_on(self, rollout: Rollout) -> bool:
+        """Of one that it sampled."""
+        return True
+
+    @property
+    def most_rounds(self) -> int:
+        """Of sampling in one step. Each round after the first is to replace groups that tied."""
+        return 1
+
     def response_details(self, index: int, is_desirable: bool) -> Metrics:
         """What is recorded of a row's response before anything is computed."""
         return {}
@@ -149,16 +165,34 @@ class WeightedMethod(Method):
         return [part for part in self.loss_scale.split("+") if part in LOSS_MODIFIERS]
 
 
-class RewardedMethod(WeightedMethod):
+class SamplingMethod(WeightedMethod):
+    """The filters narrow what is drawn. Log-probabilities, and so ratios, are of the whole tempered distribution."""
+
+    temperature: float
+    max_completion_length: int
+    top_k: int = setting(0, "Top k", "Top-k", "Draw from only the likeliest tokens. 0 is all of them.", ge=0)
+    top_p: float = setting(
+        1.0, "Top p", "Top-p", "Draw from the fewest tokens whose probabilities reach this.", gt=0, le=1
+    )
+    min_p: float = setting(
+        0.0, "Min p", "Min-p", "Leave out tokens less likely than this share of the likeliest.", ge=0, le=1
+    )
+    stop: fields.StopTexts = setting(None, "Stop at", "停止文本", "Texts that end a completion, which keeps them.")
+
+    @property
+    def sampling(self) -> Sampling:
+        filters = self.top_k, self.top_p, self.min_p, tuple(self.stop or ())
+        return Sampling(self.temperature, self.max_completion_length, 1, *filters)
+
+
+class RewardedMethod(SamplingMethod):
     """It samples completions, and learns from their rewards."""
 
     needs = Needs(rewards=True)
     best_metric = ("reward", 1)
 
     loss_scale: LossScale = fields.loss_scale("last_round", is_sampled=True)
-    temperature: float
     num_generations: int
-    max_completion_length: int
     reward_model: str | None = setting(
         None,
         "Reward model",
@@ -171,7 +205,7 @@ class RewardedMethod(WeightedMethod):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.max_completion_length, self.num_generations)
+        return replace(super().sampling, copies=self.num_generations)
 
     @property
     def reward_model_weights(self) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from engine.core.declaration import setting
 
@@ -21,6 +21,10 @@ def _check_loss_scale(written: str) -> str:
 
 
 LossScale = Annotated[str, AfterValidator(_check_loss_scale)]
+StopTexts = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=200)]] | None,
+    BeforeValidator(lambda written: [written] if isinstance(written, str) else written),
+]
 
 
 def loss_scale(default: str, is_sampled: bool = False) -> Any:

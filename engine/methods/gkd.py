@@ -6,13 +6,13 @@ from engine.core.declaration import setting
 from engine.core.randomness import stream
 from engine.core.records import Group, Metrics
 from engine.methods import fields
-from engine.methods.base import Needs, Sampling, WeightedMethod
+from engine.methods.base import Needs, Sampling, SamplingMethod
 from engine.methods.metrics import (
     token_mean,
 )
 
 
-class Gkd(WeightedMethod):
+class Gkd(SamplingMethod):
     needs = Needs(images=False)
     learner = "engine.learners.gkd:GkdLearner"
     curves = ("divergence", "held_out_divergence", "length", "grad_norm")
@@ -30,10 +30,6 @@ class Gkd(WeightedMethod):
     )
     temperature: float = fields.temperature(0.9)
     max_completion_length: int = fields.completion_limit(512)
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.max_completion_length)
 
     def sampling_at(self, seed: int, step: int) -> Sampling | None:
         return self.sampling if stream(seed, "own samples", step).random() < self.lmbda else None

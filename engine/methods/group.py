@@ -1,14 +1,15 @@
 """The family of methods that compare a group of sampled completions."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
 from engine.core.declaration import setting
-from engine.core.records import Group, Metrics
+from engine.core.records import Group, Metrics, Rollout
 from engine.methods import fields
-from engine.methods.advantages import group_advantages
+from engine.methods.advantages import batch_advantages, group_advantages, normalised_sums
 from engine.methods.base import RewardedMethod
 from engine.methods.metrics import SAMPLE_CURVES
 
@@ -18,7 +19,7 @@ def _scaling_from_flag(value: Any) -> Any:
     return ("group" if value else "none") if isinstance(value, bool) else value
 
 
-Scaling = Annotated[Literal["group", "trl", "none"], BeforeValidator(_scaling_from_flag)]
+Scaling = Annotated[Literal["group", "trl", "batch", "none"], BeforeValidator(_scaling_from_flag)]
 
 
 def kl_weight(default: float) -> Any:
@@ -42,7 +43,7 @@ def scale_rewards(default: str) -> Any:
         default,
         "Advantage scaling",
         "优势缩放",
-        "Divide by the group's population deviation (`group`), its sample deviation (`trl`), or not at all.",
+        "Divide by the group's population (`group`) or sample deviation (`trl`), the step's (`batch`), or nothing.",
     )
 
 
@@ -59,6 +60,29 @@ class GroupMethod(RewardedMethod):
     epsilon: float = setting(0.2, "Lower clip", "裁剪下限", "Ratios are clipped below 1 − this.", ge=0, le=1)
     epsilon_high: float | None = epsilon_high(None)
     scale_rewards: Scaling = scale_rewards("group")
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = setting(
+        "sum_then_normalize",
+        "Combining rewards",
+        "奖励合并方式",
+        "`normalize_then_sum` is GDPO: each reward is scaled within its group, and the sum over the step.",
+    )
+    mask_truncated_completions: bool = setting(
+        False,
+        "Mask cut completions",
+        "屏蔽截断的生成",
+        "Leave completions that were cut out of the loss. They still count in their group's mean.",
+    )
+    dynamic_sampling: bool = setting(
+        False, "Dynamic sampling", "动态采样", "Sample more prompts, to take the place of groups that tie."
+    )
+    max_resample_times: int = setting(
+        3,
+        "Most resamples",
+        "最多重采样次数",
+        "The further batches that dynamic sampling may draw in one step.",
+        ge=1,
+        le=100,
+    )
     use_bias_correction_kl: bool = setting(
         False, "Correct KL bias", "KL 偏差校正", "Multiply each token's KL by its ratio."
     )
@@ -67,7 +91,23 @@ class GroupMethod(RewardedMethod):
     )
 
     def advantages(self, totals: list[float | None]) -> list[float]:
+        if self.scale_rewards == "batch":
+            return batch_advantages([totals])[0]
         return group_advantages(totals, self.scale_rewards)
+
+    def step_advantages(self, groups: list[list[Rollout]], weights: dict[str, float]) -> list[Sequence[float | None]]:
+        if self.multi_objective_aggregation == "normalize_then_sum":
+            return [*batch_advantages([normalised_sums([each.rewards for each in group], weights) for group in groups])]
+        if self.scale_rewards == "batch":
+            return [*batch_advantages([[each.counted_reward for each in group] for group in groups])]
+        return super().step_advantages(groups, weights)
+
+    def trains_on(self, rollout: Rollout) -> bool:
+        return not (self.mask_truncated_completions and rollout.finish == "length")
+
+    @property
+    def most_rounds(self) -> int:
+        return 1 + self.max_resample_times * self.dynamic_sampling
 
     def metrics(self, groups: list[Group]) -> Metrics:
         tied = fmean(not any(rollout.advantage for rollout in group.rollouts) for group in groups)

@@ -15,6 +15,9 @@ from engine.core.errors import InputError
 from engine.core.randomness import derive_seed
 from engine.host.device import compute_dtype
 from engine.host.hub import download_model
+from engine.models.adapters import check_adapter_is_as_chosen, chosen_layers
+from engine.models.peft import in_mlx_layout, is_peft, peft_weights_file
+from engine.models.quantising import quantise_as_it_loads
 from engine.settings import LoraSettings, ModelSettings, Settings
 from engine.settings.loading import adapter_shape, read_adapter_config
 
@@ -47,6 +50,7 @@ def load_network(
         network, config = load_model(folder, lazy=True, trust_remote_code=settings.trust_remote_code, **options)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise unloadable("mlx-lm", settings, error) from error
+    config = quantise_as_it_loads(network, config, settings)
     if dtype := compute_dtype(settings.dtype):
         network.set_dtype(dtype)
     return network, config
@@ -74,10 +78,16 @@ def make_trainable(network: nn.Module, settings: Settings) -> dict[str, Any]:
     if not lora.rank:
         dequantize_model(network)  # Packed integers have no gradient.
     elif not settings.model.adapter:
-        parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
+        parameters: dict[str, Any] = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
+        chosen, blocks = set(map(id, chosen_layers(network, lora).values())), lora.layers or len(network.layers)
+        if lora.target_modules:
+            inner = (pair for block in network.layers for pair in block.named_modules())
+            parameters["keys"] = sorted({name for name, module in inner if id(module) in chosen})
         mx.random.seed(derive_seed(settings.seed, "lora"))
-        linear_to_lora_layers(network, len(network.layers), parameters)
-        return {"fine_tune_type": "lora", "num_layers": len(network.layers), "lora_parameters": parameters}
+        linear_to_lora_layers(network, blocks, parameters)
+        return {"fine_tune_type": "lora", "num_layers": blocks, "lora_parameters": parameters}
+    else:
+        check_adapter_is_as_chosen(network, lora)
     return adapter_config or {"fine_tune_type": "full"}
 
 
@@ -85,6 +95,8 @@ def check_adapter_shape(config: dict[str, Any], folder: Path, lora: LoraSettings
     for key, value in adapter_shape(config).items():
         if not math.isclose(getattr(lora, key), value):
             raise InputError(f"lora.{key}: the adapter in {folder} has {value:g}. Set it to that, or unset it.")
+    if is_peft(config):
+        peft_weights_file(folder)
 
 
 def start_from_adapter(network: nn.Module, settings: Settings) -> dict[str, Any]:
@@ -94,7 +106,8 @@ def start_from_adapter(network: nn.Module, settings: Settings) -> dict[str, Any]
     config = read_adapter_config(folder := Path(settings.model.adapter))
     check_adapter_shape(config, folder, settings.lora)
     try:
-        load_adapters(network, str(folder))
+        with in_mlx_layout(folder, config, network, settings) as (converted, config):
+            load_adapters(network, str(converted))
     except (OSError, ValueError, RuntimeError, AttributeError, KeyError) as error:
         raise InputError(f"model.adapter: {folder} does not fit this model: {error!s:.400}") from error
     return {key: config[key] for key in ("fine_tune_type", "num_layers", "lora_parameters") if key in config}

@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
+from engine.models.adapters import AdapterDropout
 from engine.models.array_trees import floats_in, same_shapes
 from engine.models.bodies import hidden_states
 from engine.models.budget import Budget
@@ -49,6 +50,7 @@ class Policy:
         self.head_name = self.settings.method.needs.head if backend.trains else None
         if self.head_name:
             self._add_head(self.head_name)
+        self.dropout = AdapterDropout(self.network, self.settings.lora.dropout)
         # An adapter is small enough to keep. Full weights are read again only if a reference is wanted.
         self._starting_weights = self._adapter_as_it_starts() if self.settings.lora.rank else None
 

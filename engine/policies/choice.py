@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lm.utils import MODEL_REMAPPING
+from safetensors import safe_open
 
 from engine.core.control import Control
 from engine.core.errors import InputError
@@ -15,6 +16,7 @@ from engine.core.text_files import read_text
 from engine.host.blas import INSTALL_HINT
 from engine.host.device import lacks_fast_blas, prepare_device
 from engine.models.loading import model_folder
+from engine.models.peft import is_peft, peft_weights_file
 from engine.models.policy import Policy
 from engine.models.text_backend import TextBackend
 from engine.settings import Settings
@@ -49,7 +51,7 @@ def needs_mlx_vlm(config: dict[str, Any], settings: Settings, with_images: bool,
     if not _has_vision(config):
         if with_images:
             raise InputError(
-                f"model.name: {settings.model.name} is a text model, and {settings.data.source} has images. "
+                f"model.name: {settings.model.name} is a text model, and {settings.data.label} has images. "
                 "Choose a vision model, or set data.images = false to train on the text alone."
             )
         return False
@@ -83,4 +85,7 @@ def _mlx_lm_has(config: dict[str, Any]) -> bool:
 def _starts_from_vision_adapter(settings: Settings) -> bool:
     """mlx-vlm names an adapter's layers from the top of the model, and mlx-lm from within a block."""
     config = read_adapter_config(Path(settings.model.adapter)) if settings.model.adapter else {}
+    if is_peft(config):
+        with safe_open(peft_weights_file(Path(settings.model.adapter or "")), "numpy") as stored:
+            return any(re.search("vision|visual|connector|projector", name) for name in stored.keys())  # noqa: SIM118
     return any(re.search(r"\.\d+\.", key) for key in config.get("lora_parameters", {}).get("keys") or ())

@@ -14,16 +14,26 @@ from mlx import nn
 from mlx.utils import tree_unflatten
 
 from engine.core.control import Control
-from engine.core.errors import TillerError
+from engine.core.errors import InputError, TillerError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
 from engine.host.device import float32_tolerance
 from engine.methods.ppo import Ppo
 from engine.methods.reward import SCORE_HEAD
 from engine.models.loading import ADAPTER_WEIGHTS
+from engine.models.peft import write_peft
 from engine.models.policy import Policy, Weights, is_head
-from engine.models.precision import float_type, in_float32
+from engine.models.precision import FLOAT_TYPES, float_type, in_float32
+from engine.policies.base_layout import in_base_layout, stored_weights
 from engine.policies.reward_model import RewardModel, last_hidden
-from engine.policies.whole_models import fused, model_weights, rounded, share_kept, write_companions, write_weights
+from engine.policies.whole_models import (
+    fused,
+    model_weights,
+    rounded,
+    share_kept,
+    write_base_config,
+    write_companions,
+    write_weights,
+)
 
 # Of the largest logit.
 _RELATIVE_TOLERANCE = 1e-4
@@ -44,7 +54,7 @@ class Export:
         """An adapter for the base model. Full weights are a model folder of their own as well."""
         policy = self._policy
         if not policy.settings.lora.rank:
-            return self.as_whole_model(None)
+            return self.as_whole_model(None, for_transformers=False)
         trained = {name: weight for name, weight in self._master.items() if not is_head(name)}
         mx.save_safetensors(str(self._folder / "adapters.safetensors"), _adapter_weights(policy.network) | trained)
         self._write_adapter_config()
@@ -53,7 +63,28 @@ class Export:
         self._check_scores(self._trained, policy.settings.model.dtype)
         return self._report(is_adapter=True, is_whole_model=False, difference=difference)
 
-    def as_whole_model(self, precision: str | None) -> Metrics:
+    def as_peft(self) -> Metrics:
+        policy, backend, model = self._policy, self._policy.backend, self._policy.settings.model
+        if not policy.settings.lora.rank or policy.head_name == SCORE_HEAD:
+            raise InputError("--as peft writes a LoRA adapter of a model that writes. For this run, use --as fused.")
+        base = {
+            "base_model_name_or_path": model.name,
+            "revision": None if Path(model.name).is_absolute() else backend.folder.name,
+        }
+        write_peft(self._trained(), backend.config["model_type"], policy.settings.lora, base, self._folder)
+
+        def loaded_back() -> nn.Module:
+            with_it = policy.settings.model_copy(
+                update={"model": model.model_copy(update={"adapter": str(self._folder)})}
+            )
+            backend.start_from_adapter(network := self._load_base(), with_it)
+            return network
+
+        difference = _largest(self._compare("Loaded back, the export's", loaded_back, self._expected) - self._expected)
+        report = self._report(is_adapter=True, is_whole_model=False, difference=difference)
+        return report | {"library": "peft", "base_is_for_mlx": stored_weights(backend.folder) is None}
+
+    def as_whole_model(self, precision: str | None, for_transformers: bool = True) -> Metrics:
         """With no `precision`, the one it was trained in, or float32 if that would lose the update."""
         policy, folder = self._policy, self._folder
         self._compare("With the adapter added in, the model's", lambda: fused(self._trained()), self._expected)
@@ -67,7 +98,12 @@ class Export:
             not policy.settings.lora.rank and "quantization" not in policy.backend.config and "bit" not in precision
         )
         write_companions(policy, rounded(fused(self._trained()), precision, policy)[1], folder)
-        write_weights(model_weights(written()), folder, in_one_file=is_adapter)
+        if relaid := self._in_base_layout(precision) if for_transformers else None:
+            is_adapter = False
+            write_base_config(policy, precision, folder)
+            write_weights(relaid, folder, in_one_file=False, layout="pt")
+        else:
+            write_weights(model_weights(written()), folder, in_one_file=is_adapter)
         self._write_head()
         if is_adapter:
             _link_or_copy(folder / "model.safetensors", folder / "adapters.safetensors")
@@ -82,6 +118,31 @@ class Export:
         report = self._report(is_adapter, is_whole_model=True, difference=_largest(loaded - self._expected))
         return report | {"dtype": precision, "update_kept": self._share_kept(self._load_written)}
 
+    def _in_base_layout(self, precision: str) -> Weights | None:
+        """None where MLX's own layout is the base's too, or is the only one that these weights have."""
+        backend = self._policy.backend
+        stored = (
+            None if precision not in FLOAT_TYPES or "quantization" in backend.config else stored_weights(backend.folder)
+        )
+        base, trained = (model_weights(fused(make())) for make in (self._load_base, self._trained))
+        if stored is None or all(name in stored and stored[name].shape == each.shape for name, each in base.items()):
+            return None
+        return in_base_layout(
+            stored,
+            base,
+            trained,
+            self._changed(base),
+            backend.config["model_type"],
+            FLOAT_TYPES[precision],
+            getattr(backend.network, "cast_predicate", None) or (lambda _: True),
+        )
+
+    def _changed(self, base: Weights) -> list[str]:
+        adapted = [f"{name}.weight" for name, module in self._policy.network.named_modules() if "lora_a" in module]
+        return adapted or [
+            name for name in (base if self._policy.settings.model.adapter else self._master) if name in base
+        ]
+
     def _trained(self) -> nn.Module:
         network = in_float32(self._policy.network)
         network.update(tree_unflatten(list(self._master.items())))
@@ -94,7 +155,9 @@ class Export:
     def _load_written(self) -> nn.Module:
         """As its own library loads it, with nothing rounded."""
         backend = self._policy.backend
-        return backend.load_network(self._folder, backend.settings.model.model_copy(update={"dtype": "float32"}))[0]
+        return backend.load_network(
+            self._folder, backend.settings.model.model_copy(update={"dtype": "float32", "quantize": None})
+        )[0]
 
     def _precision_that_keeps_the_update(self) -> str:
         own = float_type(self._policy.network)
@@ -104,10 +167,8 @@ class Export:
         return own if kept is None or kept >= LEAST_UPDATE_KEPT else "float32"
 
     def _share_kept(self, written: Callable[[], nn.Module]) -> float | None:
-        policy = self._policy
         base, exact, held = (model_weights(fused(make())) for make in (self._load_base, self._trained, written))
-        adapted = [f"{name}.weight" for name, module in policy.network.named_modules() if "lora_a" in module]
-        return share_kept(base, exact, held, adapted or [name for name in self._master if name in base])
+        return share_kept(base, exact, held, self._changed(base))
 
     def _logits(self, make: Callable[[], nn.Module]) -> mx.array:
         backend = self._policy.backend
@@ -159,7 +220,7 @@ class Export:
             self._policy.network[name].save_weights(str(self._folder / f"{name}.safetensors"))
 
     def _report(self, is_adapter: bool, is_whole_model: bool, difference: float) -> Metrics:
-        policy = self._policy
+        policy, model = self._policy, self._policy.settings.model
         with policy.as_reference():
             change = _largest(self._logits(lambda: policy.network) - self._expected)
         return {
@@ -170,6 +231,7 @@ class Export:
             "whole_model": is_whole_model,
             "reload_difference": difference,
             "change_from_start": change,
+            "change_from_base": _largest(self._logits(self._load_base) - self._expected) if model.adapter else change,
         }
 
 

@@ -24,7 +24,11 @@ def settings_for(settings: Settings, key: str) -> Settings:
         name = str(folder)
     if folder.is_absolute() and (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         config = read_adapter_config(folder)
-        name, revision, adapter = config.get("model", ""), config.get("revision"), str(folder)
+        name, revision, adapter = (
+            config.get("model") or config.get("base_model_name_or_path", ""),
+            config.get("revision"),
+            str(folder),
+        )
         if not (name and isinstance(name, str)):
             raise InputError(f"method.{key}: the adapter in {folder} does not name its base as `model` in its config.")
     model = ModelSettings(

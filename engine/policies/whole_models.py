@@ -1,20 +1,20 @@
 """Turns a trained network into a model folder: adapters added in, rounded to a precision, and written."""
 
-import io
 import json
 import shutil
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
-from mlx_lm.utils import dequantize_model, make_shards, quantize_model, save_config
+from mlx_lm.utils import dequantize_model, make_shards, save_config
 
+from engine.core.text_files import read_text
 from engine.models.loading import VISION_FILES
 from engine.models.policy import Policy, Weights, is_head
 from engine.models.precision import FLOAT_TYPES, cloned, float_type, in_float32
+from engine.models.quantising import quantise
 
 Config = dict[str, Any]
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -38,7 +38,7 @@ def rounded(exact: nn.Module, precision: str, policy: Policy) -> tuple[nn.Module
         _unpacked_config(policy.backend.config, floats) | dict.fromkeys(_DTYPE_KEYS, floats),
     )
     if precision not in FLOAT_TYPES:
-        config = _quantise(
+        config = quantise(
             network, config, int(precision.removesuffix("-bit")), policy.backend.config.get("quantization") or {}
         )
     may_round = getattr(network, "cast_predicate", None) or (lambda _: True)
@@ -70,7 +70,7 @@ def share_kept(base: Weights, exact: Weights, written: Weights, names: list[str]
     return min(1.0, max(0.0, along / whole)) if whole else None
 
 
-def write_weights(weights: Weights, folder: Path, in_one_file: bool) -> None:
+def write_weights(weights: Weights, folder: Path, in_one_file: bool, layout: str = "mlx") -> None:
     """It empties `weights`, so that memory holds one file's at a time."""
     shards = [dict(weights)] if in_one_file else make_shards(weights)
     weights.clear()
@@ -78,7 +78,7 @@ def write_weights(weights: Weights, folder: Path, in_one_file: bool) -> None:
     places: dict[str, str] = {}
     for name in names if len(shards) > 1 else ["model.safetensors"]:
         places |= dict.fromkeys(shards[0], name)
-        mx.save_safetensors(str(folder / name), shards.pop(0), metadata={"format": "mlx"})
+        mx.save_safetensors(str(folder / name), shards.pop(0), metadata={"format": layout})
     # Without an index, mlx-vlm takes every safetensors file in the folder for a part of the model.
     index = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
@@ -92,6 +92,14 @@ def write_companions(policy: Policy, config: Config, folder: Path) -> None:
     save_config(config, folder / "config.json", keep_vision_config=policy.backend.library == "mlx-vlm")
 
 
+def write_base_config(policy: Policy, floats: str, folder: Path) -> None:
+    """As the base has it, with no part left out."""
+    config = json.loads(read_text(policy.backend.folder / "config.json"))
+    (folder / "config.json").write_text(
+        json.dumps(_unpacked_config(config, floats) | {"dtype": floats}, indent=2) + "\n"
+    )
+
+
 def _unpacked_config(config: Config, floats: str) -> Config:
     """A vision model's config names a type for each of its parts."""
     return {
@@ -99,19 +107,3 @@ def _unpacked_config(config: Config, floats: str) -> Config:
         for key, value in config.items()
         if not str(key).startswith("quantization")
     }
-
-
-def _quantise(network: nn.Module, config: Config, bits: int, of_base: Config) -> Config:
-    """As mlx-lm and mlx-vlm convert a model: the language side alone, less what the model itself holds back."""
-    own_rule = getattr(network, "quant_predicate", None) or (lambda *_: True)
-
-    def packs(name: str, module: nn.Module) -> Any:
-        is_language = "language_model" not in network or name.startswith("language_model.")
-        return is_language and not is_head(name) and own_rule(name, module)
-
-    like_base = of_base if of_base.get("bits") == bits else {}
-    with redirect_stdout(io.StringIO()):  # It prints a line, which would get into `--json` output.
-        _, config = quantize_model(
-            network, config, like_base.get("group_size"), bits, like_base.get("mode", "affine"), quant_predicate=packs
-        )
-    return config

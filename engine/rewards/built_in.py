@@ -1,4 +1,4 @@
-"""The built-in rewards. Each is `f(response, ground_truth) -> float` in 0..1."""
+"""The built-in rewards. Each is `f(response, ground_truth) -> float` in 0..1, but for the penalty on length."""
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -57,6 +57,12 @@ def length_reward(response: str, shortest: int, longest: int) -> float:
     """1 within the range of characters. Outside it, the ratio to the nearer end."""
     length = len(response.strip())
     return length / shortest if length < shortest else longest / max(length, longest)
+
+
+def soft_overlong_reward(tokens: int, limit: int, ramp: int | None = None) -> float:
+    """DAPO's penalty: 0 until `ramp` tokens before the limit, and from there falling to −1 at it."""
+    ramp = ramp or max(1, limit // 5)
+    return max(-1.0, min(0.0, (limit - ramp - tokens) / ramp))
 
 
 def built_in(reward: RewardSettings) -> Callable[[str, Any], float | None]:

@@ -15,10 +15,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
+from itertools import pairwise
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
@@ -35,6 +38,8 @@ Request = dict[str, Any]
 # Written to the output after each call on one completion, to say which call printed what.
 END_OF_CALL = b"\0\x1e\0"
 _OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
+_BY_COMPLETION = ("places", "completions", "answers", "prompts", "columns", "sources", "token_ids")
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 8.0
 _LONGEST_ERROR, _LONGEST_LOGGED, _MOST_LOGGED_NAMES = 2000, 500, 100
 
 
@@ -82,11 +87,17 @@ def load(path: Path) -> ModuleType:
     return module
 
 
-def find(module: ModuleType, name: str, takes: str = "completions") -> Callable[..., Any]:
+def find(module: ModuleType, name: str, takes: str = "completions", args: Request | None = None) -> Callable[..., Any]:
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise arguments.Unusable(f"the file defines no function '{name}' (it has: {', '.join(own) or 'none'})")
+    if args:
+        try:
+            inspect.signature(function).bind_partial(**args)
+        except TypeError as error:
+            raise arguments.Unusable(f"its `args` do not fit it: {error}") from None
+        function = partial(function, **args)
     if takes == "transitions" and not (accepts(function, 3) or accepts(function, 4)):
         raise arguments.Unusable("it must take (observation, action, reward), and may take next_observation after them")
     if takes == "completions" and not arguments.takes_batch(function):
@@ -104,7 +115,9 @@ def accepts(function: Callable[..., Any], count: int) -> bool:
 
 def of_the_run(request: Request, logbook: Logbook) -> dict[str, Any]:
     state = SimpleNamespace(**request["trainer_state"])
-    return {"trainer_state": state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra}
+    return {"trainer_state": state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra} | (
+        request["args"] or {}
+    )
 
 
 def call_on_all(function: Callable[..., Any], request: Request, logbook: Logbook) -> Any:
@@ -139,35 +152,87 @@ def as_score(value: Any, completion: object) -> float | None:
     return score
 
 
-def replies_to(request: Request, function: Callable[..., Any], loop: asyncio.AbstractEventLoop) -> Iterator[Request]:
-    """One for each call. Each is sent as it comes, since the time limit is for one call."""
+def parts_of(request: Request, function: Callable[..., Any]) -> list[Request]:
+    """One for each call."""
+    count = len(request["completions"])
+    calls = min(count, request["concurrency"]) if arguments.takes_batch(function) else count
+    stretches = pairwise(count * index // calls for index in range(calls + 1)) if calls else ()
+    return [
+        request | {key: request[key][start:end] for key in _BY_COMPLETION if key in request} for start, end in stretches
+    ]
+
+
+def begin_call(function: Callable[..., Any], part: Request, logbook: Logbook) -> Any:
+    if arguments.takes_batch(function):
+        return call_on_all(function, part, logbook)
+    seed(part["seed"] + part["places"][0])  # They may come in any order, and a few at a time.
+    row = part["columns"][0]
+    others = {"prompt": part["prompts"][0], "data_source": row.get("data_source", part["sources"][0])}
+    return arguments.call_on_one(
+        function, part["completions"][0], part["answers"][0], row, others | of_the_run(part, logbook)
+    )
+
+
+def as_scores(result: Any, function: Callable[..., Any], completions: list[str]) -> list[float | None]:
+    if not arguments.takes_batch(function):
+        return [as_score(result, completions[0])]
+    if isinstance(result, str | dict) or not hasattr(result, "__iter__"):
+        raise arguments.Unusable(f"it returned {result!r:.80}. Return a list with one score per completion")
+    if len(values := list(result)) != len(completions):
+        raise arguments.Unusable(f"it returned {len(values)} scores for {len(completions)} completions")
+    return list(map(as_score, values, completions))
+
+
+def call(attempt: Callable[[], Any], request: Request, send: Callable[[Request], None]) -> Any:
+    """With its retries. Each reply, even an empty one, starts the time limit afresh."""
+    for number in range(request["retries"]):
+        try:
+            return attempt()
+        except arguments.Unusable:
+            raise
+        except Exception:
+            send({})
+            time.sleep(min(_FIRST_WAIT * 2**number, _LONGEST_WAIT, request["timeout"] / 2))
+            send({})
+    return attempt()
+
+
+def answer(
+    request: Request, function: Callable[..., Any], loop: asyncio.AbstractEventLoop, send: Callable[..., None]
+) -> None:
+    """Each call's scores are sent as they come, in order, since the time limit is for one call."""
+
+    async def wait_for(result: Any) -> Any:
+        return await result
 
     def awaited(result: Any) -> Any:
-        return loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        if threading.current_thread() is threading.main_thread():
+            return loop.run_until_complete(result)
+        return asyncio.run_coroutine_threadsafe(wait_for(result), loop).result()
+
+    def score(part: Request) -> Request:
+        logbook = Logbook(len(part["completions"]))
+        scores = as_scores(awaited(begin_call(function, part, logbook)), function, part["completions"])
+        return {"scores": scores, "logged": logbook.by_completion()}
+
+    async def at_once(parts: list[Request]) -> None:
+        """Threads make the calls, and an async function's all wait on the one loop."""
+        pool = ThreadPoolExecutor(request["concurrency"])
+        for pending in [loop.run_in_executor(pool, call, partial(score, part), request, send) for part in parts]:
+            send(await pending)
+        pool.shutdown()
 
     if "transitions" in request:  # There are hundreds, and quick, so they share one time limit.
         wants_next = "next_observation" in inspect.signature(function).parameters or not accepts(function, 3)
-        columns = list(request["transitions"].values())[: 3 + wants_next]
-        yield {"scores": [as_score(awaited(function(*row)), row[:3]) for row in zip(*columns, strict=True)]}
-        return
-    completions = request["completions"]
-    if not arguments.takes_batch(function):
-        given = zip(*(request[key] for key in ("places", "completions", "answers", "prompts", "columns")), strict=True)
-        for place, completion, answer, prompt, row in given:
-            seed(request["seed"] + place)  # They may come in any order, and a few at a time.
-            logbook = Logbook(1)
-            others = {"prompt": prompt, "data_source": row.get("data_source", request["source"])}
-            result = arguments.call_on_one(function, completion, answer, row, others | of_the_run(request, logbook))
-            yield {"scores": [as_score(awaited(result), completion)], "logged": logbook.by_completion()}
-        return
-    logbook = Logbook(len(completions))
-    result = awaited(call_on_all(function, request, logbook))
-    if isinstance(result, str | dict) or not hasattr(result, "__iter__"):
-        raise arguments.Unusable(f"it returned {result!r:.80}. Return a list with one score per completion")
-    values = list(result)
-    if len(values) != len(completions):
-        raise arguments.Unusable(f"it returned {len(values)} scores for {len(completions)} completions")
-    yield {"scores": list(map(as_score, values, completions)), "logged": logbook.by_completion()}
+        rows = list(zip(*list(request["transitions"].values())[: 3 + wants_next], strict=True))
+        send({"scores": call(lambda: [as_score(awaited(function(*row)), row[:3]) for row in rows], request, send)})
+    elif request["concurrency"] > 1:
+        loop.run_until_complete(at_once(parts_of(request, function)))
+    else:
+        for part in parts_of(request, function):
+            send(call(partial(score, part), request, send), ends_a_call=not arguments.takes_batch(function))
 
 
 def describe(error: BaseException, folder: Path) -> str:
@@ -185,6 +250,17 @@ def describe(error: BaseException, folder: Path) -> str:
     if isinstance(error, FileNotFoundError):
         text += ". A data file beside the reward file goes in the reward's `include`, and is found from __file__"
     return text
+
+
+def hint_on_text(error: BaseException, request: Request) -> str:
+    """A reward written for conversations, as `completion[0]["content"]` is, fails like this on text."""
+    is_misread = "string indices" in str(error) or "'str' object has no attribute 'get'" in str(error)
+    is_misread |= (
+        isinstance(error, IndexError) and "string index" in str(error) and "" in request.get("completions", ())
+    )
+    if not (is_misread and any(isinstance(prompt, str) for prompt in request.get("prompts", ()))):
+        return ""
+    return ". The prompts are text, so the completions are too. For lists of messages, set data.conversational = true"
 
 
 def seed(value: int) -> None:
@@ -208,18 +284,24 @@ def serve(path: Path, requests: int, replies: int) -> None:
     # One for the life of the process, since a semaphore or a client belongs to the loop that first used it.
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
     with os.fdopen(requests) as reader, os.fdopen(replies, "w", buffering=1) as writer:
+        lock = threading.Lock()
+
+        def send(reply: Request, ends_a_call: bool = False) -> None:
+            with lock:
+                os.write(output, END_OF_CALL * ends_a_call)
+                writer.write(json.dumps(reply) + "\n")
+
         for line in reader:
             request = json.loads(line)
             try:
                 seed(request["seed"])
                 module = module or load(path)
-                function = find(module, request["function"], request["takes"])
-                takes_one = not arguments.takes_batch(function)
-                for reply in replies_to(request, function, loop) if request["takes"] in request else [{"scores": []}]:
-                    os.write(output, END_OF_CALL * takes_one)
-                    print(json.dumps(reply | {"takes_one": takes_one}), file=writer)
+                function = find(module, request["function"], request["takes"], request["args"])
+                if request["takes"] in request:
+                    answer(request, function, loop, send)
+                send({"takes_one": not arguments.takes_batch(function) and request["concurrency"] == 1})
             except BaseException as error:
-                print(json.dumps({"error": describe(error, path.parent)}), file=writer)
+                send({"error": describe(error, path.parent) + hint_on_text(error, request)})
 
 
 if __name__ == "__main__":

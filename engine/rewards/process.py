@@ -26,6 +26,10 @@ _MOST_KEPT_WITH_A_ROLLOUT = 2000
 _POLL_SECONDS = 0.05
 
 
+class ProcessLost(RewardError):
+    """It died, or ran out of time."""
+
+
 class RewardProcess:
     """Any failure ends the process, since its state is then unknown. Check `alive` before reusing one."""
 
@@ -43,7 +47,7 @@ class RewardProcess:
         # Of the last request: all that it printed, and that of each call if there was one for each completion.
         self.printed, self.printed_by_call = "", list[str]()
         self.logged: list[Metrics] = []
-        self._written, self._has_more, self._is_by_call = b"", False, False
+        self._written, self._has_more, self._is_by_call, self._is_last = b"", False, False, False
         self._takes_one: dict[str, bool] = {}
         program = Path(__file__).with_name("child.py")
         try:
@@ -67,13 +71,13 @@ class RewardProcess:
     def load(self, reward: RewardSettings, control: Control) -> None:
         """Import the file, and check that the function is there with a known signature."""
         self._call(reward, {"seed": 0}, max(reward.timeout, _LEAST_SECONDS_TO_LOAD), control)
-        self._takes_one[reward.callee] = self._is_by_call
+        self._takes_one[reward.name] = self._is_by_call
 
     def takes_one(self, reward: RewardSettings, control: Control) -> bool:
-        """Whether the function takes one completion at a time."""
-        if reward.callee not in self._takes_one:
+        """Whether the function takes one completion at a time, and one call follows another."""
+        if reward.name not in self._takes_one:
             self.load(reward, control)
-        return self._takes_one[reward.callee]
+        return self._takes_one[reward.name]
 
     def score(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
         return self._call(reward, request, reward.timeout, control)
@@ -91,14 +95,15 @@ class RewardProcess:
     ) -> list[float | None]:
         self.logged, self._is_by_call = [], False
         try:
+            options = reward.model_dump(include={"args", "retries", "concurrency", "timeout"})
             unsent = memoryview(
-                json.dumps(request | {"function": reward.callee, "takes": self._takes}).encode() + b"\n"
+                json.dumps(request | options | {"function": reward.callee, "takes": self._takes}).encode() + b"\n"
             )
             with contextlib.suppress(BrokenPipeError):  # Waiting for the reply then says how it died.
                 while unsent:
                     unsent = unsent[self._requests.write(unsent) :]
-            scores = self._reply(seconds, control)
-            while len(scores) < len(request.get("completions", ())):
+            scores, self._is_last = list[float | None](), False
+            while not self._is_last:
                 scores += self._reply(seconds, control)
         except BaseException:
             self._report_output(reward, 0, control)
@@ -115,20 +120,20 @@ class RewardProcess:
             self._read_output()
             if self._replies in ready:
                 if not (chunk := os.read(self._replies, 1 << 20)):
-                    raise RewardError(f"its process ended with status {self._exit_status()}")
+                    raise ProcessLost(f"its process ended with status {self._exit_status()}")
                 self._unread += chunk
                 continue
             remaining -= time.monotonic() - started
             if remaining <= 0:
-                raise RewardError(f"it ran past its time limit of {seconds:g} s. Mend it, or raise its `timeout`")
+                raise ProcessLost(f"it ran past its time limit of {seconds:g} s. Mend it, or raise its `timeout`")
             control.poll()
         line, _, self._unread = self._unread.partition(b"\n")
         reply = json.loads(line)
         if "error" in reply:
             raise RewardError(without_secrets(reply["error"]))
-        self._is_by_call = reply["takes_one"]
+        self._is_by_call, self._is_last = reply.get("takes_one", False), "takes_one" in reply
         self.logged += reply.get("logged", [])
-        return list(reply["scores"])
+        return list(reply.get("scores", []))
 
     def _exit_status(self) -> int | str:
         try:

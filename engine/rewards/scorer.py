@@ -1,7 +1,7 @@
 """Scores groups with a run's weighted rewards."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice, repeat
 from pathlib import Path
@@ -13,8 +13,8 @@ from engine.core.limits import LARGEST_SCORE
 from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Metrics, Rollout
 from engine.methods.base import REWARD_MODEL
-from engine.rewards.built_in import built_in
-from engine.rewards.process import RewardProcess
+from engine.rewards.built_in import built_in, soft_overlong_reward
+from engine.rewards.process import ProcessLost, RewardProcess
 from engine.settings import RewardSettings, Settings
 
 
@@ -69,14 +69,26 @@ class Scorer:
             self._scored(rollout, {name: each[place] for name, each in outcomes.items()})
             for place, rollout in enumerate(rollouts)
         )
-        scored: list[Group] = []
-        for group in groups:
-            own = list(islice(copies, len(group.rollouts)))
-            advantages = self._settings.method.advantages([rollout.counted_reward for rollout in own])
-            for rollout, advantage in zip(own, advantages, strict=True):
-                rollout.advantage = advantage
-            scored.append(replace(group, rollouts=own, printed={} if scored else of_step))
-        return scored
+        return self.with_advantages(
+            [
+                replace(group, rollouts=list(islice(copies, len(group.rollouts))), printed={} if number else of_step)
+                for number, group in enumerate(groups)
+            ]
+        )
+
+    def with_advantages(self, groups: list[Group]) -> list[Group]:
+        """Copies. Under some settings, each depends on all of a step's groups."""
+        weights = dict(self._settings.reward_weights)
+        by_group = self._settings.method.step_advantages([group.rollouts for group in groups], weights)
+        return [
+            replace(
+                group,
+                rollouts=[
+                    replace(each, advantage=value) for each, value in zip(group.rollouts, advantages, strict=True)
+                ],
+            )
+            for group, advantages in zip(groups, by_group, strict=True)
+        ]
 
     def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
         """Those in files that are called for each completion by itself."""
@@ -92,8 +104,8 @@ class Scorer:
     ) -> list[Outcome]:
         """As `score` would score the completions at those places."""
         with blaming(reward):
-            process = self._process(reward, reward.file or "", control)
-            return _outcomes(process.score(reward, self._request(step, 0, finished), control), process)
+            scores = self._call(reward, self._request(step, 0, finished), control)
+            return _outcomes(scores, self._processes[reward.file or ""])
 
     def success(self, rollout: Rollout) -> float | None:
         """The score of the bandit's reward, scaled to 0..1."""
@@ -123,11 +135,11 @@ class Scorer:
         return sum((weight * score for name, weight in self._settings.reward_weights if (score := scores[name])), 0.0)
 
     def _request(self, step: int, first_group: int, finished: list[Finished]) -> dict[str, Any]:
-        train, done = self._settings.train, max(step - 1, 0)
+        data, train, done = self._settings.data, self._settings.train, max(step - 1, 0)
         epoch = done * train.batch_size / self.rows if self.rows else 0.0
         return {
             "seed": self._seed(step, first_group),
-            "source": self._settings.data.source,
+            "sources": [data.source if isinstance(data.source, str) else each.group.bucket for each in finished],
             "trainer_state": {"global_step": done, "max_steps": train.steps, "epoch": epoch},
             "places": [each.place for each in finished],
             "completions": [each.completion for each in finished],
@@ -147,13 +159,24 @@ class Scorer:
 
     def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
+        if not reward.file and reward.callee == "soft_overlong":
+            sampling = self._settings.method.sampling
+            limit = reward.max_completion_len or (sampling.max_length if sampling else 1)
+            return [soft_overlong_reward(len(each.token_ids), limit, reward.soft_punish_cache) for _, each in pairs]
         if not reward.file:
             function = built_in(reward)
             return [function(rollout.completion, group.answer) for group, rollout in pairs]
         finished = [Finished(place, rollout.completion, group) for place, (group, rollout) in enumerate(pairs)]
         request = self._request(groups[0].step, groups[0].group, finished)
         request["token_ids"] = [rollout.token_ids for _, rollout in pairs]
-        return self._process(reward, reward.file, control).score(reward, request, control)
+        return self._call(reward, request, control)
+
+    def _call(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
+        """The child makes a call again if it raises. One that hangs or crashes needs a new process."""
+        for _ in range(reward.retries):
+            with suppress(ProcessLost):
+                return self._process(reward, reward.file or "", control).score(reward, request, control)
+        return self._process(reward, reward.file or "", control).score(reward, request, control)
 
 
 def _outcomes(scores: list[float | None], process: RewardProcess | None) -> list[Outcome]:

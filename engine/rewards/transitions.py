@@ -38,7 +38,7 @@ class TransitionScorer(Scorer):
 
     def _of_each(self, reward: RewardSettings, given: Transitions, step: int, control: Control) -> list[float | None]:
         request = {"seed": self._seed(step, 0), "transitions": given._asdict()}
-        return self._process(reward, reward.file or "", control).score(reward, request, control)
+        return self._call(reward, request, control)
 
 
 def scorer_for(settings: Settings, rows: int = 0) -> Scorer:

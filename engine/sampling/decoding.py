@@ -15,6 +15,7 @@ from engine.core.records import Finish
 from engine.methods.base import Sampling
 from engine.models.decoders import Decoder, Prefixes
 from engine.models.policy import Policy
+from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
 
 _RESERVED_TOKENS = 256
@@ -48,9 +49,7 @@ def decode(
         between_prompts()
         for decoder in policy.backend.decoders(together, copies, min(limit, _RESERVED_TOKENS), between_prompts):
             prefixes = decoder.prefixes
-            _decode_batch(
-                policy, decoder, list(islice(waiting, decoder.rows)), sampling.temperature, limit, between_tokens
-            )
+            _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), sampling, between_tokens)
     return prefixes
 
 
@@ -65,13 +64,17 @@ def _decode_batch(
     policy: Policy,
     decoder: Decoder,
     batch: list[Sample],
-    temperature: float,
-    limit: int,
+    sampling: Sampling,
     between_tokens: Callable[[], None],
 ) -> None:
     """The next token's graph is built while the device works on this one's, and is evaluated only if it is needed."""
+    limit, temperature, filters = (
+        sampling.max_length,
+        sampling.temperature,
+        (sampling.top_k, sampling.top_p, sampling.min_p),
+    )
     uniforms = mx.array(np.stack([stream(*sample.key).random((limit, 2), np.float32) for sample in batch]))
-    drawn = _draw_compiled(policy.allowed(decoder.first_logits()), temperature, uniforms[:, 0])
+    drawn = _draw_compiled(policy.allowed(decoder.first_logits()), temperature, uniforms[:, 0], *filters)
     for position in range(1, limit + 1):
         between_tokens()
         # Evaluating the cache too keeps its graph, and Metal's count of live buffers, from growing.
@@ -83,16 +86,18 @@ def _decode_batch(
                 kept = mx.array(unfinished)
                 decoder.keep(kept)
                 batch, tokens_B, uniforms = [batch[row] for row in unfinished], tokens_B[kept], uniforms[kept]
-            drawn = _draw_compiled(policy.allowed(decoder.next_logits(tokens_B)), temperature, uniforms[:, position])
+            drawn = _draw_compiled(
+                policy.allowed(decoder.next_logits(tokens_B)), temperature, uniforms[:, position], *filters
+            )
         columns: list[Any] = [array.tolist() for array in written]
         for sample, token, logprob, entropy in zip(writing, *columns, strict=True):
             if sample.finish is None:
-                _append(sample, token, logprob, entropy, policy.chat.end_tokens, limit)
+                _append(sample, token, logprob, entropy, policy.chat, sampling)
         if all(sample.finish for sample in batch):
             return
 
 
-def _append(sample: Sample, token: int, logprob: float, entropy: float, end_tokens: set[int], limit: int) -> None:
+def _append(sample: Sample, token: int, logprob: float, entropy: float, chat: Chat, sampling: Sampling) -> None:
     if not math.isfinite(logprob):
         raise TillerError(
             "The model's logits are not finite. If training caused it, fork from an earlier step with a lower "
@@ -101,19 +106,38 @@ def _append(sample: Sample, token: int, logprob: float, entropy: float, end_toke
     sample.token_ids.append(token)
     sample.logprobs.append(logprob)
     sample.summed_entropy += entropy
-    if token in end_tokens:
+    if token in chat.end_tokens or any(_has_written(text, sample, chat) for text in sampling.stop):
         sample.finish = "stop"
-    elif len(sample.token_ids) == limit:
+    elif len(sample.token_ids) == sampling.max_length:
         sample.finish = "length"
 
 
-def draw_tokens(logits_BV: mx.array, temperature: float, uniforms_B2: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-    """A token per row, its log-probability and the row's entropy, all at `temperature`. 0 is greedy."""
+def _has_written(text: str, sample: Sample, chat: Chat) -> bool:
+    """It spans at most a token for each of its bytes. One more keeps a leading space that decoding would drop."""
+    return text in chat.as_seen(sample.token_ids[-len(text.encode()) - 1 :])
+
+
+def draw_tokens(
+    logits_BV: mx.array,
+    temperature: float,
+    uniforms_B2: mx.array,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """A token per row, its log-probability and the row's entropy, all at `temperature`. 0 is greedy.
+
+    The filters change only which tokens can be drawn.
+    """
     logits_BV = logits_BV.astype(mx.float32) / (temperature or 1.0)
     logits_BV = logits_BV - logits_BV.max(axis=-1, keepdims=True)
     weights_BV = mx.exp(logits_BV)
     total_B = weights_BV.sum(axis=-1)
-    tokens_B = _draw_in_blocks(weights_BV, uniforms_B2) if temperature else logits_BV.argmax(axis=-1)
+    tokens_B = (
+        _draw_in_blocks(filtered(weights_BV, top_k, top_p, min_p), uniforms_B2)
+        if temperature
+        else logits_BV.argmax(axis=-1)
+    )
     logprobs_B = mx.take_along_axis(logits_BV, tokens_B[:, None], axis=-1)[:, 0] - mx.log(total_B)
     entropy_B = mx.log(total_B) - mx.where(weights_BV > 0, weights_BV * logits_BV, 0).sum(axis=-1) / total_B
     return tokens_B.astype(mx.int32), logprobs_B, entropy_B
@@ -121,6 +145,20 @@ def draw_tokens(logits_BV: mx.array, temperature: float, uniforms_B2: mx.array) 
 
 # It fuses the passes over the vocabulary. `engine.host.device` turns compiling off where it does not pay.
 _draw_compiled = mx.compile(draw_tokens)
+
+
+def filtered(weights_BV: mx.array, top_k: int, top_p: float, min_p: float) -> mx.array:
+    """In transformers' order. The likeliest token has weight 1, and tokens of equal weight stay or go together."""
+    has_top_k = 0 < top_k < weights_BV.shape[-1]
+    if not (has_top_k or top_p < 1 or min_p):
+        return weights_BV
+    least_B1 = mx.topk(weights_BV, top_k).min(axis=-1, keepdims=True) if has_top_k else mx.array(0.0)
+    if top_p < 1:
+        # Summed from the smallest up, which keeps their share from being rounded away.
+        rising = mx.sort(mx.topk(weights_BV, top_k) if has_top_k else weights_BV)
+        sums = mx.cumsum(rising, axis=-1)
+        least_B1 = mx.where(sums > (1 - top_p) * sums[:, -1:], rising, 1.0).min(axis=-1, keepdims=True)
+    return mx.where(weights_BV >= mx.maximum(least_B1, min_p), weights_BV, 0)
 
 
 def _draw_in_blocks(weights_BV: mx.array, uniforms_B2: mx.array) -> mx.array:

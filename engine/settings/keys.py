@@ -1,6 +1,7 @@
 """Settings addressed by dotted key, as `--set` and the app's form address them."""
 
 import copy
+import difflib
 import re
 import tomllib
 from typing import Any
@@ -27,6 +28,7 @@ from engine.settings.tables import (
     dotted,
     method_of,
 )
+from engine.settings.trl_names import TILLERS_NAMES, advice_on
 
 Document = dict[str, Any]
 # Dotted key to new value. None returns a setting to its default, or removes a reward or a table.
@@ -45,6 +47,13 @@ TABLES: dict[str, type[Table]] = {
 }
 
 OTHER_MODELS = tuple(f"method.{key}" for key in base.OTHER_MODELS)
+_NEARLY_THE_SAME = 0.88
+# Setting one of these unsets the other.
+_EITHER = {
+    **{"train.epochs": "train.steps", "train.steps": "train.epochs"},
+    **{"train.warmup_ratio": "train.warmup_steps", "train.warmup_steps": "train.warmup_ratio"},
+    "data.eval_source": "data.holdout",
+}
 
 
 def _fields(table: str, declared: type[Table]) -> dict[str, FieldInfo]:
@@ -89,17 +98,26 @@ def nearest_key(key: str) -> str:
     return nearest(key, misplaced or [*FIELDS, *filter(None, TABLES), "rewards"])
 
 
+def why_unknown(key: str) -> str:
+    """The rest of a sentence that begins with the key."""
+    name, ours = key.rpartition(".")[2], [known.rpartition(".")[2] for known in FIELDS]
+    is_ours_misplaced = name not in TILLERS_NAMES and difflib.get_close_matches(name, ours, cutoff=_NEARLY_THE_SAME)
+    of_trl = None if key.startswith("rewards.") or is_ours_misplaced else advice_on(key)
+    return of_trl or f"unknown setting. The nearest is {nearest_key(key)}."
+
+
 def parse_value(key: str, text: str) -> Any:
     """TOML where it is TOML, otherwise the text itself. Nothing at all unsets."""
     if not text.strip():
         return None
     declared = FIELDS.get(re.sub(r"^rewards\.[^.]+", "rewards.NAME", key))
-    takes_text = declared is not None and declared.annotation in (str, str | None, Name | None)
+    takes_text = declared is not None and (declared.annotation in (str, str | None, Name | None) or key == "data.map")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         # TOML has no `.5`, but people type it.
         value = float(text) if re.fullmatch(r"\s*[+-]?\.\d+\s*", text) else text
+    takes_text |= key == "data.source" and not isinstance(value, list)
     return text if takes_text and not isinstance(value, str) else value
 
 
@@ -154,6 +172,10 @@ def with_changes(document: Document, changes: Changes) -> Document:
     changed = copy.deepcopy(document)
     if "method.name" in changes:
         _leave_method(changed, str(changes["method.name"]))
+    for key, other in _EITHER.items():
+        section, _, name = other.partition(".")
+        if changes.get(key) and other not in changes and isinstance(changed.get(section), dict):
+            changed[section].pop(name, None)
     for key, value in changes.items():
         *path, name = key.split(".")
         if path == ["rewards"] and value is None:
@@ -175,7 +197,7 @@ def with_changes(document: Document, changes: Changes) -> Document:
         if value is not None:
             table[name] = copy.deepcopy(value)
         elif table.pop(name, None) is None and key not in FIELDS and key not in TABLES and key != nearest_key(key):
-            raise InputError(f"{key}: unknown setting. The nearest is {nearest_key(key)}.")
+            raise InputError(f"{key}: {why_unknown(key)}")
     return changed
 
 

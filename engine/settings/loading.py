@@ -15,13 +15,18 @@ from engine.core.limits import MOST_TOML_BYTES
 from engine.core.text_files import read_text
 from engine.methods.catalogue import METHODS
 from engine.methods.disco import RANDOM_RULE
-from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, as_chosen, flatten, nearest_key, with_changes
+from engine.settings.data import Source
+from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, as_chosen, flatten, why_unknown, with_changes
 from engine.settings.tables import ADDITION_TASK, FORMAT, Settings, dotted
 
 BUNDLED_PREFIX = "bundled:"
-_PATH_KEY = re.compile(r"model\.adapter|method\.weights|rewards\.[^.]+\.file")
-_NOT_PATHS = (("data.source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
-_PATH_OR_ID_KEYS = ("model.name", "data.source", *OTHER_MODELS)
+_BEYOND_PLAIN_LORA = (
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "bias", "lora_bias", "target_parameters"),
+    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+)
+_PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|rewards\.[^.]+\.file")
+_NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
+_PATH_OR_ID_KEYS = ("model.name", "data.source", "data.eval_source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
 
 
@@ -70,7 +75,12 @@ def anchor(settings: Settings, folder: Path) -> Settings:
     paths = {
         "model.name": settings.model.name,
         "model.adapter": settings.model.adapter,
-        "data.source": settings.data.source,
+        **{
+            f"data.{key}": value
+            for key, value in settings.data.model_dump(
+                include={"source", "eval_source", "map"}, exclude_none=True
+            ).items()
+        },
         "method.weights": flatten(settings.to_document()).get("method.weights"),
         **other_models(settings),
         **{f"rewards.{reward.name}.file": reward.file for reward in settings.rewards},
@@ -98,6 +108,16 @@ def _each_path(key: str, value: Any, start_of: Callable[[str], Path]) -> Any:
         return {swept: _each_path(f"sweep.{swept}", values, start_of) for swept, values in dotted(value).items()}
     if key.startswith("sweep.") and isinstance(value, list):
         return [_each_path(key.removeprefix("sweep."), each, start_of) for each in value]
+    if key == "data.source" and isinstance(value, list):
+        return [
+            each | {"source": _each_path(key, each["source"], start_of)}
+            if isinstance(each, dict) and "source" in each
+            else _each_path(key, each, start_of)
+            for each in value
+        ]
+    if key == "data.map" and isinstance(value, str) and ":" in value:
+        file, _, name = value.rpartition(":")
+        return f"{_anchored(key, file, start_of(file))}:{name}" if file else value
     return _anchored(key, value, start_of(value)) if isinstance(value, str) else value
 
 
@@ -145,7 +165,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise InputError(
             f"model.adapter: {folder} has no readable adapter_config.json. "
-            "Give a folder written by `tiller export` or by mlx-lm."
+            "Give a session, or a folder written by `tiller export`, mlx-lm or PEFT."
         ) from error
     return config
 
@@ -154,11 +174,30 @@ def adapter_shape(config: dict[str, Any]) -> dict[str, float]:
     """The `[lora]` settings that an adapter was made with."""
     if config.get("fine_tune_type") == "full":
         return {"rank": 0}
+    if "peft_type" in config:
+        return _shape_of_peft(config)
     try:
         lora = config["lora_parameters"]
         return {"rank": lora["rank"], "alpha": lora["scale"] * lora["rank"]}
     except (KeyError, TypeError) as error:
-        raise InputError("model.adapter: its adapter_config.json is not in mlx-lm's layout.") from error
+        raise InputError("model.adapter: its adapter_config.json is in neither mlx-lm's layout nor PEFT's.") from error
+
+
+def _shape_of_peft(config: dict[str, Any]) -> dict[str, float]:
+    unusual = [key for key in _BEYOND_PLAIN_LORA if config.get(key) not in (None, False, "none", [], {})]
+    if (
+        config["peft_type"] != "LORA"
+        or unusual
+        or not all(type(config.get(key)) in (int, float) for key in ("r", "lora_alpha"))
+    ):
+        raise InputError(
+            f"model.adapter: this PEFT adapter is not a plain LoRA ({', '.join(unusual) or config['peft_type']}). "
+            "Merge it with PEFT's merge_and_unload(), and give the result as model.name."
+        )
+    return {
+        "rank": config["r"],
+        "alpha": float(config["lora_alpha"]) * (config["r"] ** 0.5 if config.get("use_rslora") else 1),
+    }
 
 
 def _adopt_adapter_shape(document: Document, folder: Path) -> None:
@@ -173,8 +212,10 @@ def _describe(problem: ErrorDetails, document: Document) -> str:
     if kind == "extra_forbidden" and key in FIELDS and key.startswith("method."):
         owners = [name for name, each in METHODS.items() if key.removeprefix("method.") in each.model_fields]
         return f"{key}: {document['method']['name']} has no such setting. It belongs to {', '.join(owners)}."
+    if kind == "extra_forbidden" and key.startswith("data.source."):
+        return f"{key}: one of several sources takes {', '.join(Source.model_fields)}, and nothing else."
     if kind == "extra_forbidden":
-        return f"{key}: unknown setting. The nearest is {nearest_key(key)}."
+        return f"{key}: {why_unknown(key)}"
     if kind in ("missing", "union_tag_not_found"):
         required = {"model": "model.name", "data": "data.source", "method": "method.name"}.get(key, key)
         return f"{required}: this setting is required. Add it."
@@ -195,6 +236,8 @@ def _key_of(location: tuple[int | str, ...], document: Document) -> str:
     parts = list(location)
     if parts[:1] == ["method"] and len(parts) > 1:
         del parts[1]  # Pydantic names the method's class here.
+    if parts[:2] == ["data", "source"]:
+        del parts[2:3]  # And here whether it is one source or several.
     if parts[:1] == ["rewards"] and len(parts) > 1:
         reward = document["rewards"][parts[1]]
         parts[1] = reward.get("name", parts[1]) if isinstance(reward, dict) else parts[1]

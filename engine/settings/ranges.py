@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤"}
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
 @cache
 def _schema(field: FieldInfo) -> dict[str, Any]:
     declared: Any = Annotated[field.annotation, None, *field.metadata]
     schema = TypeAdapter(declared).json_schema()
-    first: dict[str, Any] = schema.get("anyOf", [schema])[0]
+    first: dict[str, Any] = schema.get("anyOf", schema.get("oneOf", [schema]))[0]
     return first
 
 

@@ -1,10 +1,11 @@
 """One `[[rewards]]` entry."""
 
+import json
 from pathlib import Path
 from typing import Any, Self
 
 import regex
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
@@ -18,6 +19,7 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "final_number": (),
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
+    "soft_overlong": ("max_completion_len", "soft_punish_cache"),
 }
 # Rewards that come as a file, which a session copies so that it can be edited.
 _EDITABLE = Path(__file__).resolve().parents[1] / "rewards" / "editable"
@@ -42,6 +44,25 @@ class RewardSettings(Table):
         None, "Extra files", "附带文件", "Patterns for data files beside `file` that the function reads."
     )
     timeout: float = setting(30.0, "Time limit", "时间限制", "Seconds that one call may take.", gt=0)
+    args: dict[str, Any] | None = setting(
+        None, "Arguments", "函数参数", "Passed to a file's function by name: `{ tolerance = 0.01 }`."
+    )
+    retries: int = setting(
+        0,
+        "Retries",
+        "重试次数",
+        "How often a call that raises, crashes or runs out of time is made again.",
+        ge=0,
+        le=20,
+    )
+    concurrency: int = setting(
+        1,
+        "Concurrency",
+        "并发数",
+        "Calls that may run at once. A function of many completions gets them in that many parts.",
+        ge=1,
+        le=1024,
+    )
     case_sensitive: bool | None = setting(
         None, "Keep case", "区分大小写", "`exact_match`, `ocr_combined`: tell `a` from `A`."
     )
@@ -51,6 +72,20 @@ class RewardSettings(Table):
     )
     max_length: int | None = setting(
         None, "Longest", "最长长度", "`length`: the most characters that score 1. Unset, 100.", ge=1
+    )
+    max_completion_len: int | None = setting(
+        None,
+        "Penalty's limit",
+        "惩罚上限长度",
+        "`soft_overlong`: the tokens at which it reaches −1. Unset, the completion limit.",
+        ge=1,
+    )
+    soft_punish_cache: int | None = setting(
+        None,
+        "Penalty's ramp",
+        "惩罚缓冲长度",
+        "`soft_overlong`: the tokens before that over which it falls from 0. Unset, a fifth.",
+        ge=1,
     )
 
     @property
@@ -85,11 +120,24 @@ class RewardSettings(Table):
             for option in options:
                 if option not in BUILT_IN_OPTIONS.get(built_in or "", ()) and getattr(self, option) is not None:
                     raise ValueError(f"`{option}` applies to the built-in '{owner}' only. Remove it")
+        if built_in and self.args:
+            raise ValueError("`args` go to a function in a `file`. A built-in's options are settings of their own")
         if built_in == "regex":
             self._check_pattern()
         if self.length_range[0] > self.length_range[1]:
             raise ValueError(f"`min_length` is above `max_length` ({self.length_range[1]}). Raise `max_length`")
         return self
+
+    @field_validator("args")
+    @classmethod
+    def _check_arguments_are_plain(cls, written: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            json.dumps(written, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError(
+                "give text, finite numbers, true or false, lists and tables. Put a date in quotes"
+            ) from None
+        return written
 
     def _check_pattern(self) -> None:
         if self.pattern is None:

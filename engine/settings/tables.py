@@ -1,63 +1,56 @@
 """The tables of a session's TOML."""
 
-import datetime
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from engine.core.declaration import Change, Table, setting
-from engine.core.text_files import check_encoding
 from engine.methods.base import REWARD_MODEL, Method
 from engine.methods.catalogue import METHODS, AnyMethod
 from engine.methods.fields import model_type
 from engine.methods.success import Success
+from engine.settings import fields
+from engine.settings.data import Columns as Columns
+from engine.settings.data import DataSettings as DataSettings
+from engine.settings.fields import Name as Name
 from engine.settings.rewards import RewardSettings
 
 FORMAT = 1
 ADDITION_TASK = "addition"
 MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
-# Buckets and columns may be named by a number, which TOML and `--set` read as one.
-Name = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Diagnosis = Literal["all", "ties", "cut", "entropy", "kl", "constant", "length", "held_out", "collapse", "stalled"]
 
 
-def _as_list(written: Any) -> Any:
-    """`--set train.pause_on=ties,kl` saves quoting a list for the shell."""
-    return [name.strip() for name in written.strip("[]").split(",")] if isinstance(written, str) else written
+Tracker = Literal["tensorboard", "wandb", "trackio"]
 
 
-def _revision() -> Any:
-    help = "A branch, tag or commit on the hub. Unset, `main`. A session keeps the commit that this first gave."
-    return setting(None, "Revision", "版本", help, min_length=1)
+def _unless_all_linear(written: Any) -> Any:
+    return None if written in ("all-linear", ["all-linear"]) else fields.as_list(written)
 
 
-def _check_date(written: str) -> str:
-    try:
-        return datetime.date.fromisoformat(written).isoformat()
-    except ValueError:
-        raise ValueError(f"write a date as year-month-day, such as 2026-01-31, not {written!r}") from None
-
-
-# TOML reads a date without quotes as one.
-Date = Annotated[
-    str,
-    BeforeValidator(lambda value: value.isoformat() if type(value) is datetime.date else value),
-    AfterValidator(_check_date),
-]
+def _unless_none(written: Any) -> Any:
+    return None if written in ("none", ["none"], []) else fields.as_list(written)
 
 
 class ModelSettings(Table):
     change: ClassVar[Change] = Change.NEW_RUN
 
     name: str = setting(..., "Model", "模型", "A hub id, or a folder that mlx-lm or mlx-vlm loads.", min_length=1)
-    revision: Name | None = _revision()
+    revision: Name | None = fields.revision()
     type: str | None = model_type("Model type", "模型类型")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "Precision", "精度", "`auto` is the checkpoint's own on a GPU and float32 on a CPU."
     )
+    quantize: Literal[2, 3, 4, 5, 6, 8] | None = setting(
+        None, "Quantise", "量化位数", "Bits to pack the language model's weights into as they load, for LoRA."
+    )
     adapter: str | None = setting(
-        None, "Adapter", "适配器", "An adapter folder to start from. It is the KL reference too."
+        None,
+        "Adapter",
+        "适配器",
+        "A session, or an adapter folder of mlx-lm or PEFT, to start from. It is the KL reference too.",
     )
     trust_remote_code: bool = setting(
         False, "Trust model code", "信任模型代码", "Allow Python that comes with the model to run."
@@ -71,8 +64,21 @@ class ModelSettings(Table):
 class LoraSettings(Table):
     change: ClassVar[Change] = Change.NEW_RUN
 
-    rank: int = setting(16, "Rank", "秩", "On every linear layer of the blocks. 0 trains all weights.", ge=0)
+    rank: int = setting(16, "Rank", "秩", "The adapter's rank. 0 trains all weights, with no adapter.", ge=0)
     alpha: float = setting(16.0, "Alpha", "缩放系数", "The adapter's scale is `alpha / rank`.", gt=0)
+    target_modules: Annotated[list[str] | None, BeforeValidator(_unless_all_linear)] = setting(
+        None,
+        "Target modules",
+        "目标模块",
+        "The layers to adapt, as in `q_proj`, `v_proj`. Unset, every linear layer of the blocks.",
+        min_length=1,
+    )
+    layers: int | None = setting(
+        None, "Layers", "层数", "Adapt only the language model's last blocks. Unset, all of them.", ge=1
+    )
+    dropout: float = setting(
+        0.0, "Dropout", "丢弃率", "The share of the adapter's inputs that a gradient's pass drops.", ge=0, lt=1
+    )
     language: bool = setting(True, "Language layers", "语言层", "Train the language layers.")
     vision: bool = setting(
         False, "Vision layers", "视觉层", "Train the vision tower and its projector. Text models have none."
@@ -82,122 +88,43 @@ class LoraSettings(Table):
     def _check_something_trains(self) -> Self:
         if not (self.language or self.vision):
             raise ValueError("`language` and `vision` are both false, so nothing would train. Set one to true")
-        return self
-
-
-class Columns(Table):
-    change: ClassVar[Change] = Change.FORK
-
-    prompt: Name | None = setting(None, "Prompt column", "提示列", "Holds the prompt, as text or messages.")
-    image: Name | None = setting(None, "Image column", "图像列", "Holds an image or its path, or a list of them.")
-    answer: Name | None = setting(None, "Answer column", "答案列", "Holds what rewards compare with.")
-    completion: Name | None = setting(
-        None, "Response column", "回复列", "Holds the response to learn, if not the answer."
-    )
-    chosen: Name | None = setting(None, "Chosen column", "优选列", "Holds a pair's better response.")
-    rejected: Name | None = setting(None, "Rejected column", "劣选列", "Holds a pair's worse response.")
-    label: Name | None = setting(None, "Label column", "标签列", "Holds whether the response is desirable.")
-    text: Name | None = setting(None, "Text column", "文本列", "Holds plain text, all of which `sft` trains on.")
-    system: Name | None = setting(None, "System column", "系统提示列", "Holds the row's system prompt.")
-    history: Name | None = setting(None, "History column", "历史列", "Holds the rounds before a text prompt.")
-    context: Name | None = setting(None, "Context column", "上下文列", "Holds a passage that joins a text prompt.")
-    tools: Name | None = setting(None, "Tools column", "工具列", "Holds the definitions of the row's tools.")
-    bucket: Name | None = setting(None, "Bucket column", "分桶列", "Its values are the curriculum's buckets.")
-
-
-class DataSettings(Table):
-    change: ClassVar[Change] = Change.FORK
-
-    source: str = setting(
-        ...,
-        "Source",
-        "数据来源",
-        "A file, a data set or image folder, a hub id, or the task `addition` or `formulas`.",
-        min_length=1,
-    )
-    revision: Name | None = _revision()
-    subset: str | None = setting(None, "Subset", "子集", "The configuration of a hub data set that has several.")
-    split: str = setting("train", "Split", "训练划分", "The rows to use. It may be a slice: `train[:200]`.")
-    limit: int | None = setting(None, "Row limit", "行数上限", "Use only the split's first rows.", ge=1)
-    holdout: int | None = setting(
-        None, "Held-out rows", "留出行数", "Rows kept for evaluation. Unset, a tenth, up to 64.", ge=0
-    )
-    eval_split: str | None = setting(
-        None, "Evaluation split", "评估划分", "A split or slice to evaluate on, in place of `holdout`."
-    )
-    use_validation_file: bool = setting(
-        True, "Validation file", "验证文件", "Evaluate on a folder's `valid` file, unless other rows are chosen."
-    )
-    encoding: Annotated[str, AfterValidator(check_encoding)] = setting(
-        "auto",
-        "Encoding",
-        "文件编码",
-        "Of JSON and CSV: `auto`, `western` (Unicode or Windows-1252), or a name: `gbk`.",
-    )
-    extra_columns: bool = setting(
-        True, "Extra columns", "附加列", "Recognise `history`, `context`, `system_prompt` and their like by name."
-    )
-    system: str | None = setting(None, "System prompt", "系统提示", "Used for rows that have none.")
-    instruction: str | None = setting(
-        None, "Instruction", "指令", "The prompt of rows that have none. It goes before the others' prompt."
-    )
-    chat_template: bool = setting(
-        True, "Chat template", "对话模板", "Send text prompts as a user turn, if the model has a template."
-    )
-    template_options: dict[str, Any] | None = setting(
-        None, "Template options", "模板参数", "Passed to the chat template: `{ enable_thinking = false }`."
-    )
-    thinking: Literal["template", "mlx-lm"] = setting(
-        "template",
-        "Thinking default",
-        "思考默认值",
-        "Who decides unless `template_options` does. `mlx-lm` turns thinking on for every text model that can.",
-    )
-    date: Date | None = setting(
-        None, "Template date", "模板日期", "The day that a chat template prints. Unset, the day that the session began."
-    )
-    max_prompt_length: int = setting(
-        2048, "Prompt limit", "最大提示长度", "Rows with more prompt tokens are skipped and counted.", ge=1
-    )
-    max_length: int = setting(
-        4096, "Row limit in tokens", "最大序列长度", "Longer rows with responses are skipped and counted.", ge=2
-    )
-    max_characters: int = setting(
-        3_000_000, "Character limit", "最大字符数", "A row with more text for the model than this is refused.", ge=1
-    )
-    images: bool = setting(
-        True, "Images", "使用图像", "Show the rows' images to the model. Off, it gets their text alone."
-    )
-    image_splitting: bool = setting(
-        True, "Split images", "图像切分", "Let a model that cuts images into tiles do so. Off is several times faster."
-    )
-    max_pixels: int | None = setting(
-        None, "Image limit", "最大像素数", "Larger images are shrunk to this width × height.", ge=1024
-    )
-    columns: Columns = Columns()
-
-    @property
-    def hub_key(self) -> str:
-        return f"datasets/{self.source}@{self.revision or 'main'}"
-
-    @model_validator(mode="after")
-    def _check_one_evaluation_source(self) -> Self:
-        if self.holdout and self.eval_split:
-            raise ValueError("set `holdout` or `eval_split`, not both")
+        if not self.rank and (self.target_modules or self.layers or self.dropout):
+            raise ValueError("`target_modules`, `layers` and `dropout` shape an adapter, and at `rank` 0 there is none")
         return self
 
 
 class TrainSettings(Table):
     learning_rate: float = setting(1e-5, "Learning rate", "学习率", "The optimiser's peak rate.", ge=0)
     steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", ge=1)
+    epochs: float | None = setting(
+        None,
+        "Epochs",
+        "训练轮数",
+        "Passes over the rows, in place of `steps`. It becomes `steps` once they are counted.",
+        gt=0,
+        le=1e6,
+    )
     batch_size: int = setting(4, "Batch size", "批大小", "Prompts or rows per step.", ge=1)
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant",
         "Schedule",
         "学习率调度",
-        "After the warm-up, `linear` and `cosine` fall toward 0 at `steps`.",
+        "After the warm-up, `linear` and `cosine` fall toward the minimum rate at `steps`.",
     )
+    min_learning_rate: float = setting(0.0, "Minimum rate", "最小学习率", "Where `linear` and `cosine` end.", ge=0)
     warmup_steps: int = setting(0, "Warm-up", "预热步数", "Steps over which the rate rises from 0.", ge=0)
+    warmup_ratio: float = setting(
+        0.0, "Warm-up ratio", "预热比例", "The warm-up as a share of the steps, in place of a count.", ge=0, le=1
+    )
+    adam_beta1: float = setting(
+        0.9, "Adam beta 1", "Adam beta1", "The decay of the gradient's running mean.", ge=0, lt=1
+    )
+    adam_beta2: float = setting(
+        0.999, "Adam beta 2", "Adam beta2", "The decay of its square's running mean.", ge=0, lt=1
+    )
+    adam_epsilon: float = setting(
+        1e-8, "Adam epsilon", "Adam epsilon", "Added to the denominator of each update.", gt=0
+    )
     max_grad_norm: float = setting(1.0, "Gradient clip", "梯度裁剪", "The largest gradient norm. 0 is no limit.", ge=0)
     weight_decay: float = setting(0.0, "Weight decay", "权重衰减", "AdamW's decoupled decay.", ge=0)
     micro_batch_tokens: int = setting(
@@ -250,7 +177,7 @@ class TrainSettings(Table):
     pause_every: int = setting(
         0, "Pause every", "暂停间隔", "Steps between pauses, in the app. At 0, and headless, there are none.", ge=0
     )
-    pause_on: Annotated[list[Diagnosis] | None, BeforeValidator(_as_list)] = setting(
+    pause_on: Annotated[list[Diagnosis] | None, BeforeValidator(fields.as_list)] = setting(
         None,
         "Pause on",
         "诊断暂停",
@@ -271,6 +198,33 @@ class TrainSettings(Table):
         "0 is greedy. Unset, it is that of training.",
         ge=0,
     )
+    report_to: Annotated[list[Tracker] | None, BeforeValidator(_unless_none)] = setting(
+        None,
+        "Report to",
+        "上报到",
+        "Trackers that get the metrics and sample groups: `tensorboard`, `wandb`, `trackio`.",
+    )
+    report_groups_every: int = setting(
+        10,
+        "Report groups every",
+        "上报样本间隔",
+        "Steps between the sample groups that trackers get. At 0 they get none.",
+        ge=0,
+    )
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("set `warmup_steps` or `warmup_ratio`, not both")
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("set `steps` or `epochs`, not both")
+        if self.min_learning_rate > self.learning_rate and self.lr_schedule != "constant":
+            raise ValueError("`min_learning_rate` is above `learning_rate`. Lower it")
+        return self
+
+    def steps_for(self, rows: int) -> int:
+        """A last batch that is not full counts as a step, as in TRL."""
+        return math.ceil(round(self.epochs * math.ceil(rows / self.batch_size), 9)) if self.epochs else self.steps
 
     def evaluates_after(self, step: int) -> bool:
         return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
@@ -362,6 +316,12 @@ class Settings(Table):
         return varied or None
 
     @model_validator(mode="after")
+    def _check_quantising(self) -> Self:
+        if self.model.quantize and not self.lora.rank:
+            raise ValueError("model.quantize: packed weights have no gradient. Unset it, or give lora.rank a value")
+        return self
+
+    @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         names = self.reward_names
         if not self.method.needs.rewards:
@@ -425,8 +385,15 @@ class Settings(Table):
 
     @property
     def pinned_data(self) -> DataSettings:
-        commit = (self.commits or {}).get(self.data.hub_key)
-        return self.data.model_copy(update={"revision": commit}) if commit else self.data
+        commits, data = self.commits or {}, self.data
+        revisions = [commits.get(part.hub_key, part.revision) for part in data.parts().values()]
+        if isinstance(data.source, str):
+            return data.model_copy(update={"revision": revisions[0]})
+        sources = [
+            each.model_copy(update={"revision": revision})
+            for each, revision in zip(data.source, revisions, strict=True)
+        ]
+        return data.model_copy(update={"source": sources})
 
     @property
     def subject(self) -> str:
@@ -437,6 +404,8 @@ class Settings(Table):
         """As TOML holds it: a setting that is unset, or that the method has no use for, is left out."""
         document = self.model_dump(exclude_none=True, exclude=None if self.method.needs.model else set(MODEL_TABLES))
         read = self.method.train_keys
+        if self.train.epochs:
+            del document["train"]["steps"]
         return document | {"train": {key: each for key, each in document["train"].items() if not read or key in read}}
 
 

@@ -65,6 +65,7 @@ def _to_sequence(task: Task, index: int, rollout: Rollout, chat: Chat, method: M
     if task.given:
         return replace(task.given[index], rollout=rollout)
     weights = reply_weights(chat, rollout.token_ids, method.loss_modifiers, task.prompt.opened)
+    weights = weights if method.trains_on(rollout) else [0.0] * len(weights)
     return TokenSequence.replying(task.prompt, rollout.token_ids, weights, rollout)
 
 

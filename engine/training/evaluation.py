@@ -10,7 +10,7 @@ import mlx.core as mx
 from engine.core.control import Control, Unshown
 from engine.core.events import Event, GroupsUpdated, HeldOutScored, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, finite
-from engine.data.examples import Dataset
+from engine.data.dataset import Dataset
 from engine.learners.batch import Learner, Update
 from engine.methods.metrics import rollout_metrics
 from engine.policies.reference import Models
@@ -89,7 +89,11 @@ def evaluate(
     if not (groups := streaming.done):
         return None
     control.emit(HeldOutScored(groups))
-    counts = {"rows": len(groups), "skipped_rows": len(held_out.indices) - len(groups)}
+    counts: Metrics = {"rows": len(groups), "skipped_rows": len(held_out.indices) - len(groups)}
+    if dataset.weights and not settings.data.eval_source:
+        by_source = {name: [group for group in groups if group.bucket == name] for name in dataset.weights}
+        figures = rollout_metrics if method.needs.rewards else method.metrics
+        counts |= {"sources": {name: figures(own) | {"rows": len(own)} for name, own in by_source.items() if own}}
     if not method.needs.rewards:
         return {"loss": finite(control.ranks.sum(summed_loss) / len(groups))} | method.metrics(groups) | counts
     return (

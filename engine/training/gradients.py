@@ -54,7 +54,8 @@ def accumulate(
             control.emit(Progress("gradient", number, len(parts)))
             control.poll()
             sizes = pass_sizes(policy.budget, part)
-            output, of_prefix = backward(sizes[0], partial(_continuing, loss_fn, part), prefix)
+            with policy.dropout.in_pass(number):
+                output, of_prefix = backward(sizes[0], partial(_continuing, loss_fn, part), prefix)
             prefix_gradients = [summed + own for summed, own in zip(prefix_gradients, of_prefix, strict=True)]
             del of_prefix
             mx.eval(output.loss, output.aux, output.fixed, total.by_weight, prefix_gradients)

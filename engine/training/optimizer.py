@@ -40,8 +40,9 @@ class Optimizer:
         if 0 < train.max_grad_norm < norm:
             gradients = {name: each * (train.max_grad_norm / norm) for name, each in gradients.items()}
         self._adam.learning_rate = learning_rate(train, step)
-        if self._adam.weight_decay != train.weight_decay:  # A compiled function keeps the numbers it was traced with.
-            self._adam.weight_decay, self._apply = train.weight_decay, self._compiled()
+        adam, numbers = self._adam, ([train.adam_beta1, train.adam_beta2], train.adam_epsilon, train.weight_decay)
+        if (adam.betas, adam.eps, adam.weight_decay) != numbers:  # A compiled function keeps those it was traced with.
+            (adam.betas, adam.eps, adam.weight_decay), self._apply = numbers, self._compiled()
         before = self.master
         self._adopt(self._apply(gradients, before))
         if self.loss_scaler:

@@ -8,7 +8,8 @@ from engine.core.control import Control
 from engine.core.errors import InputError, RewardError, rewards_as_input
 from engine.core.events import GroupsUpdated, Notice, Progress
 from engine.core.records import Group, Message
-from engine.data.examples import Dataset, Examples
+from engine.data.dataset import Dataset
+from engine.data.examples import Examples
 from engine.learners.batch import Batch
 from engine.methods.base import REWARD_MODEL
 from engine.policies.reward_model import RewardModel
@@ -110,7 +111,7 @@ def check_rows_suffice(settings: Settings, dataset: Dataset) -> None:
     method, examples = settings.method, dataset.train.examples
     if method.why_rows_need_responses and examples.first_without_response is not None:
         raise InputError(
-            f"{settings.data.source}, row {examples.first_without_response + 1}: found the columns "
+            f"{examples.describe_row(examples.first_without_response)}: found the columns "
             f"{', '.join(examples.column_names)}, but {method.name} needs a response to learn, as completion or a last "
             f"reply, {method.why_rows_need_responses}."
         )
@@ -118,7 +119,7 @@ def check_rows_suffice(settings: Settings, dataset: Dataset) -> None:
     for examples in (dataset.train.examples, dataset.held_out.examples):
         if comparing and examples.first_without_answer is not None:
             raise InputError(
-                f"{settings.data.source}, row {examples.first_without_answer + 1}: there is no answer for the "
+                f"{examples.describe_row(examples.first_without_answer)}: there is no answer for the "
                 f"reward '{comparing[0]}' to compare with. The columns are {', '.join(examples.column_names)}. "
                 'Fill it in, or name its column under [data.columns]: answer = "…".'
             )

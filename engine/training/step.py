@@ -11,12 +11,13 @@ import mlx.core as mx
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
-from engine.core.records import Metrics, Question, Rollout, StepResult
+from engine.core.records import Group, Metrics, Question, Rollout, StepResult
 from engine.core.state import State
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.data.feed import Feed
 from engine.data.fingerprints import model_fingerprints
 from engine.learners.batch import Batch, Learner, Update
+from engine.methods.base import Sampling
 from engine.policies.choice import load_policy
 from engine.policies.export import Export
 from engine.policies.frozen import model_commits
@@ -27,6 +28,7 @@ from engine.training.collect import collect, with_sequences
 from engine.training.evaluation import evaluate
 from engine.training.gradients import accumulate
 from engine.training.optimizer import Optimizer
+from engine.training.resampling import best_of_rounds, has_signal
 from engine.training.schedule import learning_rate
 from engine.training.scoring import Scoring, check_rows_suffice
 from engine.training.trying import answer_both_ways
@@ -48,7 +50,8 @@ class LanguageTrainer:
             self._scoring.load_model(control)
             self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
             self.rows = len(dataset.train.indices)
-            self.commits = model_commits(settings) | ({settings.data.hub_key: dataset.commit} if dataset.commit else {})
+            of_data = zip(settings.data.parts().values(), dataset.commits, strict=True)
+            self.commits = model_commits(settings) | {part.hub_key: commit for part, commit in of_data if commit}
         except BaseException:
             self.close()
             raise
@@ -57,15 +60,13 @@ class LanguageTrainer:
     def step(self, control: Control) -> StepResult:
         step, settings, policy, optimizer = self._steps_done + 1, self._settings, self.policy, self.optimizer
         method, sampling = settings.method, settings.method.sampling_at(settings.seed, step)
-        tasks, skipped = self._draw(step, to_sample=sampling is not None, control=control)
-        with self._scoring.while_decoding(step, control) as early:
-            batch = collect(policy, tasks, step, sampling, control, on_finished=early.add if early else None)
-            self._scoring.score(batch, self._dataset.train.examples, control, early)
+        batch, sampled, skipped = self._sample(step, sampling, control)
         batch = with_sequences(batch, policy.chat, method)
         learner: Learner = resolve_name(method.learner)(method, self._models, batch, control)
         parts, iterations = learner.prepare()
         updates = []
         for _ in range(iterations):
+            policy.dropout.step = settings.seed, step, control.ranks.rank
             gradient = accumulate(policy, parts, learner.loss, control, batch.prefixes, optimizer.loss_scaler)
             batch.prefixes.clear()  # They are of the weights that sampled.
             updates.append(optimizer.apply(gradient, settings.train, step))
@@ -73,13 +74,14 @@ class LanguageTrainer:
                 control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
                 break
         metrics = _update_metrics(updates) | learner.report(parts, updates)
-        return self._finish(batch, metrics | method.metrics(batch.groups), skipped)
+        return self._finish(batch, sampled or batch.groups, metrics, skipped)
 
     def evaluate(self, control: Control) -> Metrics | None:
         return evaluate(self._settings, self._models, self._dataset, self._scoring, self._steps_done, control)
 
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
+        values["adapter_config"] = self.policy.backend.adapter_config  # So that another run can start from it.
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
@@ -113,7 +115,28 @@ class LanguageTrainer:
         self._scoring.scorer.close()
         mx.clear_cache()
 
-    def _draw(self, step: int, to_sample: bool, control: Control) -> tuple[list[Task], int]:
+    def _sample(self, step: int, sampling: Sampling | None, control: Control) -> tuple[Batch, list[Group], int]:
+        """The scored batch; under dynamic sampling, every group that was tried; and how many rows were too long."""
+        size, rounds, skipped = self._settings.train.batch_size, list[Batch](), 0
+        while len(rounds) < (most := self._settings.method.most_rounds):
+            tasks, passed = self._draw(
+                step, range(size * len(rounds), size * (len(rounds) + 1)), sampling is not None, control
+            )
+            for earlier in rounds:
+                earlier.prefixes.clear()
+            with self._scoring.while_decoding(step, control) as early:
+                rounds.append(collect(self.policy, tasks, step, sampling, control, early.add if early else None))
+                self._scoring.score(rounds[-1], self._dataset.train.examples, control, early)
+            skipped += passed
+            if sum(has_signal(group) for each in rounds for group in each.groups) >= size:
+                break
+        if most == 1:
+            return rounds[0], [], skipped
+        batch = best_of_rounds(rounds, size)
+        batch.groups = self._scoring.scorer.with_advantages(batch.groups)
+        return batch, [group for each in rounds for group in each.groups], skipped
+
+    def _draw(self, step: int, numbers: range, to_sample: bool, control: Control) -> tuple[list[Task], int]:
         """The step's tasks, and how many rows were passed over because they are too long."""
         settings, examples = self._settings, self._dataset.train.examples
         encoder, tasks, skipped = TaskEncoder(self.policy.chat, self.policy.backend.config, settings), [], 0
@@ -121,12 +144,12 @@ class LanguageTrainer:
         limits |= {} if settings.method.needs.rewards else {"data.max_length": settings.data.max_length}
         if to_sample:
             control.emit(Progress("prompt"))
-        for group in range(settings.train.batch_size):
+        for group in numbers:
             key = (settings.seed, "sample", step, group)
             task, passed = self._feed.take(step, group, partial(encoder.encode, examples, key=key, to_sample=to_sample))
             if task is None:
                 raise InputError(
-                    f"{' or '.join(limits)}: no prompt to draw from in {settings.data.source} fits in "
+                    f"{' or '.join(limits)}: no prompt to draw from in {settings.data.label} fits in "
                     f"{' and '.join(map(str, limits.values()))} tokens. "
                     f"Raise it{_SMALLER_IMAGES * examples.has_images}."
                 )
@@ -138,12 +161,15 @@ class LanguageTrainer:
             control.emit(Notice(f"Rows longer than {' or '.join(limits)} are skipped, and counted in skipped_rows."))
         return tasks, skipped
 
-    def _finish(self, batch: Batch, metrics: Metrics, skipped: int) -> StepResult:
-        for group in batch.groups:
+    def _finish(self, batch: Batch, sampled: list[Group], metrics: Metrics, skipped: int) -> StepResult:
+        """The figures are of all that was `sampled`. Those of the groups that did not tie would flatter the model."""
+        method = self._settings.method
+        metrics |= method.metrics(sampled) | ({"sampled_groups": len(sampled)} if method.most_rounds > 1 else {})
+        for group in sampled:
             if group.bucket:
                 self._feed.bandit.observe(group.bucket, self._scoring.success(group))
         self._steps_done += 1
-        metrics["length"] = fmean(len(rollout.token_ids) for group in batch.groups for rollout in group.rollouts)
+        metrics["length"] = fmean(len(rollout.token_ids) for group in sampled for rollout in group.rollouts)
         metrics |= {"entropy": batch.entropy} if self._settings.method.needs.rewards else {}
         metrics["learning_rate"] = learning_rate(self._settings.train, self._steps_done)
         return StepResult(metrics | {"skipped_rows": skipped, "buckets": self._feed.bucket_metrics()}, batch.groups)

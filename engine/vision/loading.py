@@ -14,8 +14,11 @@ from mlx_vlm.utils import load_config, load_model
 from engine.core.errors import InputError
 from engine.core.randomness import derive_seed
 from engine.host.device import compute_dtype
+from engine.models.adapters import check_adapter_is_as_chosen, chosen_layers
 from engine.models.costs import LANGUAGE
 from engine.models.loading import ADAPTER_WEIGHTS, check_adapter_shape, unloadable
+from engine.models.peft import in_mlx_layout
+from engine.models.quantising import quantise_as_it_loads
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import read_adapter_config
 
@@ -32,6 +35,7 @@ def load_network(folder: Path, settings: ModelSettings) -> tuple[nn.Module, dict
         raise InputError(f"model.name: {settings.name} is not a model that reads images and writes text.")
     if settings.type not in (None, (config := load_config(folder)).get("model_type")):
         raise InputError(f"model.type: mlx-vlm loads {settings.name} only as its config's own type. Unset it.")
+    config = quantise_as_it_loads(network, config, settings)
     if dtype := compute_dtype(settings.dtype):
         network.set_dtype(dtype)
     return network, config
@@ -68,19 +72,21 @@ def _add_adapters(network: nn.Module, settings: Settings, fine_tune_type: str) -
     lora, modules = settings.lora, dict(network.named_modules())
     adapted_sides = {_is_language(name) for name, module in modules.items() if "lora_a" in module}
     # An output head and embeddings are left out, as they are for text models.
-    in_blocks = {id(module) for block in network[LANGUAGE].layers for module in block.modules()}
+    chosen = chosen_layers(network, lora)
     fresh = sorted(
         name
         for name, module in modules.items()
         if isinstance(module, nn.Linear | nn.QuantizedLinear)
         and _trains(name, settings)
         and _is_language(name) not in adapted_sides
-        and (id(module) in in_blocks or not _is_language(name))
+        and name in chosen
     )
     if fresh:
         mx.random.seed(derive_seed(settings.seed, "lora"))
         is_dora = fine_tune_type == "dora"
         get_peft_model(network, fresh, lora.rank, lora.alpha, dropout=0.0, verbose=False, use_dora=is_dora)
+    if settings.model.adapter:
+        check_adapter_is_as_chosen(network, lora)
     keys = sorted(name for name, module in network.named_modules() if "lora_a" in module)
     if lora.vision and all(map(_is_language, keys)):
         raise InputError(f"lora.vision: {settings.model.name} has no vision layer to adapt. Set it to false.")
@@ -94,8 +100,9 @@ def start_from_adapter(network: nn.Module, settings: Settings) -> dict[str, Any]
     config = read_adapter_config(folder := Path(settings.model.adapter))
     check_adapter_shape(config, folder, settings.lora)
     try:
-        apply_lora_layers(network, folder)
-        stored = mx.load(str(folder / "adapters.safetensors"))
+        with in_mlx_layout(folder, config, network, settings, has_full_names=True) as (converted, config):
+            apply_lora_layers(network, converted)
+            stored = mx.load(str(converted / "adapters.safetensors"))
     except (OSError, ValueError, RuntimeError, AttributeError, KeyError, IndexError) as error:
         raise InputError(f"model.adapter: {folder} does not fit this model: {error!s:.400}") from error
     # mlx-vlm passes over weights that match nothing, without a word.

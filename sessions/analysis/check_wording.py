@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.core.records import Metrics
 from sessions.analysis.wording import describe_size, named_figures, number, one_line, printable
 
-_LONGEST_SPAN = 1200
+_LONGEST_SPAN, _LONGEST_SAMPLE = 1200, 80
 SENTENCES = {
     "rows": "{rows} to train on, and {held_out_rows} held out.",
     "unused": "Other columns: {columns}",
@@ -23,7 +23,8 @@ SENTENCES = {
     "cut": "{over} of {rows} are over {setting} = {limit}. A completion as long would be cut.",
     "scores": "{name} × {weight:g}: the answer {0}, another row's {1}, nothing {2}",
     "wrong_wins": "In {wrong_wins} of {rows} rows, it prefers another row's answer to the right one.",
-    "same": "It gave the same score to all three.",
+    "same": "It scores these three alike, as a reward for a format would. To try it, give --completion TEXT.",
+    "sample": "Your completion scores {scores}, on row {row}, whose answer is {answer}: {completion}",
     "memory": "About {estimate}, of {available} on this machine.",
     "too_large": "That is too much. Lower train.micro_batch_tokens, or choose a smaller or quantised model.",
     "sweep": "{count} runs. This is the first of them: {names}",
@@ -66,7 +67,15 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
         means = list(tried["means"].values())
         rewards.append(line("scores", tried | {"name": name}, *map(number, means)))
         rewards += [line("wrong_wins", tried, is_warning=True)] * bool(tried["wrong_wins"])
-        rewards += [line("same", {}, is_warning=True)] * (len(set(means)) == 1 and tried["wrong_wins"] is not None)
+        rewards += [line("same", {})] * (len(set(means)) == 1 and "samples" not in report)
+    for sample in report.get("samples", []):
+        shown = {key: f"‘{str(sample[key])[-_LONGEST_SAMPLE:]}’" for key in ("answer", "completion")}
+        rewards.append(
+            line(
+                "sample",
+                sample | shown | {"scores": f"{number(sample['reward'])} ({named_figures(sample['rewards'])})"},
+            )
+        )
     memory = report["memory"]
     sizes = [line("memory", {key: describe_size(memory[key]) for key in ("estimate", "available")})]
     sizes.append(Line(", ".join(f"{translate(part)} {describe_size(size)}" for part, size in memory["parts"].items())))

@@ -130,7 +130,11 @@ def _pooled(sessions: Iterable[Session]) -> list[list[Session]]:
 def _history(session: Session) -> object:
     def governing(index: int) -> dict[str, Any]:
         revision = session.revisions[index]
-        return _flat(session, revision.settings, revision.reward_version) | {"seed": None, "train.steps": None}
+        return _flat(session, revision.settings, revision.reward_version) | {
+            "seed": None,
+            "train.steps": None,
+            "train.epochs": None,
+        }
 
     stretches = groupby(range(len(session.revisions)), governing)
     return [(session.revisions[next(indices)].first_step, settings) for settings, indices in stretches]

@@ -144,7 +144,7 @@ def _explanation(session: Session, tally: _Tally, totals: Counter[int]) -> Expla
 
 def _edit_before(session: Session, step: int) -> PriorEdit | None:
     """More steps to train change nothing that is learned."""
-    edits = [entry for entry in session.entries if entry["event"] == "edit" and entry["step"] <= step]
+    edits = [entry for entry in session.entries if entry["event"] == "edit" and 0 < entry["step"] <= step]
     for last in sorted({entry["step"] for entry in edits}, reverse=True):
         entries = [entry for entry in edits if entry["step"] == last]
         changes = {key: value for entry in entries for key, value in entry["changes"].items() if key != "train.steps"}

@@ -1,5 +1,6 @@
 """Evaluates or exports a stored checkpoint. The session is only read, so it may be training meanwhile."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,7 +10,8 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.records import Metrics
-from engine.trainer import Trainer, build_trainer, export_state, fuse_state
+from engine.trainer import Trainer, build_trainer, export_state, export_state_for_peft, fuse_state
+from sessions.analysis import model_card
 from sessions.editing.inputs import changed_inputs
 from sessions.store.atomic import new_folder, write_file
 from sessions.store.session import Session
@@ -44,6 +46,7 @@ def fuse_checkpoint(
         raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
     with new_folder(target) as folder:
         figures = fuse_state(settings, session.checkpoints.load(step), folder, control, precision)
+        _write_card(session, step, folder, "mlx" if "bit" in figures["dtype"] else "transformers")
     return {"step": step, "folder": str(target), **figures}
 
 
@@ -60,4 +63,34 @@ def export_checkpoint(session: Session, step: int | None, target: Path, control:
         return {"step": step, "folder": str(target.parent), "file": str(target), **figures}
     with new_folder(target) as folder:
         figures = export_state(settings, state, folder, control)
+        if settings.method.needs.model:
+            _write_card(session, step, folder, "mlx")
     return {"step": step, "folder": str(target), **({"file": str(target / name)} if name else {}), **figures}
+
+
+def export_for_peft(session: Session, step: int | None, target: Path, control: Control) -> Metrics:
+    step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
+    if not settings.method.needs.model:
+        raise InputError(f"--as peft: {settings.method.name} has no adapter. Leave that out.")
+    with new_folder(target) as folder:
+        figures = export_state_for_peft(settings, session.checkpoints.load(step), folder, control)
+        _write_card(session, step, folder, "peft")
+    return {"step": step, "folder": str(target), **figures}
+
+
+def export_as(
+    session: Session, kind: str, step: int | None, target: Path, control: Control, precision: str | None = None
+) -> Metrics:
+    if kind not in ("adapter", "peft", "fused"):
+        raise InputError(f"A model is exported as adapter, peft or fused, and not as '{kind}'.")
+    if precision and (kind != "fused" or not re.fullmatch(r"b?float16|float32|[468]-?bit", precision)):
+        raise InputError(
+            "--dtype chooses the precision of --as fused only: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit."
+        )
+    if kind == "fused":
+        return fuse_checkpoint(session, step, target, control, precision and re.sub("-?bit", "-bit", precision))
+    return (export_for_peft if kind == "peft" else export_checkpoint)(session, step, target, control)
+
+
+def _write_card(session: Session, step: int, folder: Path, library: str) -> None:
+    write_file(folder / model_card.FILE, model_card.model_card(session, step, library).encode())

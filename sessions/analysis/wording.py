@@ -104,7 +104,10 @@ def pass_at_1_title(figures: Metrics) -> str:
 
 
 def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str) -> str:
-    own = own_figures(figures, translate)
+    by_source = figures.get("sources", {}).items()
+    own = own_figures(figures, translate) + "".join(
+        f"  [{one_line(name)}: {_of_source(each, translate)}]" for name, each in by_source
+    )
     if "reward" not in figures:
         loss = f"{translate('held-out loss')} {number(figures['loss'], '.4f')}" if "loss" in figures else ""
         episodes = translate(" over {episodes} episodes").format(**figures) if "episodes" in figures else ""
@@ -113,6 +116,25 @@ def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str)
         f"{translate('held-out reward')} {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
         f"{own}  {pass_at_1_title(figures)}: {named_figures(figures['pass_at_1']) or 'n/a'}"
     )
+
+
+def _of_source(figures: Metrics, translate: Callable[[str], str]) -> str:
+    return number(figures["reward"], ".3f") if "reward" in figures else own_figures(figures, translate).strip()
+
+
+def describe_pass_at_k(result: Metrics) -> list[str]:
+    """Of `tiller eval`: a line for each k, with 95% intervals."""
+
+    def interval(figure: Metrics, spec: str = ".3f") -> str:
+        return f"{figure['value']:{spec}} [{figure['low']:{spec}}, {figure['high']:{spec}}]"
+
+    start, gain = result["start"].get("pass_at_k", {}), result.get("gain", {})
+    return [
+        f"pass@{k} ({one_line(result['success'])}) {interval(figure)}, "
+        f"from {interval(start[k])}: {interval(gain[k], '+z.3f')}"
+        for k, figure in result.get("pass_at_k", {}).items()
+        if k in gain
+    ]
 
 
 def remark_on_step(metrics: Metrics) -> str:

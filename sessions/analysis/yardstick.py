@@ -15,7 +15,7 @@ from sessions.store.logs import Row, StepLog
 from sessions.store.reward_code import digest, has_been_run, read_folder
 from sessions.store.session import Session
 
-_HELD_OUT_KEYS = ("subset", "split", "limit", "holdout", "eval_split")
+_HELD_OUT_KEYS = ("subset", "split", "limit", "holdout", "eval_split", "eval_limit")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Rewards:
         revision = next((each for each in session.revisions[::-1] if each.reward_version == version), session.revision)
         code, settings = digest(read_folder(session.reward_folder(revision.reward_version))), revision.settings
         definitions: dict[str, object] = {
-            reward.name: (reward.model_dump(exclude={"weight", "timeout"}), reward.file and code)
+            reward.name: (reward.model_dump(exclude={"weight", "timeout", "retries"}), reward.file and code)
             for reward in settings.rewards
         }
         return cls(settings, definitions | ({REWARD_MODEL: settings.reward_model} if settings.reward_model else {}))
@@ -125,10 +125,11 @@ def share_held_out_rows(first: Session, second: Session) -> bool:
     def chosen(session: Session) -> object:
         return session.settings.method.subject, [getattr(session.settings.data, key) for key in _HELD_OUT_KEYS]
 
+    def named(session: Session) -> object:
+        return session.settings.data.model_dump(include={"source", "eval_source", "map"})
+
     digests = [session.digests.get("data.source") for session in (first, second)]
-    is_same_data = (
-        digests[0] == digests[1] if all(digests) else first.settings.data.source == second.settings.data.source
-    )
+    is_same_data = digests[0] == digests[1] if all(digests) else named(first) == named(second)
     return is_same_data and chosen(first) == chosen(second)
 
 

@@ -48,6 +48,14 @@ def check_edit(
     done, old = session.steps_done if done is None else done, session.revision
     # After a crash the journal may hold edits for steps that are yet to be redone. This one follows them.
     proposal = propose(old, session.reward_code(), edit, max(done + 1, old.first_step))
+    if (
+        proposal
+        and (train := proposal.revision.settings.train).epochs
+        and session.training_rows
+        and not any(key.startswith("data.") for key in proposal.changes)
+    ):
+        edit |= Edit({"train.epochs": None, "train.steps": train.steps_for(session.training_rows)})
+        proposal = propose(old, session.reward_code(), edit, proposal.revision.first_step)
     if proposal is None:
         return None
     revision = proposal.revision
@@ -124,7 +132,7 @@ def _check_allowed(session: Session, proposal: Proposal, allowed: Change, done: 
                 f"{key} cannot change in a run that has begun. Put it back as it was, and fork: "
                 f"tiller fork {session.folder} --set {key}={'' if value is None else value}"
             )
-    if proposal.revision.settings.train.steps < done:
+    if proposal.revision.settings.train.steps < done and not proposal.revision.settings.train.epochs:
         raise InputError(f"train.steps: {done} are already done. To go back, use `tiller fork`.")
 
 

@@ -11,6 +11,7 @@ from engine.core.records import Group
 from engine.settings.keys import Changes
 from sessions.editing.edits import check_edit, check_not_varied
 from sessions.editing.inputs import inputs_kept
+from sessions.store import map_code
 from sessions.store.atomic import new_folder
 from sessions.store.home import remember
 from sessions.store.revisions import Edit
@@ -74,6 +75,8 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         for version in range(1, revision.reward_version + 1):
             if parent.reward_folder(version).exists():
                 shutil.copytree(parent.reward_folder(version), child.reward_folder(version))
+        if (parent.folder / map_code.FOLDER).is_dir():
+            shutil.copytree(parent.folder / map_code.FOLDER, child.folder / map_code.FOLDER)
         write_folder(child.working_copy, child.reward_code())
         for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
             log.copy_through(step, copy.path)
@@ -101,7 +104,7 @@ def _copy_images(parent: Session, child: Session) -> None:
 
 def _check_data(session: Session, control: Control) -> None:
     """Data cannot change on resume, so a mistake in it has to show now."""
-    from engine.data.examples import load_dataset
+    from engine.data.dataset import load_dataset
     from engine.data.feed import Feed
 
     settings = session.engine_settings(session.revision)

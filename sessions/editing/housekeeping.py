@@ -114,3 +114,9 @@ def _kept_from_training(run: Run, verb: str) -> Iterator[None]:
                     f"{session.name} is live. To {verb} it, stop it first: tiller stop {run.name}"
                 ) from None
         yield
+
+
+def chosen_folder(folder: Path | None, name: str | None) -> Path | None:
+    if folder and name is not None:
+        raise InputError("A session's name is its folder's, so give --dir or --name, not both.")
+    return folder if name is None else named_folder(name)

@@ -9,12 +9,13 @@ from engine.trainer import Fingerprinted, Trainer
 from sessions.store.session import Session
 from sessions.store.writer import Writer
 
-_LOCATIONS = ("model.name", "model.adapter", "data.source", *OTHER_MODELS)
+_LOCATIONS = ("model.name", "model.adapter", "data.source", "data.eval_source", *OTHER_MODELS)
 
 
 def changed_inputs(session: Session, trainer: Trainer) -> str:
     """In sentences; empty if nothing has changed."""
     recorded, named, sentences = session.digests, flatten(session.settings.to_document()), []
+    named["data.source"] = session.settings.data.label
     for key, parts in _inputs_of(trainer).items():
         before = recorded.get(key, parts)
         # A file that is only new may be one that another program fetched into the hub's cache.
@@ -52,8 +53,10 @@ def is_relocation(session: Session, key: str, value: object) -> bool:
     """Whether this names the new place of something that has moved. Its digests are checked when it loads."""
     if key not in _LOCATIONS or not isinstance(value, str) or not Path(value).is_absolute():
         return False
-    earlier = (Path(flatten(revision.settings.to_document()).get(key, "")) for revision in session.revisions)
-    return key in session.digests and any(path.is_absolute() and not path.exists() for path in earlier)
+    earlier = (Path(str(flatten(revision.settings.to_document()).get(key, ""))) for revision in session.revisions)
+    return key.replace("eval_", "") in session.digests and any(
+        path.is_absolute() and not path.exists() for path in earlier
+    )
 
 
 def _inputs_of(trainer: Trainer) -> Fingerprints:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from engine.core.errors import InputError
 from engine.settings import Settings
 from engine.settings.loading import anchor, changed, read_document, validate
+from sessions.store.map_code import is_stored
 from sessions.store.revisions import (
     DATA_SETTINGS_OF_OLDER_SESSIONS,
     WORKING_COPY,
@@ -57,6 +58,7 @@ def written_settings(session: Session) -> Settings:
     written = validate(assuming(read_document(session.toml_path), unchanged), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
+    kept |= {"data.map": written.data.map} if is_stored(written) and written.data.map else {}
     return changed(anchor(written, session.folder), kept)
 
 

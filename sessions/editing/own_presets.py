@@ -8,9 +8,11 @@ from engine.settings import Settings
 from engine.settings.loading import changed
 from engine.settings.rewards import EDITABLE_FILES
 from presets import all_presets, is_bundled, own_presets_folder
+from sessions.store import map_code
 from sessions.store.atomic import write_file
+from sessions.store.map_code import is_stored
 from sessions.store.revisions import WORKING_COPY
-from sessions.store.reward_code import Code, collect, write_folder
+from sessions.store.reward_code import Code, collect, read_folder, under, write_folder
 from sessions.store.session import Session
 from sessions.store.toml_files import as_toml
 
@@ -36,6 +38,9 @@ def save_preset(name: str, settings: Settings, session: Session | None = None) -
         else:
             continue
         settings = changed(settings, {f"rewards.{reward.name}.file": f"{copies}/{kept}"})
+    if session and is_stored(settings):
+        code |= under(map_code.FOLDER, read_folder(session.folder / map_code.FOLDER))
+        settings = changed(settings, {"data.map": f"{copies}/{settings.data.map}"})
     write_folder(path.parent / copies, code)
     summary = f"# Your own: {settings.method.name} on {Path(settings.subject).name!r}.\n\n"
     write_file(path, (summary + as_toml(settings)).encode())

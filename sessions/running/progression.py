@@ -9,13 +9,15 @@ from engine.core.events import Notice, Progress
 from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
 from engine.trainer import Answering, Build, Trainer, build_trainer
+from sessions.analysis import model_card
 from sessions.analysis.watching import Onsets
 from sessions.editing.inputs import check_inputs
 from sessions.link.messages import Diagnosed, Evaluated, StepFinished
 from sessions.running.stopwatch import Stopwatch
-from sessions.store.revisions import Revision
+from sessions.store.revisions import Edit, Revision, propose
 from sessions.store.reward_code import note_as_run, read_folder
 from sessions.store.writer import Writer
+from sessions.tracking.reporters import Reporters
 
 
 class Progression:
@@ -33,7 +35,7 @@ class Progression:
         self._configured: Revision | None = None
         self._last_whole_state: State | None = None
         self._saved_at = clock()
-        self._onsets = Onsets()
+        self._onsets, self._reporters = Onsets(), Reporters(self._session, control)
         self._onsets.catch_up(self._session)
 
     @property
@@ -46,7 +48,8 @@ class Progression:
 
     @property
     def _has_trained(self) -> bool:
-        return self.steps_done >= self._session.settings.train.steps
+        train = self._session.settings.train
+        return self.steps_done >= train.steps and not train.epochs
 
     def advance(self) -> bool:
         """Load, evaluate, export or train, whichever is due. True if that completed a step."""
@@ -56,6 +59,7 @@ class Progression:
             self._load(revision, self._control)
             return False
         self._configure(self._trainer, revision)
+        self._reporters.look()
         if self._evaluation_due():
             self._evaluate(self._trainer, revision, self._control)
             return False
@@ -95,12 +99,13 @@ class Progression:
         if self._trainer:
             self._trainer.close()
         self._trainer = self._last_whole_state = None
+        self._reporters.close()
 
     def _ready(self, control: Control) -> tuple[Trainer, Revision]:
         revision = self._session.revision_at(self.steps_done + 1)
         trainer = self._trainer or self._load(revision, control)
         self._configure(trainer, revision)
-        return trainer, revision
+        return trainer, self._session.revision_at(self.steps_done + 1)
 
     def _configure(self, trainer: Trainer, revision: Revision) -> None:
         if revision != self._configured:
@@ -117,6 +122,7 @@ class Progression:
         trainer = self._build(self._session.engine_settings(revision), control)
         try:
             check_inputs(self._writer, trainer)
+            self._count_steps()
             if self._session.checkpoints.steps():
                 trainer.restore(self._session.checkpoints.load(self.steps_done))
         except BaseException:
@@ -125,6 +131,20 @@ class Progression:
         self._trainer, self._configured, self._last_whole_state = trainer, revision, trainer.state()
         self.checkpoint()
         return trainer
+
+    def _count_steps(self) -> None:
+        """`train.epochs` becomes `train.steps`, now that the rows have been counted."""
+        session, train = self._session, self._session.settings.train
+        if train.epochs:
+            steps = max(self.steps_done, train.steps_for(session.training_rows))
+            proposal = propose(
+                session.revision, session.reward_code(), Edit({"train.steps": steps}), session.revision.first_step
+            )
+            assert proposal
+            self._writer.commit(proposal)
+            self._control.emit(
+                Notice(f"train.epochs = {train.epochs:g} is {steps} steps, over {session.training_rows} rows.")
+            )
 
     def _evaluation_due(self) -> bool:
         train, step = self._session.revision_at(self.steps_done + 1).settings.train, self.steps_done
@@ -136,7 +156,7 @@ class Progression:
     def _export(self, trainer: Trainer) -> None:
         self.checkpoint()
         self._control.emit(Progress("saving the adapter"))
-        self._writer.save_adapter(trainer)
+        self._writer.save_adapter(trainer, {model_card.FILE: model_card.model_card(self._session, self.steps_done)})
         self._control.emit(Notice(f"Saved the adapter in {self._session.adapter_folder}."))
 
     def _evaluate(self, trainer: Trainer, revision: Revision, control: Control) -> None:

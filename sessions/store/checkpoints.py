@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from engine.core.errors import InputError
-from engine.core.state import State
+from engine.core.state import ARRAYS_FILE, VALUES_FILE, State
 from sessions.store.atomic import PARTIAL_SUFFIX, new_folder
 
 _CHECKSUMS = "checksums.json"
@@ -52,6 +52,10 @@ class Checkpoints:
 
     def load(self, step: int) -> State:
         return State.load(self._path(step))
+
+    def files(self, step: int) -> tuple[Path, Path]:
+        """Its arrays and its values, to be read without MLX."""
+        return self._path(step) / ARRAYS_FILE, self._path(step) / VALUES_FILE
 
     def logged(self, step: int) -> dict[str, int]:
         """What was noted of the logs when it was saved, if anything."""

@@ -24,8 +24,8 @@ class Log:
     # What every row has.
     _key = "event"
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, key: str | None = None) -> None:
+        self.path, self._key = path, key or self._key
 
     def size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0

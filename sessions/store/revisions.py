@@ -14,6 +14,7 @@ from engine.settings.rewards import EDITABLE_FILES
 from engine.settings.sizes import check_sizes
 from presets import is_bundled
 from sessions.store.logs import Row
+from sessions.store.map_code import adopt_map
 from sessions.store.reward_code import Code, as_folder, collect, digest, under
 
 # Settings name each reward file by its working copy, which a person may edit. A run reads the stored version.
@@ -88,10 +89,14 @@ class Proposal:
     code: Code
     changes: Changes
     changed_files: list[str]
+    # By their paths in the session.
+    map_files: Code = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.changed_files:
             check_has_no_token(self.code[name], name)
+        for name, text in self.map_files.items():
+            check_has_no_token(text, name)
         is_first = self.revision.first_step == 0
         check_sizes(self.revision.settings, flatten(self.revision.settings.to_document()) if is_first else self.changes)
         for key, value in (flatten(self.revision.settings.to_document()) if is_first else self.changes).items():
@@ -126,7 +131,8 @@ def with_reward_folder(settings: Settings, folder: Path) -> Settings:
 
 def first_revision(settings: Settings) -> Proposal:
     settings, code, origins = _adopt(settings, {}, {})
-    return Proposal(Revision(0, settings, 1, origins), code, {}, sorted(code))
+    settings, map_files = adopt_map(settings)
+    return Proposal(Revision(0, settings, 1, origins), code, {}, sorted(code), map_files)
 
 
 def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Proposal | None:
@@ -140,6 +146,7 @@ def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Propo
         if name in stored_files(settings)
     }
     settings, code, origins = _adopt(settings, code, origins)
+    settings, map_files = adopt_map(settings)
     changes = differences(old.settings, settings)
     files = sorted(name for name in code if code[name] != old_code.get(name))
     if settings == old.settings and not files and origins == old.origins:
@@ -149,7 +156,9 @@ def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Propo
         old.settings.reward_weights,
         old.settings.reward_model,
     )
-    return Proposal(Revision(first_step, settings, old.reward_version + rewards_differ, origins), code, changes, files)
+    return Proposal(
+        Revision(first_step, settings, old.reward_version + rewards_differ, origins), code, changes, files, map_files
+    )
 
 
 def _reward_files(settings: Settings) -> dict[str, list[str]]:

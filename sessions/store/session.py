@@ -16,6 +16,7 @@ from engine.settings.loading import changed, other_models
 from presets import with_bundled_paths
 from sessions.store.checkpoints import Checkpoints
 from sessions.store.logs import Log, Row, StepLog
+from sessions.store.map_code import with_map_in
 from sessions.store.revisions import WORKING_COPY, Revision, with_reward_folder
 from sessions.store.reward_code import Code, read_folder
 
@@ -61,6 +62,8 @@ class Session:
         self.evaluations = StepLog(self.folder / "evaluations.jsonl")
         self.rollouts = StepLog(self.folder / "rollouts.jsonl")
         self.held_out = StepLog(self.folder / "held_out.jsonl")
+        # Of `tiller eval`, in the order they were made.
+        self.results = Log(self.folder / "results.jsonl", key="step")
         self.note_path = self.folder / NOTE_FILE
         self.pins_path = self.folder / "pins.json"
         # Where its parent has been since a rename. The journal is not for that, since a live run may hold it.
@@ -133,6 +136,7 @@ class Session:
         )
         if not settings.method.needs.model:
             return settings
+        settings = with_map_in(settings, self.folder)
         created = next(entry for entry in self.entries if "settings" in entry)
         date = settings.data.date or created.get("date") or created["time"].partition("T")[0]
         return changed(settings, {"data.date": date, "commits": self.commits or self._commits_by_digest(settings)})

@@ -49,7 +49,7 @@ def create_session(settings: Settings, folder: Path) -> Session:
 
 
 def is_unstarted(session: Session) -> bool:
-    return not session.checkpoints.steps() and len(session.revisions) == 1 and not session.steps_done
+    return not session.checkpoints.steps() and not session.revision.first_step and not session.steps_done
 
 
 def discard_if_unstarted(session: Session) -> bool:
@@ -133,6 +133,7 @@ class Writer:
             shutil.rmtree(version, ignore_errors=True)
             write_folder(version, proposal.code)
         write_folder(session.working_copy, {name: proposal.code[name] for name in proposal.changed_files})
+        write_folder(session.folder, proposal.map_files)
         self.write_toml(shown or revision.settings)
         began = {"date": date.today().isoformat()} if event == "created" else {}  # Local, as a template's clock is.
         self.record(event, **began, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
@@ -169,7 +170,7 @@ class Writer:
         if not (path := self.session.images_folder / image.name).exists():
             write_file(path, image.content)
 
-    def save_adapter(self, trainer: Trainer) -> None:
+    def save_adapter(self, trainer: Trainer, documents: dict[str, str] | None = None) -> None:
         """It replaces only the files that it wrote before, and only once the new ones are whole."""
         self._check_in_place()
         session, folder = self.session, self.session.adapter_folder
@@ -178,6 +179,7 @@ class Writer:
         with tempfile.TemporaryDirectory(prefix=".adapter.", dir=session.folder) as scratch:
             with new_folder(fresh := Path(scratch) / "adapter") as partial:
                 trainer.export(partial)
+                write_folder(partial, documents or {})
             written, there = checksums(fresh), checksums(folder) if folder.is_dir() else {}
             folder.mkdir(exist_ok=True)
             for name in written:

@@ -4,7 +4,7 @@ import string
 
 from engine.checking.rows import spans
 from engine.core.control import Control
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.doctor.random_models import write_character_tokenizer
 from engine.tokens.chat import Chat
 from engine.tokens.sequences import encode_responses

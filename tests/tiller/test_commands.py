@@ -105,7 +105,8 @@ def test_hand_edits_are_taken_up_and_journalled(tiller, run):
     (run / "rewards" / "current" / "rewards.py").write_text("def vowels(a, b): return 2\n")
     tiller("resume", run)
     assert tiller.json("metrics", run)[-1]["rewards"] == {"vowels": 2, "cer": 0}
-    assert tomllib.loads(path.read_text())["rewards"][1] == {"name": "cer", "weight": 1, "timeout": 30}
+    written = {"name": "cer", "weight": 1, "timeout": 30, "retries": 0, "concurrency": 1}
+    assert tomllib.loads(path.read_text())["rewards"][1] == written
     [edit] = [entry for entry in Session(run).entries if entry["event"] == "edit"]
     assert (edit["step"], edit["files"], edit["changes"]["train.steps"]) == (5, ["rewards.py"], 5)
 

@@ -15,6 +15,7 @@ from engine.core.records import Group
 from sessions.analysis.export_rows import write_metrics_csv
 from sessions.analysis.following import follow_metrics
 from sessions.analysis.query_words import parse_group_id, parse_query, parse_steps
+from sessions.analysis.rollout_rows import rollout_row
 from sessions.analysis.search import Query, search
 from sessions.analysis.wording import (
     describe_evaluation,
@@ -115,17 +116,7 @@ def _check_held_out_is_stored(session: Session, step: int | None) -> None:
 
 def _print_group_as_json(group: Group, indices: list[int], images: list[str], is_held_out: bool) -> None:
     for index in indices:
-        rollout = group.rollouts[index]
-        record = {
-            "id": group.id_of(index, is_held_out),
-            **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
-            **{key: value for key, value in vars(rollout).items() if key != "details"},
-            **rollout.details,
-            "tokens": len(rollout.token_ids),
-            "images": images,
-            "model_input": group.model_input,
-        }
-        print(json.dumps(record))
+        print(json.dumps(rollout_row(group, index, images, is_held_out)))
 
 
 def _print_group(group: Group, indices: list[int], images: list[str], is_held_out: bool) -> None:

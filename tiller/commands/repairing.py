@@ -11,7 +11,7 @@ import typer
 
 from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
-from engine.settings.loading import anchor_changes, load_settings
+from engine.settings.loading import anchor_changes
 from presets import find_toml, with_bundled_paths
 from sessions.analysis.check_wording import Line, describe_check
 from sessions.analysis.query_words import parse_steps
@@ -19,9 +19,11 @@ from sessions.analysis.rescoring import Change, Rescored, describe_rescoring, pi
 from sessions.analysis.reward_versions import difference, find_version, redefining, versions_of
 from sessions.analysis.watching import Onsets
 from sessions.analysis.wording import number, one_line, printable, question
+from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.outside_edits import hand_edits
 from sessions.editing.pins import check_pins
 from sessions.store.home import find_session
+from sessions.store.map_code import with_map_in
 from sessions.store.revisions import Edit, with_reward_folder
 from sessions.store.reward_code import as_folder
 from sessions.store.session import Session
@@ -39,6 +41,10 @@ def check(
     pinned_in: Annotated[
         str | None, typer.Option("--pins", metavar="RUN", help="Check that run's pins. Default: a session's own.")
     ] = None,
+    samples: Annotated[
+        list[str] | None,
+        typer.Option("--completion", metavar="TEXT", help="One to score for the first row. Repeatable."),
+    ] = None,
 ) -> None:
     """Show what would be trained on, the memory it needs and whether a run's pins hold, without training."""
     changes, printer = parse_assignments(assignments or []), Printer(sys.stderr)
@@ -48,13 +54,17 @@ def check(
     if session:  # As it would resume.
         settings, code = rewards_after(session, hand_edits(session) | Edit(anchor_changes(changes, session.folder)))
     else:
-        settings, code = load_settings(toml, changes), {}
+        settings, code = load_run_settings(toml, changes), {}
     owner = find_session(pinned_in) if pinned_in else session
     verdicts = check_pins(owner, settings, code, printer) if owner else []
     from engine.checking.report import check as checked  # Loads MLX.
 
     with as_folder(code) as folder:
-        report = checked(with_bundled_paths(with_reward_folder(settings, folder)), printer)
+        report = checked(
+            with_bundled_paths(with_reward_folder(with_map_in(settings, toml.parent.resolve()), folder)),
+            printer,
+            samples or (),
+        )
     if as_json:
         print(json.dumps(report | ({"pins": [verdict.to_json() for verdict in verdicts]} if owner else {})))
     else:

@@ -1,7 +1,6 @@
 """Commands that load a checkpoint: to evaluate it, or to take it away."""
 
 import json
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,21 +9,70 @@ from typing import Annotated, Literal
 import typer
 
 from engine.core.errors import InputError
-from engine.core.records import LEAST_UPDATE_KEPT
+from engine.core.records import LEAST_UPDATE_KEPT, Metrics
 from engine.methods.reward import SCORE_HEAD
+from engine.settings.keys import parse_assignments
 from sessions.analysis.export_rows import export_table
+from sessions.analysis.model_card import system_prompt_of
 from sessions.analysis.query_words import parse_steps
-from sessions.analysis.results import evaluate_checkpoint, export_checkpoint, fuse_checkpoint
-from sessions.analysis.wording import describe_evaluation, one_line
+from sessions.analysis.results import evaluate_checkpoint, export_as
+from sessions.analysis.testing import Trial, run_trial
+from sessions.analysis.wording import describe_evaluation, describe_pass_at_k, one_line, printable
 from sessions.store.home import find_session
-from tiller.commands.options import AsJson, CheckpointStep, MinReward, Run, Steps
+from tiller.commands.options import AsJson, Assignments, CheckpointStep, MinReward, Run, Steps
 from tiller.output.printing import Printer
 
 
-def evaluate(name: Run, step: CheckpointStep = None, as_json: AsJson = False) -> None:
-    """Evaluate a checkpoint on the held-out rows, or play a saved agent."""
-    figures = evaluate_checkpoint(find_session(name), step, Printer(sys.stderr))
-    print(json.dumps(figures) if as_json else f"step {figures['step']}  {describe_evaluation(figures)}")
+def evaluate(
+    name: Run,
+    step: CheckpointStep = None,
+    as_json: AsJson = False,
+    data: Annotated[
+        str | None, typer.Option("--data", metavar="FILE", help="Rows like the run's own, to evaluate on.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option("--samples", min=1, help="Completions per row, and the largest k.")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option("--temperature", min=0, help="0 is greedy.")] = None,
+    limit: Annotated[int | None, typer.Option("--limit", min=1, help="Use only the first rows.")] = None,
+    target: Annotated[
+        Path | None,
+        typer.Option("--to", metavar="FILE", help="Write the result and its completions; as .jsonl, only those."),
+    ] = None,
+    assignments: Assignments = None,
+    kept: Annotated[
+        bool, typer.Option("--kept", help="Print the results that were kept, and evaluate nothing.")
+    ] = False,
+) -> None:
+    """Evaluate a checkpoint on the held-out rows or on a file, or play a saved agent."""
+    session, printer = find_session(name), Printer(sys.stderr)
+    trial = Trial(data, samples, temperature, limit, parse_assignments(assignments or []))
+    if kept:
+        results = list(session.results.rows())
+    elif target or trial != Trial():
+        results = [run_trial(session, step, trial, printer, target)]
+    else:
+        results = [evaluate_checkpoint(session, step, printer)]
+    for result in results:
+        print(json.dumps(result) if as_json else "\n".join(_described(result)))
+
+
+def _described(result: Metrics) -> list[str]:
+    own = f"step {result['step']}  {describe_evaluation(result)}"
+    if "start" not in result:
+        return [own]
+    drawn = (
+        f", {result['samples']} samples each at temperature {result['temperature']:g}" if "samples" in result else ""
+    )
+    heading = one_line(f"{result['data'] or 'The held-out rows'}: {result['rows']} rows{drawn}")
+    passes = describe_pass_at_k(result)
+    return [
+        heading,
+        f"start  {describe_evaluation(result['start'])}",
+        own,
+        *passes,
+        *["Intervals are 95%, over the rows."] * bool(passes),
+    ]
 
 
 def export(
@@ -35,8 +83,8 @@ def export(
     step: CheckpointStep = None,
     as_json: AsJson = False,
     kind: Annotated[
-        Literal["adapter", "fused", "pairs", "sft", "csv"],
-        typer.Option("--as", help="A whole model; the stored groups as rows for dpo or sft; or the metrics."),
+        Literal["adapter", "peft", "fused", "pairs", "sft", "csv"],
+        typer.Option("--as", help="For PEFT; a whole model; the stored groups as rows for dpo or sft; or the metrics."),
     ] = "adapter",
     steps: Steps = None,
     least: MinReward = None,
@@ -64,10 +112,15 @@ def export(
         )
         return
     printer = Printer(sys.stderr)
-    if kind == "fused":
-        report = fuse_checkpoint(session, step, target, printer, precision and re.sub("-?bit", "-bit", precision))
-    else:
-        report = export_checkpoint(session, step, target, printer)
+    report = export_as(session, kind, step, target, printer, precision)
+    if report.get("base_is_for_mlx"):
+        printer.say(
+            "warning: its base was converted for MLX. In transformers, load the model that it was converted from."
+        )
+    if session.settings.model.quantize and not report["whole_model"]:
+        printer.say(
+            "warning: it was trained on a base quantised as it loaded, so on the unquantised one it differs a little."
+        )
     if (kept := report.get("update_kept")) is not None and kept < LEAST_UPDATE_KEPT:
         printer.say(
             f"warning: rounding to {report['dtype']} lost {1 - kept:.1%} of the update, so this is not the model that "
@@ -88,10 +141,27 @@ def export(
     print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
     if "dtype" in report:
         print(f"Its weights are {report['dtype']}" + ("." if kept is None else f", and hold {kept:.1%} of the update."))
-    if not report["change_from_start"]:
+    if not report["change_from_base"]:
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
+    elif not report["change_from_start"]:
+        print("It holds what model.adapter held, and this run has not changed that.")
     if report["head"] == SCORE_HEAD:
         print(one_line(f"Use it: tiller run ppo --set method.reward_model={shlex.quote(str(target))}"))
         return
-    command, image = ("mlx_vlm", " --image FILE") if report["library"] == "mlx-vlm" else ("mlx_lm", "")
-    print(one_line(f"Try it: {command}.generate --model {shlex.join(model)}{image} --prompt '…'"))
+    system = system_prompt_of(session, report["step"])
+    if kind == "peft":
+        print(
+            one_line(
+                f"Try it: peft.PeftModel.from_pretrained(base, {str(target)!r}), where base is {report['base_model']}"
+            ),
+            end="",
+        )
+        print(one_line(f" and the system prompt is {system!r}") if system else "")
+        return
+    command, flag, image = (
+        ("mlx_vlm", "--system", " --image FILE")
+        if report["library"] == "mlx-vlm"
+        else ("mlx_lm", "--system-prompt", "")
+    )
+    model += [flag, system] if system else []
+    print(printable(f"Try it: {command}.generate --model {shlex.join(model)}{image} --prompt '…'"))

@@ -9,14 +9,15 @@ import typer
 
 from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
-from engine.settings.loading import anchor_changes, load_settings
+from engine.settings.loading import anchor_changes
 from engine.trainer import Build, build_trainer
 from presets import find_toml
 from sessions.analysis.reward_versions import find_version
 from sessions.analysis.wording import one_line, printable
+from sessions.editing.earlier_runs import load_run_settings, with_sessions_as_adapters
 from sessions.editing.edits import check_edit, check_not_varied, reopen
 from sessions.editing.fork import fork_session, fork_sweep
-from sessions.editing.housekeeping import named_folder
+from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.inputs import accept_changed_inputs
 from sessions.editing.outside_edits import changed_originals
 from sessions.editing.starting import create_run, discard_unstarted_run
@@ -58,8 +59,8 @@ def run(
         raise InputError("--dir and --name are for one run. Those of a queue are named after their files.")
     with on_first_rank() as build:
         tomls, changes = list(map(find_toml, [source, *(queued or [])])), parse_assignments(assignments or [])
-        every = [load_settings(toml, changes) for toml in tomls]
-        folder, made = _chosen_folder(folder, name), list[Session | Sweep]()
+        every = [load_run_settings(toml, changes) for toml in tomls]
+        folder, made = chosen_folder(folder, name), list[Session | Sweep]()
         was_there = folder is not None and folder.is_dir()
         try:
             for toml, settings in zip(tomls, every, strict=True):
@@ -125,8 +126,8 @@ def fork(
 ) -> None:
     """Make a new session from an earlier checkpoint, ready to resume. A sweep gives a new sweep."""
     parent = find_run(name) if version is None else find_session(name)
-    changes = anchor_changes(parse_assignments(assignments or []), parent.folder)
-    folder, printer = _chosen_folder(folder, new_name) or unused_folder(f"{parent.name}-fork"), Printer(sys.stderr)
+    changes = anchor_changes(with_sessions_as_adapters(parse_assignments(assignments or [])), parent.folder)
+    folder, printer = chosen_folder(folder, new_name) or unused_folder(f"{parent.name}-fork"), Printer(sys.stderr)
     if isinstance(parent, Sweep):
         child: Session | Sweep = fork_sweep(parent, step, folder, changes, printer)
     else:
@@ -187,12 +188,6 @@ def _edit_live(attachment: Attachment, edit: Edit, accept_changes: bool) -> str:
 
 def _restoring(session: Session, version: int | None) -> Edit:
     return Edit() if version is None else find_version(session, version).restoring()
-
-
-def _chosen_folder(folder: Path | None, name: str | None) -> Path | None:
-    if folder and name is not None:
-        raise InputError("A session's name is its folder's, so give --dir or --name, not both.")
-    return folder if name is None else named_folder(name)
 
 
 def _train(

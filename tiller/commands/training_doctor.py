@@ -9,9 +9,9 @@ import typer
 
 from engine.core.records import finite
 from engine.settings.keys import parse_assignments
-from engine.settings.loading import load_settings
 from presets import find_toml, with_bundled_paths
 from sessions.analysis.wording import describe_size, number, one_line
+from sessions.editing.earlier_runs import load_run_settings
 from tiller.output.printing import Printer
 
 _HEADINGS = ("precision", "model", "method", "log-probs", "gradient", "resume", "export", "result")
@@ -36,7 +36,7 @@ def train_tiny_models(machine: dict[str, Any], as_json: bool) -> None:
 
 
 def train_real_model(source: str, assignments: list[str], machine: dict[str, Any], as_json: bool) -> None:
-    settings = with_bundled_paths(load_settings(find_toml(source), parse_assignments(assignments)))
+    settings = with_bundled_paths(load_run_settings(find_toml(source), parse_assignments(assignments)))
     from engine.doctor.real_step import try_real_step  # Loads MLX.
 
     report = try_real_step(settings, Printer(sys.stderr))

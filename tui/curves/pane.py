@@ -128,7 +128,7 @@ class CurvesPane(Grid, can_focus=True):
         run, history = self._run, self._history
         keys = self._keys
         self._lay_out(len(keys))
-        edits = sorted({revision.first_step for revision in run.revisions[1:]}) if run else []
+        edits = sorted({revision.first_step for revision in run.revisions} - {0}) if run else []
         last_step, redrawn = run.steps_done if run else 0, self._redrawn
         rescored, note = (redrawn.series(), f" (v{redrawn.version})") if redrawn else ({}, "")
         for index, plot in enumerate(self._plots[: self._visible]):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,12 @@ from engine.settings.keys import (
     parse_value,
     with_changes,
 )
-from engine.settings.loading import anchor_changes, changed
+from engine.settings.loading import adapter_shape, anchor_changes, changed, read_adapter_config
 from engine.settings.ranges import choices
 from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
 from engine.settings.sweeps import arms_of
 from engine.settings.tables import dotted
+from sessions.editing.earlier_runs import with_sessions_as_adapters
 from sessions.editing.housekeeping import named_folder
 from tui.editors.reward_row import REMOVE
 from tui.form.models import architecture_of
@@ -48,6 +50,7 @@ class Draft:
         self._document = as_chosen(start)
         self._typed: dict[str, str] = {}
         self._added: Changes = {}
+        self._found: dict[tuple[str, str], str] = {}
 
     @property
     def method(self) -> str:
@@ -142,7 +145,7 @@ class Draft:
         for name in [name for name in self._rewards() if typed.get(f"rewards.{name}.weight") == REMOVE]:
             changes = {key: value for key, value in changes.items() if not key.startswith(f"rewards.{name}.")}
             changes |= {f"rewards.{name}": None} if any(each.name == name for each in self.start.rewards) else {}
-        return anchor_changes(changes, Path.cwd())
+        return anchor_changes(self._with_earlier_runs(changes), Path.cwd())
 
     def settings(self) -> Settings:
         return changed(self.start, self.changes())
@@ -161,6 +164,24 @@ class Draft:
     def _has_bandit(self) -> bool:
         kept = self.start.curriculum and (self.has_rewards or not self.start.method.needs.rewards)
         return self._typed[_BANDIT] != _NO_BANDIT if _BANDIT in self._typed else bool(kept)
+
+    def _with_earlier_runs(self, changes: Changes) -> Changes:
+        """A session that is named as a model is looked up once, and an adapter brings its own shape."""
+        for key in ("model.adapter", *OTHER_MODELS):
+            if isinstance(name := changes.get(key), str):
+                if (key, name) not in self._found:
+                    self._found[key, name] = name
+                    with suppress(InputError):
+                        self._found[key, name] = with_sessions_as_adapters({key: name}, {"model.name": ""})[key]
+                changes[key] = self._found[key, name]
+        with suppress(InputError):
+            shape = (
+                adapter_shape(read_adapter_config(Path(changes["model.adapter"])))
+                if changes.get("model.adapter")
+                else {}
+            )
+            return {f"lora.{key}": value for key, value in shape.items()} | changes
+        return changes
 
     def _beta_reset(self) -> Changes:
         """Another method gets its own `beta`, unless one was typed."""

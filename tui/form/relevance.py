@@ -64,7 +64,8 @@ def _idle_keys(draft: Draft, texts: dict[str, str]) -> set[str]:
     is_local = source in TASKS or source.startswith("bundled:") or Path(source).is_absolute()
     idle_if = {
         _OF_IMAGES: not method.needs.images or source == ADDITION_TASK or is_text_only(texts.get("model.name", "")),
-        ("lora.alpha",): texts.get("lora.rank") == "0",
+        ("lora.alpha", "lora.target_modules", "lora.layers", "lora.dropout", "model.quantize"): texts.get("lora.rank")
+        == "0",
         ("model.revision",): texts.get("model.name", "").startswith(("/", "bundled:")),
         ("data.revision", "data.subset"): is_local,
         ("data.encoding", "data.use_validation_file", "data.extra_columns"): source in TASKS,
@@ -74,9 +75,13 @@ def _idle_keys(draft: Draft, texts: dict[str, str]) -> set[str]:
         ("data.columns.rejected",): rows not in (RowKind.PAIRS, RowKind.LABELS),
         ("data.columns.label",): rows not in (RowKind.RESPONSES, RowKind.LABELS),
         ("data.columns.text",): rows is not RowKind.RESPONSES,
-        ("train.success", "train.eval_samples"): not method.needs.rewards,
+        ("train.success", "train.eval_samples", "data.conversational"): not method.needs.rewards,
         ("train.eval_temperature",): method.needs.model and not samples,
         ("method.reward_model_weight",): not texts.get("method.reward_model"),
+        ("method.max_resample_times",): texts.get("method.dynamic_sampling") != "true",
+        ("data.map_include",): not texts.get("data.map"),
+        ("train.min_learning_rate",): texts.get("train.lr_schedule") == "constant",
+        ("train.report_groups_every",): not texts.get("train.report_to"),
         ("method.track_kl",): texts.get("method.beta") not in ("0", "0.0"),
         ("curriculum.target",): mode != "target-only",
         tuple(f"curriculum.{key}" for key in _OF_LEARNABILITY): mode != "learnability",

@@ -58,7 +58,7 @@ def _of_model(settings: Settings, rate: str) -> dict[str, str]:
     return {
         say("model"): settings.model.name,
         **{say(key.removeprefix("method.").replace("_", " ")): name for key, name in other_models(settings).items()},
-        say("data"): settings.data.source + bandit,
+        say("data"): settings.data.label + bandit,
         say("method"): ", ".join([method.name, *weights, rate]),
         say("steps"): say(
             "{steps}, each of {rows} × {copies} completions"

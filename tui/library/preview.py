@@ -8,10 +8,10 @@ from textual.containers import Container
 from textual.widgets import Static
 
 from engine.core.errors import InputError
-from engine.settings.loading import load_settings
 from presets import Preset
 from sessions.analysis.summary import Curve, Summary
 from sessions.analysis.wording import one_line, printable
+from sessions.editing.earlier_runs import load_run_settings
 from sessions.store.session import RunState
 from sessions.store.sweep import Sweep
 from tui.curves import plot as plots
@@ -86,7 +86,7 @@ def _draw(plot: CurvePlot, title: str, curve: Curve, last_step: int, is_rate: bo
 
 def _preset(preset: Preset) -> RenderableType:
     summary, *details = map(say, preset.description.split("\n\n"))
-    facts = settings_facts(load_settings(preset.path))
+    facts = settings_facts(load_run_settings(preset.path))
     return Group(Text(printable(summary), "bold"), *(Text(printable(each)) for each in details), Text(), _table(facts))
 
 

@@ -64,7 +64,7 @@ class ExplainPage(Page[str]):
         if chosen is None:
             return Text(say(SENTENCES["no_growth"]) if self._job.is_done else say("Reading every completion…"))
         label = phrase_label(chosen.phrase, say) if chosen.phrase else one_line(self._query)
-        edits = sorted({revision.first_step for revision in self._session.revisions[1:]})
+        edits = sorted({revision.first_step for revision in self._session.revisions} - {0})
         curve = Curve(say("share with {behaviour}", behaviour=label), [Series.of(chosen.shares.items())], is_rate=True)
         self._plot.show(
             curve._replace(shows_value=False),

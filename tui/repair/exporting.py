@@ -18,6 +18,7 @@ from tui.widgets.page import Page
 
 KINDS = {
     "adapter": "The adapter, for mlx-lm or mlx-vlm; or an agent.",
+    "peft": "The adapter, for transformers with PEFT.",
     "fused": "A whole model, with the adapter merged in.",
     "pairs": "The best and worst completions, as rows for dpo.",
     "sft": "The best completions, as rows for sft.",

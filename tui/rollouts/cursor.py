@@ -1,9 +1,9 @@
 """Which group is on screen: the newest step's most informative, or one that the user has gone to."""
 
 import time
-from statistics import pstdev
 
 from engine.core.records import Group
+from sessions.analysis.informative import is_being_written, most_informative
 from tui.followed_run import FollowedRun
 
 # Scores stay up at least this long before the next step takes their place.
@@ -119,22 +119,5 @@ class Cursor:
         is_same_step = bool(groups and self.groups) and groups[0].step == self._step
         self.groups, self._hold_until = groups, time.monotonic() + _READING_SECONDS
         # The eye stays on a group for as long as it is being written.
-        if self.following and not (is_same_step and self.group and _is_being_written(self.group)):
+        if self.following and not (is_same_step and self.group and is_being_written(self.group)):
             self._index = most_informative(groups)
-
-
-def most_informative(groups: list[Group]) -> int:
-    """One that is being written; or else the one whose rewards differ most, or that the model has most wrong."""
-
-    def worth(group: Group) -> tuple[bool, float]:
-        first, rewards = group.rollouts[0], [each.reward for each in group.rollouts if each.reward is not None]
-        if "margin" in first.details:
-            return False, -(first.details["margin"] or 0.0)
-        loss = first.details.get("nll") or first.details.get("divergence") or 0.0
-        return _is_being_written(group), pstdev(rewards) if len(rewards) > 1 else loss
-
-    return max(range(len(groups)), key=lambda index: worth(groups[index]), default=0)
-
-
-def _is_being_written(group: Group) -> bool:
-    return any(each.finish is None and each.token_ids for each in group.rollouts)

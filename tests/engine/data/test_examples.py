@@ -6,7 +6,7 @@ import pytest
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data import addition
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.settings import DataSettings
 from tests.builders.text import write_rows
 

@@ -12,7 +12,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data import examples as examples_module
 from engine.data import formulas
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.data.images import ImageSource
 from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION
 from engine.settings import DataSettings

@@ -9,7 +9,7 @@ import pytest
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.settings import DataSettings
 from tests.builders.templates import examples_of
 from tests.builders.text import Recorder, write_project, write_rows

@@ -5,7 +5,7 @@ import pytest
 
 from engine.core.errors import InputError
 from engine.core.events import Notice
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from tests.builders.text import Recorder, bare_settings, write_rows
 
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}

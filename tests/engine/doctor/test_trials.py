@@ -21,7 +21,7 @@ def drop_the_prefixs_gradient(monkeypatch):
 
 
 def sample_at_another_temperature(monkeypatch):
-    monkeypatch.setattr(decoding, "_draw_compiled", lambda logits, _, draws: decoding.draw_tokens(logits, 0.8, draws))
+    monkeypatch.setattr(decoding, "_draw_compiled", lambda logits, _, *rest: decoding.draw_tokens(logits, 0.8, *rest))
 
 
 def forget_adams_moments(monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 from engine.core import limits
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.data.examples import load_dataset
+from engine.data.dataset import load_dataset
 from engine.data.formats import json_rows
 from engine.methods.catalogue import METHODS
 from engine.settings import DataSettings

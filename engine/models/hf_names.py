@@ -1,0 +1,31 @@
+"""What transformers calls the layers of a network that MLX has loaded. A text model's names are mostly the same."""
+
+import re
+
+_SMOLVLM = {r"language_model\.(?!lm_head)": "model.text_model.", r"(?=vision_model|connector)": "model."}
+_QWEN_VL = {r"(vision_tower|visual)\.": "model.visual."}
+# By model type: what a name begins with in MLX, and in transformers.
+_OWN_PREFIXES = {
+    **dict.fromkeys(("idefics3", "smolvlm"), _SMOLVLM),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm_ocr", "glm4v"), _QWEN_VL),
+    "gpt2": {r"model\.": "transformer."},
+}
+_USUAL_PREFIXES = {
+    r"language_model\.lm_head": "lm_head",
+    r"language_model\.model\.": "model.language_model.",
+    r"(?=vision_tower|multi_modal_projector)": "model.",
+}
+
+
+def transformers_name(name: str, model_type: str) -> str:
+    for prefix, theirs in (_OWN_PREFIXES.get(model_type, {}) | _USUAL_PREFIXES).items():
+        if match := re.match(prefix, name):
+            return theirs + name[match.end() :]
+    return name
+
+
+def stored_names(name: str, model_type: str) -> list[str]:
+    """Likeliest first. Checkpoints and adapters from earlier versions of transformers nest their parts otherwise."""
+    current = transformers_name(name, model_type)
+    flat = current.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
+    return list(dict.fromkeys([current, name, flat, current.removeprefix("transformer.")]))

@@ -1,0 +1,1 @@
+"""Sends a run's metrics and sample groups to experiment trackers."""

@@ -1,0 +1,93 @@
+"""The process of one tracker: `python -m sessions.tracking.reporter SESSION NAME`."""
+
+import json
+import os
+import sys
+import threading
+import uuid
+from pathlib import Path
+from typing import Any
+
+from engine.core.errors import explain
+from engine.core.records import Metrics
+from engine.settings.keys import flatten
+from engine.settings.tables import dotted
+from sessions.analysis.diagnoses import overall_pass_at_1
+from sessions.analysis.following import Tail
+from sessions.analysis.informative import most_informative
+from sessions.analysis.watching import in_order
+from sessions.analysis.wording import question
+from sessions.store.atomic import write_file
+from sessions.store.session import Session
+from sessions.tracking.reporters import FOLDER
+from sessions.tracking.trackers import TRACKERS, RunInfo, Table
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+def report(session: Session, name: str, is_over: threading.Event) -> None:
+    """A note of how far it has come lets a resumed run go on in the same curves, with no step sent twice."""
+    note = session.folder / FOLDER / f"{name}.json"
+    known: dict[str, Any] = (
+        json.loads(note.read_bytes())
+        if note.exists()
+        else {"id": uuid.uuid4().hex[:12], "name": session.name, "sent": [-1, True]}
+    )
+    tracker = TRACKERS[name](
+        RunInfo(known["name"], known["id"], session.folder / FOLDER, flatten(session.settings.to_document()))
+    )
+    metrics, evaluations, is_last = Tail(session.metrics), Tail(session.evaluations), False
+    while not is_last:
+        is_last = is_over.wait(_SECONDS_BETWEEN_LOOKS)
+        if metrics.was_cut() or evaluations.was_cut():
+            metrics, evaluations = Tail(session.metrics), Tail(session.evaluations)
+        # Evaluations first: one is written after its step, which is then sure to be read too.
+        evaluated, before = list(evaluations.new_rows()), known["sent"]
+        for row, is_evaluation in in_order(metrics.new_rows(), iter(evaluated)):
+            if [row["step"], is_evaluation] > known["sent"]:
+                tracker.log(
+                    row["step"], scalars(row, is_evaluation), None if is_evaluation else _sample(session, row["step"])
+                )
+                known["sent"] = [row["step"], is_evaluation]
+        if known["sent"] != before:
+            tracker.flush()
+            write_file(note, json.dumps(known).encode())
+    tracker.close()
+
+
+def scalars(row: Metrics, is_evaluation: bool) -> dict[str, float]:
+    figures = dotted(row) | ({"pass_at_1": overall_pass_at_1(row)} if is_evaluation else {})
+    prefix = "eval" if is_evaluation else "train"
+    numbers = {key: value for key, value in figures.items() if isinstance(value, int | float) and key != "step"}
+    return {f"{prefix}/{key.replace('.', '/', 1)}": float(value) for key, value in numbers.items()}
+
+
+def _sample(session: Session, step: int) -> Table | None:
+    settings = session.revision_at(step).settings
+    every = settings.train.report_groups_every
+    is_due = settings.method.needs.model and every and (step % every == 0 or step in (1, settings.train.steps))
+    if not (is_due and (groups := session.groups(step))):
+        return None
+    group = groups[most_informative(groups)]
+    names = list(group.rollouts[0].rewards)
+    rows = [
+        [question(group.prompt), each.completion, each.reward, each.advantage, *map(each.rewards.get, names)]
+        for each in group.rollouts
+    ]
+    return Table(["prompt", "completion", "reward", "advantage", *(f"rewards/{name}" for name in names)], rows)
+
+
+if __name__ == "__main__":
+    over, chosen = threading.Event(), sys.argv[2]
+
+    def wait_for_the_run() -> None:
+        os.read(0, 1)
+        over.set()
+
+    threading.Thread(target=wait_for_the_run, daemon=True).start()
+    try:
+        report(Session(Path(sys.argv[1])), chosen, over)
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error.name} is not installed. In Tiller's clone, run: uv tool install '.[{chosen}]'")
+    except Exception as error:
+        sys.exit(" ".join(explain(error).split()))

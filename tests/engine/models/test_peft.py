@@ -1,0 +1,96 @@
+import json
+import os
+import subprocess
+from contextlib import closing
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from engine.core.control import Control
+from engine.trainer import build_trainer
+from sessions.store.session import Session
+from tests.builders.responses import write_method_project
+from tests.builders.text import CHECKOUT, trained_logits, write_model, write_project
+from tests.builders.vision import write_vision_project, writing
+
+TOKENS = [[1, 9, 4, 17, 30, 8]]
+
+
+@pytest.fixture
+def in_transformers(tmp_path):
+    if not (python := os.environ.get("TILLER_TORCH_PYTHON")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "TILLER_TORCH_PYTHON names no Python with torch and PEFT"
+        )
+
+    def logits(base, inputs, *exports):
+        np.savez(tmp_path / "inputs.npz", **inputs)
+        program, files = CHECKOUT / "tests/builders/in_transformers.py", [tmp_path / "inputs.npz", tmp_path / "out.npz"]
+        subprocess.run([python, "-P", program, base, *files, *exports], check=True)
+        return dict(np.load(files[1]))
+
+    return logits
+
+
+def exported(tiller, run, tmp_path):
+    tiller("export", run, "--as", "peft", "--to", tmp_path / "peft")
+    tiller("export", run, "--as", "fused", "--dtype", "float32", "--to", tmp_path / "fused")
+    return tmp_path / "peft", tmp_path / "fused"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["qwen3", "real"])
+def test_a_text_model_gives_the_same_logits_there_and_back(tiller, tmp_path, in_transformers, architecture):
+    base = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct" if architecture == "real" else write_model(tmp_path / "m", architecture)
+    )
+    changes = {"train.steps": 2, "train.learning_rate": 3e-3, "data.holdout": 0, "model.dtype": "float32"}
+    tiller("run", toml := write_method_project(tmp_path, base, "sft", changes), "--dir", run := tmp_path / "run")
+    theirs = in_transformers(base, {"input_ids": TOKENS}, *exported(tiller, run, tmp_path), tmp_path / "made")
+    ours = trained_logits(run, TOKENS)
+    for kind in ("peft", "fused"):
+        np.testing.assert_allclose(theirs[kind], ours, atol=1e-3)
+    assert np.abs(theirs["made"] - ours).max() > 0.1
+
+    toml = write_method_project(tmp_path, base, "sft", changes | {"lora.rank": None, "model.adapter": "./made"})
+    tiller("run", toml, "--dir", tmp_path / "from-peft", set=["train.learning_rate=1e-12", "train.steps=1"])
+    np.testing.assert_allclose(trained_logits(tmp_path / "from-peft", TOKENS), theirs["made"], atol=1e-3)
+
+
+@pytest.mark.slow
+def test_smolvlm_gives_the_same_logits_there(tiller, tmp_path, in_transformers):
+    base = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    changes = {"method": {"name": "sft"}, "rewards": None, "train.steps": 1, "train.batch_size": 1, "data.holdout": 0}
+    changes |= {
+        "data.image_splitting": False,
+        "lora.vision": True,
+        "train.learning_rate": 1e-3,
+        "model.dtype": "float32",
+    }
+    tiller("run", write_vision_project(tmp_path, base, changes), "--dir", run := tmp_path / "run")
+    session = Session(run)
+    with closing(build_trainer(session.engine_settings(session.revision), Control())) as trainer:
+        network = trainer.policy.network
+        tokens = np.array([[1, 9, *[network.config.image_token_index] * 64, 17, 30]])
+        pixels = np.array(writing("42", (512, 512)), np.float32).transpose(2, 0, 1)[None, None] / 127.5 - 1
+        start = np.array(network(mx.array(tokens), mx.array(pixels)).logits)
+        trainer.restore(session.checkpoints.load(1))
+        ours = np.array(network(mx.array(tokens), mx.array(pixels)).logits)
+    assert np.abs(ours - start).max() > 0.1
+    for logits in in_transformers(
+        base, {"input_ids": tokens, "pixel_values": pixels}, *exported(tiller, run, tmp_path)
+    ).values():
+        np.testing.assert_allclose(logits, ours, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "said"), [({}, "PEFT adapter with no adapter_model"), ({"use_dora": True}, "use_dora")]
+)
+def test_a_peft_adapter_that_cannot_be_used_is_refused_with_the_cause(tiller, tmp_path, chat_model, config, said):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8} | config))
+    if config:
+        mx.save_safetensors(str(adapter / "adapter_model.safetensors"), {"a": mx.zeros(1)})
+    toml = write_project(tmp_path, chat_model, {"model.adapter": "./adapter"})
+    assert said in tiller("run", toml, status=2).output

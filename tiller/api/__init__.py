@@ -1,0 +1,1 @@
+"""Training and reading runs from a script or a notebook. `tiller` itself offers these names."""
