@@ -60,7 +60,10 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
     return about | {
         "columns": dataset.train.examples.roles,
         "unused_columns": list(unused),
-        "unused_long_columns": [name for name, length in unused.items() if length >= _LONG_TEXT],
+        # A map leaves behind the columns that it made the prompt from.
+        "unused_long_columns": [
+            name for name, length in unused.items() if length >= _LONG_TEXT and not settings.data.map
+        ],
         "encodings": sorted({name for part in settings.data.parts().values() for name in encodings_of(part)}),
         "rows": len(dataset.train.indices),
         "held_out_rows": len(dataset.held_out.indices),

@@ -1,5 +1,7 @@
 """Settings as a TOML file that a person can go on editing."""
 
+from typing import Any
+
 import tomli_w
 
 from engine.settings import Settings
@@ -10,5 +12,9 @@ def as_toml(settings: Settings) -> str:
     rewards = document.pop("rewards")
     if "data" in document and not document["data"]["columns"]:
         del document["data"]["columns"]
-    # Left to itself, tomli-w may put short rewards inline, and a [[rewards]] could not be added below.
-    return "\n".join([tomli_w.dumps(document), *(f"[[rewards]]\n{tomli_w.dumps(reward)}" for reward in rewards)])
+    return "\n".join([tomli_w.dumps(document), *map(_reward_table, rewards)])
+
+
+def _reward_table(reward: dict[str, Any]) -> str:
+    """Left to itself, tomli-w may put short rewards inline, and a [[rewards]] could not be added below."""
+    return tomli_w.dumps({"rewards": reward}).replace("[rewards]", "[[rewards]]", 1)

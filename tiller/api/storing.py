@@ -218,7 +218,9 @@ def _as_import(value: Any) -> tuple[str, str] | None:
 def _is_installed(top: str) -> bool:
     if top in sys.stdlib_module_names or top in _OWN_PACKAGES:
         return True
-    file = getattr(sys.modules.get(top), "__file__", None)
-    folders = [*site.getsitepackages(), sysconfig.get_path("purelib")]
-    is_among_packages = file and any(Path(file).is_relative_to(folder) for folder in folders)
-    return top != "__main__" and bool(is_among_packages or top in packages_distributions())
+    if not (module := sys.modules.get(top)):
+        return top in packages_distributions()
+    # By its place, since a user's `utils` or `tests` may have a namesake among the packages.
+    places = [getattr(module, "__file__", None) or "", *getattr(module, "__path__", ())]
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib")]
+    return top != "__main__" and any(Path(place).is_relative_to(folder) for place in places for folder in folders)

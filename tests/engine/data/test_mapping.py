@@ -30,7 +30,7 @@ def test_a_map_updates_and_drops_rows_and_runs_once_for_the_same_code_and_rows(t
     assert "dropped 1 of the 14 rows" in tiller("run", project, "--name", "first").output
     row = tiller.json("rollouts", "first")[0]
     assert (row["prompt"][0]["content"][:8], len(row["answer"]), row["bucket"] in "xy") == ("ask say ", 2, True)
-    tiller("check", project)
+    assert "never sees" not in tiller("check", project).output
     assert len((tmp_path / "calls").read_text()) == 14
     project.with_name("recipe.py").write_text(project.with_name("recipe.py").read_text() + "# changed\n")
     tiller("check", project)
@@ -81,7 +81,7 @@ def test_a_map_gets_embedded_images_as_pils_and_the_index_if_it_asks(tmp_path, c
     code = "def prepare(row, index):\n    return {'image': row['image'].resize((40, 30)), 'text': str(index)}"
     (folder / "recipe.py").write_text(code)
     changes = {"data.source": "images.parquet", "data.map": "recipe.py:prepare", "data.holdout": 0}
-    settings = project_settings(folder, chat_model, changes | {"data.instruction": "read."}).settings
+    settings = project_settings(folder, chat_model, changes | {"data.instruction": "read."})
     examples = load_dataset(settings.data, Control()).train.examples
     assert (examples[1].answer, examples.load_images(examples[1])[0].size) == ("1", (40, 30))
 

@@ -17,7 +17,7 @@ def test_sources_are_drawn_by_weight_and_each_has_its_held_out_figure(tiller, tm
     rows = tiller.json("rollouts", "run")
     assert 0.65 < Counter(row["bucket"] for row in rows)["sums"] / len(rows) < 0.85
     assert all(row["prompt"].endswith("=") == (row["bucket"] == "sums") for row in rows)
-    assert set(tiller.json("metrics", "run")[-1]["eval"]["buckets"]) == {"sums", "words"}
+    assert set(tiller.json("metrics", "run")[-1]["eval"]["sources"]) == {"sums", "words"}
 
 
 def test_a_mixture_resumes_exactly_and_notices_a_changed_source(tiller, tmp_path, chat_model):

@@ -103,7 +103,7 @@ def vowels(prompts, completions, **_):
     return [len(reply[0]["content"]) + 100 * len(prompt) for prompt, reply in zip(prompts, completions)]
 """
     toml = write_project(tmp_path, chat_model, {"data.system": "be brief.", "train.steps": 1}, code)
-    assert "data.conversational" in tiller("check", toml, status=1).output
+    assert "data.conversational" in tiller("check", toml, status=2).output
     tiller("run", toml, "--name", "run", set=["data.conversational=true"])
     assert all(row["reward"] == 200 + len(row["completion"]) for row in tiller.json("rollouts", "run"))
 

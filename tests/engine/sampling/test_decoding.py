@@ -38,7 +38,7 @@ def test_the_first_ratio_is_1_under_filters(tiller, tmp_path, chat_model):
     """Taken against the filtered distribution, it would be about 3 in 49, and every token would be clipped."""
     changes = {"method.top_k": 3, "method.temperature": 0.7, "method.num_iterations": 2, "train.learning_rate": 1e-9}
     tiller("run", write_project(tmp_path, chat_model, changes | {"train.steps": 1}), "--dir", tmp_path / "run")
-    assert tiller.json("metrics", tmp_path / "run")[0]["clip_fraction"] == 0
+    assert tiller.json("metrics", tmp_path / "run")[0]["clipped_fraction"] == 0
     assert max(max(each.logprobs) for group in Session(tmp_path / "run").groups(1) for each in group.rollouts) < -1.5
 
 

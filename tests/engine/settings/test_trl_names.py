@@ -1,7 +1,7 @@
 import pytest
 
 from engine.core.errors import InputError
-from engine.settings.keys import flatten
+from engine.settings.keys import FIELDS, flatten
 from engine.settings.trl_names import TILLERS_NAMES
 from tests.builders.text import FIXTURES, bare_settings
 
@@ -19,12 +19,15 @@ def refusal(key):
 
 @pytest.mark.parametrize("table", ["", "train.", "method."])
 def test_no_name_of_trls_is_answered_with_a_guess(table):
-    assert [name for name in NAMES if "nearest" in refusal(table + name)] == []
+    answers = {name: refusal(table + name).partition("The nearest is")[2].partition("\n")[0] for name in NAMES}
+    assert {
+        name: ours for name, ours in answers.items() if ours and not ours.endswith((f".{name}.", f" {name}."))
+    } == {}
 
 
 def test_every_name_that_the_advice_gives_exists():
     for ours, _ in TILLERS_NAMES.values():
-        assert ours.startswith("rewards.") or not any(word in refusal(ours) for word in ("nearest", "TRL")), ours
+        assert ours.startswith("rewards.") or ours in FIELDS, ours
 
 
 @pytest.mark.parametrize(
