@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 Message = dict[str, Any]
 RawPrompt = str | list[Message]
 Metrics = dict[str, Any]
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "turns"]
 # A whole model that holds less of its training than this has lost it to rounding.
 LEAST_UPDATE_KEPT = 0.9
-_LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input", "logged")
+_LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input", "logged", "turns", "mask")
 _ACTION_NAMES = {"CartPole": "←→", "Acrobot": "←·→", "MountainCar": "←·→", "FrozenLake": "←↓→↑", "CliffWalking": "↑→↓←"}
 
 
@@ -37,6 +37,9 @@ class Rollout:
     methods know of it, such as whether it is a pair's chosen one. `token_texts` is what each token adds to the
     text, and `printed` what each reward function printed while it scored this one. `logged` is what they gave to
     `log_metric` and `log_extra`.
+
+    An episode has `turns`, its messages after the prompt, and `mask`, which is 1 for each of `token_ids` that the
+    model wrote. Its `completion` is the model's last turn.
     """
 
     completion: str
@@ -50,6 +53,18 @@ class Rollout:
     token_texts: list[str] = field(default_factory=list)
     printed: dict[str, str] = field(default_factory=dict)
     logged: Metrics = field(default_factory=dict)
+    turns: list[Message] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        """In the model's own tokens."""
+        return sum(self.mask) if self.mask else len(self.token_ids)
+
+    @property
+    def messages(self) -> list[Message]:
+        """All that follows the prompt."""
+        return self.turns or [{"role": "assistant", "content": self.completion}]
 
     @property
     def counted_reward(self) -> float | None:
