@@ -8,9 +8,14 @@ Message = dict[str, Any]
 RawPrompt = str | list[Message]
 Metrics = dict[str, Any]
 Finish = Literal["stop", "length", "turns"]
+# Why a tool call gave the model an error.
+CallError = Literal["unparsed", "unknown", "raised", "timeout", "crash"]
 # A whole model that holds less of its training than this has lost it to rounding.
 LEAST_UPDATE_KEPT = 0.9
-_LEFT_OUT_IF_EMPTY = ("details", "token_texts", "printed", "model_input", "logged", "turns", "mask")
+_LEFT_OUT_IF_EMPTY = (
+    *("details", "token_texts", "printed", "model_input", "logged"),
+    *("turns", "mask", "episode", "environment"),
+)
 _ACTION_NAMES = {"CartPole": "←→", "Acrobot": "←·→", "MountainCar": "←·→", "FrozenLake": "←↓→↑", "CliffWalking": "↑→↓←"}
 
 
@@ -39,7 +44,8 @@ class Rollout:
     `log_metric` and `log_extra`.
 
     An episode has `turns`, its messages after the prompt, and `mask`, which is 1 for each of `token_ids` that the
-    model wrote. Its `completion` is the model's last turn.
+    model wrote. Its `completion` is the model's last turn. `episode` has its `sample` number, the `errors` of its
+    calls (each with `turn`, `call`, `tool` and `kind`), and whether its last turn was `played` to the environment.
     """
 
     completion: str
@@ -55,6 +61,7 @@ class Rollout:
     logged: Metrics = field(default_factory=dict)
     turns: list[Message] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
+    episode: Metrics = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -78,6 +85,7 @@ class Group:
 
     `images` names the copies that the session keeps of the prompt's images. `model_input` is the prompt as the model
     saw it. A step's first group has in `printed` what the rewards that score a whole step at once printed.
+    Episodes have in `environment` the `seed` of their `reset`, and the schemas of their `tools`.
     """
 
     step: int
@@ -91,11 +99,13 @@ class Group:
     images: list[str] = field(default_factory=list)
     model_input: str = ""
     printed: dict[str, str] = field(default_factory=dict)
+    environment: Metrics = field(default_factory=dict)
 
     @property
     def identity(self) -> object:
-        """Equal for the groups of one row."""
-        return self.prompt, self.images, self.answer
+        """Equal for the groups of one row. An environment may hide a different task behind the same prompt."""
+        row = self.prompt, self.images, self.answer
+        return (*row, self.environment["seed"]) if self.environment else row
 
     def id_of(self, index: int, is_held_out: bool = False) -> str:
         return f"{'h' * is_held_out}{self.step}-{self.group}-{index}"

@@ -1,12 +1,13 @@
 """The metrics of finished groups that several methods report, and the curves that they are drawn as."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
 from statistics import fmean
 
 import numpy as np
 
-from engine.core.records import Group, Metrics, finite
+from engine.core.records import Group, Metrics, Rollout, finite
 
 # Rounding alone can set the same weights this far apart in two passes.
 _TIED_MARGIN = 1e-5
@@ -26,9 +27,29 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
     return ({"logged": logged} if logged else {}) | {
         "reward": mean_of_known(rollout.counted_reward for rollout in rollouts),
         "rewards": {name: mean_of_known(each.rewards[name] for each in rollouts) for name in rollouts[0].rewards},
-        "length": fmean(len(rollout.token_ids) for rollout in rollouts),
+        "length": fmean(rollout.length for rollout in rollouts),
         "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),
         "unscored_fraction": fmean(set(rollout.rewards.values()) == {None} for rollout in rollouts),
+        **(episode_metrics(rollouts) if rollouts[0].turns else {}),
+    }
+
+
+def episode_metrics(rollouts: list[Rollout]) -> Metrics:
+    """`turns` and the counts of calls are means for one episode. `tools` has the totals of each tool that exists."""
+    written = [turn for each in rollouts for turn in each.turns if turn["role"] == "assistant"]
+    called = Counter(call["function"]["name"] for turn in written for call in turn.get("tool_calls", ()))
+    errors = [error for each in rollouts for error in each.episode.get("errors", ())]
+    unparsed = sum(error["kind"] == "unparsed" for error in errors)
+    unknown = {error["tool"] for error in errors if error["kind"] == "unknown"}
+    failed, calls = Counter(error["tool"] for error in errors), called.total() + unparsed
+    return {
+        "turns": len(written) / len(rollouts),
+        "tool_calls": calls / len(rollouts),
+        "tool_errors": len(errors) / len(rollouts),
+        "unparsed_calls": unparsed / len(rollouts),
+        "valid_call_fraction": 1 - len(errors) / calls if calls else None,
+        "turn_limit_fraction": fmean(each.finish == "turns" for each in rollouts),
+        "tools": {name: {"calls": called[name], "errors": failed[name]} for name in sorted(called.keys() - unknown)},
     }
 
 
@@ -39,7 +60,7 @@ def spread_metrics(groups: list[Group]) -> Metrics:
         name: [score for each in rollouts if (score := each.rewards[name]) is not None] for name in rollouts[0].rewards
     }
     rivals = [group.rollouts for group in groups] if len(groups[0].rollouts) > 1 else [rollouts]
-    pairs = np.array([[(each.reward or 0.0, len(each.token_ids)) for each in group] for group in rivals], float)
+    pairs = np.array([[(each.reward or 0.0, each.length) for each in group] for group in rivals], float)
     centred = (pairs - pairs.mean(axis=1, keepdims=True)).reshape(-1, 2)
     rewards, lengths = (centred / np.maximum(np.abs(centred).max(axis=0), _TIED_MARGIN)).T
     varies = min(np.abs(rewards).max(), np.abs(lengths).max()) == 1

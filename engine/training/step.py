@@ -169,7 +169,7 @@ class LanguageTrainer:
             if group.bucket:
                 self._feed.bandit.observe(group.bucket, self._scoring.success(group))
         self._steps_done += 1
-        metrics["length"] = fmean(len(rollout.token_ids) for group in sampled for rollout in group.rollouts)
+        metrics["length"] = fmean(rollout.length for group in sampled for rollout in group.rollouts)
         metrics |= {"entropy": batch.entropy} if self._settings.method.needs.rewards else {}
         metrics["learning_rate"] = learning_rate(self._settings.train, self._steps_done)
         return StepResult(metrics | {"skipped_rows": skipped, "buckets": self._feed.bucket_metrics()}, batch.groups)
