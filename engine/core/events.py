@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from engine.core.records import Group
 
-STEP_PHASES = ("prompt", "sampling", "scoring", "reference", "gradient")
+STEP_PHASES = ("prompt", "sampling", "environment", "scoring", "reference", "gradient")
 
 
 class Event:

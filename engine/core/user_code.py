@@ -15,7 +15,7 @@ Code = dict[str, str]
 def collect(file: Path, include: list[str]) -> Code:
     """The file, what it imports from its own folder, and the files that match `include`. Runs nothing."""
     if not file.is_file():
-        raise InputError(f"The reward file {file} does not exist. Check the reward's `file`.")
+        raise InputError(f"The reward file {file} does not exist. Check the reward's or the environment's `file`.")
     folder = file.parent
     pending = [file]
     for pattern in include:

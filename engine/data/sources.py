@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,16 @@ from engine.data.formats.image_folders import image_folder_splits
 from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
 from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
+from engine.settings.environment import MADE_UP_TASKS
 from engine.settings.tables import ADDITION_TASK
 
 Rows = Sequence[Row]
-TASKS = {ADDITION_TASK: addition.splits, formulas.NAME: formulas.splits}
+_BLANK_ROWS = [{"prompt": [{"role": "user", "content": ""}]}] * 1024
+TASKS: dict[str, Callable[[], Mapping[str, Rows]]] = {
+    ADDITION_TASK: addition.splits,
+    formulas.NAME: formulas.splits,
+    MADE_UP_TASKS: lambda: {"train": _BLANK_ROWS, "test": _BLANK_ROWS},
+}
 # `datasets` calls the split of a file with any of these names `validation`.
 _VALIDATION = r"\b(validation|valid|val|dev)\b"
 

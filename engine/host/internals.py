@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from mlx_lm.tokenizer_utils import TokenizerWrapper
+from mlx_lm.tokenizer_utils import TokenizerWrapper, _infer_tool_parser
 from mlx_lm.utils import _get_classes
 
 from engine.host.patching import replaced
@@ -48,3 +49,13 @@ def template_renderer(tokenizer: TokenizerWrapper) -> Callable[..., Any]:
         renderer: Callable[..., Any] = tokenizer._chat_template
         return renderer
     return lambda turns, **options: tokenizer._tokenizer.apply_chat_template(turns, tokenize=False, **options)
+
+
+def tool_parser(tokenizer: TokenizerWrapper) -> tuple[str, str, Callable[..., Any]] | None:
+    """How mlx-lm's parser for the model's family finds a call and reads it. A vision model's wrapper is given none."""
+    if tokenizer.has_tool_calling:
+        return tokenizer.tool_call_start, tokenizer.tool_call_end, tokenizer.tool_parser
+    if (family := _infer_tool_parser(tokenizer)) is None:
+        return None
+    module = import_module(f"mlx_lm.tool_parsers.{family}")
+    return module.tool_call_start, module.tool_call_end, module.parse_tool_call

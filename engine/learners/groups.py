@@ -51,7 +51,7 @@ class GroupLearner:
         return LossOutput(result.loss, {"clipped": result.clipped_BT.sum()}, {"old": old_BT})
 
     def report(self, parts: list[MicroBatch], updates: list[Update]) -> Metrics:
-        ranks, tokens = self.control.ranks, sum(len(each.reply) for group in self.batch.sequences for each in group)
+        ranks, tokens = self.control.ranks, sum(each.rollout.length for group in self.batch.sequences for each in group)
         kl = ranks.sum(sum(map(_summed_kl, self._with_reference))) / tokens
         clipped = sum(int(aux["clipped"]) for update in updates if update.grad_norm is not None for aux in update.aux)
         return {
@@ -67,4 +67,4 @@ class GroupLearner:
 def _summed_kl(part: MicroBatch) -> float:
     sampled_BT = per_token(sequence.rollout.logprobs for sequence in part.sequences)
     kl_BT = kl_estimate(part.fixed.get("old", sampled_BT), part.fixed["reference"])
-    return float(mx.where(per_token([1.0] * len(targets) for targets in part.targets), kl_BT, 0).sum())
+    return float(mx.where(per_token(each.written for each in part.sequences), kl_BT, 0).sum())

@@ -1,4 +1,7 @@
-"""The learner of `ppo`. Advantages are estimated in float64, and whitened over all ranks' tokens."""
+"""The learner of `ppo`. Advantages are estimated in float64, and whitened over all ranks' tokens.
+
+Only the model's tokens are actions: an estimate passes over an environment's as if they took no time.
+"""
 
 from dataclasses import dataclass
 from statistics import fmean
@@ -15,6 +18,7 @@ from engine.methods.ppo import Ppo
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
 from engine.policies.reference import Models
 from engine.tokens.micro_batch import MicroBatch, per_token
+from engine.tokens.sequences import TokenSequence
 
 
 @dataclass
@@ -50,7 +54,9 @@ class PpoLearner:
             "advantages_BT": "advantages",
             "returns_BT": "returns",
         }
-        fixed = {argument: per_token(each.fixed[name] for each in part.sequences) for argument, name in names.items()}
+        fixed = {
+            argument: per_token(_in_place(each, name) for each in part.sequences) for argument, name in names.items()
+        }
         outputs = self.models.policy.logprobs_and_head(part, self.method.temperature)
         result = ppo_loss(
             self.method, *outputs, **fixed, weights_BT=part.weights_BT(), step_tokens=self.batch.trained_tokens
@@ -80,7 +86,7 @@ class PpoLearner:
         method = self.method
         arrays = (*self.models.policy.logprobs_and_head(part, method.temperature), part.fixed["reference"])
         for sequence, *rows in zip(part.sequences, *(np.array(array, np.float64) for array in arrays), strict=True):
-            logprobs_T, values_T, reference_T = (row[: len(sequence.reply)] for row in rows)
+            logprobs_T, values_T, reference_T = (row[np.flatnonzero(sequence.written)] for row in rows)
             rewards_T = token_rewards(sequence.rollout.reward or 0.0, logprobs_T, reference_T, method.kl_coef)
             advantages_T = generalised_advantages(rewards_T, values_T, method.gamma, method.lam)
             sequence.fixed = {"logprobs": logprobs_T, "values": values_T, "kl": logprobs_T - reference_T}
@@ -97,3 +103,10 @@ class PpoLearner:
             for group, estimates in zip(groups, ranks.gather(own), strict=True):
                 for sequence, fixed in zip(group, estimates, strict=True):
                     sequence.fixed = {name: np.array(values) for name, values in fixed.items()}
+
+
+def _in_place(sequence: TokenSequence, name: str) -> np.ndarray:
+    """A value for each token of the reply, from those of the model's own."""
+    values_T = np.zeros(len(sequence.reply))
+    values_T[np.flatnonzero(sequence.written)] = sequence.fixed[name]
+    return values_T

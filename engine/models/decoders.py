@@ -2,16 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx import nn
 
-from engine.models.shared_prompt import Cache
+from engine.models.shared_prompt import Cache, merged, read_into
 from engine.tokens.prompt import Prompt
 
 # For each prompt that the sampler has read, a way to get its prefix without reading it again.
 Prefixes = dict[Prompt, Callable[[], Any]]
+
+
+class Parked(NamedTuple):
+    """One row of a batch, set aside while its episode waits. Some vision models need its next `position` too."""
+
+    cache: Cache
+    position: mx.array | None = None
+    position_axes: int = 0
 
 
 class Decoder(ABC):
@@ -31,6 +40,9 @@ class Decoder(ABC):
         for layer in self.cache:
             layer.filter(rows)
 
+    def park(self, row: int) -> Parked:
+        return Parked([layer.extract(row) for layer in self.cache])
+
 
 class TextDecoder(Decoder):
     """`unread_BT` is what the cache does not yet hold of each prompt."""
@@ -48,3 +60,28 @@ class TextDecoder(Decoder):
     def _last_logits(self, inputs_BT: mx.array) -> mx.array:
         logits_BV: mx.array = self.network(inputs_BT, cache=self.cache)[:, -1]
         return logits_BV
+
+
+class ResumedAlone(Decoder):
+    """A decoder of one row, which goes on after reading more. Any model can read a token at a time."""
+
+    def __init__(self, earlier: Decoder, unread: list[int]) -> None:
+        super().__init__(earlier.network, earlier.cache, 1, can_drop_rows=False)
+        self._first: Decoder = earlier._first if isinstance(earlier, ResumedAlone) else earlier
+        self._unread = unread
+
+    def first_logits(self) -> mx.array:
+        for token in self._unread[:-1]:
+            self.next_logits(mx.array([token]))
+            mx.async_eval([layer.state for layer in self.cache])
+        return self.next_logits(mx.array(self._unread[-1:]))
+
+    def next_logits(self, tokens_B: mx.array) -> mx.array:
+        return self._first.next_logits(tokens_B)
+
+
+def resumed(network: nn.Module, rows: list[Parked], unread: list[list[int]], room: int) -> Decoder:
+    """One batch of parked rows, each of which reads its own tokens before it writes."""
+    cache = merged([row.cache for row in rows], room)
+    read_into(cache, [tokens[:-1] for tokens in unread], partial(network, cache=cache))
+    return TextDecoder(network, cache, mx.array([tokens[-1:] for tokens in unread]), can_drop_rows=True)

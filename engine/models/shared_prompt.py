@@ -1,5 +1,7 @@
 """Runs each prompt once and hands its cache to all of its completions, with or without gradient."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -55,22 +57,30 @@ def prefill(network: nn.Module, prompts: list[list[int]]) -> Cache:
     That token is the first input of every completion, so the prompt's own logits are never asked for, and
     lazy evaluation never computes them.
     """
-    prefixes = [prompt[:-1] for prompt in prompts]
-    lengths = [len(prefix) for prefix in prefixes]
-    layers = zip(*(make_prompt_cache(network) for _ in prompts), strict=True)
-    cache = [layer[0].merge(layer) for layer in layers]
+    # mlx-lm would reserve 256 tokens at a time, and the backward pass would carry all of it.
+    cache = merged([make_prompt_cache(network) for _ in prompts], room=1)
+    read_into(cache, [prompt[:-1] for prompt in prompts], partial(network, cache=cache))
+    return cache
+
+
+def merged(caches: list[Cache], room: int) -> Cache:
+    """A batch cache with a row for each, which reserves space for `room` more tokens at a time."""
+    cache = [layers[0].merge(layers) for layers in zip(*caches, strict=True)]
     for layer in cache:
-        # mlx-lm would reserve 256 tokens at a time, and the backward pass would carry all of it.
-        layer.step = 1
-    if max(lengths):
+        layer.step = room
+    return cache
+
+
+def read_into(cache: Cache, rows: list[list[int]], run: Callable[[mx.array], object]) -> None:
+    """Adds to each row of a batch cache its own number of tokens. `run` is the network's pass through that cache."""
+    if max(lengths := list(map(len, rows))):
         # mlx-lm's caches take a single token for decoding, where padding is not allowed.
-        inputs = padded(prefixes, least_width=2)
+        inputs = padded(rows, least_width=2)
         for layer in cache:
             layer.prepare(lengths=lengths, right_padding=[inputs.shape[1] - length for length in lengths])
-        network(inputs, cache=cache)
+        run(inputs)
         for layer in cache:
             layer.finalize()
-    return cache
 
 
 def repeat_rows(cache: Cache, copies: int) -> None:

@@ -9,9 +9,10 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from engine.core.errors import InputError
 from engine.host.device import float32_tolerance
-from engine.models.decoders import TextDecoder
+from engine.models.decoders import Decoder, TextDecoder
 from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs, token_logprobs
 from engine.models.precision import computing_in_float32, float_type
+from engine.models.shared_prompt import prefill, spread
 from engine.models.training_mode import training_mode
 
 # In mean log-probability. Half precision alone moves it by hundredths, which would hide a wrong mask or position.
@@ -47,6 +48,10 @@ class Trial:
             return float(mx.abs(token_logprobs(logits_BTV, targets_BT, 1.0) - self._plain(network)[2:]).mean())
 
         return why_passes_disagree(self._network, difference)
+
+    def decoder(self, network: nn.Module) -> Decoder:
+        last_B1 = mx.repeat(mx.array([prompt[-1:] for prompt in self._prompts]), 2, axis=0)
+        return TextDecoder(network, spread(prefill(network, self._prompts), 2, room=4), last_B1, can_drop_rows=True)
 
     def require_gradient(self) -> None:
         require_gradient(self._network, lambda: self._plain(self._network))

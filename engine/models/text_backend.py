@@ -1,7 +1,7 @@
 """Loads an mlx-lm model, and runs its passes. `engine.vision.backend` does the same for a model that sees images."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from engine.core.control import Control
 from engine.core.events import Notice
 from engine.models import loading
 from engine.models.costs import TowerSize
-from engine.models.decoders import Decoder, TextDecoder
+from engine.models.decoders import Decoder, TextDecoder, resumed
 from engine.models.logprobs import plain_logits, shared_prompt_logits
 from engine.models.output_head import find_output_head
+from engine.models.resuming_check import why_turns_cannot_be_batched
 from engine.models.shared_prompt import one_row, padded, prefill, spread
 from engine.models.sharing_check import Trial
 from engine.settings import Settings
@@ -31,6 +32,7 @@ class TextBackend:
     load_network = staticmethod(loading.load_network)
     start_from_adapter = staticmethod(loading.start_from_adapter)
     make_trainable = staticmethod(loading.make_trainable)
+    resumed = staticmethod(resumed)
 
     def __init__(self, folder: Path, settings: Settings, control: Control, trains: bool) -> None:
         self.folder, self.settings, self.trains = folder, settings, trains
@@ -111,11 +113,18 @@ class TextBackend:
             unread_BT = mx.array([prompt.token_ids] * copies)
             yield TextDecoder(self.network, make_prompt_cache(self.network), unread_BT, can_drop_rows=False)
 
+    @cached_property
+    def why_turns_run_alone(self) -> str | None:
+        """None if the rows of a batch can be parked, and `resumed` together."""
+        if not self.shares_prompts:
+            return "it cannot share prompts."
+        return why_turns_cannot_be_batched(self.network, self.sample_tokens, self._tried.decoder, self.resumed)
+
     def _load_chat(self) -> Chat:
         return Chat(self.folder, self.config, self.settings)
 
     def _can_share_prompts(self, control: Control) -> bool:
-        trial = self._trial()
+        self._tried = trial = self._trial()
         if obstacle := trial.why_prompts_cannot_be_shared():
             trial.require_gradient()
             if self.trains and (fault := trial.why_plain_sampling_is_wrong()):

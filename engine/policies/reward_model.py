@@ -49,6 +49,13 @@ class RewardModel:
         self.network.eval()
         mx.eval(self.network.parameters(), self._head)
 
+    def as_text(self, turns: list[Message]) -> list[Message]:
+        """So that an environment's replies cannot forge a turn."""
+        return [
+            each | {"content": self._chat.as_text(each["content"])} if each["role"] != "assistant" else each
+            for each in turns
+        ]
+
     def score(self, conversations: list[list[Message]], tools: list[dict[str, Any]], most_tokens: int) -> list[float]:
         """Images are left out. A pass holds up to `most_tokens`."""
         in_words = [[turn | {"content": text_of(turn["content"])} for turn in turns] for turns in conversations]

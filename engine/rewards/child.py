@@ -39,6 +39,7 @@ Request = dict[str, Any]
 END_OF_CALL = b"\0\x1e\0"
 _OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
 _BY_COMPLETION = ("places", "completions", "answers", "prompts", "columns", "sources", "token_ids")
+_BY_EPISODE = ("turns", "environments")
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 8.0
 _LONGEST_ERROR, _LONGEST_LOGGED, _MOST_LOGGED_NAMES = 2000, 500, 100
 
@@ -130,11 +131,13 @@ def call_on_all(function: Callable[..., Any], request: Request, logbook: Logbook
         "types": [row.get("type") for row in rows],
         **{name: [row.get(name) for row in rows] for name in names},
         "prompts": prompts,
-        "completions": [
+        "completions": request.get("turns")
+        or [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, request["completions"], strict=True)
         ],
         "completion_ids": request["token_ids"],
+        **({"environments": request["environments"]} if "environments" in request else {}),
     }
     bound = arguments.bind_by_name(function, offered | of_the_run(request, logbook), names)
     return function(*bound.args, **bound.kwargs)
@@ -157,9 +160,8 @@ def parts_of(request: Request, function: Callable[..., Any]) -> list[Request]:
     count = len(request["completions"])
     calls = min(count, request["concurrency"]) if arguments.takes_batch(function) else count
     stretches = pairwise(count * index // calls for index in range(calls + 1)) if calls else ()
-    return [
-        request | {key: request[key][start:end] for key in _BY_COMPLETION if key in request} for start, end in stretches
-    ]
+    divided = [key for key in (*_BY_COMPLETION, *_BY_EPISODE) if key in request]
+    return [request | {key: request[key][start:end] for key in divided} for start, end in stretches]
 
 
 def begin_call(function: Callable[..., Any], part: Request, logbook: Logbook) -> Any:
@@ -168,6 +170,7 @@ def begin_call(function: Callable[..., Any], part: Request, logbook: Logbook) ->
     seed(part["seed"] + part["places"][0])  # They may come in any order, and a few at a time.
     row = part["columns"][0]
     others = {"prompt": part["prompts"][0], "data_source": row.get("data_source", part["sources"][0])}
+    others |= {key.replace("environments", "environment"): part[key][0] for key in _BY_EPISODE if key in part}
     return arguments.call_on_one(
         function, part["completions"][0], part["answers"][0], row, others | of_the_run(part, logbook)
     )
@@ -276,32 +279,50 @@ def exit_with_parent(parent: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def serve(path: Path, requests: int, replies: int) -> None:
-    threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    for descriptor in (requests, replies):
-        os.set_inheritable(descriptor, False)
-    module, output = None, os.dup(sys.stdout.fileno())
-    # One for the life of the process, since a semaphore or a client belongs to the loop that first used it.
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    with os.fdopen(requests) as reader, os.fdopen(replies, "w", buffering=1) as writer:
-        lock = threading.Lock()
+class Server:
+    def __init__(self, path: Path, requests: int, replies: int) -> None:
+        threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
+        for descriptor in (requests, replies):
+            os.set_inheritable(descriptor, False)
+        self.path, self._reader, self._writer = path, os.fdopen(requests), os.fdopen(replies, "w", buffering=1)
+        self._output, self._lock, self._modules = os.dup(sys.stdout.fileno()), threading.Lock(), dict[Path, Any]()
+        # One for the life of the process, since a semaphore or a client belongs to the loop that first used it.
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
 
-        def send(reply: Request, ends_a_call: bool = False) -> None:
-            with lock:
-                os.write(output, END_OF_CALL * ends_a_call)
-                writer.write(json.dumps(reply) + "\n")
-
-        for line in reader:
+    def serve(self) -> None:
+        for line in self._reader:
             request = json.loads(line)
             try:
-                seed(request["seed"])
-                module = module or load(path)
-                function = find(module, request["function"], request["takes"], request["args"])
-                if request["takes"] in request:
-                    answer(request, function, loop, send)
-                send({"takes_one": not arguments.takes_batch(function) and request["concurrency"] == 1})
+                self.handle(request)
             except BaseException as error:
-                send({"error": describe(error, path.parent) + hint_on_text(error, request)})
+                folder = Path(request.get("file", self.path)).parent
+                self.send({"error": describe(error, folder) + hint_on_text(error, request)})
+
+    def handle(self, request: Request) -> None:
+        seed(request["seed"])
+        module = self.module(Path(request.get("file", self.path)))
+        function = find(module, request["function"], request["takes"], request["args"])
+        if request["takes"] in request:
+            answer(request, function, self._loop, self.send)
+        self.send({"takes_one": not arguments.takes_batch(function) and request["concurrency"] == 1})
+
+    def module(self, path: Path) -> ModuleType:
+        """One of several files may have imported another already."""
+        if path not in self._modules:
+            known = sys.modules.get(path.stem)
+            self._modules[path] = known if getattr(known, "__file__", None) == str(path) else load(path)
+        module: ModuleType = self._modules[path]
+        return module
+
+    def send(self, reply: Request, ends_a_call: bool = False) -> None:
+        with self._lock:
+            os.write(self._output, END_OF_CALL * ends_a_call)
+            self._writer.write(json.dumps(reply) + "\n")
+
+
+def serve(path: Path, requests: int, replies: int) -> None:
+    Server(path, requests, replies).serve()
 
 
 if __name__ == "__main__":

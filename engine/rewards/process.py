@@ -20,7 +20,7 @@ from engine.rewards.child import END_OF_CALL
 from engine.settings import RewardSettings
 
 # Importing a large package takes longer than any sensible limit on one call.
-_LEAST_SECONDS_TO_LOAD = 60.0
+LEAST_SECONDS_TO_LOAD = 60.0
 _MOST_PRINTED_BYTES = 1 << 16
 _MOST_KEPT_WITH_A_ROLLOUT = 2000
 _POLL_SECONDS = 0.05
@@ -32,6 +32,8 @@ class ProcessLost(RewardError):
 
 class RewardProcess:
     """Any failure ends the process, since its state is then unknown. Check `alive` before reusing one."""
+
+    program = Path(__file__).with_name("child.py")
 
     def __init__(self, file: Path, takes: str = "completions") -> None:
         self._takes = takes
@@ -49,12 +51,12 @@ class RewardProcess:
         self.logged: list[Metrics] = []
         self._written, self._has_more, self._is_by_call, self._is_last = b"", False, False, False
         self._takes_one: dict[str, bool] = {}
-        program = Path(__file__).with_name("child.py")
+        self.last_reply: dict[str, Any] = {}
         try:
             # A fresh interpreter, as forking after Metal has started is unsafe; and a session of its own,
             # so that Ctrl-C does not reach it and whatever it starts can be stopped with it.
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-B", "-u", program, file, str(child_requests), str(child_replies)],
+                [sys.executable, "-P", "-B", "-u", self.program, file, str(child_requests), str(child_replies)],
                 stdin=subprocess.DEVNULL,
                 stdout=child_output,
                 stderr=child_output,
@@ -70,7 +72,7 @@ class RewardProcess:
 
     def load(self, reward: RewardSettings, control: Control) -> None:
         """Import the file, and check that the function is there with a known signature."""
-        self._call(reward, {"seed": 0}, max(reward.timeout, _LEAST_SECONDS_TO_LOAD), control)
+        self._call(reward, {"seed": 0}, max(reward.timeout, LEAST_SECONDS_TO_LOAD), control)
         self._takes_one[reward.name] = self._is_by_call
 
     def takes_one(self, reward: RewardSettings, control: Control) -> bool:
@@ -93,12 +95,14 @@ class RewardProcess:
     def _call(
         self, reward: RewardSettings, request: dict[str, Any], seconds: float, control: Control
     ) -> list[float | None]:
+        options = reward.model_dump(include={"args", "retries", "concurrency", "timeout", "file"}, exclude_none=True)
+        request = request | {"args": None, "function": reward.callee, "takes": self._takes} | options
+        return self._exchange(reward.name, request, seconds, control)
+
+    def _exchange(self, name: str, request: dict[str, Any], seconds: float, control: Control) -> list[float | None]:
         self.logged, self._is_by_call = [], False
         try:
-            options = reward.model_dump(include={"args", "retries", "concurrency", "timeout"})
-            unsent = memoryview(
-                json.dumps(request | options | {"function": reward.callee, "takes": self._takes}).encode() + b"\n"
-            )
+            unsent = memoryview(json.dumps(request).encode() + b"\n")
             with contextlib.suppress(BrokenPipeError):  # Waiting for the reply then says how it died.
                 while unsent:
                     unsent = unsent[self._requests.write(unsent) :]
@@ -106,10 +110,10 @@ class RewardProcess:
             while not self._is_last:
                 scores += self._reply(seconds, control)
         except BaseException:
-            self._report_output(reward, 0, control)
+            self._report_output(name, 0, control)
             self.close()
             raise
-        self._report_output(reward, len(scores) * self._is_by_call, control)
+        self._report_output(name, len(scores) * self._is_by_call, control)
         return scores
 
     def _reply(self, seconds: float, control: Control) -> list[float | None]:
@@ -128,7 +132,7 @@ class RewardProcess:
                 raise ProcessLost(f"it ran past its time limit of {seconds:g} s. Mend it, or raise its `timeout`")
             control.poll()
         line, _, self._unread = self._unread.partition(b"\n")
-        reply = json.loads(line)
+        self.last_reply = reply = json.loads(line)
         if "error" in reply:
             raise RewardError(without_secrets(reply["error"]))
         self._is_by_call, self._is_last = reply.get("takes_one", False), "takes_one" in reply
@@ -150,14 +154,14 @@ class RewardProcess:
             else:
                 self._has_more |= bool(chunk.replace(END_OF_CALL, b""))
 
-    def _report_output(self, reward: RewardSettings, calls: int, control: Control) -> None:
+    def _report_output(self, name: str, calls: int, control: Control) -> None:
         self._read_output()
         by_call, has_more = self._written.split(END_OF_CALL), self._has_more
         self._written, self._has_more, printed = b"", False, b"".join(by_call)
         self.printed, self.printed_by_call = _kept(printed), [*map(_kept, by_call), *[""] * calls][:calls]
         if printed:
             more = "\n[more was printed]" * (has_more or len(printed) > _MOST_PRINTED_BYTES)
-            control.emit(Printed(reward.name, _as_text(printed[:_MOST_PRINTED_BYTES]) + more))
+            control.emit(Printed(name, _as_text(printed[:_MOST_PRINTED_BYTES]) + more))
 
 
 def _as_text(printed: bytes) -> str:

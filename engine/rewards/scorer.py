@@ -14,8 +14,13 @@ from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Metrics, Rollout
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
+from engine.rewards.environment.instances import Episodes, instances_of, own_rewards, replay
+from engine.rewards.environment.world import World
 from engine.rewards.process import ProcessLost, RewardProcess
 from engine.settings import RewardSettings, Settings
+from engine.settings.environment import OWN_REWARD, is_own_reward
+
+_MOST_CHARACTERS_PER_TOKEN = 64
 
 
 class Outcome(NamedTuple):
@@ -35,18 +40,39 @@ class Scorer:
         """`rows` is how many there are to train on, from which the epoch follows."""
         self._settings, self.rows = settings, rows
         self._processes: dict[str, RewardProcess] = {}
+        self._world: World | None = None
+
+    @property
+    def world(self) -> World | None:
+        """The environment, if there is one. Every reward file runs in its process, where the instances are."""
+        settings, sampling = self._settings, self._settings.method.sampling
+        if settings.environment and sampling:
+            self._world = self._world or World(settings.environment, 0)
+            room = max(sampling.max_length, settings.data.max_prompt_length)
+            self._world.most_characters = _MOST_CHARACTERS_PER_TOKEN * room
+        return self._world
 
     def configure(self, settings: Settings) -> None:
-        if settings.rewards != self._settings.rewards:
+        if (settings.rewards, settings.environment) != (self._settings.rewards, self._settings.environment):
             self.close()
         self._settings = settings
 
     def load(self, control: Control) -> None:
         """Import the reward files now, so that a broken one shows before anything slow begins."""
+        self.check_environment(control)
         for reward in self._settings.rewards:
-            if reward.file:
+            if reward.file and not is_own_reward(reward.function):
                 with blaming(reward):
                     self._process(reward, reward.file, control).load(reward, control)
+
+    def check_environment(self, control: Control) -> None:
+        world, entry = self.world, self._settings.environment_reward
+        if not world or world.offer(control).rewards == bool(entry):
+            return
+        name = world.settings.name
+        if entry:
+            raise world.fault(None, f"{name} has no {OWN_REWARD}. Give it one, or add a [[rewards]] entry")
+        raise world.fault(None, f'{name} has a {OWN_REWARD}. To count it, add [[rewards]] with name = "{name}"')
 
     def score(self, groups: list[Group], control: Control, known: Known | None = None) -> list[Group]:
         """Copies of the groups, with each reward's score, the weighted total and the advantage."""
@@ -58,7 +84,7 @@ class Scorer:
                 continue
             with blaming(reward):
                 scores = self.scores_by(reward, groups, control)
-            process = self._processes.get(reward.file or "")
+            process = None if is_own_reward(reward.function) else self._processes.get(reward.file or "")
             outcomes[reward.name] = _outcomes(scores, process)
             if process and process.printed and len(process.printed_by_call) != len(rollouts):
                 of_step[reward.name] = process.printed
@@ -93,7 +119,7 @@ class Scorer:
     def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
         """Those in files that are called for each completion by itself."""
         rewards = []
-        for reward in self._settings.rewards:
+        for reward in [] if self.world else self._settings.rewards:
             with blaming(reward):
                 if reward.file and self._process(reward, reward.file, control).takes_one(reward, control):
                     rewards.append(reward)
@@ -118,10 +144,15 @@ class Scorer:
         for process in self._processes.values():
             process.close()
         self._processes.clear()
+        if self._world:
+            self._world.close()
+        self._world = None
 
     def _scored(self, rollout: Rollout, outcomes: dict[str, Outcome]) -> Rollout:
         scores = {name: each.score for name, each in outcomes.items()}
-        printed = {name: each.printed for name, each in outcomes.items() if each.printed}
+        printed = rollout.episode.get("printed", {}) | {
+            name: each.printed for name, each in outcomes.items() if each.printed
+        }
         logged = {name: value for each in outcomes.values() for name, value in each.logged.items()}
         return replace(rollout, rewards=scores, reward=self.total(scores), printed=printed, logged=logged)
 
@@ -152,7 +183,9 @@ class Scorer:
         return derive_seed(self._settings.seed, "reward", step, group)
 
     def _process(self, reward: RewardSettings, file: str, control: Control) -> RewardProcess:
-        if file not in self._processes or not self._processes[file].alive:
+        if self.world:
+            self._processes[file] = self.world.process(control)
+        elif file not in self._processes or not self._processes[file].alive:
             self._processes[file] = RewardProcess(Path(file), self._settings.method.reward_input)
             self._processes[file].load(reward, control)
         return self._processes[file]
@@ -166,10 +199,29 @@ class Scorer:
         if not reward.file:
             function = built_in(reward)
             return [function(rollout.completion, group.answer) for group, rollout in pairs]
+        if self.world and is_own_reward(reward.function):
+            return own_rewards(self.world, pairs, control)
         finished = [Finished(place, rollout.completion, group) for place, (group, rollout) in enumerate(pairs)]
         request = self._request(groups[0].step, groups[0].group, finished)
         request["token_ids"] = [rollout.token_ids for _, rollout in pairs]
+        if self.world or any(rollout.turns for _, rollout in pairs):
+            request["turns"] = [rollout.messages for _, rollout in pairs]
+        if self.world and self.world.settings.name:
+            return self._call_with_instances(reward, request, self.world, pairs, control)
         return self._call(reward, request, control)
+
+    def _call_with_instances(
+        self, reward: RewardSettings, request: dict[str, Any], world: World, episodes: Episodes, control: Control
+    ) -> list[float | None]:
+        """Stored episodes are replayed only once a reward has reached for an instance."""
+        instances = instances_of(world, episodes, control)
+        request["instances"] = [instance.number for instance in instances]
+        for _ in range(reward.retries + 2):
+            scores = self._call(reward, request, control)
+            if not world.process(control).last_reply.get("needs_instances"):
+                return scores
+            replay(world, instances, control)
+        raise RewardError("its process was lost each time that the episodes were replayed for it")
 
     def _call(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
         """The child makes a call again if it raises. One that hangs or crashes needs a new process."""

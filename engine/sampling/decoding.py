@@ -18,7 +18,7 @@ from engine.models.policy import Policy
 from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
 
-_RESERVED_TOKENS = 256
+RESERVED_TOKENS = 256
 # Dropping finished rows copies the cache, so it waits until this share of the batch has finished.
 _FINISHED_SHARE_TO_DROP = 0.25
 
@@ -32,6 +32,8 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     summed_entropy: float = 0.0
     finish: Finish | None = None
+    # The most tokens that it may have, if that is fewer than `Sampling.max_length`.
+    limit: int | None = None
 
 
 def decode(
@@ -44,35 +46,36 @@ def decode(
 ) -> Prefixes:
     """Writes `samples`, an equal number in a row for each prompt. Memory allows only the last wave's prefixes."""
     waiting, limit, prefixes = iter(samples), sampling.max_length, Prefixes()
-    most_rows = policy.budget.decoding_rows(max(map(len, prompts)) + limit)
-    for together, copies in _waves(prompts, len(samples) // len(prompts), most_rows):
+    for together, copies in waves(policy, prompts, len(samples) // len(prompts), limit):
         between_prompts()
-        for decoder in policy.backend.decoders(together, copies, min(limit, _RESERVED_TOKENS), between_prompts):
+        for decoder in policy.backend.decoders(together, copies, min(limit, RESERVED_TOKENS), between_prompts):
             prefixes = decoder.prefixes
-            _decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), sampling, between_tokens)
+            decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), sampling, between_tokens)
     return prefixes
 
 
-def _waves(prompts: list[Prompt], copies: int, most_rows: int) -> list[tuple[list[Prompt], int]]:
+def waves(policy: Policy, prompts: list[Prompt], copies: int, limit: int) -> list[tuple[list[Prompt], int]]:
     """Prompts to decode together, with how many completions of each. A group that is too large is divided."""
+    most_rows = policy.budget.decoding_rows(max(map(len, prompts)) + limit)
     if at_once := most_rows // copies:
         return [(prompts[start : start + at_once], copies) for start in range(0, len(prompts), at_once)]
     return [([prompt], min(most_rows, copies - start)) for prompt in prompts for start in range(0, copies, most_rows)]
 
 
-def _decode_batch(
+def decode_batch(
     policy: Policy,
     decoder: Decoder,
     batch: list[Sample],
     sampling: Sampling,
     between_tokens: Callable[[], None],
+    on_stop: Callable[[Sample, int], None] | None = None,
 ) -> None:
-    """The next token's graph is built while the device works on this one's, and is evaluated only if it is needed."""
-    limit, temperature, filters = (
-        sampling.max_length,
-        sampling.temperature,
-        (sampling.top_k, sampling.top_p, sampling.min_p),
-    )
+    """The next token's graph is built while the device works on this one's, and is evaluated only if it is needed.
+
+    `on_stop` is told of a sample that stops short of its limit, and of its row, which then holds all of its tokens.
+    """
+    limit = max(sample.limit or sampling.max_length for sample in batch)
+    temperature, filters = sampling.temperature, (sampling.top_k, sampling.top_p, sampling.min_p)
     uniforms = mx.array(np.stack([stream(*sample.key).random((limit, 2), np.float32) for sample in batch]))
     drawn = _draw_compiled(policy.allowed(decoder.first_logits()), temperature, uniforms[:, 0], *filters)
     for position in range(1, limit + 1):
@@ -93,6 +96,8 @@ def _decode_batch(
         for sample, token, logprob, entropy in zip(writing, *columns, strict=True):
             if sample.finish is None:
                 _append(sample, token, logprob, entropy, policy.chat, sampling)
+                if on_stop and sample.finish and position < (sample.limit or limit):
+                    on_stop(sample, next(row for row, each in enumerate(batch) if each is sample))
         if all(sample.finish for sample in batch):
             return
 
@@ -108,7 +113,7 @@ def _append(sample: Sample, token: int, logprob: float, entropy: float, chat: Ch
     sample.summed_entropy += entropy
     if token in chat.end_tokens or any(_has_written(text, sample, chat) for text in sampling.stop):
         sample.finish = "stop"
-    elif len(sample.token_ids) == sampling.max_length:
+    elif len(sample.token_ids) == (sample.limit or sampling.max_length):
         sample.finish = "length"
 
 

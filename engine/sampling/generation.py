@@ -1,21 +1,18 @@
 """Writes the completions of tasks, and streams them to the screen as they grow."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from engine.core.control import Control
-from engine.core.events import GroupsUpdated, Progress
+from engine.core.events import GroupsUpdated
 from engine.core.records import Finished, Group, Rollout
 from engine.methods.base import Sampling
 from engine.models.decoders import Prefixes
 from engine.models.policy import Policy
 from engine.sampling.decoding import Sample, decode
+from engine.sampling.showing import Showing
 from engine.tokens.tasks import Task
-
-# Turning tokens into text for the screen after every token would slow a fast device.
-_SECONDS_BETWEEN_UPDATES = 0.1
 
 OnFinished = Callable[[list[Finished]], None]
 
@@ -39,7 +36,6 @@ def generate(
     by_task = {number: [Sample((*tasks[number].key, index)) for index in range(copies)] for number in own}
     samples = [sample for group in by_task.values() for sample in group]
     unreported = {number * copies + index: each for number in own for index, each in enumerate(by_task[number])}
-    next_update, is_decoding = time.monotonic() + _SECONDS_BETWEEN_UPDATES, False
 
     def rollout(number: int, sample: Sample) -> Rollout:
         text = chat.decode(tasks[number].prompt, sample.token_ids)
@@ -56,29 +52,21 @@ def generate(
         if on_finished and finished:
             on_finished(finished)
 
-    def between_prompts() -> None:
-        nonlocal is_decoding
-        is_decoding = False
-        control.emit(Progress("prompt"))
-        control.poll()
+    showing = Showing(control, groups, lambda: max(len(sample.token_ids) for sample in samples), sampling.max_length)
 
     def between_tokens() -> None:
-        nonlocal next_update, is_decoding
         report_finished()
-        is_due = control.is_shown and time.monotonic() >= next_update
-        if is_due or not is_decoding:
-            control.emit(Progress("sampling", max(len(sample.token_ids) for sample in samples), sampling.max_length))
-        if is_due:
-            control.emit(GroupsUpdated(groups()))
-            next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
-        is_decoding = True
-        control.poll()
+        showing.between_tokens()
 
     if any(group.images for group in empty):  # An image is slow to read, and can be on screen meanwhile.
         control.emit(GroupsUpdated(groups()))
     prompts = [tasks[number].prompt for number in own]
-    prefixes = decode(policy, prompts, samples, sampling, between_tokens, between_prompts) if own else {}
+    prefixes = decode(policy, prompts, samples, sampling, between_tokens, showing.between_prompts) if own else {}
     report_finished()
-    written = control.ranks.gather_groups(groups())
-    tokens = sum(len(rollout.token_ids) for group in written for rollout in group.rollouts)
+    return gathered(groups(), prefixes, samples, control)
+
+
+def gathered(own: list[Group], prefixes: Prefixes, samples: Sequence[Sample], control: Control) -> Generated:
+    written = control.ranks.gather_groups(own)
+    tokens = sum(rollout.length for group in written for rollout in group.rollouts)
     return Generated(written, prefixes, control.ranks.sum(sum(sample.summed_entropy for sample in samples)) / tokens)

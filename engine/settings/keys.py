@@ -13,6 +13,7 @@ from engine.core.errors import InputError, nearest
 from engine.methods import base
 from engine.methods.catalogue import METHODS
 from engine.methods.group import GroupMethod
+from engine.settings.environment import EnvironmentSettings
 from engine.settings.ranges import extra
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
@@ -43,6 +44,7 @@ TABLES: dict[str, type[Table]] = {
     "method": GroupMethod,
     "train": TrainSettings,
     "curriculum": CurriculumSettings,
+    "environment": EnvironmentSettings,
     "rewards.NAME": RewardSettings,
 }
 
@@ -207,7 +209,8 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
     if not isinstance(rewards, list) or not all(isinstance(reward, dict) for reward in rewards):
         raise InputError("rewards: write each reward as a [[rewards]] table.")
     if not any(reward.get("name") == name for reward in rewards):
-        if not any(changes.get(f"rewards.{name}.{key}") for key in ("file", "function")):
+        is_a_class = name == changes.get("environment.name", dotted(document).get("environment.name"))
+        if not (is_a_class or any(changes.get(f"rewards.{name}.{key}") for key in ("file", "function"))):
             known = ", ".join(str(reward.get("name")) for reward in rewards) or "none"
             raise InputError(
                 f"rewards.{name}: no reward has that name (there are: {known}). "
@@ -224,7 +227,7 @@ def _leave_method(document: Document, next_name: str) -> None:
         return
     method, new = document["method"], METHODS.get(next_name, old)
     if not old.shares_checkpoints_with(new):
-        for table in (*MODEL_TABLES, "train", "rewards"):
+        for table in (*MODEL_TABLES, "train", "rewards", "environment"):
             document.pop(table, None)
         method.clear()
     # Outside a family, each `beta` is a different quantity.
@@ -237,5 +240,6 @@ def _leave_method(document: Document, next_name: str) -> None:
     if old.needs.rewards and not new.needs.rewards:
         document.pop("rewards", None)
         document.pop("curriculum", None)
+        document.pop("environment", None)
         if isinstance(document.get("train"), dict):
             document["train"].pop("success", None)

@@ -13,9 +13,11 @@ from pydantic_core import ErrorDetails
 from engine.core.errors import InputError, nearest
 from engine.core.limits import MOST_TOML_BYTES
 from engine.core.text_files import read_text
+from engine.core.user_code import Code, collect
 from engine.methods.catalogue import METHODS
 from engine.methods.disco import RANDOM_RULE
 from engine.settings.data import Source
+from engine.settings.environment import OWN_REWARD, has_own_reward
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, as_chosen, flatten, why_unknown, with_changes
 from engine.settings.tables import ADDITION_TASK, FORMAT, Settings, dotted
 
@@ -24,7 +26,7 @@ _BEYOND_PLAIN_LORA = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "bias", "lora_bias", "target_parameters"),
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
 )
-_PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|rewards\.[^.]+\.file")
+_PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|environment\.file|rewards\.[^.]+\.file")
 _NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
 _PATH_OR_ID_KEYS = ("model.name", "data.source", "data.eval_source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
@@ -83,11 +85,25 @@ def anchor(settings: Settings, folder: Path) -> Settings:
         },
         "method.weights": flatten(settings.to_document()).get("method.weights"),
         **other_models(settings),
-        **{f"rewards.{reward.name}.file": reward.file for reward in settings.rewards},
+        **{key: file for key, (file, _) in settings.code_files.items()},
     }
     named: Changes = {key: value for key, value in paths.items() if value}
     named |= {f"sweep.{key}": values for key, values in (settings.sweep or {}).items()}
-    return changed(settings, {key: _each_path(key, value, lambda _: folder) for key, value in named.items()})
+    settings = changed(settings, {key: _each_path(key, value, lambda _: folder) for key, value in named.items()})
+    if settings.environment and (file := Path(settings.environment.file)).is_file():
+        return with_environment_reward(settings, collect(file, []))
+    return settings
+
+
+def with_environment_reward(settings: Settings, code: Code) -> Settings:
+    """With an entry for `get_reward` if the class in `code` has one, and with none if it has none."""
+    name, entry = settings.environment and settings.environment.name, settings.environment_reward
+    has_one = has_own_reward(code, name) if name else None
+    if has_one and not entry:
+        if name in settings.reward_names:
+            raise InputError(f"rewards.{name}: that name belongs to the environment's {OWN_REWARD}. Rename the reward.")
+        return changed(settings, {f"rewards.{name}.function": f"{name}.{OWN_REWARD}"})
+    return changed(settings, {f"rewards.{entry.name}": None}) if entry and has_one is False else settings
 
 
 def other_models(settings: Settings) -> dict[str, str]:

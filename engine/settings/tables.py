@@ -13,6 +13,7 @@ from engine.methods.success import Success
 from engine.settings import fields
 from engine.settings.data import Columns as Columns
 from engine.settings.data import DataSettings as DataSettings
+from engine.settings.environment import MADE_UP_TASKS, EnvironmentSettings, is_own_reward, with_what_it_implies
 from engine.settings.fields import Name as Name
 from engine.settings.rewards import RewardSettings
 
@@ -274,6 +275,7 @@ class Settings(Table):
     method: AnyMethod
     train: TrainSettings = TrainSettings()
     curriculum: CurriculumSettings | None = None
+    environment: EnvironmentSettings | None = None
     rewards: list[RewardSettings] = Field(default=[])
     # The commit that each `hub_key` gave when the run began. A session fills this in from its journal.
     commits: dict[str, str] | None = None
@@ -290,8 +292,10 @@ class Settings(Table):
     def _fit_the_method(cls, written: Any) -> Any:
         """A method with no model gets blank tables for it, which are never written out."""
         method = method_of(written)
+        if method and written.get("environment") and not (method.needs.model and method.needs.rewards):
+            raise ValueError(f"environment: {written['method']['name']} plays no episodes. Use a group method or ppo")
         if method is None or method.needs.model:
-            return written
+            return with_what_it_implies(written) if method else written
         train = written.get("train", {})
         unused = [table for table in MODEL_TABLES if written.get(table)]
         if isinstance(train, dict):
@@ -322,6 +326,14 @@ class Settings(Table):
         return self
 
     @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        if self.data.source == MADE_UP_TASKS and not (self.environment and self.environment.name):
+            raise ValueError("data.source: with no environment.name, nothing makes up the tasks. Give a data set")
+        if self.environment and not self.data.chat_template:
+            raise ValueError("data.chat_template: an episode's turns need the template. Remove this setting")
+        return self
+
+    @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         names = self.reward_names
         if not self.method.needs.rewards:
@@ -348,6 +360,18 @@ class Settings(Table):
             if name not in (None, *names):
                 raise ValueError(f"{table}.success: must be one of the rewards ({', '.join(names)})")
         return self
+
+    @property
+    def code_files(self) -> dict[str, tuple[str, list[str]]]:
+        """By the key that names it, each file of rewards or of an environment, with its `include` patterns."""
+        tables: dict[str, RewardSettings | EnvironmentSettings | None] = {"environment": self.environment}
+        tables |= {f"rewards.{reward.name}": reward for reward in self.rewards}
+        return {f"{key}.file": (each.file, each.include or []) for key, each in tables.items() if each and each.file}
+
+    @property
+    def environment_reward(self) -> RewardSettings | None:
+        """The entry for the environment's `get_reward`."""
+        return next((reward for reward in self.rewards if is_own_reward(reward.function)), None)
 
     @property
     def reward_model(self) -> str | None:

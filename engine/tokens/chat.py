@@ -1,5 +1,6 @@
 """Between text and tokens: the chat template, the tokens that end a turn, and decoding."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
@@ -24,6 +25,8 @@ from engine.tokens.transcript import Transcript
 Tools = Sequence[dict[str, Any]]
 # In UTF-8, and so in tokens of one byte each.
 _LONGEST_CHARACTER = 4
+# Where a text is tokenised in two parts. Letters and digits pass through a template unchanged.
+CUT = "qZx9cutxZq"
 _QUESTION, _REPLY = {"role": "user", "content": "Hello."}, {"role": "assistant", "content": "That is all."}
 
 
@@ -129,9 +132,46 @@ class Chat:
         except Exception:  # A template may refuse a prompt this bare, and raises whatever it likes.
             return None
 
+    def render(self, turns: list[Message], opens_reply: bool) -> str:
+        return self._render(turns, opens_reply)
+
+    @property
+    def tags(self) -> ThinkTags:
+        return self._tags
+
+    @property
+    def tokenizer(self) -> TokenizerWrapper:
+        return self._tokenizer
+
+    @property
+    def writes_calls(self) -> bool:
+        """Whether the template has a form of its own for tool calls."""
+        return self._habits.writes_calls
+
     @property
     def has_turns(self) -> bool:
         return self._templated
+
+    @cached_property
+    def control_texts(self) -> dict[str, int]:
+        """The added tokens that mean something to a template, by their text."""
+        added = self._tokenizer.added_tokens_decoder.items()
+        return {each.content: token for token, each in added if each.special or re.match(r"[<\[]..", each.content)}
+
+    def as_text(self, text: str) -> str:
+        """Someone else's text, marked so that no control token can come of it when it is tokenised."""
+        return self._control_starts.sub(lambda first: first[0] + CUT, text)
+
+    def tokens_going_on(self, text: str) -> list[int]:
+        """Of text in the middle of a sequence, where a tokenizer adds no leading space."""
+        anchor, tokens = "".join(self._end_texts[:1]), []
+        for piece in text.split(CUT):
+            tokens += self._tokenizer.encode(anchor + piece, add_special_tokens=False)[bool(anchor) :]
+        return tokens
+
+    @cached_property
+    def _control_starts(self) -> re.Pattern[str]:
+        return re.compile("(?=" + "|".join(map(re.escape, self.control_texts or ["\0"])) + ").", re.DOTALL)
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._tokenizer.get_vocab())
@@ -148,7 +188,9 @@ class Chat:
         """`has_markers` says that the text holds its own special tokens, as a template's does."""
         bos = self._tokenizer.bos_token
         has_markers = (self._templated if has_markers is None else has_markers) or bool(bos and text.startswith(bos))
-        return list(self._tokenizer.encode(text, add_special_tokens=not has_markers))
+        first, *others = text.split(CUT)
+        later = [token for piece in others for token in self.tokens_going_on(piece)]
+        return [*self._tokenizer.encode(first, add_special_tokens=not has_markers), *later]
 
     def _ended(self, tokens: list[int]) -> list[int]:
         if tokens and tokens[-1] in self.end_tokens:

@@ -37,6 +37,10 @@ class Habits:
             turns = _with_system_in_last_question(turns)
         return turns, {"tools": tools} if takes_tools else {}
 
+    @property
+    def writes_calls(self) -> bool:
+        return self._call_form is not None
+
     def _in_known_terms(self, turn: Message) -> Message:
         if turn["role"] == "developer" and not self._takes_developer:
             return turn | {"role": "system"}

@@ -7,7 +7,7 @@ from PIL import Image
 
 from engine.core.prefixes import common_length
 from engine.core.randomness import Key
-from engine.core.records import Rollout
+from engine.core.records import Message, Rollout, as_turns
 from engine.data.examples import Examples
 from engine.data.messages import text_length
 from engine.data.shapes import Example
@@ -30,6 +30,8 @@ class Task:
     key: Key
     images: tuple[Image.Image, ...] = ()
     given: list[TokenSequence] = field(default_factory=list)
+    # What `prompt` was made from, if it is to be sampled.
+    turns: list[Message] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class TaskEncoder:
     chat: Chat
     config: dict[str, Any]
     settings: Settings
+    # An environment's, which take the place of a row's own.
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     def encode(self, examples: Examples, index: int, key: Key, to_sample: bool = False) -> Task | None:
         """A row with no response is always one to sample."""
@@ -46,8 +50,16 @@ class TaskEncoder:
         with examples.naming_row(index):
             images = tuple(examples.load_images(example))
             if to_sample or not example.responses:
-                prompt = self.chat.encode(examples.model_input(example), images, example.tools)
-                return Task(example, prompt, key, images) if 0 < len(prompt) <= data.max_prompt_length else None
+                example, turns = (
+                    replace(example, tools=self.tools or example.tools),
+                    as_turns(examples.model_input(example)),
+                )
+                prompt = self.chat.encode(turns, images, example.tools)
+                return (
+                    Task(example, prompt, key, images, turns=turns)
+                    if 0 < len(prompt) <= data.max_prompt_length
+                    else None
+                )
             is_scored = method.needs.head == SCORE_HEAD
             given = self._to_score(examples, example) if is_scored else self._to_learn(examples, example, images)
         # A scored conversation has one more target than it has tokens.

@@ -1,6 +1,8 @@
 """From tasks to a batch: their responses, given or sampled, and the sequences to train on."""
 
 from dataclasses import replace
+from itertools import groupby, repeat
+from operator import itemgetter
 
 from PIL import Image
 
@@ -8,9 +10,11 @@ from engine.core.control import Control
 from engine.core.events import GroupsUpdated, ImageShown
 from engine.core.records import Group, Rollout
 from engine.data.previews import preview
+from engine.episodes.playing import play
 from engine.learners.batch import Batch
 from engine.methods.base import Method, Sampling
 from engine.models.policy import Policy
+from engine.rewards.environment.world import World
 from engine.sampling.generation import OnFinished, generate
 from engine.tokens.chat import Chat
 from engine.tokens.sequences import TokenSequence, reply_weights
@@ -24,13 +28,17 @@ def collect(
     sampling: Sampling | None,
     control: Control,
     on_finished: OnFinished | None = None,
+    world: World | None = None,
 ) -> Batch:
-    """The tasks whose responses are given come first."""
+    """The tasks whose responses are given come first. In a `world`, the others are played as episodes."""
     method, tasks = policy.settings.method, sorted(tasks, key=lambda task: not task.given)
     batch = Batch(tasks, [_group(task, step, number, method, control) for number, task in enumerate(tasks)])
     given = sum(bool(task.given) for task in tasks)
     if sampling and tasks[given:]:
-        generated = generate(policy, tasks[given:], batch.groups[given:], sampling, control, on_finished)
+        if world:
+            tasks[given:], generated = play(policy, world, tasks[given:], batch.groups[given:], sampling, control)
+        else:
+            generated = generate(policy, tasks[given:], batch.groups[given:], sampling, control, on_finished)
         batch.groups[given:], batch.prefixes, batch.entropy = generated
         for rollout in (rollout for group in generated.groups for rollout in group.rollouts):
             rollout.details = method.sample_details()
@@ -64,7 +72,11 @@ def add_token_texts(chat: Chat, task: Task, group: Group) -> None:
 def _to_sequence(task: Task, index: int, rollout: Rollout, chat: Chat, method: Method) -> TokenSequence:
     if task.given:
         return replace(task.given[index], rollout=rollout)
-    weights = reply_weights(chat, rollout.token_ids, method.loss_modifiers, task.prompt.opened)
+    weights, opened = list[float](), task.prompt.opened
+    for is_written, run in groupby(zip(rollout.token_ids, rollout.mask or repeat(1), strict=False), itemgetter(1)):
+        tokens = [token for token, _ in run]
+        weights += reply_weights(chat, tokens, method.loss_modifiers, opened) if is_written else [0.0] * len(tokens)
+        opened = "" if is_written else chat.tags.opened_by(chat.as_seen(tokens))
     weights = weights if method.trains_on(rollout) else [0.0] * len(weights)
     return TokenSequence.replying(task.prompt, rollout.token_ids, weights, rollout)
 

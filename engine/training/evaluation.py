@@ -63,7 +63,7 @@ def evaluate(
     if sampling and method.needs.rewards:
         at_once = max(1, train.batch_size * sampling.copies // train.eval_samples)
         sampling = replace(sampling, copies=train.eval_samples)
-    encoder = TaskEncoder(policy.chat, policy.backend.config, settings)
+    encoder = TaskEncoder(policy.chat, policy.backend.config, settings, scoring.tools(control))
     # The keys leave out the step, so evaluations differ by the policy and not by luck.
     encoded = (
         encoder.encode(held_out.examples, index, (settings.seed, "evaluation", index)) for index in held_out.indices
@@ -76,7 +76,7 @@ def evaluate(
     try:
         while tasks := list(islice(waiting, next(sizes))):
             streaming.report()
-            batch = collect(policy, tasks, step, sampling, streaming)
+            batch = collect(policy, tasks, step, sampling, streaming, world=scoring.scorer.world)
             scoring.score(batch, held_out.examples, streaming)
             if not method.needs.rewards:
                 batch = with_sequences(batch, policy.chat, method)

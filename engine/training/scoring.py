@@ -1,8 +1,9 @@
 """Gives a batch its rewards: those of the reward model, and those of `[[rewards]]`."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import InputError, RewardError, rewards_as_input
@@ -14,7 +15,7 @@ from engine.learners.batch import Batch
 from engine.methods.base import REWARD_MODEL
 from engine.policies.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
-from engine.rewards.scorer import Scorer, blaming
+from engine.rewards.scorer import Outcome, Scorer, blaming
 from engine.settings import Settings
 from engine.tokens.tasks import Task
 
@@ -33,6 +34,11 @@ class Scoring:
         elif not control.ranks.rank:
             with rewards_as_input():
                 self.scorer.load(control)
+
+    def tools(self, control: Control) -> list[dict[str, Any]]:
+        """The schemas of the environment's."""
+        self.scorer.check_environment(control)
+        return world.offer(control).tools if (world := self.scorer.world) else []
 
     def load_model(self, control: Control) -> None:
         self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None
@@ -55,6 +61,9 @@ class Scoring:
             return
         control.emit(Progress("scoring"))
         known, scored = early.results() if early else None, []
+        if own := self._settings.environment_reward:  # The rank that played an episode has asked its instance.
+            rollouts = enumerate(rollout for group in batch.groups for rollout in group.rollouts)
+            known = {own.name: {place: Outcome(each.episode["reward"], "", {}) for place, each in rollouts}}
         if not control.ranks.rank:
             groups = [
                 self._with_model_scores(*each, examples, control)
@@ -64,13 +73,17 @@ class Scoring:
         batch.groups = control.ranks.gather_groups(scored)
         control.emit(GroupsUpdated(batch.groups))
 
-    def score_apart(self, group: Group, turns: list[Message], control: Control) -> Group:
-        """In processes of its own, so that the run's rewards keep their state. One that fails gives None, and why.
+    def apart(self) -> "closing[Scorer]":
+        """With processes of its own, so that the run's rewards and environment keep their state."""
+        return closing(Scorer(self._settings, self.scorer.rows))
+
+    def score_apart(self, group: Group, turns: list[Message], control: Control, given: Scorer | None = None) -> Group:
+        """By a scorer that is `apart`. A reward that fails gives None, and why.
 
         A typed prompt has no row, so a reward may lack its answer or a column.
         """
         settings, rollouts = self._settings, [replace(each, rewards={}, printed={}) for each in group.rollouts]
-        with closing(Scorer(settings, self.scorer.rows)) as scorer:
+        with nullcontext(given) if given else self.apart() as scorer:
             for reward in settings.rewards if settings.method.needs.rewards else []:
                 try:
                     with blaming(reward):
@@ -85,8 +98,11 @@ class Scoring:
                     rollout.rewards[reward.name], rollout.printed = score, rollout.printed | printed
         for rollout in rollouts:
             if self._reward_model:
-                conversation = [*turns, {"role": "assistant", "content": rollout.completion}]
-                [score] = self._reward_model.score([conversation], [], settings.train.micro_batch_tokens)
+                [score] = self._reward_model.score(
+                    [[*turns, *self._reward_model.as_text(rollout.messages)]],
+                    group.environment.get("tools", []),
+                    settings.train.micro_batch_tokens,
+                )
                 rollout.rewards[REWARD_MODEL] = score
             if rollout.rewards and None not in rollout.rewards.values():
                 rollout.reward = scorer.total(rollout.rewards)
@@ -99,8 +115,10 @@ class Scoring:
         if self._reward_model is None:
             return group
         control.poll()
-        replies = ([{"role": "assistant", "content": rollout.completion}] for rollout in group.rollouts)
-        conversations = [examples.conversation(task.example, reply) for reply in replies]
+        conversations = [
+            examples.conversation(task.example, self._reward_model.as_text(rollout.messages))
+            for rollout in group.rollouts
+        ]
         scores = self._reward_model.score(conversations, task.example.tools, self._settings.train.micro_batch_tokens)
         pairs = zip(group.rollouts, scores, strict=True)
         return replace(group, rollouts=[replace(each, rewards={REWARD_MODEL: score}) for each, score in pairs])

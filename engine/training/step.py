@@ -16,6 +16,7 @@ from engine.core.state import State
 from engine.data.dataset import load_dataset
 from engine.data.feed import Feed
 from engine.data.fingerprints import model_fingerprints
+from engine.episodes.starting import check_takes_turns
 from engine.learners.batch import Batch, Learner, Update
 from engine.methods.base import Sampling
 from engine.policies.choice import load_policy
@@ -47,6 +48,7 @@ class LanguageTrainer:
             check_rows_suffice(settings, dataset)
             self._scoring.load_functions(dataset, control)
             self._models = Models.load(settings, dataset.has_images, control)
+            check_takes_turns(settings, self._models.policy.chat)
             self._scoring.load_model(control)
             self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
             self.rows = len(dataset.train.indices)
@@ -96,6 +98,7 @@ class LanguageTrainer:
 
     def configure(self, settings: Settings) -> None:
         check_rows_suffice(settings, self._dataset)
+        check_takes_turns(settings, self.policy.chat)
         self._feed.configure(settings.curriculum)
         self.policy.configure(settings)
         self._scoring.configure(settings)
@@ -109,7 +112,7 @@ class LanguageTrainer:
         return stored_export(settings, state, folder, control).as_trained()
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
-        return answer_both_ways(self.policy, self._settings, self._scoring, question, control)
+        return answer_both_ways(self.policy, self._settings, self._scoring, question, control, self._dataset)
 
     def close(self) -> None:
         self._scoring.scorer.close()
@@ -125,7 +128,8 @@ class LanguageTrainer:
             for earlier in rounds:
                 earlier.prefixes.clear()
             with self._scoring.while_decoding(step, control) as early:
-                rounds.append(collect(self.policy, tasks, step, sampling, control, early.add if early else None))
+                on_finished, world = early.add if early else None, self._scoring.scorer.world
+                rounds.append(collect(self.policy, tasks, step, sampling, control, on_finished, world))
                 self._scoring.score(rounds[-1], self._dataset.train.examples, control, early)
             skipped += passed
             if sum(has_signal(group) for each in rounds for group in each.groups) >= size:
@@ -139,7 +143,8 @@ class LanguageTrainer:
     def _draw(self, step: int, numbers: range, to_sample: bool, control: Control) -> tuple[list[Task], int]:
         """The step's tasks, and how many rows were passed over because they are too long."""
         settings, examples = self._settings, self._dataset.train.examples
-        encoder, tasks, skipped = TaskEncoder(self.policy.chat, self.policy.backend.config, settings), [], 0
+        encoder = TaskEncoder(self.policy.chat, self.policy.backend.config, settings, self._scoring.tools(control))
+        tasks, skipped = [], 0
         limits = {"data.max_prompt_length": settings.data.max_prompt_length}
         limits |= {} if settings.method.needs.rewards else {"data.max_length": settings.data.max_length}
         if to_sample:

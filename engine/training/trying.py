@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from engine.core.control import Control, Unshown
 from engine.core.errors import InputError
-from engine.core.records import Group, Message, Question, RawPrompt, Rollout, as_turns
+from engine.core.records import Message, Question, RawPrompt, Rollout, as_turns
+from engine.data.dataset import Dataset
 from engine.data.images import image_source
 from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
@@ -13,7 +15,8 @@ from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
 from engine.methods.base import Sampling
 from engine.models.policy import Policy
 from engine.settings import Settings
-from engine.tokens.tasks import Task
+from engine.tokens.chat import Tools
+from engine.tokens.tasks import Task, TaskEncoder
 from engine.training.collect import collect
 from engine.training.scoring import Scoring
 
@@ -22,18 +25,44 @@ _GREEDY = Sampling(temperature=0.0, max_length=128)
 
 
 def answer_both_ways(
-    policy: Policy, settings: Settings, scoring: Scoring, question: Question, control: Control
+    policy: Policy,
+    settings: Settings,
+    scoring: Scoring,
+    question: Question,
+    control: Control,
+    dataset: Dataset | None = None,
 ) -> list[Rollout]:
     """Both draw the same random numbers, so they differ by what was learned and not by luck."""
-    task, sampling = _task(policy, settings, question), replace(settings.method.sampling or _GREEDY, copies=1)
+    sampling, control = replace(settings.method.sampling or _GREEDY, copies=1), Unshown(control)
+    with scoring.apart() as scorer:
+        if (world := scorer.world) and dataset:
+            task = _episode_task(policy, settings, question, dataset, world.offer(control).tools)
+        else:
+            task = _task(policy, settings, question)
+        current = collect(policy, [task], 0, sampling, control, world=world)
+        with policy.as_reference():
+            first = collect(policy, [task], 0, sampling, control, world=world)
+        both = replace(current.groups[0], rollouts=[*current.groups[0].rollouts, *first.groups[0].rollouts])
+        for rollout in both.rollouts if world else ():
+            rollout.episode["prompt"] = both.prompt
+        return scoring.score_apart(both, current.tasks[0].turns, control, scorer).rollouts
 
-    def answer() -> Group:
-        return collect(policy, [task], 0, sampling, Unshown(control)).groups[0]
 
-    current = answer()
-    with policy.as_reference():
-        both = replace(current, rollouts=[*current.rollouts, *answer().rollouts])
-    return scoring.score_apart(both, _turns(settings, task.example.prompt), Unshown(control)).rollouts
+def _episode_task(
+    policy: Policy, settings: Settings, question: Question, dataset: Dataset, tools: list[dict[str, Any]]
+) -> Task:
+    """A held-out row gives `reset` its columns, and the prompt too unless one is typed."""
+    rows = dataset.held_out if dataset.held_out.indices else dataset.train
+    index = rows.indices[question.attempt % len(rows.indices)]
+    if question.text.strip() or question.image:
+        task = _task(policy, settings, replace(question, history=[]), tools)
+        return replace(task, example=replace(task.example, columns=rows.examples[index].columns, tools=tools))
+    encoder = TaskEncoder(policy.chat, policy.backend.config, settings, tools)
+    if not (drawn := encoder.encode(rows.examples, index, (settings.seed, "try", question.attempt), to_sample=True)):
+        raise InputError(
+            f"{rows.examples.describe_row(index)} is past data.max_prompt_length. Try again, or type a prompt."
+        )
+    return drawn
 
 
 def _turns(settings: Settings, prompt: RawPrompt) -> list[Message]:
@@ -41,7 +70,7 @@ def _turns(settings: Settings, prompt: RawPrompt) -> list[Message]:
     return [*system, *as_turns(prompt)]
 
 
-def _task(policy: Policy, settings: Settings, question: Question) -> Task:
+def _task(policy: Policy, settings: Settings, question: Question, tools: Tools = ()) -> Task:
     data = settings.data
     text = question.text or (data.instruction or DEFAULT_IMAGE_INSTRUCTION if question.image else "")
     # A model with no chat template knows no earlier turns.
@@ -50,7 +79,8 @@ def _task(policy: Policy, settings: Settings, question: Question) -> Task:
     try:
         sources = [image_source(str(Path(question.image).expanduser()), Path.cwd())] if question.image else []
         images = [bounded(source.load(), data.max_pixels) for source in sources]
-        prompt = policy.chat.encode(_turns(settings, with_image_places(asked, 1) if images else asked), images)
+        turns = _turns(settings, with_image_places(asked, 1) if images else asked)
+        prompt = policy.chat.encode(turns, images, tools)
     except ValueError as error:
         raise InputError(f"That prompt cannot be tried: {error}.") from error
     if not (text.strip() and 0 < len(prompt) <= data.max_prompt_length):
@@ -58,4 +88,4 @@ def _task(policy: Policy, settings: Settings, question: Question) -> Task:
             f"A prompt needs some text, and at most {data.max_prompt_length} tokens with the conversation before it."
         )
     example = Example(asked, question.answer or None, None, {})
-    return Task(example, prompt, (settings.seed, "try", question.attempt), tuple(images))
+    return Task(example, prompt, (settings.seed, "try", question.attempt), tuple(images), turns=turns)

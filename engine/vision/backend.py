@@ -20,7 +20,15 @@ from engine.vision import loading
 from engine.vision.chat import VisionChat
 from engine.vision.features import FeatureCache, Features, embed
 from engine.vision.plain_path import PlainDecoder, plain_logits
-from engine.vision.shared_prompt import Prefill, SharedDecoder, logits_after, prefill, run_language_model, shared_logits
+from engine.vision.shared_prompt import (
+    Prefill,
+    SharedDecoder,
+    logits_after,
+    prefill,
+    resumed,
+    run_language_model,
+    shared_logits,
+)
 from engine.vision.sharing_check import VisionTrial
 from engine.vision.tower_size import tower_size
 
@@ -36,6 +44,7 @@ class VisionBackend(TextBackend):
     start_from_adapter = staticmethod(loading.start_from_adapter)
     make_trainable = staticmethod(loading.make_trainable)
     tower_size = staticmethod(tower_size)
+    resumed = staticmethod(resumed)
     chat: VisionChat
 
     def configure(self, settings: Settings) -> None:

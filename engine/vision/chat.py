@@ -14,7 +14,7 @@ from PIL import Image
 from engine.core.errors import InputError
 from engine.core.records import Message, as_turns
 from engine.settings import Settings
-from engine.tokens.chat import Chat
+from engine.tokens.chat import CUT, Chat
 from engine.tokens.prompt import Prompt
 from engine.vision.processor import load_vision_processor, silenced, splitting
 
@@ -47,7 +47,8 @@ class VisionChat(Chat):
         return True  # Only a template can say where an image goes.
 
     def _encode_prompt(self, text: str, images: Sequence[Image.Image]) -> Prompt:
-        return self._encode(text, images, self._splits_images)
+        # A processor tokenises a text whole, so a space of no width has to keep the two parts apart.
+        return self._encode(text.replace(CUT, "\u200b"), images, self._splits_images)
 
     def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
         text = apply_chat_template(self._processor, self._model_config, turns, num_images=images, **options)

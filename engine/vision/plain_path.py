@@ -8,7 +8,7 @@ from mlx import nn
 
 from engine.models.decoders import Decoder
 from engine.tokens.prompt import Prompt
-from engine.vision.features import Features, embed
+from engine.vision.features import Features, embed, remembered, remind
 from engine.vision.shared_prompt import prefill, run_language_model
 
 
@@ -30,17 +30,20 @@ def plain_logits(
 
 
 class PlainDecoder(Decoder):
-    """The model keeps track of its own positions, so only one of these may be in use at a time."""
+    """The model keeps track of its own positions, and is reminded of them, since episodes take turns at it."""
 
     def __init__(self, network: nn.Module, prompt: Prompt, features: Features, room: int) -> None:
         self._run = prefill(network, prompt, features, room)
+        self._remembered = remembered(network)
         super().__init__(network, self._run.cache, 1, can_drop_rows=False)
 
     def first_logits(self) -> mx.array:
         return self._run.logits_1TV[:, -1]
 
     def next_logits(self, tokens_B: mx.array) -> mx.array:
+        remind(self.network, self._remembered)
         output = self.network.language_model(tokens_B[:, None], cache=self.cache, **self._run.carried)
+        self._remembered = remembered(self.network)
         logits_BV: mx.array = output.logits[:, -1]
         return logits_BV
 

@@ -11,8 +11,8 @@ from mlx import nn
 from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.host.internals import POSITION_IDS
-from engine.models.decoders import Decoder
-from engine.models.shared_prompt import Cache, repeat_rows, spread
+from engine.models.decoders import Decoder, Parked
+from engine.models.shared_prompt import Cache, merged, read_into, repeat_rows, spread
 from engine.tokens.micro_batch import LEAST_WIDTH
 from engine.tokens.prompt import Prompt
 from engine.vision.features import Features, remembered, remind
@@ -72,19 +72,14 @@ def logits_after(network: nn.Module, run: Prefill, targets_BT: mx.array) -> mx.a
     return mx.concatenate([mx.repeat(run.logits_1TV, copies, axis=0), later_BTV], axis=1)
 
 
-class SharedDecoder(Decoder):
-    """Decodes `copies` completions of each prefilled prompt as one batch."""
+class BatchDecoder(Decoder):
+    """Rows with positions of their own."""
 
-    def __init__(self, network: nn.Module, runs: list[Prefill], copies: int, room: int) -> None:
-        cache = [layers[0].merge(layers) for layers in zip(*(run.cache for run in runs), strict=True)]
-        for layer in cache:
-            layer.step = room
-        repeat_rows(cache, copies)
-        super().__init__(network, cache, len(runs) * copies, can_drop_rows=True)
-        self._first_BV = mx.repeat(mx.concatenate([run.logits_1TV[:, -1] for run in runs]), copies, axis=0)
-        starts = [run.next_position for run in runs if run.next_position is not None]
-        self._positions_B = mx.repeat(mx.array(starts), copies) if starts else None
-        self._axes = max(run.position_axes for run in runs)
+    def __init__(
+        self, network: nn.Module, cache: Cache, first_BV: mx.array, positions_B: mx.array | None, axes: int
+    ) -> None:
+        super().__init__(network, cache, len(first_BV), can_drop_rows=True)
+        self._first_BV, self._positions_B, self._axes = first_BV, positions_B, axes
 
     def first_logits(self) -> mx.array:
         return self._first_BV
@@ -97,6 +92,37 @@ class SharedDecoder(Decoder):
     def keep(self, rows: mx.array) -> None:
         super().keep(rows)
         self._positions_B = None if self._positions_B is None else self._positions_B[rows]
+
+    def park(self, row: int) -> Parked:
+        return Parked(
+            super().park(row).cache, None if self._positions_B is None else self._positions_B[row], self._axes
+        )
+
+
+class SharedDecoder(BatchDecoder):
+    """Decodes `copies` completions of each prefilled prompt as one batch."""
+
+    def __init__(self, network: nn.Module, runs: list[Prefill], copies: int, room: int) -> None:
+        cache = merged([run.cache for run in runs], room)
+        repeat_rows(cache, copies)
+        first_BV = mx.repeat(mx.concatenate([run.logits_1TV[:, -1] for run in runs]), copies, axis=0)
+        starts = [run.next_position for run in runs if run.next_position is not None]
+        positions_B = mx.repeat(mx.array(starts), copies) if starts else None
+        super().__init__(network, cache, first_BV, positions_B, max(run.position_axes for run in runs))
+
+
+def resumed(network: nn.Module, rows: list[Parked], unread: list[list[int]], room: int) -> Decoder:
+    """One batch of parked rows, each of which reads its own tokens before it writes."""
+    cache, axes = merged([row.cache for row in rows], room), max(row.position_axes for row in rows)
+    starts = [row.position for row in rows if row.position is not None]
+    starts_B = mx.stack(starts) if starts else None
+    read_into(
+        cache, [tokens[:-1] for tokens in unread], lambda inputs: _continue(network, inputs, cache, starts_B, axes)
+    )
+    ends_B = None if starts_B is None else starts_B + mx.array(list(map(len, unread)))
+    last_B1 = mx.array([tokens[-1:] for tokens in unread])
+    first_BV = _continue(network, last_B1, cache, None if ends_B is None else ends_B - 1, axes)[:, -1]
+    return BatchDecoder(network, cache, first_BV, ends_B, axes)
 
 
 def _continue(network: nn.Module, inputs_BT: mx.array, cache: Cache, starts_B: mx.array | None, axes: int) -> mx.array:

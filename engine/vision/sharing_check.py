@@ -48,6 +48,9 @@ class VisionTrial:
 
         return why_passes_disagree(self._network, difference)
 
+    def decoder(self, network: nn.Module) -> SharedDecoder:
+        return SharedDecoder(network, [prefill(network, *each) for each in self._prompts(network)], _COPIES, _WIDTH)
+
     def require_gradient(self) -> None:
         require_gradient(self._network, lambda: self._plain(self._network))
 
@@ -72,9 +75,8 @@ class VisionTrial:
         return mx.concatenate([shared_logits(network, *each, self._targets_BT) for each in self._prompts(network)])
 
     def _decoded(self, network: nn.Module) -> mx.array:
-        runs = [prefill(network, *each) for each in self._prompts(network)]
-        decoder = SharedDecoder(network, runs, _COPIES, _WIDTH)
-        inputs_BT = mx.tile(self._targets_BT[:, :-1], (len(runs), 1))
+        decoder = self.decoder(network)
+        inputs_BT = mx.tile(self._targets_BT[:, :-1], (decoder.rows // _COPIES, 1))
         logits_BTV = mx.stack([decoder.first_logits(), *map(decoder.next_logits, inputs_BT.T)], axis=1)
         decoder.keep(mx.array([0]))
         return logits_BTV

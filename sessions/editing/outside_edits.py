@@ -57,7 +57,7 @@ def written_settings(session: Session) -> Settings:
     unchanged = {name: getattr(session.settings.data, name) for name in DATA_SETTINGS_OF_OLDER_SESSIONS}
     written = validate(assuming(read_document(session.toml_path), unchanged), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
-    kept = {f"rewards.{reward.name}.file": reward.file for reward in written.rewards if reward.file in stored}
+    kept = {key: file for key, (file, _) in written.code_files.items() if file in stored}
     kept |= {"data.map": written.data.map} if is_stored(written) and written.data.map else {}
     return changed(anchor(written, session.folder), kept)
 

@@ -29,15 +29,15 @@ def save_preset(name: str, settings: Settings, session: Session | None = None) -
     """Reward code that belongs to Tiller or to `session` is copied beside it. Other files stay where they are."""
     path, copies = own_preset_path(name), f"{name}-rewards"
     code: Code = {}
-    for reward in settings.rewards:
-        file = Path(reward.file or "")
-        if session and str(reward.file).startswith(WORKING_COPY):
-            code, kept = code | session.reward_code(), str(reward.file).removeprefix(WORKING_COPY)
+    for key, (written, include) in settings.code_files.items():
+        file = Path(written)
+        if session and written.startswith(WORKING_COPY):
+            code, kept = code | session.reward_code(), written.removeprefix(WORKING_COPY)
         elif is_bundled(file) or file in EDITABLE_FILES.values():
-            code, kept = code | collect(file, reward.include or []), file.name
+            code, kept = code | collect(file, include), file.name
         else:
             continue
-        settings = changed(settings, {f"rewards.{reward.name}.file": f"{copies}/{kept}"})
+        settings = changed(settings, {key: f"{copies}/{kept}"})
     if session and is_stored(settings):
         code |= under(map_code.FOLDER, read_folder(session.folder / map_code.FOLDER))
         settings = changed(settings, {"data.map": f"{copies}/{settings.data.map}"})

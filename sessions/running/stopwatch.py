@@ -25,6 +25,9 @@ class Stopwatch(Control):
     def emit(self, event: Event) -> None:
         if isinstance(event, Progress) and event.activity in PHASES:
             self._enter(PHASES[event.activity])
+        elif isinstance(event, Progress) and event.activity == "environment":  # Only episodes have it.
+            self._seconds.setdefault(event.activity, 0.0)
+            self._enter(event.activity)
         self._control.emit(event)
 
     def poll(self) -> None:

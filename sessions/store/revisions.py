@@ -9,7 +9,7 @@ from engine.core.limits import MOST_ROW_CHARACTERS
 from engine.host.secrets import check_has_no_token
 from engine.settings import Settings
 from engine.settings.keys import Changes, Document, as_chosen, chosen_defaults, differences, flatten
-from engine.settings.loading import changed, validate
+from engine.settings.loading import changed, validate, with_environment_reward
 from engine.settings.rewards import EDITABLE_FILES
 from engine.settings.sizes import check_sizes
 from presets import is_bundled
@@ -163,17 +163,13 @@ def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Propo
 
 def _reward_files(settings: Settings) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {}
-    for reward in settings.rewards:
-        if reward.file:
-            files.setdefault(reward.file, []).extend(reward.include or [])
+    for file, include in settings.code_files.values():
+        files.setdefault(file, []).extend(include)
     return files
 
 
 def _with_files_moved(settings: Settings, moves: dict[str, str]) -> Settings:
-    return changed(
-        settings,
-        {f"rewards.{each.name}.file": moves[each.file] for each in settings.rewards if each.file in moves},
-    )
+    return changed(settings, {key: moves[file] for key, (file, _) in settings.code_files.items() if file in moves})
 
 
 def _adopt(settings: Settings, code: Code, origins: dict[str, Origin]) -> tuple[Settings, Code, dict[str, Origin]]:
@@ -192,7 +188,7 @@ def _adopt(settings: Settings, code: Code, origins: dict[str, Origin]) -> tuple[
         if not is_bundled(path) and path not in EDITABLE_FILES.values():
             origins = origins | {name: Origin(file, digest(adopted))}
         moves[file] = WORKING_COPY + name
-    return _with_files_moved(settings, moves), code, origins
+    return with_environment_reward(_with_files_moved(settings, moves), code), code, origins
 
 
 def _prefix_for(folder: Path, adopted: Code, code: Code, origins: dict[str, Origin]) -> PurePosixPath:

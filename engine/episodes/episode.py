@@ -1,0 +1,161 @@
+"""One episode: what follows each of the model's turns, and the record of it."""
+
+import re
+from collections.abc import Generator
+from dataclasses import dataclass, field
+
+from engine.core.control import Control
+from engine.core.events import Notice
+from engine.core.randomness import Key
+from engine.core.records import CallError, Finish, Message, Metrics, Rollout
+from engine.rewards.environment.calls import RESPOND, Call, Result, Script, calls_of_turn, reward_call
+from engine.rewards.environment.world import Instance, Offer, World
+from engine.sampling.turns import Turn
+from engine.tokens.between_turns import between_turns
+from engine.tokens.calls import CallReader
+from engine.tokens.chat import Chat
+from engine.tokens.prompt import Prompt
+
+_MOST_PRINTED = 2000
+_UNNAMED = "unknown"
+
+
+@dataclass(frozen=True)
+class Game:
+    """What all of a batch's episodes share."""
+
+    world: World
+    offer: Offer
+    chat: Chat
+    reader: CallReader
+    max_length: int
+    control: Control
+
+
+@dataclass(eq=False)
+class Episode:
+    game: Game
+    instance: Instance
+    # The last thing that the model read, which may have opened its reasoning.
+    asked: Prompt
+    key: Key
+    seed: int
+    sample: int
+    turns: list[Turn] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    finish: Finish | None = None
+    details: Metrics = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.turns = [Turn((*self.key, self.sample), limit=self.game.max_length)]
+        self.details = {"sample": self.sample, "errors": [], "played": True}
+        self._texts: list[str] = []
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether the environment has been told of the newest turn."""
+        return len(self._texts) == len(self.turns)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the model has a later turn to begin."""
+        return bool(self.turns[-1].unread) and not self.turns[-1].token_ids
+
+    @property
+    def length(self) -> int:
+        return sum(len(turn.unread) + len(turn.token_ids) for turn in self.turns)
+
+    def answer(self) -> None:
+        """Once the model has ended a turn. The world carries it on from here."""
+        self._texts.append(self.game.chat.decode(self.asked, self.turns[-1].token_ids))
+        self.game.world.run(self.instance, self._answering())
+
+    def note_printed(self, function: str, text: str) -> None:
+        if text:
+            printed, name = self.details.setdefault("printed", {}), self.game.world.name_of(function)
+            printed[name] = (printed.get(name, "") + text)[:_MOST_PRINTED]
+
+    def rollout(self) -> Rollout:
+        """As it stands."""
+        token_ids, logprobs, mask = list[int](), list[float](), list[int]()
+        for turn in self.turns:
+            token_ids += turn.unread + turn.token_ids
+            logprobs += [0.0] * len(turn.unread) + turn.logprobs
+            mask += [0] * len(turn.unread) + [1] * len(turn.token_ids)
+        text = self._texts[-1] if self.is_answered else self.game.chat.decode(self.asked, self.turns[-1].token_ids)
+        turns = self.messages + [{"role": "assistant", "content": text}] * (not self.is_answered)
+        details = self.details | {"errors": [*self.details["errors"]]}
+        details |= {"printed": dict(details["printed"])} if "printed" in details else {}
+        return Rollout(text, token_ids, logprobs, self.finish, turns=turns, mask=mask, episode=details)
+
+    def _answering(self) -> Script:
+        turn, text = self.turns[-1], self._texts[-1]
+        if turn.finish == "length":
+            self.messages.append({"role": "assistant", "content": text})
+            finish: Finish | None = "length"
+            self.details["played"] = False
+        else:
+            replies = yield from self._replies(text, turn)
+            finish = "stop" if not replies else "turns" if len(self.turns) == self._most_turns else self._go_on(replies)
+        turn.memory = None
+        if finish and self.game.offer.rewards:
+            self.details["reward"] = (yield from self._call(reward_call(self.seed, self.sample))).value
+        self.finish = finish
+
+    @property
+    def _most_turns(self) -> int:
+        return self.game.world.settings.max_turns
+
+    def _replies(self, text: str, turn: Turn) -> Generator[Call, Result, list[Message]]:
+        (message, unparsed), offer = self.game.reader.read(text, turn.token_ids), self.game.offer
+        self.messages.append(message)
+        calls = calls_of_turn(self.seed, self.sample, len(self.turns) - 1, message)
+        if not ("tool_calls" in message or unparsed):
+            said = (yield from self._call(calls[0])).value if offer.responds else None
+            return [] if said is None else [{"role": "user", "content": said}]
+        replies: list[Message] = []
+        for call in calls if "tool_calls" in message else ():
+            if call.function not in offer.tool_names:
+                why = f"There is no tool '{call.function:.60}'. Use {', '.join(offer.tool_names)}."
+                replies.append(self._error(len(replies), call.function, "unknown", why))
+            elif (result := (yield from self._call(call))).failure:
+                assert result.failure != "unusable"
+                replies.append(
+                    self._error(len(replies), call.function, result.failure, f"{call.function}: {result.brief}")
+                )
+            else:
+                replies.append({"role": "tool", "name": call.function, "content": result.value})
+        for reason in unparsed:
+            replies.append(self._error(len(replies), _UNNAMED, "unparsed", f"The call cannot be read: {reason}"))
+        return replies
+
+    def _call(self, call: Call) -> Generator[Call, Result, Result]:
+        result = yield call
+        self.note_printed(call.function, result.printed + f"{result.cause}\n" * bool(result.failure))
+        return result
+
+    def _error(self, place: int, tool: str, kind: CallError, text: str) -> Message:
+        self.details["errors"].append({"turn": len(self.turns) - 1, "call": place, "tool": tool, "kind": kind})
+        # A name that the model made up may not hold control tokens, since templates write it.
+        name = tool if re.fullmatch(r"[\w.-]{1,64}", tool) else _UNNAMED
+        return {"role": "tool", "name": name, "content": str({"error": text})}
+
+    def _go_on(self, replies: list[Message]) -> Finish | None:
+        """Replies that would leave the model no room are left out, and end the episode."""
+        game, turn, longest = self.game, self.turns[-1], max(replies, key=lambda reply: len(reply["content"]))
+        is_cut = len(longest["content"]) >= game.world.most_characters
+        asked = None if is_cut else between_turns(game.chat, replies, turn.token_ids[-1] in game.chat.end_tokens)
+        if asked is None or len(asked) >= game.max_length:
+            name = game.world.name_of(longest.get("name", RESPOND))
+            game.control.emit(
+                Notice(
+                    f"A reply from '{name}' is longer than method.max_completion_length allows a whole episode, "
+                    "so it is left out and the episode ends. Return less, or raise the limit."
+                )
+            )
+        if asked is None or (room := game.max_length - self.length - len(asked)) < 1:
+            return "length"
+        self.messages += replies
+        self.asked, key = asked, (*self.key, self.sample, len(self.turns))
+        self.turns.append(Turn(key, limit=room, unread=asked.token_ids, memory=turn.memory))
+        return None

@@ -1,0 +1,102 @@
+"""Plays the episodes of tasks, and streams them to the screen as they grow."""
+
+import time
+from dataclasses import replace
+
+from engine.core.control import Control
+from engine.core.events import GroupsUpdated, Notice, Printed
+from engine.core.records import Group
+from engine.episodes.episode import Episode, Game
+from engine.episodes.starting import seed_of, start
+from engine.methods.base import Sampling
+from engine.models.policy import Policy
+from engine.rewards.environment.calls import RESET
+from engine.rewards.environment.instances import record_of
+from engine.rewards.environment.world import POLL_SECONDS, World
+from engine.sampling.generation import Generated, gathered
+from engine.sampling.showing import Showing
+from engine.sampling.turns import Turn, decode_turns
+from engine.tokens.calls import CallReader
+from engine.tokens.tasks import Task
+
+# Replies that come this close together go on as one batch, which is faster, and the same from run to run.
+_PATIENCE_SECONDS = 0.25
+
+
+class _Answering:
+    """The sampler's partner."""
+
+    def __init__(self, game: Game, episodes: list[Episode], showing: Showing) -> None:
+        self._game, self._episodes, self._showing = game, episodes, showing
+        self.between_prompts = showing.between_prompts
+
+    def between_tokens(self) -> None:
+        self._advance(0.0)
+        self._showing.between_tokens()
+
+    def next_turns(self) -> list[Turn]:
+        self._advance(0.0)
+        waiting, since = -1, time.monotonic()
+        while self._game.world.is_busy:
+            if waiting != (waiting := sum(each.is_answered and not each.finish for each in self._episodes)):
+                since = time.monotonic()
+            if time.monotonic() - since > _PATIENCE_SECONDS and any(each.is_ready for each in self._episodes):
+                break
+            self._showing.between_tokens("environment")
+            self._advance(POLL_SECONDS)
+        return [each.turns[-1] for each in self._episodes if each.is_ready]
+
+    def _advance(self, seconds: float) -> None:
+        for episode in self._episodes:
+            if episode.turns[-1].finish and not episode.is_answered:
+                episode.answer()
+        self._game.world.advance(self._game.control, seconds)
+
+
+def play(
+    policy: Policy, world: World, tasks: list[Task], empty: list[Group], sampling: Sampling, control: Control
+) -> tuple[list[Task], Generated]:
+    """As `generate`, with the tasks as `reset` has left them."""
+    chat, offer, limit = policy.chat, world.offer(control), sampling.max_length
+    game = Game(world, offer, chat, CallReader(chat, offer.tools), limit, control)
+    if policy.backend.shares_prompts and (obstacle := policy.backend.why_turns_run_alone):
+        control.emit(
+            Notice(f"This model plays its episodes one at a time, as it cannot join them in a batch: {obstacle}")
+        )
+    with world.calling(control):
+        most_tokens = policy.budget.settings.data.max_prompt_length
+        tasks, started = start(world, chat, tasks, sampling.copies, most_tokens, control)
+        own, by_task = control.ranks.own(list(zip(tasks, empty, strict=True))), []
+        for (task, _), instances in zip(own, started, strict=True):
+            by_task.append(list[Episode]())
+            for sample, (instance, result) in enumerate(instances):
+                by_task[-1].append(Episode(game, instance, task.prompt, task.key, seed_of(task), sample))
+                by_task[-1][-1].note_printed(RESET, result.printed)
+        episodes = [episode for group in by_task for episode in group]
+
+        def groups() -> list[Group]:
+            return [
+                replace(
+                    group,
+                    prompt=task.example.prompt,
+                    rollouts=[episode.rollout() for episode in played],
+                    environment={"seed": seed_of(task), "tools": offer.tools},
+                )
+                for (task, group), played in zip(own, by_task, strict=True)
+            ]
+
+        control.emit(GroupsUpdated(groups()))
+        partner = _Answering(
+            game, episodes, Showing(control, groups, lambda: max(each.length for each in episodes), limit)
+        )
+        prompts, first_turns = [task.prompt for task, _ in own], [each.turns[0] for each in episodes]
+        prefixes = decode_turns(policy, prompts, first_turns, sampling, partner) if own else {}
+    finished = groups()
+    records = (record_of(group, rollout) for group in finished for rollout in group.rollouts)
+    world.kept = dict(zip(records, (episode.instance for episode in episodes), strict=True))
+    # The first episode's output stands for the others', each of which keeps its own.
+    for name, text in {
+        name: text for each in episodes[::-1] for name, text in each.details.get("printed", {}).items()
+    }.items():
+        control.emit(Printed(name, text))
+    return tasks, gathered(finished, prefixes, [turn for each in episodes for turn in each.turns], control)

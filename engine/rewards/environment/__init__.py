@@ -1,0 +1,1 @@
+"""Runs the user's tools and environment in a child process, where their rewards run too."""

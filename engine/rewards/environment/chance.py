@@ -1,0 +1,42 @@
+"""Gives each call its own `random` and `numpy.random`, so that calls which run at once repeat themselves.
+
+Like `child.py`, which loads it, it imports nothing of Tiller's.
+"""
+
+import random
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+_GENERATORS: ContextVar[dict[ModuleType, Any] | None] = ContextVar("generators", default=None)
+
+
+def seed_this_call(seed: int) -> None:
+    _GENERATORS.set({random: random.Random(seed), np.random: np.random.RandomState(seed % 2**32)})
+
+
+def install() -> None:
+    """Before the user's file is imported, since it may take a function by name."""
+    for module, kind in ((random, random.Random), (np.random, np.random.RandomState)):
+        for name in module.__all__:
+            if hasattr(kind, name):
+                setattr(module, name, _of_the_call(module, name, getattr(module, name)))
+    make = np.random.default_rng
+
+    def default_rng(seed: Any = None) -> np.random.Generator:
+        return make(random.getrandbits(64) if seed is None and _GENERATORS.get() else seed)
+
+    np.random.default_rng = default_rng
+
+
+def _of_the_call(module: ModuleType, name: str, shared: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(shared)
+    def draw(*args: Any, **options: Any) -> Any:
+        own = _GENERATORS.get()
+        return (getattr(own[module], name) if own else shared)(*args, **options)
+
+    return draw

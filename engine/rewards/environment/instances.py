@@ -1,0 +1,51 @@
+"""The instances that episodes were played on: those still alive, or new ones on which the turns are replayed."""
+
+import json
+from collections.abc import Sequence
+
+from engine.core.control import Control
+from engine.core.records import Group, Rollout
+from engine.rewards.environment.calls import Script, reward_call, stored_calls
+from engine.rewards.environment.world import Instance, World
+
+Episodes = Sequence[tuple[Group, Rollout]]
+
+
+def record_of(group: Group, rollout: Rollout) -> str:
+    """Equal for episodes that leave their instances in the same state."""
+    return json.dumps([group.environment.get("seed"), group.columns, rollout.episode.get("sample"), rollout.messages])
+
+
+def instances_of(world: World, episodes: Episodes, control: Control) -> list[Instance]:
+    """Nothing is replayed yet."""
+    functions, records = world.offer(control).functions, [record_of(*each) for each in episodes]
+    if world.kept.keys().isdisjoint(records):
+        world.forget()
+    return [
+        world.kept.setdefault(record, Instance(stored_calls(*episode, functions)))
+        for record, episode in zip(records, episodes, strict=True)
+    ]
+
+
+def replay(world: World, instances: list[Instance], control: Control) -> None:
+    def nothing_more() -> Script:
+        yield from ()
+
+    with world.calling(control):
+        for instance in dict.fromkeys(instances):
+            world.run(instance, nothing_more())
+        world.finish(control)
+
+
+def own_rewards(world: World, episodes: Episodes, control: Control) -> list[float | None]:
+    """What `get_reward` says of each."""
+    instances, scores = instances_of(world, episodes, control), dict[Instance, float | None]()
+
+    def asking(instance: Instance, group: Group, rollout: Rollout) -> Script:
+        scores[instance] = (yield reward_call(group.environment.get("seed", 0), rollout.episode.get("sample", 0))).value
+
+    with world.calling(control):
+        for instance, episode in dict(zip(instances, episodes, strict=True)).items():
+            world.run(instance, asking(instance, *episode))
+        world.finish(control)
+    return [scores[instance] for instance in instances]
