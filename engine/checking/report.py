@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import fmean, median
 
+from engine.checking.episodes import measure_episodes
 from engine.checking.memory import training_bytes, weight_bytes
 from engine.checking.outline import Outline, outline_of
 from engine.checking.rows import MeasuredRow, measure_rows, spans
@@ -43,7 +44,7 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
         check_sizes(each)
     if arms := arms_of(settings):
         return check(arms[0].settings, control, samples) | {"sweep": [arm.name for arm in arms]}
-    about = {"method": settings.method.name, "subject": settings.subject}
+    about: Metrics = {"method": settings.method.name, "subject": settings.subject}
     if not settings.method.needs.model:
         with closing(build_trainer(settings, control)) as trainer:
             step = trainer.step(control)
@@ -56,7 +57,10 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
     outline, unused = outline_of(settings, dataset.has_images, control), dataset.train.examples.unused_columns
     if settings.lora.rank:
         chosen_layers(outline.network, settings.lora)
-    rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
+    if settings.environment:
+        rows, about["environment"] = measure_episodes(outline.chat, settings, dataset.train, control)
+    else:
+        rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
     return about | {
         "columns": dataset.train.examples.roles,
         "unused_columns": list(unused),

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from engine.data.examples import Examples
 from engine.settings import Settings
-from engine.tokens.chat import Chat
+from engine.tokens.chat import Chat, Tools
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence, encode_responses
 
@@ -22,10 +22,12 @@ class MeasuredRow:
     answer: list[int] | None
 
 
-def measure_rows(chat: Chat, settings: Settings, examples: Examples, indices: list[int]) -> list[MeasuredRow]:
+def measure_rows(
+    chat: Chat, settings: Settings, examples: Examples, indices: list[int], tools: Tools = ()
+) -> list[MeasuredRow]:
     """Evenly spread, since data is often sorted."""
     count = min(len(indices), _ROWS_WITH_IMAGES_MEASURED if examples.has_images else _ROWS_MEASURED)
-    return [_measure(chat, settings, examples, indices[place * len(indices) // count]) for place in range(count)]
+    return [_measure(chat, settings, examples, indices[place * len(indices) // count], tools) for place in range(count)]
 
 
 def spans(chat: Chat, sequence: TokenSequence) -> list[tuple[str, float]]:
@@ -36,13 +38,13 @@ def spans(chat: Chat, sequence: TokenSequence) -> list[tuple[str, float]]:
     ]
 
 
-def _measure(chat: Chat, settings: Settings, examples: Examples, index: int) -> MeasuredRow:
+def _measure(chat: Chat, settings: Settings, examples: Examples, index: int, tools: Tools) -> MeasuredRow:
     example, method = examples[index], settings.method
     with examples.naming_row(index):
         images = examples.load_images(example)
         if responses := encode_responses(chat, examples, example, images, method):
             return MeasuredRow(index, responses[0].prompt, responses, None)
-        prompt = chat.encode(examples.model_input(example), images, example.tools)
+        prompt = chat.encode(examples.model_input(example), images, tools or example.tools)
         turns = examples.conversation(example, [{"role": "assistant", "content": example.answer}])
         is_measured = isinstance(example.answer, str) and len(example.answer) <= settings.data.max_characters
         answer = chat.encode_reply(turns, len(images), example.tools) if is_measured else None

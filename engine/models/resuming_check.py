@@ -11,7 +11,7 @@ from engine.models.sharing_check import why_passes_disagree
 
 Resume = Callable[[nn.Module, list[Parked], list[list[int]], int], Decoder]
 # For each of a trial's four rows: how many tokens it has written when it is parked, and read when it writes again.
-_SPANS = ((1, 7), (3, 4), (2, 5), (6, 8))
+_SPANS = ((1, 7), (3, 4), (2, 5), (5, 8))
 
 
 def why_turns_cannot_be_batched(

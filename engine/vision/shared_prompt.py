@@ -12,7 +12,7 @@ from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.host.internals import POSITION_IDS
 from engine.models.decoders import Decoder, Parked
-from engine.models.shared_prompt import Cache, merged, read_into, repeat_rows, spread
+from engine.models.shared_prompt import Cache, merged, repeat_rows, spread
 from engine.tokens.micro_batch import LEAST_WIDTH
 from engine.tokens.prompt import Prompt
 from engine.vision.features import Features, remembered, remind
@@ -112,17 +112,23 @@ class SharedDecoder(BatchDecoder):
 
 
 def resumed(network: nn.Module, rows: list[Parked], unread: list[list[int]], room: int) -> Decoder:
-    """One batch of parked rows, each of which reads its own tokens before it writes."""
-    cache, axes = merged([row.cache for row in rows], room), max(row.position_axes for row in rows)
+    """One batch of parked rows. Those with equally many tokens to read share a pass, so that none is padded."""
+    axes, rows = max(row.position_axes for row in rows), list(rows)
+    for length in {len(tokens) - 1 for tokens in unread} - {0}:
+        places = [place for place, tokens in enumerate(unread) if len(tokens) - 1 == length]
+        cache, starts_B = _joined([rows[place] for place in places], room=1)
+        _continue(network, mx.array([unread[place][:-1] for place in places]), cache, starts_B, axes)
+        for row, place in enumerate(places):
+            position = None if starts_B is None else starts_B[row] + length
+            rows[place] = Parked([layer.extract(row) for layer in cache], position)
+    cache, starts_B = _joined(rows, room)
+    first_BV = _continue(network, mx.array([tokens[-1:] for tokens in unread]), cache, starts_B, axes)[:, -1]
+    return BatchDecoder(network, cache, first_BV, None if starts_B is None else starts_B + 1, axes)
+
+
+def _joined(rows: list[Parked], room: int) -> tuple[Cache, mx.array | None]:
     starts = [row.position for row in rows if row.position is not None]
-    starts_B = mx.stack(starts) if starts else None
-    read_into(
-        cache, [tokens[:-1] for tokens in unread], lambda inputs: _continue(network, inputs, cache, starts_B, axes)
-    )
-    ends_B = None if starts_B is None else starts_B + mx.array(list(map(len, unread)))
-    last_B1 = mx.array([tokens[-1:] for tokens in unread])
-    first_BV = _continue(network, last_B1, cache, None if ends_B is None else ends_B - 1, axes)[:, -1]
-    return BatchDecoder(network, cache, first_BV, ends_B, axes)
+    return merged([row.cache for row in rows], room), mx.stack(starts) if starts else None
 
 
 def _continue(network: nn.Module, inputs_BT: mx.array, cache: Cache, starts_B: mx.array | None, axes: int) -> mx.array:

@@ -27,9 +27,20 @@ SENTENCES = {
     "sample": "Your completion scores {scores}, on row {row}, whose answer is {answer}: {completion}",
     "memory": "About {estimate}, of {available} on this machine.",
     "too_large": "That is too much. Lower train.micro_batch_tokens, or choose a smaller or quantised model.",
+    "responds": "A turn that calls no tool goes to respond. The model has at most {max_turns} turns.",
+    "ends": "A turn that calls no tool ends the episode. The model has at most {max_turns} turns.",
     "sweep": "{count} runs. This is the first of them: {names}",
 }
-HEADINGS = ("Sweep", "Columns", "A row, with its trained tokens in ⟦ ⟧", "Tokens", "Rewards", "Memory", "A trial step")
+HEADINGS = (
+    "Sweep",
+    "Columns",
+    "Episodes",
+    "A row, with its trained tokens in ⟦ ⟧",
+    "Tokens",
+    "Rewards",
+    "Memory",
+    "A trial step",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
 
     sweep = [line("sweep", {"count": len(names), "names": ", ".join(names)})] if (names := report.get("sweep")) else []
     if "trial_step" in report:
-        parts = [sweep, [], [], [], [], [], [Line(named_figures(report["trial_step"]))]]
+        parts = [sweep, [], [], [], [], [], [], [Line(named_figures(report["trial_step"]))]]
         return {translate(heading): lines for heading, lines in zip(HEADINGS, parts, strict=True) if lines}
 
     columns = [Line(one_line(f"{role} ← {column}")) for role, column in report["columns"].items()]
@@ -54,6 +65,10 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
     if encodings := report.get("encodings"):
         columns.append(line("encodings", {"names": ", ".join(encodings)}))
     columns.append(line("rows", report))
+    episodes = []
+    if environment := report.get("environment"):
+        episodes = [each for tool in environment["tools"] for each in _schema(tool["function"])]
+        episodes.append(line("responds" if environment["responds"] else "ends", environment))
     example = [Line(_marked(spans, translate(SENTENCES["sampled"]))) for spans in report["example"]["spans"]]
     if thinking := report.get("thinking"):
         chooser = translate(SENTENCES.get(thinking["chosen_by"], thinking["chosen_by"]))
@@ -80,8 +95,15 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
     sizes = [line("memory", {key: describe_size(memory[key]) for key in ("estimate", "available")})]
     sizes.append(Line(", ".join(f"{translate(part)} {describe_size(size)}" for part, size in memory["parts"].items())))
     sizes += [line("too_large", {}, is_warning=True)] * (memory["estimate"] > memory["available"])
-    parts = [sweep, columns, example, tokens, rewards, sizes, []]
+    parts = [sweep, columns, episodes, example, tokens, rewards, sizes, []]
     return {translate(heading): lines for heading, lines in zip(HEADINGS, parts, strict=True) if lines}
+
+
+def _schema(function: Metrics) -> list[Line]:
+    arguments = function["parameters"]["properties"]
+    signature = ", ".join(f"{name}: {each.get('type', 'any')}" for name, each in arguments.items())
+    described = [Line("    " + one_line(f"{name}: {each.get('description', '')}")) for name, each in arguments.items()]
+    return [Line(one_line(f"{function['name']}({signature})  {function['description']}")), *described]
 
 
 def _marked(spans: list[tuple[str | None, float]], sampled: str) -> str:

@@ -14,6 +14,7 @@ from sessions.link.attaching import attach
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Sweep
+from tests.builders.episodes import write_episodes
 from tests.builders.sessions import numbers_apart
 from tests.builders.text import wait_until, write_project, write_rows
 
@@ -79,6 +80,15 @@ def test_two_ranks_give_one_processs_results_under_every_kind_of_method(tmp_path
     tiller("run", gkd, "--dir", tmp_path / "gkd-one")
     assert "Finished" in (output := to_the_end(2, "run", gkd, "--dir", tmp_path / "gkd-two")), output
     check_same_to_rounding(Session(tmp_path / "gkd-one"), Session(tmp_path / "gkd-two"))
+
+
+def test_two_ranks_play_and_score_the_episodes_that_one_would(tmp_path, chat_model, tiller):
+    changes = {"train.steps": 2, "train.batch_size": 3, "train.learning_rate": 1e-4, "train.eval_every": 0}
+    reward = "def vowels(completions, environments, **row):\n    return [len(each.heard) for each in environments]"
+    toml = write_episodes(tmp_path / "project", chat_model, changes=changes, reward_code=reward)
+    tiller("run", toml, "--dir", tmp_path / "one")
+    assert "Finished" in (output := to_the_end(2, "run", toml, "--dir", tmp_path / "two")), output
+    check_same_to_rounding(Session(tmp_path / "one"), Session(tmp_path / "two"))
 
 
 def test_a_lost_rank_leaves_a_checkpoint_that_resumes_on_any_number(tmp_path, chat_model, tiller):
