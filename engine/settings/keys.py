@@ -189,16 +189,16 @@ def with_changes(document: Document, changes: Changes) -> Document:
             continue
         table: Any = changed
         if path[:1] == ["rewards"]:
-            if len(path) != 2:
+            if len(path) < 2 or path[2:] not in ([], ["args"]):
                 raise InputError(f"{key}: address a reward's setting as rewards.NAME.weight.")
-            table, path = _reward(changed, path[1], changes), []
+            table, path = _reward(changed, path[1], changes), path[2:]
         for part in path:
             table = table.setdefault(part, {})
             if not isinstance(table, dict):
                 raise InputError(f"{key}: `{part}` is not a table. The nearest setting is {nearest_key(key)}.")
         if value is not None:
             table[name] = copy.deepcopy(value)
-        elif table.pop(name, None) is None and key not in FIELDS and key not in TABLES and key != nearest_key(key):
+        elif table.pop(name, None) is None and path != ["args"] and key not in FIELDS and key not in TABLES and key != nearest_key(key):
             raise InputError(f"{key}: {why_unknown(key)}")
     return changed
 

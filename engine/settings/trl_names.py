@@ -12,6 +12,8 @@ TILLERS_NAMES = {
     ),
     **dict.fromkeys(("r", "lora_r"), ("lora.rank", "")),
     **dict.fromkeys(("use_peft", "peft_config"), ("lora.rank", "LoRA is on unless it is 0.")),
+    "max_tool_calling_iterations": ("environment.max_turns", "Add one, for the turn that answers."),
+    "environment_factory": ("environment.name", "Give its file in environment.file."),
     "lora_alpha": ("lora.alpha", ""),
     "use_rslora": ("lora.alpha", "Multiply it by the square root of the rank."),
     **dict.fromkeys(("lora_dropout", "disable_dropout"), ("lora.dropout", "")),
@@ -80,7 +82,7 @@ WITHOUT_A_SETTING = {
     ),
     "Tiller does not have that feature": (
         "label_smoothing* neftune_noise_alpha router_aux_loss_coef repetition_penalty delta sapo_* vespo_* "
-        "sync_ref_model ref_model_* top_entropy_quantile entropy_* use_adaptive_entropy max_tool_calling_iterations "
+        "sync_ref_model ref_model_* top_entropy_quantile entropy_* use_adaptive_entropy "
         "off_policy_mask_threshold chat_template_path packing* loss_weights ld_alpha f_* use_weighting discopop_tau "
         "center_rewards_coefficient lora_* target_parameters modules_to_save use_dora use_qalora use_bdlora qalora_* "
         "bias init_lora_weights rank_pattern alpha_pattern trainable_token_indices alora_* layer_replication "

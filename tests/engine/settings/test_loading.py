@@ -129,3 +129,8 @@ def test_every_setting_has_help_and_both_labels():
 
 def test_the_reference_page_is_current():
     assert (CHECKOUT / "docs" / "settings.md").read_text(encoding="utf-8") == reference_page()
+
+
+def test_one_of_a_rewards_arguments_can_be_set_alone():
+    given = {"rewards.near.file": "near.py", "rewards.near.args": {"digits": 2}, "rewards.near.args.tolerance": 0.1}
+    assert bare_settings(given).rewards[1].args == {"digits": 2, "tolerance": 0.1}
