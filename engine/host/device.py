@@ -60,6 +60,14 @@ def useful_pass_bytes(weight_bytes: float) -> float:
     return max(_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE * weight_bytes) if on_cpu() else math.inf
 
 
+def bytes_worth_sharing() -> float:
+    """How much of one layer's cache must be copies of prompts, for attention in two parts to beat MLX's in one.
+
+    A GPU pays for each of its dozen calls about what reading a megabyte costs.
+    """
+    return 0.25e6 if on_cpu() else 16e6
+
+
 def prepare_device() -> None:
     mx.set_cache_limit(_CPU_BUFFER_CACHE_BYTES if on_cpu() else BUFFER_CACHE_BYTES)
     if on_cpu():

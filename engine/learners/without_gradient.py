@@ -15,12 +15,13 @@ from engine.tokens.micro_batch import MicroBatch
 
 def with_prefixes(policy: Policy, parts: list[MicroBatch], control: Control) -> Iterator[MicroBatch]:
     """Each part in turn, with the prompt of a divided group read once for all of its pieces."""
+    stem = policy.stem_of(parts)
     for prompt, run in by_divided_prompt(parts):
-        prefix = policy.cached_prefill(prompt) if prompt and policy.backend.shares_prompts else None
+        prefix = policy.cached_prefill(prompt, stem=stem) if prompt and policy.backend.shares_prompts else None
         for number, part in run:
             control.emit(Progress("reference", number, len(parts)))
             control.poll()
-            yield replace(part, prefix=prefix)
+            yield replace(part, prefix=prefix, stem=stem, one_copy=policy.keeps_one_copy(part))
 
 
 def fix_logprobs(

@@ -1,9 +1,9 @@
 """How much work fits at once. It follows from the settings, the model and the device, never from free memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from engine.host.device import memory_limit_bytes, useful_pass_bytes
+from engine.host.device import bytes_worth_sharing, memory_limit_bytes, useful_pass_bytes
 from engine.models.costs import Costs, PassSize, TowerSize
 from engine.settings import Settings
 from engine.tokens.prompt import Prompt
@@ -23,6 +23,7 @@ class Budget:
     shares_prompts: bool
     prompts_per_pass: int | None
     tower_size: Callable[[Prompt], TowerSize]
+    least_shared_bytes: float = field(default_factory=bytes_worth_sharing, kw_only=True)
 
     @property
     def room(self) -> float:
@@ -56,12 +57,17 @@ class Budget:
             return train.gradient_checkpointing
         return size.tokens > train.micro_batch_tokens or self.pass_bytes(size) > self.room
 
-    def decoding_row_bytes(self, length: int) -> float:
+    def is_worth_one_copy(self, copies: int, prompt_length: int, own_length: int) -> bool:
+        """`copies` is how many of the prompts it would save. In half precision, a row's own keys then grow wider."""
+        saved = copies * (prompt_length - own_length / 2 * (self.costs.number < 4))
+        return saved * self.costs.cache_per_token / max(1, self.costs.attention_layers) > self.least_shared_bytes
+
+    def decoding_row_bytes(self, length: float) -> float:
         # A cache is copied when it grows or loses rows.
         cached = self.costs.cache_per_token * length + self.costs.state_per_row
         return 2 * cached + CHUNK_COPIES * 4 * self.costs.vocabulary
 
-    def decoding_rows(self, length: int) -> int:
+    def decoding_rows(self, length: float) -> int:
         return max(1, int(self.room / self.decoding_row_bytes(length)))
 
     @property

@@ -8,11 +8,23 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx import nn
 
-from engine.models.shared_prompt import Cache, merged, read_into
+from engine.models.one_copy import one_copy_attention
+from engine.models.shared_prompt import Cache, Stem, merged, read_into
 from engine.tokens.prompt import Prompt
 
 # For each prompt that the sampler has read, a way to get its prefix without reading it again.
 Prefixes = dict[Prompt, Callable[[], Any]]
+
+
+class Sharing(NamedTuple):
+    """What the rows of a pass or of a decoding batch have only once."""
+
+    stem: Stem | None = None
+    # Of each prompt's keys and values.
+    one_copy: bool = False
+
+
+UNSHARED = Sharing()
 
 
 class Parked(NamedTuple):
@@ -58,7 +70,8 @@ class TextDecoder(Decoder):
         return self._last_logits(tokens_B[:, None])
 
     def _last_logits(self, inputs_BT: mx.array) -> mx.array:
-        logits_BV: mx.array = self.network(inputs_BT, cache=self.cache)[:, -1]
+        with one_copy_attention():
+            logits_BV: mx.array = self.network(inputs_BT, cache=self.cache)[:, -1]
         return logits_BV
 
 

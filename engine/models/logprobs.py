@@ -3,18 +3,24 @@
 import mlx.core as mx
 from mlx import nn
 
+from engine.models.one_copy import one_copy_attention
 from engine.models.shared_prompt import Cache, padded, prefill, spread
 from engine.tokens.micro_batch import LEAST_WIDTH
 
 
 def shared_prompt_logits(
-    network: nn.Module, prompts: list[list[int]], targets_BT: mx.array, prefix: Cache | None = None
+    network: nn.Module,
+    prompts: list[list[int]],
+    targets_BT: mx.array,
+    prefix: Cache | None = None,
+    one_copy: bool = False,
 ) -> mx.array:
     """(B, T, V), for an equal number of consecutive completions per prompt. Padding holds no meaning."""
     copies = len(targets_BT) // len(prompts)
-    cache = spread(prefix or prefill(network, prompts), copies, room=targets_BT.shape[1])
+    cache = spread(prefix or prefill(network, prompts), copies, targets_BT.shape[1], one_copy)
     last_B1 = mx.repeat(mx.array([prompt[-1:] for prompt in prompts]), copies, axis=0)
-    logits_BTV: mx.array = network(mx.concatenate([last_B1, targets_BT[:, :-1]], axis=1), cache=cache)
+    with one_copy_attention():
+        logits_BTV: mx.array = network(mx.concatenate([last_B1, targets_BT[:, :-1]], axis=1), cache=cache)
     return logits_BTV
 
 

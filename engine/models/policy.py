@@ -24,7 +24,7 @@ from engine.models.costs import Costs, TowerSize
 from engine.models.logprobs import token_logprobs
 from engine.models.measuring import measured_costs
 from engine.models.precision import FLOAT_TYPES, float_type
-from engine.models.shared_prompt import repadded, unpadded
+from engine.models.shared_prompt import Stem, repadded, unpadded
 from engine.models.text_backend import TextBackend
 from engine.settings import Settings
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
@@ -101,15 +101,32 @@ class Policy:
         hidden_BTD = mx.concatenate([each[:, -logprobs_BT.shape[1] :] for each in of_targets])
         return logprobs_BT, self.network[self.head_name](hidden_BTD.astype(mx.float32))[..., 0]
 
-    def cached_prefill(self, prompt: Prompt, from_sampling: Callable[[], Any] | None = None) -> Any:
+    def cached_prefill(
+        self, prompt: Prompt, from_sampling: Callable[[], Any] | None = None, stem: Stem | None = None
+    ) -> Any:
         """The prompt's prefix, evaluated. The sampler's is used again, unless padding has left it in another shape."""
         prefix = from_sampling() if from_sampling else None
         if prefix is None or (
-            self.backend.prompts_per_pass != 1 and not same_shapes(prefix, self.backend.prefill(prompt))
+            self.backend.prompts_per_pass != 1 and not same_shapes(prefix, self.backend.prefill(prompt, stem))
         ):
-            prefix = self.backend.prefill(prompt)
+            prefix = self.backend.prefill(prompt, stem)
         mx.eval(floats_in(prefix))
         return prefix
+
+    def stem_of(self, parts: list[MicroBatch]) -> Stem | None:
+        """Only where samples are scored: given responses may train on their prompts, and a teacher needs its own.
+
+        With dropout, each group draws its own masks for all of its prompt.
+        """
+        is_wanted = self.settings.method.scores_samples and not self.settings.lora.dropout
+        return self.backend.stem_of([group[0].prompt for part in parts for group in part.groups]) if is_wanted else None
+
+    def keeps_one_copy(self, part: MicroBatch) -> bool:
+        copies = len(part.sequences) - len(part.groups)
+        is_wanted = self.settings.method.scores_samples and self.budget.is_worth_one_copy(
+            copies, part.shared_length, part.width
+        )
+        return is_wanted and not self.backend.why_passes_copy_prompts
 
     @contextmanager
     def as_reference(self) -> Iterator["Policy"]:

@@ -1,6 +1,7 @@
 """Runs each prompt once and hands its cache to all of its completions, with or without gradient."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
@@ -11,8 +12,17 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
 from engine.models.array_trees import copied
+from engine.models.one_copy import OneCopyCache, one_copy_attention
 
 Cache = list[Any]
+
+
+@dataclass(frozen=True)
+class Stem:
+    """A cache of one row, after the first `length` tokens of every prompt."""
+
+    length: int
+    cache: Cache
 
 
 def padded(rows: list[list[int]], least_width: int = 0) -> mx.array:
@@ -42,24 +52,30 @@ def one_row(cache: Cache, row: int) -> Cache:
     return cache
 
 
-def spread(cache: Cache, copies: int, room: int) -> Cache:
+def spread(cache: Cache, copies: int, room: int, one_copy: bool = False) -> Cache:
     """A cache of `copies` rows for each of this one's, which reserves space for `room` more tokens at a time."""
     cache = copied(cache)
-    repeat_rows(cache, copies)
+    shared = [OneCopyCache.after(layer, copies) if one_copy else None for layer in cache]
+    repeat_rows([layer for layer, own in zip(cache, shared, strict=True) if own is None], copies)
+    cache = [layer if own is None else own for layer, own in zip(cache, shared, strict=True)]
     for layer in cache:
         layer.step = room
     return cache
 
 
-def prefill(network: nn.Module, prompts: list[list[int]]) -> Cache:
+def prefill(network: nn.Module, prompts: list[list[int]], stem: Stem | None = None) -> Cache:
     """A batch cache that holds all but each prompt's last token.
 
     That token is the first input of every completion, so the prompt's own logits are never asked for, and
     lazy evaluation never computes them.
     """
     # mlx-lm would reserve 256 tokens at a time, and the backward pass would carry all of it.
-    cache = merged([make_prompt_cache(network) for _ in prompts], room=1)
-    read_into(cache, [prompt[:-1] for prompt in prompts], partial(network, cache=cache))
+    cache = (
+        spread(stem.cache, len(prompts), room=1)
+        if stem
+        else merged([make_prompt_cache(network) for _ in prompts], room=1)
+    )
+    read_into(cache, [prompt[stem.length if stem else 0 : -1] for prompt in prompts], partial(network, cache=cache))
     return cache
 
 
@@ -78,7 +94,8 @@ def read_into(cache: Cache, rows: list[list[int]], run: Callable[[mx.array], obj
         inputs = padded(rows, least_width=2)
         for layer in cache:
             layer.prepare(lengths=lengths, right_padding=[inputs.shape[1] - length for length in lengths])
-        run(inputs)
+        with one_copy_attention():
+            run(inputs)
         for layer in cache:
             layer.finalize()
 

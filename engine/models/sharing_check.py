@@ -10,9 +10,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from engine.core.errors import InputError
 from engine.host.device import float32_tolerance
 from engine.models.decoders import Decoder, TextDecoder
-from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs, token_logprobs
+from engine.models.logprobs import plain_logprobs, shared_prompt_logits, shared_prompt_logprobs, token_logprobs
 from engine.models.precision import computing_in_float32, float_type
 from engine.models.shared_prompt import prefill, spread
+from engine.models.stems import read_stem
 from engine.models.training_mode import training_mode
 
 # In mean log-probability. Half precision alone moves it by hundredths, which would hide a wrong mask or position.
@@ -38,6 +39,20 @@ class Trial:
 
         return why_passes_disagree(self._network, difference, lambda: self._shared(self._network))
 
+    def why_passes_cannot_share(self, stem_tokens: int = 0, one_copy: bool = False) -> str | None:
+        """Both prompts are given a beginning of that length."""
+        beginning = (self._prompts[1] * stem_tokens)[:stem_tokens]
+        prompts, targets_BT = [beginning + prompt for prompt in self._prompts], mx.array(self._completions)
+
+        def shared(network: nn.Module) -> mx.array:
+            prefix = prefill(network, prompts, read_stem(network, beginning) if beginning else None)
+            return token_logprobs(shared_prompt_logits(network, prompts, targets_BT, prefix, one_copy), targets_BT, 1.0)
+
+        def difference(network: nn.Module) -> float:
+            return float(mx.abs(shared(network) - plain_logprobs(network, prompts, self._completions, 1.0)).mean())
+
+        return why_passes_disagree(self._network, difference, lambda: shared(self._network))
+
     def why_plain_sampling_is_wrong(self) -> str | None:
         """The plain path still samples through the model's cache, but trains without it."""
 
@@ -49,9 +64,11 @@ class Trial:
 
         return why_passes_disagree(self._network, difference)
 
-    def decoder(self, network: nn.Module) -> Decoder:
+    def decoder(self, network: nn.Module, one_copy: bool = False) -> Decoder:
         last_B1 = mx.repeat(mx.array([prompt[-1:] for prompt in self._prompts]), 2, axis=0)
-        return TextDecoder(network, spread(prefill(network, self._prompts), 2, room=4), last_B1, can_drop_rows=True)
+        return TextDecoder(
+            network, spread(prefill(network, self._prompts), 2, 4, one_copy), last_B1, can_drop_rows=True
+        )
 
     def require_gradient(self) -> None:
         require_gradient(self._network, lambda: self._plain(self._network))

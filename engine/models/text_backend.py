@@ -14,12 +14,13 @@ from engine.core.control import Control
 from engine.core.events import Notice
 from engine.models import loading
 from engine.models.costs import TowerSize
-from engine.models.decoders import Decoder, TextDecoder, resumed
+from engine.models.decoders import UNSHARED, Decoder, Sharing, TextDecoder, resumed
 from engine.models.logprobs import plain_logits, shared_prompt_logits
 from engine.models.output_head import find_output_head
 from engine.models.resuming_check import why_turns_cannot_be_batched
-from engine.models.shared_prompt import one_row, padded, prefill, spread
+from engine.models.shared_prompt import Stem, one_row, padded, prefill, spread
 from engine.models.sharing_check import Trial
+from engine.models.stems import KeptStems, common_stem
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
@@ -39,7 +40,7 @@ class TextBackend:
         # Whether the network has, for now, the weights that the run began with.
         self.is_reference = False
         self.network, self.config, self.adapter_config = self.load()
-        self.chat = self._load_chat()
+        self.chat, self._stems = self._load_chat(), KeptStems(self.network)
         control.poll()
         self.sample_tokens = self.chat.encode("12+34= One, two, three, four, five, six, seven.").token_ids[-16:]
         self.shares_prompts = self._can_share_prompts(control)
@@ -81,15 +82,16 @@ class TextBackend:
     def tower_size(network: nn.Module, prompt: Prompt) -> TowerSize:
         return TowerSize()
 
-    def prefill(self, prompt: Prompt) -> Any:
+    def prefill(self, prompt: Prompt, stem: Stem | None = None) -> Any:
         """The prefix that its completions continue, not yet evaluated. Only where prompts are shared."""
-        return prefill(self.network, [prompt.token_ids])
+        return prefill(self.network, [prompt.token_ids], stem)
 
     def outputs(self, batch: MicroBatch) -> mx.array:
         """The model's output for each target: (B, T, V), or hidden states while the output head is bypassed."""
         targets_BT = padded(batch.targets, LEAST_WIDTH)
         if self.shares_prompts:
-            return shared_prompt_logits(self.network, batch.shared_tokens, targets_BT, batch.prefix)
+            prefix = batch.prefix or prefill(self.network, batch.shared_tokens, batch.stem)
+            return shared_prompt_logits(self.network, batch.shared_tokens, targets_BT, prefix, batch.one_copy)
         return plain_logits(self.network, batch.shared_tokens, targets_BT)
 
     def allowed(self, logits: mx.array) -> mx.array:
@@ -97,14 +99,21 @@ class TextBackend:
         return logits
 
     def decoders(
-        self, prompts: list[Prompt], copies: int, room: int, between_prompts: Callable[[], None]
+        self,
+        prompts: list[Prompt],
+        copies: int,
+        room: int,
+        between_prompts: Callable[[], None],
+        sharing: Sharing = UNSHARED,
     ) -> Iterator[Decoder]:
         """Batches that hold `copies` rows of each prompt, in order. Finish one before taking the next."""
         if self.shares_prompts:
-            cache = prefill(self.network, [prompt.token_ids for prompt in prompts])
+            cache = prefill(self.network, [prompt.token_ids for prompt in prompts], sharing.stem)
             mx.eval([layer.state for layer in cache])
             last_B1 = mx.repeat(mx.array([prompt.token_ids[-1:] for prompt in prompts]), copies, axis=0)
-            decoder = TextDecoder(self.network, spread(cache, copies, room), last_B1, can_drop_rows=True)
+            decoder = TextDecoder(
+                self.network, spread(cache, copies, room, sharing.one_copy), last_B1, can_drop_rows=True
+            )
             decoder.prefixes = {prompt: partial(one_row, cache, row) for row, prompt in enumerate(prompts)}
             yield decoder
             return
@@ -118,7 +127,31 @@ class TextBackend:
         """None if the rows of a batch can be parked, and `resumed` together."""
         if not self.shares_prompts:
             return "it cannot share prompts."
-        return why_turns_cannot_be_batched(self.network, self.sample_tokens, self._tried.decoder, self.resumed)
+        return self._try_resuming(one_copy=False)
+
+    @cached_property
+    def why_decoding_copies_prompts(self) -> str | None:
+        """None if a decoding batch can keep one copy of each prompt."""
+        return self._try_resuming(one_copy=True) if self.shares_prompts else "it cannot share prompts."
+
+    @cached_property
+    def why_passes_copy_prompts(self) -> str | None:
+        is_tried = self.shares_prompts and isinstance(self._tried, Trial)
+        return self._tried.why_passes_cannot_share(one_copy=True) if is_tried else "it reads its prompts one by one."
+
+    @cached_property
+    def why_prompts_are_read_whole(self) -> str | None:
+        is_tried = self.shares_prompts and isinstance(self._tried, Trial)
+        return self._tried.why_passes_cannot_share(stem_tokens=5) if is_tried else "it reads its prompts one by one."
+
+    def stem_of(self, prompts: list[Prompt]) -> Stem | None:
+        """Evaluated, under the weights that the network has now."""
+        tokens = common_stem([prompt.token_ids for prompt in dict.fromkeys(prompts)])
+        return self._stems.of(tokens, self.is_reference) if tokens and not self.why_prompts_are_read_whole else None
+
+    def _try_resuming(self, one_copy: bool) -> str | None:
+        tried = partial(self._tried.decoder, one_copy=one_copy)
+        return why_turns_cannot_be_batched(self.network, self.sample_tokens, self._tried.decoder, tried, self.resumed)
 
     def _load_chat(self) -> Chat:
         return Chat(self.folder, self.config, self.settings)

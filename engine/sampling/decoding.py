@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import islice, zip_longest
 from typing import Any
 
 import mlx.core as mx
@@ -13,8 +14,9 @@ from engine.core.errors import TillerError
 from engine.core.randomness import Key, stream
 from engine.core.records import Finish
 from engine.methods.base import Sampling
-from engine.models.decoders import Decoder, Prefixes
+from engine.models.decoders import Decoder, Parked, Prefixes
 from engine.models.policy import Policy
+from engine.sampling.waves import plan_decoding, refills, waves
 from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
 
@@ -36,6 +38,21 @@ class Sample:
     limit: int | None = None
 
 
+Unfinished = list[tuple[Sample, Parked]]
+
+
+@dataclass(eq=False)
+class _Row:
+    sample: Sample
+    # Two for each token that it may write.
+    uniforms: np.ndarray
+
+    @property
+    def may_go_on(self) -> bool:
+        """After the token that has been drawn, and not yet read."""
+        return self.sample.finish is None and len(self.sample.token_ids) + 1 < len(self.uniforms)
+
+
 def decode(
     policy: Policy,
     prompts: list[Prompt],
@@ -44,22 +61,30 @@ def decode(
     between_tokens: Callable[[], None] = lambda: None,
     between_prompts: Callable[[], None] = lambda: None,
 ) -> Prefixes:
-    """Writes `samples`, an equal number in a row for each prompt. Memory allows only the last wave's prefixes."""
-    waiting, limit, prefixes = iter(samples), sampling.max_length, Prefixes()
-    for together, copies in waves(policy, prompts, len(samples) // len(prompts), limit):
+    """Writes `samples`, an equal number in a row for each prompt. Memory allows only the last wave's prefixes.
+
+    If they do not all fit, more join the batch as its rows end, so that a long completion does not run alone.
+    """
+    backend, waiting, prefixes, copies = policy.backend, iter(samples), Prefixes(), len(samples) // len(prompts)
+    between_prompts()
+    sharing, most_rows = plan_decoding(policy, prompts, copies, sampling.max_length)
+    is_refilled = len(samples) > most_rows and (sharing.one_copy or not backend.why_turns_run_alone)
+    planned, room = (
+        (refills if is_refilled else waves)(prompts, copies, most_rows),
+        min(sampling.max_length, RESERVED_TOKENS),
+    )
+    write, unfinished = partial(decode_batch, policy, sampling=sampling, between_tokens=between_tokens), Unfinished()
+    for wave, following in zip_longest(planned, planned[1:]):
         between_prompts()
-        for decoder in policy.backend.decoders(together, copies, min(limit, RESERVED_TOKENS), between_prompts):
-            prefixes = decoder.prefixes
-            decode_batch(policy, decoder, list(islice(waiting, decoder.rows)), sampling, between_tokens)
+        for decoder in backend.decoders(wave.prompts, wave.copies, room, between_prompts, sharing):
+            prefixes, batch = decoder.prefixes, list(islice(waiting, decoder.rows))
+            if unfinished:  # The new rows draw a token, and are then in the same state as the old.
+                unfinished += write(decoder, batch, leave_at=len(batch))
+                batch, last = [sample for sample, _ in unfinished], [sample.token_ids[-1:] for sample, _ in unfinished]
+                decoder = backend.resumed(policy.network, [row for _, row in unfinished], last, room)
+                unfinished.clear()
+            unfinished = write(decoder, batch, leave_at=most_rows - following.rows if is_refilled and following else 0)
     return prefixes
-
-
-def waves(policy: Policy, prompts: list[Prompt], copies: int, limit: int) -> list[tuple[list[Prompt], int]]:
-    """Prompts to decode together, with how many completions of each. A group that is too large is divided."""
-    most_rows = policy.budget.decoding_rows(max(map(len, prompts)) + limit)
-    if at_once := most_rows // copies:
-        return [(prompts[start : start + at_once], copies) for start in range(0, len(prompts), at_once)]
-    return [([prompt], min(most_rows, copies - start)) for prompt in prompts for start in range(0, copies, most_rows)]
 
 
 def decode_batch(
@@ -69,37 +94,48 @@ def decode_batch(
     sampling: Sampling,
     between_tokens: Callable[[], None],
     on_stop: Callable[[Sample, int], None] | None = None,
-) -> None:
-    """The next token's graph is built while the device works on this one's, and is evaluated only if it is needed.
+    leave_at: int = 0,
+) -> Unfinished:
+    """The device is given the next token's work before this token is read back, so it never waits for Python.
 
     `on_stop` is told of a sample that stops short of its limit, and of its row, which then holds all of its tokens.
+    Once no more than `leave_at` are unfinished, those are parked, with their last token still to be read.
     """
-    limit = max(sample.limit or sampling.max_length for sample in batch)
-    temperature, filters = sampling.temperature, (sampling.top_k, sampling.top_p, sampling.min_p)
-    uniforms = mx.array(np.stack([stream(*sample.key).random((limit, 2), np.float32) for sample in batch]))
-    drawn = _draw_compiled(policy.allowed(decoder.first_logits()), temperature, uniforms[:, 0], *filters)
-    for position in range(1, limit + 1):
+    filters = sampling.top_k, sampling.top_p, sampling.min_p
+    rows = [
+        _Row(sample, stream(*sample.key).random((sample.limit or sampling.max_length, 2), np.float32))
+        for sample in batch
+    ]
+
+    def submit(logits_BV: mx.array, unread: int) -> tuple[mx.array, mx.array]:
+        uniforms_B2 = mx.array(
+            np.stack([row.uniforms[(len(row.sample.token_ids) + unread) % len(row.uniforms)] for row in rows])
+        )
+        tokens_B, *figures = _draw_compiled(policy.allowed(logits_BV), sampling.temperature, uniforms_B2, *filters)
+        # One array is one read. Evaluating the cache too keeps its graph, and Metal's count of buffers, from growing.
+        drawn_B3 = mx.stack([tokens_B.astype(mx.float32), *figures], axis=1)
+        mx.async_eval(tokens_B, drawn_B3, [layer.state for layer in decoder.cache])
+        return tokens_B, drawn_B3
+
+    between_tokens()
+    tokens_B, drawn_B3 = submit(decoder.first_logits(), unread=0)
+    while True:
+        writing, written_B3 = rows, drawn_B3
+        going = [number for number, row in enumerate(rows) if row.may_go_on]
+        if goes_on := len(going) > leave_at:
+            if decoder.can_drop_rows and len(going) <= (1 - _FINISHED_SHARE_TO_DROP) * len(rows):
+                decoder.keep(kept := mx.array(going))
+                rows, tokens_B = [rows[number] for number in going], tokens_B[kept]
+            tokens_B, drawn_B3 = submit(decoder.next_logits(tokens_B), unread=1)
+        figures: Any = written_B3.tolist()
+        for row, (token, logprob, entropy) in zip(writing, figures, strict=True):
+            if (sample := row.sample).finish is None:
+                _append(sample, int(token), logprob, entropy, policy.chat, sampling)
+                if on_stop and sample.finish and len(sample.token_ids) < len(row.uniforms):
+                    on_stop(sample, rows.index(row))
+        if not goes_on or all(row.sample.finish for row in rows):
+            return [(row.sample, decoder.park(number)) for number, row in enumerate(rows) if not row.sample.finish]
         between_tokens()
-        # Evaluating the cache too keeps its graph, and Metal's count of live buffers, from growing.
-        mx.async_eval(drawn, [layer.state for layer in decoder.cache])
-        writing, written = batch, drawn
-        if position < limit:
-            tokens_B, unfinished = drawn[0], [row for row, sample in enumerate(batch) if sample.finish is None]
-            if decoder.can_drop_rows and len(unfinished) <= (1 - _FINISHED_SHARE_TO_DROP) * len(batch):
-                kept = mx.array(unfinished)
-                decoder.keep(kept)
-                batch, tokens_B, uniforms = [batch[row] for row in unfinished], tokens_B[kept], uniforms[kept]
-            drawn = _draw_compiled(
-                policy.allowed(decoder.next_logits(tokens_B)), temperature, uniforms[:, position], *filters
-            )
-        columns: list[Any] = [array.tolist() for array in written]
-        for sample, token, logprob, entropy in zip(writing, *columns, strict=True):
-            if sample.finish is None:
-                _append(sample, token, logprob, entropy, policy.chat, sampling)
-                if on_stop and sample.finish and position < (sample.limit or limit):
-                    on_stop(sample, next(row for row, each in enumerate(batch) if each is sample))
-        if all(sample.finish for sample in batch):
-            return
 
 
 def _append(sample: Sample, token: int, logprob: float, entropy: float, chat: Chat, sampling: Sampling) -> None:

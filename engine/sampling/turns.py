@@ -11,7 +11,8 @@ from engine.methods.base import Sampling
 from engine.models.array_trees import floats_in
 from engine.models.decoders import Decoder, Parked, Prefixes, ResumedAlone
 from engine.models.policy import Policy
-from engine.sampling.decoding import RESERVED_TOKENS, Sample, decode_batch, waves
+from engine.sampling.decoding import RESERVED_TOKENS, Sample, decode_batch
+from engine.sampling.waves import plan_decoding, waves
 from engine.tokens.prompt import Prompt
 
 
@@ -41,6 +42,10 @@ def decode_turns(
     """As `decode` does, and then every turn that follows."""
     backend, waiting, prefixes = policy.backend, iter(first_turns), Prefixes()
     room, is_batched = min(sampling.max_length, RESERVED_TOKENS), backend.why_turns_run_alone is None
+    partner.between_prompts()
+    sharing, most_rows = plan_decoding(
+        policy, prompts, len(first_turns) // len(prompts) if is_batched else 1, sampling.max_length
+    )
 
     def write(decoder: Decoder, turns: list[Turn]) -> None:
         def park(turn: Sample, row: int) -> None:
@@ -54,9 +59,9 @@ def decode_turns(
     def first_decoders(together: list[Prompt], copies: int) -> Iterator[Decoder]:
         batches = [(together, copies)] if is_batched else [([each], 1) for each in together for _ in range(copies)]
         for batch in batches:
-            yield from backend.decoders(*batch, room, partner.between_prompts)
+            yield from backend.decoders(*batch, room, partner.between_prompts, sharing)
 
-    for together, copies in waves(policy, prompts, len(first_turns) // len(prompts), sampling.max_length):
+    for together, copies in waves(prompts, len(first_turns) // len(prompts), most_rows):
         partner.between_prompts()
         for decoder in first_decoders(together, copies):
             prefixes = decoder.prefixes

@@ -198,7 +198,13 @@ def with_changes(document: Document, changes: Changes) -> Document:
                 raise InputError(f"{key}: `{part}` is not a table. The nearest setting is {nearest_key(key)}.")
         if value is not None:
             table[name] = copy.deepcopy(value)
-        elif table.pop(name, None) is None and path != ["args"] and key not in FIELDS and key not in TABLES and key != nearest_key(key):
+        elif (
+            table.pop(name, None) is None
+            and path != ["args"]
+            and key not in FIELDS
+            and key not in TABLES
+            and key != nearest_key(key)
+        ):
             raise InputError(f"{key}: {why_unknown(key)}")
     return changed
 

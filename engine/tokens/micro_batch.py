@@ -24,6 +24,9 @@ class MicroBatch:
     is_piece: bool = False
     prefix: Any = None
     fixed: dict[str, mx.array] = field(default_factory=dict)
+    # The cache after what the step's prompts all begin with, and whether a group attends to one copy of its own.
+    stem: Any = None
+    one_copy: bool = False
 
     @property
     def sequences(self) -> list[TokenSequence]:

@@ -16,9 +16,9 @@ from engine.models.array_trees import floats_in, with_floats
 from engine.models.costs import PassSize
 from engine.models.decoders import Prefixes
 from engine.models.policy import Policy, Weights
+from engine.models.stems import read_stem
 from engine.models.training_mode import training_mode
 from engine.tokens.micro_batch import MicroBatch
-from engine.tokens.prompt import Prompt
 from engine.training.loss_scaler import LossScaler
 
 # A loss, as a function of the prefix that its pass continues.
@@ -34,6 +34,22 @@ class Gradient:
     aux: list[Arrays] = field(default_factory=list)
 
 
+class _Summed:
+    """The gradient of a cache that several passes go on from."""
+
+    def __init__(self, cache: Any) -> None:
+        self.gradients: list[Any] = [0.0] * len(floats_in(cache))
+
+    def add(self, output: LossOutput, gradients: list[mx.array]) -> LossOutput:
+        self.gradients = [summed + own for summed, own in zip(self.gradients, gradients, strict=True)]
+        return output
+
+    def through(self, read: Callable[[Any], Any], start: Any) -> LossOutput:
+        """A loss with this gradient, of the cache that `read` makes anew after `start`."""
+        pairs = zip(floats_in(read(start)), self.gradients, strict=True)
+        return LossOutput(mx.stack([(array * gradient).sum() for array, gradient in pairs]).sum())
+
+
 def accumulate(
     policy: Policy,
     parts: list[MicroBatch],
@@ -43,29 +59,36 @@ def accumulate(
     scaler: LossScaler | None = None,
 ) -> Gradient:
     """A divided group's pieces each give a gradient to its prompt's keys and values. One last pass takes their sum
-    back through the prompt, so that memory holds the prompt or a piece, and never both.
+    back through the prompt, so that memory holds the prompt or a piece, and never both. The prompts likewise give a
+    gradient to the stem that they share.
     """
-    total = Gradient()
-    backward = partial(_backward, total, policy, scaler)
+    total, stem = Gradient(), policy.stem_of(parts)
+    backward, of_stem = partial(_backward, total, policy, scaler), _Summed(stem)
     for prompt, run in by_divided_prompt(parts):
-        prefix = policy.cached_prefill(prompt, (sampled or {}).get(prompt)) if prompt else None
-        prefix_gradients: list[Any] = [0.0] * len(floats_in(prefix))
+        prefix = policy.cached_prefill(prompt, (sampled or {}).get(prompt), stem) if prompt else None
+        of_start = _Summed(prefix) if prompt else of_stem
         for number, part in run:
             control.emit(Progress("gradient", number, len(parts)))
             control.poll()
-            sizes = pass_sizes(policy.budget, part)
+            sizes, loss = (
+                pass_sizes(policy.budget, part),
+                partial(_continuing, loss_fn, part, policy.keeps_one_copy(part)),
+            )
             with policy.dropout.in_pass(number):
-                output, of_prefix = backward(sizes[0], partial(_continuing, loss_fn, part), prefix)
-            prefix_gradients = [summed + own for summed, own in zip(prefix_gradients, of_prefix, strict=True)]
-            del of_prefix
-            mx.eval(output.loss, output.aux, output.fixed, total.by_weight, prefix_gradients)
+                output = of_start.add(*backward(sizes[0], loss, prefix if prompt else stem))
+            mx.eval(output.loss, output.aux, output.fixed, total.by_weight, of_start.gradients)
             part.fixed.update(output.fixed)
             total.loss += float(output.loss)
             total.aux.append(output.aux)
         if prompt:
             control.poll()
-            backward(sizes[-1], partial(_through_prompt, policy, prompt, prefix_gradients), None)
-            mx.eval(total.by_weight)
+            of_stem.add(*backward(sizes[-1], partial(of_start.through, partial(policy.backend.prefill, prompt)), stem))
+            mx.eval(total.by_weight, of_stem.gradients)
+    if stem:
+        control.poll()
+        tokens = parts[0].shared_tokens[0][: stem.length]
+        backward(PassSize(1, stem.length), partial(of_stem.through, lambda _: read_stem(policy.network, tokens)), None)
+        mx.eval(total.by_weight)
     if control.ranks.size > 1:
         if scaler:
             scaler.back_off_to(min(control.ranks.exchange(scaler.scale)))
@@ -74,13 +97,11 @@ def accumulate(
     return total
 
 
-def _continuing(loss_fn: Callable[[MicroBatch], LossOutput], part: MicroBatch, prefix: Any) -> LossOutput:
-    return loss_fn(replace(part, prefix=prefix))
-
-
-def _through_prompt(policy: Policy, prompt: Prompt, prefix_gradients: list[mx.array], _: None) -> LossOutput:
-    pairs = zip(floats_in(policy.backend.prefill(prompt)), prefix_gradients, strict=True)
-    return LossOutput(mx.stack([(array * gradient).sum() for array, gradient in pairs]).sum())
+def _continuing(
+    loss_fn: Callable[[MicroBatch], LossOutput], part: MicroBatch, one_copy: bool, start: Any
+) -> LossOutput:
+    part = replace(part, one_copy=one_copy)
+    return loss_fn(replace(part, prefix=start) if part.is_piece else replace(part, stem=start))
 
 
 def _backward(

@@ -10,8 +10,8 @@ from mlx import nn
 from mlx_vlm.trainer.peft.utils import apply_lora_layers
 
 from engine.models.array_trees import copied, floats_in
-from engine.models.decoders import Decoder
-from engine.models.shared_prompt import padded
+from engine.models.decoders import UNSHARED, Decoder, Sharing
+from engine.models.shared_prompt import Stem, padded
 from engine.models.text_backend import TextBackend
 from engine.settings import Settings
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
@@ -63,7 +63,7 @@ class VisionBackend(TextBackend):
         logits_1TV: mx.array = run_language_model(network, prompt, embed(network, prompt)).logits
         return logits_1TV
 
-    def prefill(self, prompt: Prompt) -> Prefill:
+    def prefill(self, prompt: Prompt, stem: Stem | None = None) -> Prefill:
         with self.output_head.bypassed():
             return prefill(self.network, prompt, self._features(prompt))
 
@@ -86,7 +86,12 @@ class VisionBackend(TextBackend):
         return logits.astype(mx.float32) + self._penalty_V
 
     def decoders(
-        self, prompts: list[Prompt], copies: int, room: int, between_prompts: Callable[[], None]
+        self,
+        prompts: list[Prompt],
+        copies: int,
+        room: int,
+        between_prompts: Callable[[], None],
+        sharing: Sharing = UNSHARED,
     ) -> Iterator[Decoder]:
         prefixes = {}
         for prompt in prompts:
@@ -102,7 +107,7 @@ class VisionBackend(TextBackend):
                 replace(copied(each), logits_1TV=self.output_head(each.logits_1TV))
                 for each in map(prefixes.__getitem__, prompts)
             ]
-            decoder = SharedDecoder(self.network, runs, copies, room)
+            decoder = SharedDecoder(self.network, runs, copies, room, sharing.one_copy)
             decoder.prefixes = {prompt: partial(copied, prefix) for prompt, prefix in prefixes.items()}
             del runs
             yield decoder

@@ -12,7 +12,8 @@ from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.host.internals import POSITION_IDS
 from engine.models.decoders import Decoder, Parked
-from engine.models.shared_prompt import Cache, merged, repeat_rows, spread
+from engine.models.one_copy import one_copy_attention
+from engine.models.shared_prompt import Cache, merged, spread
 from engine.tokens.micro_batch import LEAST_WIDTH
 from engine.tokens.prompt import Prompt
 from engine.vision.features import Features, remembered, remind
@@ -102,9 +103,8 @@ class BatchDecoder(Decoder):
 class SharedDecoder(BatchDecoder):
     """Decodes `copies` completions of each prefilled prompt as one batch."""
 
-    def __init__(self, network: nn.Module, runs: list[Prefill], copies: int, room: int) -> None:
-        cache = merged([run.cache for run in runs], room)
-        repeat_rows(cache, copies)
+    def __init__(self, network: nn.Module, runs: list[Prefill], copies: int, room: int, one_copy: bool = False) -> None:
+        cache = spread(merged([run.cache for run in runs], room), copies, room, one_copy)
         first_BV = mx.repeat(mx.concatenate([run.logits_1TV[:, -1] for run in runs]), copies, axis=0)
         starts = [run.next_position for run in runs if run.next_position is not None]
         positions_B = mx.repeat(mx.array(starts), copies) if starts else None
@@ -136,5 +136,6 @@ def _continue(network: nn.Module, inputs_BT: mx.array, cache: Cache, starts_B: m
     if starts_B is not None:
         positions_BT = starts_B[:, None] + mx.arange(inputs_BT.shape[1])
         arguments["position_ids"] = mx.broadcast_to(positions_BT, (axes, *inputs_BT.shape)) if axes else positions_BT
-    logits_BTV: mx.array = network.language_model(inputs_BT, cache=cache, **arguments).logits
+    with one_copy_attention():
+        logits_BTV: mx.array = network.language_model(inputs_BT, cache=cache, **arguments).logits
     return logits_BTV

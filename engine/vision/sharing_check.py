@@ -48,8 +48,10 @@ class VisionTrial:
 
         return why_passes_disagree(self._network, difference)
 
-    def decoder(self, network: nn.Module) -> SharedDecoder:
-        return SharedDecoder(network, [prefill(network, *each) for each in self._prompts(network)], _COPIES, _WIDTH)
+    def decoder(self, network: nn.Module, one_copy: bool = False) -> SharedDecoder:
+        return SharedDecoder(
+            network, [prefill(network, *each) for each in self._prompts(network)], _COPIES, _WIDTH, one_copy
+        )
 
     def require_gradient(self) -> None:
         require_gradient(self._network, lambda: self._plain(self._network))

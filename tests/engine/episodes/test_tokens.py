@@ -2,19 +2,13 @@
 
 from contextlib import closing
 
-import mlx.core as mx
-import numpy as np
 import pytest
-from mlx import nn
-from mlx.utils import tree_flatten
 
 from engine.core.control import Control, HeldOutKeeper
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
-from engine.training import step as step_module
-from engine.vision.features import embed
-from engine.vision.plain_path import plain_logits
 from tests.builders.episodes import ADD, ECHO, STOPS, call, episode_trainer, in_turn, script, write_model_with_habit
+from tests.builders.plain import check_against_a_plain_pass, step_with_gradient
 from tests.builders.text import write_model
 from tests.builders.vision import write_vision_model, write_vision_project
 
@@ -53,56 +47,6 @@ class Talk:
 """
 )
 BOTH = {"environment.name": "Talk", "environment.tools": ["add"]}
-
-
-def step_with_gradient(trainer, monkeypatch):
-    """The step's batch and gradient, with no update made. The adapter is first made to matter."""
-    policy, seen = trainer.policy, {}
-    policy.set_weights(
-        {name: mx.random.normal(each.shape, key=mx.random.key(1)) / 20 for name, each in policy.weights().items()}
-    )
-    with_sequences = step_module.with_sequences
-    monkeypatch.setattr(step_module, "with_sequences", lambda *given: seen.setdefault("batch", with_sequences(*given)))
-
-    def apply(gradient, *_):
-        seen["gradient"] = gradient.by_weight
-        return step_module.Update(gradient.loss, gradient.aux, 1.0)
-
-    monkeypatch.setattr(trainer.optimizer, "apply", apply)
-    result = trainer.step(Control())
-    return seen["batch"], seen["gradient"], result
-
-
-def check_against_a_plain_pass(policy, batch, gradient):
-    episodes = [
-        (task.prompt, each) for task, group in zip(batch.tasks, batch.groups, strict=True) for each in group.rollouts
-    ]
-
-    def logprobs(prompt, rollout):
-        if prompt.image_inputs:
-            logits = plain_logits(policy.network, prompt, embed(policy.network, prompt), mx.array([rollout.token_ids]))[
-                0
-            ]
-        else:
-            logits = policy.network(mx.array([prompt.token_ids + rollout.token_ids]))[0, len(prompt) - 1 : -1]
-        chosen = mx.take_along_axis(
-            nn.log_softmax(policy.allowed(logits)), mx.array(rollout.token_ids)[:, None], axis=-1
-        )
-        return chosen[:, 0] * mx.array(rollout.mask)
-
-    def loss():
-        means = [-each.advantage * logprobs(prompt, each).sum() / sum(each.mask) for prompt, each in episodes]
-        return mx.stack(means).mean()
-
-    assert any(0 in each.mask and each.advantage for _, each in episodes)
-    for prompt, rollout in episodes:
-        np.testing.assert_allclose(rollout.logprobs, logprobs(prompt, rollout), atol=2e-4)
-    policy.network.train()
-    plain = dict(tree_flatten(nn.value_and_grad(policy.network, loss)()[1]))
-    largest = max(float(mx.abs(each).max()) for each in plain.values())
-    assert largest > 0
-    for name, wanted in plain.items():
-        np.testing.assert_allclose(gradient[name], wanted, atol=1e-3 * largest)
 
 
 @pytest.mark.parametrize("habit", CALLS)

@@ -1,10 +1,23 @@
+import math
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from engine.sampling.decoding import draw_tokens
+from engine.core.control import Control
+from engine.methods.base import Sampling
+from engine.models.array_trees import floats_in
+from engine.models.budget import Budget
+from engine.models.decoders import Sharing
+from engine.policies.choice import load_policy
+from engine.sampling import decoding
+from engine.sampling.decoding import Sample, decode, draw_tokens
+from engine.tokens.prompt import Prompt
 from sessions.store.session import Session
-from tests.builders.text import write_project
+from tests.builders.passes import sampled
+from tests.builders.text import bare_settings, write_model, write_project
+from tests.builders.vision import write_vision_model, writing
 
 LOGITS = np.array([2.0, -1.0, 0.5, 1.7, 0.0, -3.0, 1.0, 0.2])
 
@@ -51,3 +64,78 @@ def test_a_stop_text_ends_a_completion_and_stays_in_it(tiller, tmp_path, chat_mo
     for text, row in zip(free, tiller.json("rollouts", "stopped"), strict=True):
         assert row["completion"] == "".join(text.partition(stop)[:2])
         assert stop not in text or row["finish"] == "stop"
+
+
+def policy_of(folder, architecture="llama", one_copy=False):
+    policy = load_policy(bare_settings({"model.name": str(write_model(folder, architecture))}), Control(), False)
+    policy.budget = replace(policy.budget, least_shared_bytes=0 if one_copy else math.inf)
+    return policy
+
+
+def written(policy, prompts, copies, limit, stop=(), between_tokens=lambda: None):
+    samples = [Sample((number,)) for number in range(len(prompts) * copies)]
+    decode(policy, list(map(Prompt, prompts)), samples, Sampling(1.0, limit, stop=stop), between_tokens)
+    return samples
+
+
+def test_each_token_is_one_evaluation_and_one_read_and_the_next_is_submitted_first(tmp_path, monkeypatch):
+    policy, events = policy_of(tmp_path, one_copy=True), []
+    policy.chat.end_tokens = set()
+    written(policy, [[5] * 20, [6] * 30], 3, 2)  # The trials are made once.
+    for owner, name in [
+        (mx, "eval"),
+        (mx, "async_eval"),
+        *((mx.array, each) for each in ("tolist", "item", "__bool__")),
+    ]:
+        usual = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, name=name, usual=usual: events.append(name) or usual(*given))
+    written(policy, [[5] * 20, [6] * 30], 3, 10)
+    assert events == ["eval", "async_eval", *["async_eval", "tolist"] * 9, "tolist"]
+
+
+@pytest.mark.parametrize(("architecture", "one_copy"), [("llama", False), ("llama", True), ("qwen3_5", True)])
+@pytest.mark.parametrize("copies", [2, 12])
+def test_a_refilled_batch_writes_the_same_samples_in_fewer_passes(
+    tmp_path, monkeypatch, architecture, one_copy, copies
+):
+    policy, prompts = (
+        policy_of(tmp_path, architecture, one_copy=one_copy),
+        [[5 + n] * (17 + n) for n in range(48 // copies)],
+    )
+    whole, widths, draw = written(policy, prompts, copies, 60, ("a", "b")), [], decoding._draw_compiled
+    monkeypatch.setattr(Budget, "decoding_rows", lambda *_: 8)
+    monkeypatch.setattr(
+        decoding, "_draw_compiled", lambda logits, *rest: widths.append(len(logits)) or draw(logits, *rest)
+    )
+    refilled = written(policy, prompts, copies, 60, ("a", "b"))
+    assert [each.token_ids for each in refilled] == [each.token_ids for each in whole]
+    np.testing.assert_allclose(
+        *(np.concatenate([each.logprobs for each in side]) for side in (refilled, whole)), atol=1e-4
+    )
+    in_waves = sum(max(len(each.token_ids) for each in whole[start : start + 8]) for start in range(0, 48, 8))
+    assert max(widths) <= 8
+    assert len(widths) < in_waves
+
+
+def test_a_decoding_batch_holds_a_prompt_once_however_large_its_group(tmp_path):
+    policy = policy_of(tmp_path)
+
+    def held(copies):
+        [decoder] = policy.backend.decoders([Prompt([5] * 400)], copies, 1, lambda: None, Sharing(one_copy=True))
+        decoder.first_logits()
+        return sum(each.size for each in floats_in(decoder.cache))
+
+    assert held(40) / held(1) == pytest.approx((399 + 40) / 400)
+
+
+@pytest.mark.parametrize("one_copy", [False, True])
+def test_a_vision_batch_is_refilled_too(tmp_path, monkeypatch, one_copy):
+    settings = bare_settings({"model.name": str(write_vision_model(tmp_path, "qwen2_5_vl"))})
+    policy = load_policy(settings, Control(), True)
+    policy.budget = replace(policy.budget, least_shared_bytes=0 if one_copy else math.inf)
+    prompts = [policy.chat.encode("read it out." + "a" * n, [writing("1", (64 + 32 * n, 64))]) for n in range(3)]
+    whole = sampled(policy, prompts, range(3), 2, 1.0, 12)
+    monkeypatch.setattr(Budget, "decoding_rows", lambda *_: 4)
+    assert [each.token_ids for each in sampled(policy, prompts, range(3), 2, 1.0, 12)] == [
+        each.token_ids for each in whole
+    ]
