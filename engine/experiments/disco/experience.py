@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.core.control import Control
-from engine.core.errors import TillerError
 from engine.core.randomness import Key, stream
-from engine.experiments.disco.agent import policy_logits
+from engine.experiments.disco.acting import Actor
 from engine.experiments.disco.environments import Player
 from engine.experiments.disco.layers import Weights
 
@@ -52,11 +50,11 @@ def collect(
     agent: Weights, players: Sequence[Player], steps: int, key: Key, control: Control
 ) -> tuple[Experience, list[Episode]]:
     """With the episodes that ended, in order."""
-    rows, ended, random = [], [], stream(*key)
+    rows, ended, random, actor = [], [], stream(*key), Actor(agent, len(players))
     for _ in range(steps):
         control.poll()
         observations = np.stack([player.observation for player in players])
-        logits, follows = _logits(agent, observations), [player.follows_an_end for player in players]
+        logits, follows = actor.logits(observations), [player.follows_an_end for player in players]
         actions = (logits + random.gumbel(size=logits.shape)).argmax(axis=1).astype(np.int32)
         outcomes = [player.act(action) for player, action in zip(players, actions.tolist(), strict=True)]
         reached, rewards, terminated, truncated = zip(*outcomes, strict=True)
@@ -70,17 +68,11 @@ def collect(
 def play(agent: Weights, players: Sequence[Player], temperature: float, key: Key, control: Control) -> list[Episode]:
     """One whole episode each. A temperature of 0 is greedy."""
     playing, noises = list(players), {player: stream(*key, index) for index, player in enumerate(players)}
+    actor = Actor(agent, len(players))
     while playing:
         control.poll()
-        logits = _logits(agent, np.stack([player.observation for player in playing]))
+        logits = actor.logits(np.stack([player.observation for player in playing]))
         for player, row in zip(playing, logits, strict=True):
             player.act(int((row + temperature * noises[player].gumbel(size=row.shape)).argmax()))
         playing = [player for player in playing if player.actions]
     return [Episode(index, *player.last_episode) for index, player in enumerate(players)]
-
-
-def _logits(agent: Weights, observations: NDArray[Any]) -> NDArray[Any]:
-    logits = np.array(policy_logits(agent, mx.array(observations)))
-    if not np.isfinite(logits).all():
-        raise TillerError("The agent's policy is not finite. Fork from an earlier step, with a lower learning rate.")
-    return logits

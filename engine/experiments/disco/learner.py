@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
-from mlx import nn
 
-from engine.experiments.disco.agent import LARGEST_BIN, forward
-from engine.experiments.disco.layers import LstmState, Weights
-from engine.experiments.disco.rule import Beliefs, Rule, Targets
-from engine.experiments.disco.values import Batch, Moments, Values, action_values, estimate, squash
+from engine.experiments.disco.agent import backward, forward, policy_logits
+from engine.experiments.disco.layers import Distribution, LstmState, Weights
+from engine.experiments.disco.loss import TERMS, loss_terms
+from engine.experiments.disco.rule import Rule, Targets
+from engine.experiments.disco.values import Batch, Moments, Values, action_values, estimate, moment_weight
+from engine.host.arrays import Array, in_quicker_library, library_of
 
-_VALUE_WEIGHT = 0.2
 _TARGET_KEEPS = 0.9
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _TREES = ("agent", "target", "m", "v")
@@ -48,8 +49,7 @@ class Learner:
 
     def state_values(self, observation_BF: mx.array) -> mx.array:
         """The target copy's, under the agent's policy."""
-        policy_BA = mx.softmax(forward(self.agent, observation_BF).policy, axis=-1)
-        return (policy_BA * action_values(forward(self.target, observation_BF).q)).sum(axis=-1)
+        return mx.asarray(_state_values(self.agent, self.target, observation_BF))
 
 
 class Update(NamedTuple):
@@ -59,6 +59,7 @@ class Update(NamedTuple):
     loss: float
     terms: dict[str, float]
     gradient_norm: float | None
+    mean_value: float
     gradient: Weights
     values: Values
     targets: Targets
@@ -70,71 +71,70 @@ def under(tree: str, arrays: Weights) -> Weights:
 
 
 def update(learner: Learner, rule: Rule, batch: Batch, learning_rate: float) -> Update:
-    outputs = [forward(weights, batch.observation_SBF) for weights in (learner.agent, learner.target)]
-    values = estimate(batch, outputs[0], outputs[1], learner.moments, learner.updates + 1)
-    targets, lifetime = rule.targets(batch, Beliefs.of(outputs[0]), Beliefs.of(outputs[1]), values, learner.lifetime)
-
-    def loss_of(agent: Weights) -> tuple[mx.array, Weights]:
-        terms = loss_terms(agent, batch, targets, outputs[0].policy[1:], values.return_TB)
-        return mx.stack(list(terms.values())).sum(), terms
-
-    (loss, terms), gradient = mx.value_and_grad(loss_of)(learner.agent)
-    norm = mx.stack([gradient[name].flatten() @ gradient[name].flatten() for name in sorted(gradient)]).sum().sqrt()
-    moved = replace(adam_step(learner, gradient, learning_rate), moments=values.moments, lifetime=lifetime)
-    mx.eval(loss, terms, norm, moved.arrays())
-    is_finite = math.isfinite(float(norm) + float(loss))
-    floats = {name: float(term) for name, term in terms.items()}
+    """A GPU is handed all of it at once, and one array is read back."""
+    count = learner.updates + 1
+    numbers = mx.array(moment_weight(count)), adam_numbers(count, learning_rate)
+    arrays, figures, gradient, values, targets = _worked_out(learner.arrays(), rule.weights, tuple(batch), *numbers)
+    arrays = {name: mx.asarray(each) for name, each in arrays.items()}
+    mx.eval(arrays, figures)
+    loss, norm, mean_value, *terms = figures.tolist()
+    is_finite = math.isfinite(norm + loss)
     return Update(
-        moved if is_finite else learner,
-        float(loss),
-        floats,
-        float(norm) if is_finite else None,
+        Learner.from_arrays(arrays, count) if is_finite else learner,
+        loss,
+        dict(zip(TERMS, terms, strict=True)),
+        norm if is_finite else None,
+        mean_value,
         gradient,
         values,
         targets,
     )
 
 
-def loss_terms(
-    agent: Weights, batch: Batch, targets: Targets, next_policy_TBA: mx.array, return_TB: mx.array
-) -> Weights:
-    """Each is a mean over the transitions, less those that begin an episode, as the authors compute it."""
-    outputs = forward(agent, batch.observation_SBF[:-1], batch.action_SB[:-1])
-    by_transition = {
-        "policy": _kl(targets.policy_TBA, outputs.policy),
-        "y": _kl(targets.y_TBF, outputs.y),
-        "z": _kl(targets.z_TBF, outputs.z.squeeze(2)),
-        "next_policy": (1.0 - batch.done_SB[1:]) * _kl(next_policy_TBA, outputs.next_policy.squeeze(2)),
-        "value": _VALUE_WEIGHT * _two_hot_cross_entropy(squash(return_TB), outputs.q.squeeze(2)),
-    }
-    counted_TB = 1.0 - batch.done_SB[:-1]
-    return {name: (term * counted_TB).sum() / mx.maximum(counted_TB.sum(), 1) for name, term in by_transition.items()}
+@partial(in_quicker_library, compiles=True)
+def _worked_out(
+    arrays: Weights, rule: Weights, given: tuple[Array, ...], weight: Array, numbers: Array
+) -> tuple[Weights, Array, Weights, Values, Targets]:
+    """All that changes between updates comes in as arrays, so it is compiled once for each shape of batch."""
+    xp, learner, batch = library_of(numbers), Learner.from_arrays(arrays, 0), Batch(*given)
+    of_target = forward(learner.target, batch.observation_SBF)[0]
+    outputs, trail = forward(learner.agent, batch.observation_SBF)
+    values = estimate(batch, outputs, of_target, learner.moments, weight)
+    targets, lifetime = Rule(rule).targets(batch, outputs, of_target, values, learner.lifetime)
+    terms, slopes = loss_terms(batch, outputs, targets, values.return_TB)
+    gradient = backward(learner.agent, trail, batch.action_SB[:-1], slopes)
+    norm = xp.sqrt(xp.stack([each.reshape(-1) @ each.reshape(-1) for each in gradient.values()]).sum())
+    moved = replace(adam_step(learner, gradient, numbers), moments=values.moments, lifetime=lifetime)
+    figures = xp.concatenate([xp.stack([terms.sum(), norm, values.value_SB.mean()]), terms])
+    return moved.arrays(), figures, gradient, values, targets
 
 
-def adam_step(learner: Learner, gradient: Weights, learning_rate: float) -> Learner:
+@in_quicker_library
+def _state_values(agent: Weights, target: Weights, observation_BF: Array) -> Array:
+    policy_BA = Distribution.of(policy_logits(agent, observation_BF)).probabilities
+    return (policy_BA * action_values(forward(target, observation_BF)[0].q)).sum(axis=-1)
+
+
+def adam_numbers(count: int, learning_rate: float) -> mx.array:
+    """Adam's two corrections are taken out of the work on each weight, and put on the rate, the clip and epsilon."""
+    first, second = 1 - _BETAS[0] ** count, math.sqrt(1 - _BETAS[1] ** count)
+    return mx.array([learning_rate * second / first, first / second, _EPSILON * second])
+
+
+def adam_step(learner: Learner, gradient: Weights, numbers: Array) -> Learner:
     """Each element of Adam's direction is clipped to ±1. The target copy follows the weights from before the step."""
-    count, agent, target, m, v = learner.updates + 1, {}, {}, {}, {}
-    first_scale, second_scale = (1 / (1 - beta**count) for beta in _BETAS)
+    xp, (rate, clip, epsilon), agent, target, m, v = library_of(numbers), numbers, {}, {}, {}, {}
     for name, weight in learner.agent.items():
-        m[name] = _BETAS[0] * learner.m[name] + (1 - _BETAS[0]) * gradient[name]
-        v[name] = _BETAS[1] * learner.v[name] + (1 - _BETAS[1]) * gradient[name].square()
-        direction = m[name] * first_scale / (mx.sqrt(v[name] * second_scale) + _EPSILON)
-        agent[name] = weight - learning_rate * mx.clip(direction, -1, 1)
-        target[name] = _TARGET_KEEPS * learner.target[name] + (1 - _TARGET_KEEPS) * weight
-    return replace(learner, agent=agent, target=target, m=m, v=v, updates=count)
+        m[name] = _blended(learner.m[name], gradient[name], _BETAS[0])
+        v[name] = _blended(learner.v[name], xp.square(gradient[name]), _BETAS[1])
+        agent[name] = xp.clip(m[name] / (xp.sqrt(v[name]) + epsilon), -clip, clip) * -rate + weight
+        target[name] = _blended(learner.target[name], weight, _TARGET_KEEPS)
+    return replace(learner, agent=agent, target=target, m=m, v=v)
 
 
-def _kl(target_logits: mx.array, logits: mx.array) -> mx.array:
-    target = nn.log_softmax(target_logits, axis=-1)
-    return mx.sum(mx.exp(target) * (target - nn.log_softmax(logits, axis=-1)), axis=-1)
-
-
-def _two_hot_cross_entropy(value: mx.array, logits: mx.array) -> mx.array:
-    """The value's weight is shared between the bins on either side of it."""
-    position = mx.clip(value, -LARGEST_BIN, LARGEST_BIN)
-    lower = mx.minimum(mx.floor(position), LARGEST_BIN - 1)
-    # A value that is not finite must still give an index that exists.
-    index = mx.nan_to_num(lower).astype(mx.int32)[..., None] + LARGEST_BIN + mx.arange(2)
-    neighbours = mx.take_along_axis(logits, index, axis=-1)
-    shares = mx.stack([1 - (position - lower), position - lower], axis=-1)
-    return mx.logsumexp(logits, axis=-1) - (shares * neighbours).sum(axis=-1)
+def _blended(old: Array, new: Array, kept: float) -> Array:
+    """In this form NumPy allocates one array, not three."""
+    blend = new - old
+    blend *= 1 - kept
+    blend += old
+    return blend

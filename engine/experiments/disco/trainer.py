@@ -24,6 +24,7 @@ from engine.experiments.disco.records import as_group, policy_figures
 from engine.experiments.disco.rule import Rule
 from engine.experiments.disco.values import Batch
 from engine.experiments.disco.weights import load_rule_weights
+from engine.host.arrays import keep_freed_memory
 from engine.host.device import prepare_device
 from engine.methods.disco import Disco
 from engine.rewards.transitions import Transitions, TransitionScorer
@@ -37,6 +38,7 @@ class DiscoTrainer:
     def __init__(self, settings: Settings, control: Control) -> None:
         self._settings, self._control, method = settings, control, _method(settings)
         prepare_device()
+        keep_freed_memory()
         with ExitStack() as resources:
             self._scorer = resources.enter_context(closing(TransitionScorer(settings)))
             self._players = [
@@ -90,7 +92,7 @@ class DiscoTrainer:
             "environment_steps": self._environment_steps,
             "step_reward": float(reward_SB[:, : fresh.trajectories].mean()),
             **{f"{name}_loss": finite(term) for name, term in made.terms.items()},
-            "value": finite(float(made.values.value_SB.mean())),
+            "value": finite(made.mean_value),
             **policy_figures(fresh),
             "learning_rate": rate,
         }
@@ -196,21 +198,18 @@ class DiscoTrainer:
 
     def _batch(self, experience: Experience, reward_SB: NDArray[Any]) -> Batch:
         """The rule takes a reward and an end as arriving with the next observation."""
-        unfinished_SB = np.zeros_like(experience.reward)
-        if _method(self._settings).bootstrap_time_limit and experience.truncated.any():
-            stood = mx.array(experience.next_observation[experience.truncated])
-            unfinished_SB[experience.truncated] = np.array(self._learner.state_values(stood))
-
-        def arriving(part_SB: NDArray[Any]) -> mx.array:
-            return mx.array(np.pad(part_SB[:-1], [(1, 0), (0, 0)]), mx.float32)  # The first step's is never read.
-
+        unfinished_SB = mx.zeros(experience.reward.shape)
+        steps, trajectories = np.nonzero(experience.truncated[:-1])
+        if _method(self._settings).bootstrap_time_limit and steps.size:
+            stood = mx.array(experience.next_observation[steps, trajectories])
+            unfinished_SB[mx.array(steps + 1), mx.array(trajectories)] = self._learner.state_values(stood)
         return Batch(
             observation_SBF=mx.array(experience.observation),
             action_SB=mx.array(experience.action),
             behaviour_SBA=mx.array(experience.behaviour),
-            reward_SB=arriving(reward_SB),
+            reward_SB=mx.array(np.pad(reward_SB[:-1], [(1, 0), (0, 0)]), mx.float32),  # The first step's is never read.
             done_SB=mx.array(experience.follows_an_end),
-            unfinished_SB=arriving(unfinished_SB),
+            unfinished_SB=unfinished_SB,
         )
 
 

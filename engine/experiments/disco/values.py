@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import mlx.core as mx
-
 from engine.experiments.disco.agent import LARGEST_BIN, Outputs
-from engine.experiments.disco.layers import of_action
+from engine.experiments.disco.layers import Distribution, of_action, times
+from engine.host.arrays import Array, library_of
 
 DISCOUNT = 0.997
 _TRACE_DECAY = 0.95
@@ -19,64 +18,81 @@ class Batch(NamedTuple):
     `unfinished` is the value of where an episode stood when a time limit ended it, and 0 elsewhere.
     """
 
-    observation_SBF: mx.array
-    action_SB: mx.array
-    behaviour_SBA: mx.array
-    reward_SB: mx.array
-    done_SB: mx.array
-    unfinished_SB: mx.array
+    observation_SBF: Array
+    action_SB: Array
+    behaviour_SBA: Array
+    reward_SB: Array
+    done_SB: Array
+    unfinished_SB: Array
+
+    @property
+    def goes_on_SB(self) -> Array:
+        return 1 - self.done_SB.astype(self.reward_SB.dtype)
+
+    @property
+    def behaviour_policy_SBA(self) -> Array:
+        return Distribution.of(self.behaviour_SBA).probabilities
 
 
 class Moments(NamedTuple):
     """Running means of the advantage and its square, not yet corrected for having started at 0."""
 
-    first: mx.array
-    second: mx.array
+    first: Array
+    second: Array
 
 
 class Values(NamedTuple):
-    q_SBA: mx.array
-    target_q_SBA: mx.array
-    value_SB: mx.array
-    return_TB: mx.array
-    advantage_TB: mx.array
-    normal_advantage_TB: mx.array
-    action_advantage_SBA: mx.array
-    normal_action_advantage_SBA: mx.array
+    q_SBA: Array
+    target_q_SBA: Array
+    value_SB: Array
+    return_TB: Array
+    advantage_TB: Array
+    normal_advantage_TB: Array
+    action_advantage_SBA: Array
+    normal_action_advantage_SBA: Array
     moments: Moments
 
 
-def squash(x: mx.array) -> mx.array:
+def squash(x: Array) -> Array:
     """`h(x) = sign(x)·(√(|x| + 1) − 1) + εx`"""
-    return mx.sign(x) * (mx.sqrt(mx.abs(x) + 1) - 1) + _EPSILON * x
+    xp = library_of(x)
+    return xp.sign(x) * (xp.sqrt(abs(x) + 1) - 1) + _EPSILON * x
 
 
-def unsquash(x: mx.array) -> mx.array:
+def unsquash(x: Array) -> Array:
     """`h⁻¹`, arranged so that no two nearly equal terms are subtracted."""
-    k = mx.abs(x) + 1 + _EPSILON
-    return mx.sign(x) * (mx.square(2 * k / (mx.sqrt(1 + 4 * _EPSILON * k) + 1)) - 1)
+    xp, k = library_of(x), abs(x) + 1 + _EPSILON
+    return xp.sign(x) * (xp.square(2 * k / (xp.sqrt(1 + 4 * _EPSILON * k) + 1)) - 1)
 
 
-def action_values(q_logits: mx.array) -> mx.array:
-    return unsquash(mx.softmax(q_logits, axis=-1) @ mx.arange(-LARGEST_BIN, LARGEST_BIN + 1, dtype=q_logits.dtype))
+def bins_like(array: Array) -> Array:
+    return library_of(array).arange(-LARGEST_BIN, LARGEST_BIN + 1, dtype=array.dtype)
 
 
-def estimate(batch: Batch, agent: Outputs, target: Outputs, moments: Moments, batches_seen: int) -> Values:
-    """`batches_seen` counts this one. Both state values are under the agent's policy."""
-    policy_SBA, q_SBA, target_q_SBA = mx.softmax(agent.policy, axis=-1), action_values(agent.q), action_values(target.q)
+def action_values(q: Distribution) -> Array:
+    return unsquash(times(q.probabilities, bins_like(q.probabilities))[..., 0])
+
+
+def moment_weight(batches_seen: int) -> float:
+    """How much of the running moments comes from batches, and not from the 0 that they started at."""
+    return 1 - _MOMENT_DECAY**batches_seen
+
+
+def estimate(batch: Batch, agent: Outputs, target: Outputs, moments: Moments, weight: Array) -> Values:
+    """`weight` is the `moment_weight` once this batch is seen. Both state values are under the agent's policy."""
+    xp, policy_SBA = library_of(batch.reward_SB), agent.policy.probabilities
+    q_SBA, target_q_SBA = action_values(agent.q), action_values(target.q)
     target_value_SB = (policy_SBA * target_q_SBA).sum(axis=-1)
-    ratio_SB = of_action(policy_SBA, batch.action_SB) / of_action(
-        mx.softmax(batch.behaviour_SBA, axis=-1), batch.action_SB
-    )
+    ratio_SB = of_action(policy_SBA, batch.action_SB) / of_action(batch.behaviour_policy_SBA, batch.action_SB)
     return_TB = _retrace(batch, target_value_SB, of_action(target_q_SBA, batch.action_SB), ratio_SB)
     advantage_TB, action_advantage_SBA = return_TB - target_value_SB[:-1], target_q_SBA - target_value_SB[..., None]
 
-    seen = advantage_TB.mean(), advantage_TB.square().mean()
+    seen = advantage_TB.mean(), xp.square(advantage_TB).mean()
     moments = Moments(
         *(_MOMENT_DECAY * old + (1 - _MOMENT_DECAY) * new for old, new in zip(moments, seen, strict=True))
     )
-    mean, square = (moment / (1 - _MOMENT_DECAY**batches_seen) for moment in moments)
-    scale = mx.sqrt(mx.maximum(square - mean.square(), 0) + 1e-12) + 1e-6
+    mean, square = (moment / weight for moment in moments)
+    scale = xp.sqrt(xp.maximum(square - mean * mean, 0) + 1e-12) + 1e-6
     return Values(
         q_SBA,
         target_q_SBA,
@@ -90,12 +106,12 @@ def estimate(batch: Batch, agent: Outputs, target: Outputs, moments: Moments, ba
     )
 
 
-def _retrace(batch: Batch, value_SB: mx.array, taken_q_SB: mx.array, ratio_SB: mx.array) -> mx.array:
+def _retrace(batch: Batch, value_SB: Array, taken_q_SB: Array, ratio_SB: Array) -> Array:
     """`G_t = r_t + d_t·(V_{t+1} + c_{t+1}·(G_{t+1} − Q_{t+1}))`, with no trace beyond the last transition."""
-    discount_SB = DISCOUNT * mx.logical_not(batch.done_SB)
+    xp, discount_SB = library_of(value_SB), DISCOUNT * batch.goes_on_SB
     one_step_SB = batch.reward_SB + DISCOUNT * batch.unfinished_SB + discount_SB * value_SB
-    trace_SB = discount_SB * _TRACE_DECAY * mx.minimum(1, ratio_SB)
+    trace_SB = discount_SB * _TRACE_DECAY * xp.minimum(1, ratio_SB)
     returns = [one_step_SB[-1]]
     for step in range(len(value_SB) - 2, 0, -1):
         returns.append(one_step_SB[step] + trace_SB[step] * (returns[-1] - taken_q_SB[step]))
-    return mx.stack(returns[::-1])
+    return xp.stack(returns[::-1])
