@@ -24,7 +24,12 @@ def settings_of(trial: Trial) -> Settings:
             "data": {"source": str(trial.rows), "holdout": 0, "image_splitting": False},
             "method": {"name": work.method}
             | (sampling | {"beta": 0.0, "temperature": works.TEMPERATURE} if samples else {}),
-            "train": {"steps": trial.steps, "batch_size": 1, "learning_rate": works.LEARNING_RATE, "eval_every": 0},
+            "train": {
+                "steps": trial.steps,
+                "batch_size": work.batch_size,
+                "learning_rate": works.LEARNING_RATE,
+                "eval_every": 0,
+            },
             "rewards": [reward] if samples else [],
         }
     )

@@ -25,7 +25,7 @@ def _rows(trial: Trial) -> list[dict[str, Any]]:
 
 def _loop(trial: Trial) -> dict[str, Any]:
     adapter = str(trial.rows.with_name("adapters.safetensors"))
-    return {"batch_size": 1, "iters": trial.steps, "steps_per_report": 1, "adapter_file": adapter}
+    return {"batch_size": trial.work.batch_size, "iters": trial.steps, "steps_per_report": 1, "adapter_file": adapter}
 
 
 def _sampling(trial: Trial) -> dict[str, Any]:

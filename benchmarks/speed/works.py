@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ _CHOSEN = (
     "up to find the trips of one day. Add the two, and multiply the sum by the 6 days on which the market is open."
 )
 _REJECTED = "The lorry makes one trip for the {} crates of apples and one for the {} crates of pears, so 14 in a week."
+# For each of a step's uneven rows: how often the story is told, and how many words the answer has.
+_UNEVEN = ((1, 45), (0, 12), (2, 120), (0, 30))
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,13 @@ class Work:
     # What a real run often has, and Tiller does less work for.
     ties: bool = False
     one_row: bool = False
+    # Every step has the same few rows, so that each side's steps are alike however it shuffles.
+    uneven: bool = False
+    system_examples: int = 0
+
+    @property
+    def batch_size(self) -> int:
+        return len(_UNEVEN) if self.uneven else 1
 
     @property
     def model(self) -> str:
@@ -56,6 +66,9 @@ WORKS = {
     "vision-lora": _vision("The same, 4 × 24 tokens, vision LoRA", 3, 4, vision_lora=True),
     "dpo": Work("DPO", "dpo", ("mlx-lm-lora",)),
     "sft": Work("SFT", "sft", ("mlx-lm-lora", "mlx-lm")),
+    "sft-uneven": Work("SFT, 4 rows whose answers differ tenfold", "sft", ("mlx-lm",), 1.5, uneven=True),
+    "sft-system": Work("The same, after two worked examples", "sft", ("mlx-lm",), 1.5, uneven=True, system_examples=2),
+    "dpo-uneven": Work("DPO, 4 pairs of uneven length", "dpo", ("mlx-lm-lora",), uneven=True),
     "ties": Work("`text`, when the rewards tie", "grpo", ties=True),
     "repeats": _vision("`vision`, when the image was seen before", 0, 4, one_row=True),
     "group": Work("`text`, 10 times the group", "grpo", generations=80),
@@ -74,7 +87,7 @@ def constant(prompts: list[Any], completions: list[Any], **_: Any) -> list[float
 
 
 def write_rows(work: Work, count: int, folder: Path) -> Path:
-    numbers = range(1 if work.one_row else count)
+    numbers = range(work.batch_size if work.one_row or work.uneven else count)
     rows = _image_rows(numbers, folder) if work.has_images else [_text_row(work, number) for number in numbers]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "rows.jsonl"
@@ -82,12 +95,18 @@ def write_rows(work: Work, count: int, folder: Path) -> Path:
 
 def _text_row(work: Work, number: int) -> dict[str, Any]:
     crates = 100 + 7 * number % 900, 100 + 13 * number % 900
-    prompt, chosen = _STORY.format(*crates) * work.story_repeats + _QUESTION, _CHOSEN.format(*crates)
+    stories, chosen = work.story_repeats, _CHOSEN.format(*crates)
+    if work.uneven:
+        stories, words = _UNEVEN[number]
+        chosen = " ".join(islice(cycle(chosen.split()), words))
+    prompt = _STORY.format(*crates) * stories + _QUESTION
+    examples = (f"{_STORY.format(n, n)}{_QUESTION} {_CHOSEN.format(n, n)}" for n in range(work.system_examples))
+    system = "\n".join([_SYSTEM, *examples])
     if work.method == "sft":
-        turns = {"system": _SYSTEM, "user": prompt, "assistant": chosen}
+        turns = {"system": system, "user": prompt, "assistant": chosen}
         return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
     given = {"chosen": chosen, "rejected": _REJECTED.format(*crates)} if work.method == "dpo" else {"answer": ""}
-    return {"system": _SYSTEM, "prompt": prompt, **given}
+    return {"system": system, "prompt": prompt, **given}
 
 
 def _image_rows(numbers: range, folder: Path) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Estimates a step's memory from the shapes of a network and the lengths of the rows."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
@@ -19,6 +20,8 @@ from engine.models.budget import CHUNK_COPIES, Budget
 from engine.models.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision_side
 from engine.models.measuring import measured_costs
 from engine.models.output_head import find_output_head
+from engine.models.packed_rows import has_only_attention
+from engine.models.packing_check import may_pack, why_rows_cannot_be_packed
 from engine.models.precision import FLOAT_TYPES, cloned
 from engine.models.sharing_check import Trial, require_gradient
 from engine.settings import Settings
@@ -50,10 +53,9 @@ def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
 def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]) -> dict[str, float]:
     """Of the phase that needs most: the largest backward pass, decoding, or reading an image."""
     backend, sampling = outline.backend, settings.method.sampling
-    costs, shares_prompts = _costs(outline, settings)
-    budget = Budget(
-        costs, settings, shares_prompts, backend.prompts_per_pass, partial(backend.tower_size, outline.network)
-    )
+    costs, shares_prompts, packs_rows = _costs(outline, settings)
+    tower_size = partial(backend.tower_size, outline.network)
+    budget = Budget(costs, settings, shares_prompts, backend.prompts_per_pass, tower_size, packs_rows)
     batches = longest_passes(budget, rows)
     phases = [_backward_bytes(budget, size) for batch in batches for size in pass_sizes(budget, batch)]
     prompt = batches[0].sequences[0].prompt
@@ -86,8 +88,19 @@ def longest_passes(budget: Budget, rows: list[MeasuredRow]) -> list[MicroBatch]:
             * min(sampling.copies, _MOST_ROWS)
         )
     group = max(longest, key=lambda group: MicroBatch([group]).tokens)
-    batches = plan_passes(budget, [group] * min(budget.settings.train.batch_size, _MOST_GROUPS), method.scores_samples)
+    numbers = range(min(budget.settings.train.batch_size, _MOST_GROUPS))
+    groups = [_beginning_otherwise(group, number) if budget.packs_rows else group for number in numbers]
+    batches = plan_passes(budget, groups, method.scores_samples)
     return list({(batch.is_piece, len(batch.groups), len(batch.sequences)): batch for batch in batches}.values())
+
+
+def _beginning_otherwise(group: list[TokenSequence], number: int) -> list[TokenSequence]:
+    """Packed, copies of one row would share their whole prompt, which a step's rows need not."""
+    tokens = group[0].prompt.token_ids
+    distinct = sorted(set(tokens))
+    first = [distinct[place % len(distinct)] for place in (number, number // len(distinct))]
+    prompt = Prompt([*first, *tokens[2:]][: len(tokens)])
+    return [replace(sequence, prompt=prompt) for sequence in group]
 
 
 def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
@@ -96,18 +109,20 @@ def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
     return budget.pass_bytes(size, budget.needs_checkpointing(size)), logits
 
 
-def _costs(outline: Outline, settings: Settings) -> tuple[Costs, bool]:
-    """With whether it can share prompts. An architecture that is not known is tried, on random weights."""
+def _costs(outline: Outline, settings: Settings) -> tuple[Costs, bool, bool]:
+    """With whether it shares prompts and packs rows. An architecture that is not known is tried, on random weights."""
     network, dtype, token = outline.network, _float_type(outline, settings), min(outline.chat.end_tokens, default=0)
     forward, weights = outline.backend.logits, weight_bytes(outline, settings, trains=True)
     costs = Costs.of(network, outline.config, weights, dtype.size, _vocabulary(outline), bool(settings.lora.rank))
+    packs_rows = may_pack(settings) and not vision_side(network)
     if costs.is_known:
-        return costs, True
+        return costs, True, packs_rows and has_only_attention(network)
     network = _hollow(network, dtype, settings)
     shares_prompts = bool(vision_side(network)) or not Trial(network, _TRIED_TOKENS).why_prompts_cannot_be_shared()
     require_gradient(network, lambda: forward(network, Prompt([token] * 2)))
     head = find_output_head(network, lambda each: forward(each, Prompt([token] * 2)))
-    return measured_costs(costs, head, forward, token), shares_prompts
+    packs_rows = packs_rows and shares_prompts and not why_rows_cannot_be_packed(network, _TRIED_TOKENS)
+    return measured_costs(costs, head, forward, token), shares_prompts, packs_rows
 
 
 def _hollow(network: nn.Module, dtype: mx.Dtype, settings: Settings) -> nn.Module:

@@ -60,6 +60,7 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
         "method": settings.method.name,
         "precision": precision,
         "shares_prompts": policy.backend.shares_prompts,
+        "packs_rows": policy.backend.packs_rows,
         "seconds": seconds,
         "loss": metrics.get("loss"),
         "grad_norm": metrics.get("grad_norm"),

@@ -91,13 +91,15 @@ def tiny_settings(model: Path, precision: str, architecture: str, method: str) -
     ]
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     sampling = {"num_generations": 4, "max_completion_length": 8, "beta": 0.0}
+    # So that the longer group is divided, and the two pairs share a pass.
+    pass_size = {"micro_batch_tokens": 64 if method == "grpo" else 128}
     return validate(
         {
             "model": {"name": str(model), "dtype": _float_type(precision)},
             "lora": {"rank": 4, "vision": sees},
             "data": {"source": str(source), "holdout": 0},
             "method": {"name": method} | (sampling if method == "grpo" else {}),
-            "train": {"batch_size": len(rows), "learning_rate": 1e-3, "max_grad_norm": 0.0, "micro_batch_tokens": 64},
+            "train": {"batch_size": len(rows), "learning_rate": 1e-3, "max_grad_norm": 0.0} | pass_size,
             "rewards": [{"name": "cer"}] if method == "grpo" else [],
         }
     )

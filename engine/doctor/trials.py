@@ -17,6 +17,7 @@ from engine.core.state import State
 from engine.doctor.plain_step import plain_step
 from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture, tiny_settings, write_model
 from engine.host.device import float32_tolerance
+from engine.models.packing_check import may_pack
 from engine.settings import Settings
 from engine.trainer import build_trainer, fuse_state
 from engine.training.step import LanguageTrainer
@@ -63,6 +64,8 @@ def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
         assert isinstance(trainer, LanguageTrainer)
         if not trainer.policy.backend.shares_prompts:
             outcome.problems.append("prompts are not shared, so training takes the slower plain path")
+        if outcome.architecture == "attention" and may_pack(settings) and not trainer.policy.backend.packs_rows:
+            outcome.problems.append("rows are not packed, so training pads them")
         trainer.step(control)
         before = trainer.state()
         result, after = trainer.step(control), trainer.state()

@@ -19,6 +19,7 @@ BUFFER_CACHE_BYTES = 1 << 30
 # A new buffer costs a CPU less than it does Metal.
 _CPU_BUFFER_CACHE_BYTES = 1 << 26
 _LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE = 200e6, 0.2
+_PACKED_CPU_PASS_BYTES = 1.6e9
 # How much larger a network's error may be than one product's. Under TF32, 3e-4 has been seen to grow to 4e-3.
 _ERROR_GROWTH = 50
 
@@ -55,9 +56,18 @@ def memory_limit_bytes() -> int:
     )
 
 
-def useful_pass_bytes(weight_bytes: float) -> float:
-    """A GPU is faster the more a backward pass holds. A CPU gains little past a hundred tokens or so."""
-    return max(_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE * weight_bytes) if on_cpu() else math.inf
+def useful_pass_bytes(weight_bytes: float, packs_rows: bool = False) -> float:
+    """A GPU is faster the more a backward pass holds. A CPU gains little past a hundred tokens or so, unless the rows
+    are packed: those bring no padding with them, and share only what is in one pass.
+    """
+    usual = max(_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE * weight_bytes) if on_cpu() else math.inf
+    return max(usual, _PACKED_CPU_PASS_BYTES * packs_rows)
+
+
+def attention_span_tokens(row_tokens: int) -> int:
+    """How many queries of a packed row attend at once. A CPU pays for each score, and a GPU for each call."""
+    least, most_spans = (64, 32) if on_cpu() else (256, 8)
+    return max(least, math.ceil(row_tokens / most_spans))
 
 
 def prepare_device() -> None:

@@ -1,11 +1,13 @@
 """Divides a step into backward passes. The plan follows from the settings, never from free memory."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 
 from engine.models.budget import Budget
 from engine.models.costs import PassSize
 from engine.tokens.micro_batch import MicroBatch
+from engine.tokens.packing import common_length
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence
 
@@ -16,6 +18,8 @@ def plan_passes(budget: Budget, groups: Groups, divisible: bool = True) -> list[
     """A pair is not `divisible`."""
     whole, pieces = [], []
     most = budget.pass_tokens(max((group[0].shared_length + _width(group) for group in groups), default=0))
+    if budget.packs_rows and not divisible:
+        return _in_packed_rows(groups, most)
     for group in groups:
         shared = group[0].shared_length
         if divisible and budget.shares_prompts and shared > 1 and MicroBatch([group]).tokens > most:
@@ -53,6 +57,11 @@ def pass_sizes(budget: Budget, batch: MicroBatch) -> list[PassSize]:
     shared, rows, tower = batch.shared_length, len(batch.sequences), budget.tower_size(batch.groups[0][0].prompt)
     if batch.is_piece:
         return [PassSize(0, shared, rows, batch.width), PassSize(1, shared, tower=tower)]
+    if batch.is_packed:
+        # It holds no more than rows of its longest length would, with as many tokens in all.
+        tokens = batch.tokens
+        rows = math.ceil(tokens / max(len(each.weights) for each in batch.sequences))
+        return [PassSize(0, 0, rows, tokens // rows)]
     if not budget.shares_prompts:
         return [PassSize(0, 0, rows, shared + batch.width, tower)]
     return [PassSize(len(batch.groups), shared, rows, batch.width, tower)]
@@ -62,6 +71,27 @@ def by_divided_prompt(batches: list[MicroBatch]) -> Iterator[tuple[Prompt | None
     """The numbered batches in runs: the pieces of one group with its prompt, and the others with None."""
     runs = groupby(enumerate(batches), lambda each: each[1].groups[0][0].prompt if each[1].is_piece else None)
     return ((prompt, list(run)) for prompt, run in runs)
+
+
+def _in_packed_rows(groups: Groups, most_tokens: int) -> list[MicroBatch]:
+    """In the order of their prompts, which puts those that begin alike side by side."""
+    batches: list[MicroBatch] = []
+    before, tokens = list[int](), 0
+    for group in sorted(groups, key=lambda group: (len(group), _shared_inputs(group))):
+        shared = _shared_inputs(group)
+        alone = len(shared) + sum(len(sequence.targets) for sequence in group)
+        tokens += alone - common_length(before, shared)
+        if batches and len(batches[-1].groups[0]) == len(group) and tokens <= most_tokens:
+            batches[-1].groups.append(group)
+        else:
+            batches.append(MicroBatch([group], is_packed=True))
+            tokens = alone
+        before = shared
+    return batches
+
+
+def _shared_inputs(group: list[TokenSequence]) -> list[int]:
+    return group[0].prompt.token_ids[: group[0].shared_length - 1]
 
 
 def _by_length(group: list[TokenSequence], most_tokens: int) -> Groups:

@@ -23,6 +23,7 @@ class Budget:
     shares_prompts: bool
     prompts_per_pass: int | None
     tower_size: Callable[[Prompt], TowerSize]
+    packs_rows: bool = False
 
     @property
     def room(self) -> float:
@@ -66,6 +67,5 @@ class Budget:
 
     @property
     def _aim(self) -> float:
-        return (
-            self.room if self.settings.train.memory_budget_mb else min(self.room, useful_pass_bytes(self.costs.weights))
-        )
+        useful = useful_pass_bytes(self.costs.weights, self.packs_rows)
+        return self.room if self.settings.train.memory_budget_mb else min(self.room, useful)

@@ -6,6 +6,7 @@ Axis letters: B sequences, T tokens, N tokens without padding, D hidden size, V 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, compress, count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from engine.models.chunks import PerToken, in_chunks
 from engine.models.costs import Costs, TowerSize
 from engine.models.logprobs import token_logprobs
 from engine.models.measuring import measured_costs
+from engine.models.packed_rows import of_targets
 from engine.models.precision import FLOAT_TYPES, float_type
 from engine.models.shared_prompt import repadded, unpadded
 from engine.models.text_backend import TextBackend
@@ -45,7 +47,12 @@ class Policy:
         # Beyond it, logits belong to padding that another model does not have.
         self.vocabulary_limit: int | None = None
         self.budget = Budget(
-            self._costs(), self.settings, backend.shares_prompts, backend.prompts_per_pass, self._tower_size
+            self._costs(),
+            self.settings,
+            backend.shares_prompts,
+            backend.prompts_per_pass,
+            self._tower_size,
+            backend.packs_rows,
         )
         self.head_name = self.settings.method.needs.head if backend.trains else None
         if self.head_name:
@@ -78,27 +85,40 @@ class Policy:
         logits = self.backend.allowed(logits)
         return logits if self.vocabulary_limit is None else logits[..., : self.vocabulary_limit]
 
-    def per_token(self, batch: MicroBatch, compute: PerToken) -> list[mx.array]:
-        """Each (B, T), and 0 at padding. `compute` is given the logits of some of the N tokens."""
+    def per_token(self, batch: MicroBatch, compute: PerToken, wanted_N: list[bool] | None = None) -> list[mx.array]:
+        """Each (B, T), and 0 at padding. `compute` is given the logits of some of the N tokens, or of those wanted."""
+        hidden_ND, places = self.hidden(batch), None
+        if wanted_N and not all(wanted_N):
+            hidden_ND = hidden_ND[mx.array(list(compress(count(), wanted_N)))]
+            places = mx.cumsum(mx.array(wanted_N, mx.int32)) * mx.array(wanted_N)
         results = in_chunks(
             lambda hidden, rows: compute(self.logits_of(hidden), rows),
-            self.hidden(batch),
+            hidden_ND,
             self.budget.chunk_tokens,
             self.backend.output_head.layer,
             with_gradient=self.network.training,
         )
+        if places is not None:
+            results = [mx.pad(each, (1, 0))[places] for each in results]
         return [repadded(each_N, batch.targets, LEAST_WIDTH) for each_N in results]
 
     def logprobs(self, batch: MicroBatch, temperature: float = 1.0) -> mx.array:
-        targets_N = mx.array([token for targets in batch.targets for token in targets])
-        return self.per_token(batch, lambda logits, rows: [token_logprobs(logits, targets_N[rows], temperature)])[0]
+        """Between the replies of a conversation, a token that has no weight gets no logits, and 0."""
+        wanted_N = batch.scored_targets
+        targets_N = mx.array(list(compress(chain.from_iterable(batch.targets), wanted_N)))
+        return self.per_token(
+            batch, lambda logits, rows: [token_logprobs(logits, targets_N[rows], temperature)], wanted_N
+        )[0]
 
     def logprobs_and_head(self, batch: MicroBatch, temperature: float = 1.0) -> tuple[mx.array, mx.array]:
         """Both (B, T), from one pass. The head's output at a token is of all that comes before it."""
         with hidden_states(self.network) as states:
             logprobs_BT = self.logprobs(batch, temperature)
-        of_targets = states[-1:] if self.backend.shares_prompts else states
-        hidden_BTD = mx.concatenate([each[:, -logprobs_BT.shape[1] :] for each in of_targets])
+        if batch.is_packed and self.backend.packs_rows:
+            hidden_BTD = of_targets(states[-1], batch.packing)
+        else:
+            of_rows = states[-1:] if self.backend.shares_prompts else states
+            hidden_BTD = mx.concatenate([each[:, -logprobs_BT.shape[1] :] for each in of_rows])
         return logprobs_BT, self.network[self.head_name](hidden_BTD.astype(mx.float32))[..., 0]
 
     def cached_prefill(self, prompt: Prompt, from_sampling: Callable[[], Any] | None = None) -> Any:

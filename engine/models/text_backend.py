@@ -12,11 +12,14 @@ from mlx_lm.tuner.utils import load_adapters
 
 from engine.core.control import Control
 from engine.core.events import Notice
+from engine.host.device import attention_span_tokens
 from engine.models import loading
 from engine.models.costs import TowerSize
 from engine.models.decoders import Decoder, TextDecoder, resumed
 from engine.models.logprobs import plain_logits, shared_prompt_logits
 from engine.models.output_head import find_output_head
+from engine.models.packed_rows import of_targets, packed_outputs
+from engine.models.packing_check import may_pack, why_rows_cannot_be_packed
 from engine.models.resuming_check import why_turns_cannot_be_batched
 from engine.models.shared_prompt import one_row, padded, prefill, spread
 from engine.models.sharing_check import Trial
@@ -43,6 +46,7 @@ class TextBackend:
         control.poll()
         self.sample_tokens = self.chat.encode("12+34= One, two, three, four, five, six, seven.").token_ids[-16:]
         self.shares_prompts = self._can_share_prompts(control)
+        self.packs_rows = self._can_pack_rows()
         self.output_head = find_output_head(
             self.network, partial(self.logits, prompt=Prompt(self.sample_tokens[:LEAST_WIDTH]))
         )
@@ -87,6 +91,9 @@ class TextBackend:
 
     def outputs(self, batch: MicroBatch) -> mx.array:
         """The model's output for each target: (B, T, V), or hidden states while the output head is bypassed."""
+        if batch.is_packed and self.packs_rows:
+            packing = batch.packing
+            return of_targets(packed_outputs(self.network, packing, attention_span_tokens(batch.tokens)), packing)
         targets_BT = padded(batch.targets, LEAST_WIDTH)
         if self.shares_prompts:
             return shared_prompt_logits(self.network, batch.shared_tokens, targets_BT, batch.prefix)
@@ -131,6 +138,10 @@ class TextBackend:
                 control.emit(Notice(f"Do not trust this model's samples. Through its own cache, {fault}"))
             control.emit(Notice(f"This model takes the slower plain path, as it cannot share prompts: {obstacle}"))
         return obstacle is None
+
+    def _can_pack_rows(self) -> bool:
+        is_wanted = self.shares_prompts and self.prompts_per_pass != 1 and may_pack(self.settings)
+        return is_wanted and why_rows_cannot_be_packed(self.network, self.sample_tokens) is None
 
     def _trial(self) -> Any:
         return Trial(self.network, self.sample_tokens)

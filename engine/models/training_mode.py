@@ -7,6 +7,7 @@ from mlx import nn
 
 from engine.models.checkpointing import checkpointed
 from engine.models.gated_delta import chunked_gated_delta
+from engine.models.packed_rows import packed_attention
 
 
 @contextmanager
@@ -14,7 +15,7 @@ def training_mode(network: nn.Module, with_checkpoints: bool = False) -> Iterato
     """Outside it, recurrent layers use Metal kernels that have no gradient."""
     network.train()
     try:
-        with chunked_gated_delta(), checkpointed(network) if with_checkpoints else nullcontext():
+        with chunked_gated_delta(), packed_attention(), checkpointed(network) if with_checkpoints else nullcontext():
             yield
     finally:
         network.eval()

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from engine.tokens.packing import Packing
 from engine.tokens.sequences import TokenSequence
 
 # Some recurrent layers switch to a kernel with no gradient when they are given a single token.
@@ -17,13 +18,15 @@ class MicroBatch:
     """Groups of equal size, each of which runs its shared tokens once.
 
     The pieces of a divided group follow one another, and each is given the group's one `prefix`: the model's cache
-    after the prompt. `fixed` holds the arrays that stay the same over a step's iterations.
+    after the prompt. `fixed` holds the arrays that stay the same over a step's iterations. One that `is_packed`
+    runs as its `packing`, on any model that can.
     """
 
     groups: list[list[TokenSequence]]
     is_piece: bool = False
     prefix: Any = None
     fixed: dict[str, mx.array] = field(default_factory=dict)
+    is_packed: bool = False
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -38,6 +41,15 @@ class MicroBatch:
         return [sequence.targets for sequence in self.sequences]
 
     @property
+    def scored_targets(self) -> list[bool]:
+        """For each target of each sequence in turn, whether it is trained on or is of the reply that is recorded."""
+        return [
+            weight > 0 or place >= len(each.prompt)
+            for each in self.sequences
+            for place, weight in enumerate(each.weights[each.shared_length :], each.shared_length)
+        ]
+
+    @property
     def shared_length(self) -> int:
         return max(group[0].shared_length for group in self.groups)
 
@@ -46,8 +58,14 @@ class MicroBatch:
         return max(map(len, self.targets))
 
     @property
+    def packing(self) -> Packing:
+        return Packing.of(self.shared_tokens, self.targets)
+
+    @property
     def tokens(self) -> int:
-        """With padding. A piece's prompt has a pass of its own."""
+        """With any padding. A piece's prompt has a pass of its own."""
+        if self.is_packed:
+            return len(self.packing.tokens)
         return (0 if self.is_piece else len(self.groups) * self.shared_length) + len(self.sequences) * self.width
 
     def weights_BT(self) -> mx.array:

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import mlx.core as mx
 import pytest
 
 from engine.doctor import trials
 from engine.doctor.tiny_runs import PRECISIONS
-from engine.models import policy
+from engine.models import packed_rows, policy, text_backend
 from engine.sampling import decoding
 from engine.training import gradients, optimizer
 
@@ -33,6 +35,13 @@ def forget_adams_moments(monkeypatch):
     monkeypatch.setattr(optimizer.Optimizer, "restore", forgetting)
 
 
+def let_packed_rows_see_each_other(monkeypatch):
+    def seeing_all(network, packing, span):
+        return packed_rows.packed_outputs(network, replace(packing, ends=[999] * len(packing.ends)), span)
+
+    monkeypatch.setattr(text_backend, "packed_outputs", seeing_all)
+
+
 def lose_a_token(monkeypatch):
     logprobs = policy.token_logprobs
     monkeypatch.setattr(policy, "token_logprobs", lambda logits, targets, t: logprobs(logits, mx.roll(targets, 1), t))
@@ -47,6 +56,7 @@ def lose_a_token(monkeypatch):
         (drop_the_prefixs_gradient, "grpo", "gradient is off"),
         (sample_at_another_temperature, "grpo", "log-probabilities are off"),
         (forget_adams_moments, "dpo", "resumed step differs"),
+        (let_packed_rows_see_each_other, "dpo", "log-probabilities are off"),
         (lose_a_token, "dpo", "log-probabilities are off"),
     ],
 )

@@ -138,13 +138,15 @@ def test_under_lora_the_reference_is_no_second_copy(build_method, monkeypatch, n
     assert trainer.step(Control()).metrics["grad_norm"] > 0
 
 
-def test_a_pair_shares_its_prompts_pass(build_method, monkeypatch):
-    trainer, shapes = build_method("cpo", {"train.batch_size": 1}), []
+@pytest.mark.parametrize("dropout", [0, 0.1], ids=["packed", "padded"])
+def test_a_pair_shares_its_prompts_pass(build_method, monkeypatch, dropout):
+    trainer, shapes = build_method("cpo", {"train.batch_size": 1, "lora.dropout": dropout}), []
     network_class = type(trainer.policy.network)
     forward = network_class.__call__
     monkeypatch.setattr(network_class, "__call__", lambda *a, **k: shapes.append(a[1].shape) or forward(*a, **k))
     [group] = trainer.step(Control()).groups
-    assert shapes == [(1, len(group.prompt) + 5), (2, max(len(each.token_ids) for each in group.rollouts))]
+    shared, replies = len(group.prompt) + 5, [len(each.token_ids) for each in group.rollouts]
+    assert shapes == ([(1, shared), (2, max(replies))] if dropout else [(1, shared + sum(replies))])
 
 
 @pytest.mark.slow
