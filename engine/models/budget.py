@@ -23,6 +23,7 @@ class Budget:
     shares_prompts: bool
     prompts_per_pass: int | None
     tower_size: Callable[[Prompt], TowerSize]
+    packs_rows: bool = False
     least_shared_bytes: float = field(default_factory=bytes_worth_sharing, kw_only=True)
 
     @property
@@ -72,6 +73,5 @@ class Budget:
 
     @property
     def _aim(self) -> float:
-        return (
-            self.room if self.settings.train.memory_budget_mb else min(self.room, useful_pass_bytes(self.costs.weights))
-        )
+        useful = useful_pass_bytes(self.costs.weights, self.packs_rows)
+        return self.room if self.settings.train.memory_budget_mb else min(self.room, useful)

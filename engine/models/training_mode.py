@@ -8,6 +8,7 @@ from mlx import nn
 from engine.models.checkpointing import checkpointed
 from engine.models.gated_delta import chunked_gated_delta
 from engine.models.one_copy import one_copy_attention
+from engine.models.packed_rows import packed_attention
 
 
 @contextmanager
@@ -15,7 +16,12 @@ def training_mode(network: nn.Module, with_checkpoints: bool = False) -> Iterato
     """Outside it, recurrent layers use Metal kernels that have no gradient."""
     network.train()
     try:
-        with chunked_gated_delta(), one_copy_attention(), checkpointed(network) if with_checkpoints else nullcontext():
+        with (
+            chunked_gated_delta(),
+            one_copy_attention(),
+            packed_attention(),
+            checkpointed(network) if with_checkpoints else nullcontext(),
+        ):
             yield
     finally:
         network.eval()
