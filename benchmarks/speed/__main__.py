@@ -20,31 +20,37 @@ _APP = "app"
 
 
 def report(name: str, ours: Found, peers: dict[str, Found]) -> str:
-    work, speed = WORKS[name], ours["tokens"] / ours["seconds"]
-    phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in ours["phases"].items() if seconds >= 0.05)
-    lines = [f"{name}: {work.title}, on {work.model}", f"  Tiller: {_figures(ours, speed)} ({phases})"]
+    """Sides that sample write different amounts, so they are compared by the token."""
+    work = WORKS[name]
+    lines = [f"{name}: {work.title}, on {work.model}", f"  Tiller: {_figures(ours)}"]
     for peer, theirs in peers.items():
-        their_speed = (theirs["tokens"] or ours["tokens"]) / theirs["seconds"]
-        faster = theirs["seconds"] / ours["seconds"]
-        lines += [
-            f"  {peer} {theirs['version']}: {_figures(theirs, their_speed)}",
-            f"    {faster:.2f}× faster a step (target {work.target:g}×{', MISSED' * (faster < work.target)}), "
-            f"{speed / their_speed:.2f}× the tokens a second, {ours['memory'] / theirs['memory']:.2f}× the memory",
-        ]
+        faster = by_step = theirs["seconds"] / ours["seconds"]
+        ratios = f"{by_step:.2f}× as fast by the step"
+        if theirs["tokens"] and work.method == "grpo":
+            faster = ours["tokens_a_second"] / theirs["tokens_a_second"]
+            ratios += f", {faster:.2f}× by the token"
+        target = f" (target {work.target:g}×{', MISSED' * (faster < work.target)})" * (peer == work.peers[0])
+        memory = f"{ours['resident'] / theirs['resident']:.2f}× the resident memory"
+        lines += [f"  {peer} {theirs['version']}: {_figures(theirs)}", f"    {ratios}{target}, {memory}"]
     return "\n".join(lines)
 
 
-def _figures(found: Found, speed: float) -> str:
-    memory = f"{found['memory'] / 1e9:.2f} GB at the peak, {found['resident'] / 1e9:.2f} GB resident"
-    return f"{found['seconds']:.1f} s a step, {speed:.1f} tokens a second, {memory}"
+def _figures(found: Found) -> str:
+    figures = [f"{found['seconds']:.1f} s a step"]
+    figures += [f"{found['tokens']:g} tokens, {found['tokens_a_second']:.1f} a second"] if found["tokens"] else []
+    figures += [f"{found['memory'] / 1e9:.2f} GB at the peak"] if found["memory"] else []
+    phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in found["phases"].items() if seconds >= 0.05)
+    return ", ".join([*figures, f"{found['resident'] / 1e9:.2f} GB resident"]) + f" ({phases})" * bool(phases)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"Default: all of {', '.join([*WORKS, _APP])}.")
-    parser.add_argument("--steps", type=int, default=2, help="Timed steps, after one to warm up.")
+    parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one to warm up.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--record", type=Path, help="A JSON file of measurements. Those in it are not made again.")
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K as JSONL, for `system`. Without it, stand-in problems.")
+    parser.add_argument("--without", action="append", default=[], metavar="PEER", help="A peer to leave out.")
     options = parser.parse_args()
     if unknown := set(options.works) - {*WORKS, _APP}:
         parser.error(f"there is no work named {unknown.pop()}")
@@ -63,7 +69,10 @@ def main() -> None:
             lines = (f"  {figure}: {seconds:.3f} s" for figure, seconds in measured(name, measure_app).items())
             print("app: `text` in a terminal", *lines, sep="\n", flush=True)
             continue
-        sides = {side: measured(f"{name} {side}", partial(run_side, side, name)) for side in (NAME, *WORKS[name].peers)}
+        chosen = [side for side in (NAME, *WORKS[name].peers) if side not in options.without]
+        sides = {
+            side: measured(f"{name} {side}", partial(run_side, side, name, gsm8k=options.gsm8k)) for side in chosen
+        }
         print(report(name, sides.pop(NAME), sides), flush=True)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from benchmarks.speed import works
 from benchmarks.speed.measuring import Trial, measure
 from engine.settings import Settings
+from engine.settings.keys import Document
 from engine.settings.loading import validate
 from sessions.link.messages import StepFinished
 from sessions.running.runner import Runner
@@ -14,25 +15,28 @@ NAME = "mlx-tiller"
 
 
 def settings_of(trial: Trial) -> Settings:
+    return validate(document_of(trial))
+
+
+def document_of(trial: Trial) -> Document:
     work, samples = trial.work, trial.work.method == "grpo"
     sampling = {"num_generations": work.generations, "max_completion_length": work.completion_tokens}
     reward = {"name": "constant" if work.ties else "by_place", "file": str(Path(works.__file__).resolve())}
-    return validate(
-        {
-            "model": {"name": work.model, "dtype": trial.dtype},
-            "lora": {"rank": works.RANK, "alpha": works.RANK, "vision": work.vision_lora},
-            "data": {"source": str(trial.rows), "holdout": 0, "image_splitting": False},
-            "method": {"name": work.method}
-            | (sampling | {"beta": 0.0, "temperature": works.TEMPERATURE} if samples else {}),
-            "train": {
-                "steps": trial.steps,
-                "batch_size": work.batch_size,
-                "learning_rate": works.LEARNING_RATE,
-                "eval_every": 0,
-            },
-            "rewards": [reward] if samples else [],
+    return {
+        "model": {"name": work.model, "dtype": trial.dtype},
+        "lora": {"rank": works.RANK, "alpha": works.RANK, "vision": work.vision_lora},
+        "data": {"source": str(trial.rows), "holdout": 0, "image_splitting": False},
+        "method": {"name": work.method}
+        | (sampling | {"beta": work.beta, "temperature": works.TEMPERATURE} if samples else {}),
+        "train": {
+            "steps": trial.steps,
+            "batch_size": work.batch_size,
+            "learning_rate": works.LEARNING_RATE,
+            "eval_every": 0,
         }
-    )
+        | ({"memory_budget_mb": work.memory_budget_mb} if work.memory_budget_mb else {}),
+        "rewards": [reward] if samples else [],
+    }
 
 
 def run_tiller(trial: Trial) -> None:

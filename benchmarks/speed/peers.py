@@ -16,7 +16,8 @@ class _Reporter:
 
     def on_train_loss_report(self, info: dict[str, Any]) -> None:
         # Given responses are the same for every side, and are counted on Tiller's.
-        self.trial.step_done(self.trial.work.generations * info.get("train_average_generated_tokens", 0))
+        completions = self.trial.work.batch_size * self.trial.work.generations
+        self.trial.step_done(completions * info.get("train_average_generated_tokens", 0))
 
 
 def _rows(trial: Trial) -> list[dict[str, Any]]:
@@ -30,7 +31,7 @@ def _loop(trial: Trial) -> dict[str, Any]:
 
 def _sampling(trial: Trial) -> dict[str, Any]:
     sizes = {"group_size": trial.work.generations, "max_completion_length": trial.work.completion_tokens}
-    return sizes | {"beta": 0.0, "temperature": TEMPERATURE, "top_p": 1.0, "top_k": 0}
+    return sizes | {"beta": trial.work.beta, "temperature": TEMPERATURE, "top_p": 1.0, "top_k": 0}
 
 
 def _optimizer() -> Any:
@@ -69,7 +70,7 @@ def run_mlx_lm_lora(trial: Trial) -> None:
     if trial.work.method == "grpo":
         grpo_trainer.train_grpo(
             **common,
-            ref_model=None,
+            ref_model=_text_model(trial, trains=False)[0] if trial.work.beta else None,
             tokenizer=tokenizer,
             train_dataset=datasets.CacheDataset(datasets.GRPODataset(_rows(trial), tokenizer)),
             reward_funcs=[by_place],

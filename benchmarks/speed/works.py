@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+# A side that is Tiller as it was at that commit.
+RELEASE = "c087920"
 RANK, LEARNING_RATE, TEMPERATURE = 16, 1e-6, 1.0
 
 _SYSTEM = "Work through the problem step by step."
@@ -24,6 +26,12 @@ _CHOSEN = (
 _REJECTED = "The lorry makes one trip for the {} crates of apples and one for the {} crates of pears, so 14 in a week."
 # For each of a step's uneven rows: how often the story is told, and how many words the answer has.
 _UNEVEN = ((1, 45), (0, 12), (2, 120), (0, 30))
+_UNEVEN_QUESTIONS = (
+    "What is the capital of France?",
+    "Name one colour.",
+    "Explain how rain forms.",
+    "Say in one sentence what a lorry is.",
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Work:
     title: str
     method: str
     peers: tuple[str, ...] = ()
-    # How many times faster than each peer Tiller aims to be.
+    # How many times faster than its first peer Tiller aims to be.
     target: float = 1.0
     generations: int = 8
     completion_tokens: int = 32
@@ -44,10 +52,13 @@ class Work:
     # Every step has the same few rows, so that each side's steps are alike however it shuffles.
     uneven: bool = False
     system_examples: int = 0
+    prompts: int = 1
+    beta: float = 0.0
+    memory_budget_mb: int | None = None
 
     @property
     def batch_size(self) -> int:
-        return len(_UNEVEN) if self.uneven else 1
+        return len(_UNEVEN) if self.uneven else self.prompts
 
     @property
     def model(self) -> str:
@@ -60,7 +71,25 @@ def _vision(title: str, target: float, generations: int, **options: Any) -> Work
 
 
 WORKS = {
-    "text": Work("GRPO, 8 × 32 tokens", "grpo", ("mlx-lm-lora",), 3),
+    "text": Work("GRPO, 8 × 32 tokens", "grpo", ("mlx-lm-lora",), 4),
+    "system": Work(
+        "GRPO with KL, 4 prompts after three worked examples, 8 × 32 tokens",
+        "grpo",
+        (RELEASE, "mlx-lm-lora"),
+        2.5,
+        system_examples=3,
+        prompts=4,
+        beta=0.04,
+    ),
+    "lengths": Work(
+        "GRPO, 4 prompts whose answers differ tenfold, 8 × 160 tokens, in too little memory for all at once",
+        "grpo",
+        (RELEASE,),
+        completion_tokens=160,
+        prompts=4,
+        uneven=True,
+        memory_budget_mb=200,
+    ),
     "vision": _vision("GRPO, an image, 4 × 24 tokens", 5, 4),
     "vision-8": _vision("The same, 8 × 24 tokens", 8, 8),
     "vision-lora": _vision("The same, 4 × 24 tokens, vision LoRA", 3, 4, vision_lora=True),
@@ -86,9 +115,17 @@ def constant(prompts: list[Any], completions: list[Any], **_: Any) -> list[float
     return [1.0] * len(completions)
 
 
-def write_rows(work: Work, count: int, folder: Path) -> Path:
-    numbers = range(work.batch_size if work.one_row or work.uneven else count)
+def write_rows(work: Work, count: int, folder: Path, gsm8k: Path | None = None) -> Path:
+    """For `count` steps. With `gsm8k`, a sampled work's examples and questions are that file's first rows."""
+    numbers = range(work.batch_size * (1 if work.one_row or work.uneven else count))
     rows = _image_rows(numbers, folder) if work.has_images else [_text_row(work, number) for number in numbers]
+    if gsm8k and work.system_examples and work.method == "grpo":
+        problems = [json.loads(line) for line in gsm8k.read_text().splitlines()]
+        worked = (
+            f"Question: {each['question']}\nAnswer: {each['answer']}" for each in problems[: work.system_examples]
+        )
+        system, asked = "\n\n".join([_SYSTEM, *worked]), cycle(problems[work.system_examples :])
+        rows = [row | {"system": system, "prompt": each["question"]} for row, each in zip(rows, asked, strict=False)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "rows.jsonl"
 
@@ -100,6 +137,7 @@ def _text_row(work: Work, number: int) -> dict[str, Any]:
         stories, words = _UNEVEN[number]
         chosen = " ".join(islice(cycle(chosen.split()), words))
     prompt = _STORY.format(*crates) * stories + _QUESTION
+    prompt = _UNEVEN_QUESTIONS[number] if work.uneven and work.method == "grpo" else prompt
     examples = (f"{_STORY.format(n, n)}{_QUESTION} {_CHOSEN.format(n, n)}" for n in range(work.system_examples))
     system = "\n".join([_SYSTEM, *examples])
     if work.method == "sft":

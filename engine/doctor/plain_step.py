@@ -30,7 +30,10 @@ def plain_step(
 
         def logprobs() -> list[list[mx.array]]:
             return [
-                [_logprobs(policy, network, prompt, each.token_ids) for each in group.rollouts]
+                [
+                    _logprobs(policy, network, prompt, each.token_ids) * mx.array(each.mask or 1)
+                    for each in group.rollouts
+                ]
                 for prompt, group in zip(prompts, groups, strict=True)
             ]
 
@@ -66,5 +69,5 @@ def _group_loss(group: Group, logprobs: list[mx.array], reference: list[mx.array
         chosen, rejected = (own.sum() - theirs.sum() for own, theirs in zip(logprobs, reference, strict=True))
         return mx.logaddexp(0, -_DPO_BETA * (chosen - rejected))
     return -mx.stack(
-        [(each.advantage or 0) * own.mean() for each, own in zip(group.rollouts, logprobs, strict=True)]
+        [(each.advantage or 0) * own.sum() / each.length for each, own in zip(group.rollouts, logprobs, strict=True)]
     ).mean()

@@ -19,7 +19,8 @@ from engine.settings.loading import validate
 
 PRECISIONS = ("float32", "bfloat16", "float16", "4-bit")
 ARCHITECTURES = ("attention", "gated-delta", "vision")
-METHODS = ("grpo", "dpo")
+# The last is GRPO in an environment.
+METHODS = ("grpo", "dpo", "episodes")
 
 _SPECIAL = [
     "<s>",
@@ -60,6 +61,15 @@ _PROCESSOR_FILES = {
 }
 # The second is longer than a chunk of the gated delta rule.
 _PAIRS = [("say 1.", "one", "a two"), ("count up from seven to ten and stop.", "7 8 9 10", "none")]
+# Sampled prompts begin with it, and so share a stem.
+_PREAMBLE = "read this part once for both prompts. "
+_ENVIRONMENT = """
+import random
+
+class Talk:
+    def respond(self, message):
+        return "go on"[: random.randint(1, 5)]
+"""
 
 
 def write_model(folder: Path, precision: str, architecture: str) -> None:
@@ -84,23 +94,30 @@ def tiny_settings(model: Path, precision: str, architecture: str, method: str) -
     sees, source = architecture == "vision", model.with_name(f"{method}.jsonl")
     picture().save(model.with_name("picture.png"))
     rows = [
-        {"prompt": prompt}
+        {"prompt": _PREAMBLE * (method != "dpo") + prompt}
         | ({"chosen": chosen, "rejected": rejected} if method == "dpo" else {"answer": string.ascii_lowercase})
         | ({"image": "picture.png"} if sees else {})
         for prompt, chosen, rejected in _PAIRS
     ]
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    sampling = {"num_generations": 4, "max_completion_length": 8, "beta": 0.0}
+    sampling = {"num_generations": 4, "max_completion_length": 8, "beta": 0.0, "name": "grpo"}
+    # Rows then end at different times.
+    sampling |= {"stop": list("aeiou")} | (
+        {"max_completion_length": 100, "stop": list("aeiou012345")} if method == "episodes" else {}
+    )
+    model.with_name("talk.py").write_text(_ENVIRONMENT)
+    environment = {"file": str(model.with_name("talk.py")), "name": "Talk", "max_turns": 3}
     # So that the longer group is divided, and the two pairs share a pass.
-    pass_size = {"micro_batch_tokens": 64 if method == "grpo" else 128}
+    pass_size = {"micro_batch_tokens": 96 if method == "grpo" else 128}
     return validate(
         {
             "model": {"name": str(model), "dtype": _float_type(precision)},
             "lora": {"rank": 4, "vision": sees},
             "data": {"source": str(source), "holdout": 0},
-            "method": {"name": method} | (sampling if method == "grpo" else {}),
+            "method": {"name": method} | (sampling if method != "dpo" else {}),
             "train": {"batch_size": len(rows), "learning_rate": 1e-3, "max_grad_norm": 0.0} | pass_size,
-            "rewards": [{"name": "cer"}] if method == "grpo" else [],
+            "rewards": [{"name": "cer"}] if method != "dpo" else [],
+            "environment": environment if method == "episodes" else None,
         }
     )
 

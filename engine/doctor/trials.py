@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from engine.core.state import State
 from engine.doctor.plain_step import plain_step
 from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture, tiny_settings, write_model
 from engine.host.device import float32_tolerance
+from engine.models.budget import Budget
 from engine.models.packing_check import may_pack
+from engine.models.text_backend import TextBackend
 from engine.settings import Settings
 from engine.trainer import build_trainer, fuse_state
 from engine.training.step import LanguageTrainer
@@ -57,15 +59,43 @@ def run_trial(precision: str, architecture: str, method: str) -> Outcome:
     return outcome
 
 
+class _CrampedBudget(Budget):
+    """Its decoding batch holds only some of a step's rows, and so is refilled."""
+
+    def decoding_rows(self, length: float) -> int:
+        return 6
+
+
+def _trainer(settings: Settings) -> LanguageTrainer:
+    """Single turns take the paths of a large step. Episodes copy their prompts, as a small one does."""
+    trainer = build_trainer(settings, Control())
+    assert isinstance(trainer, LanguageTrainer)
+    if not settings.environment:
+        trainer.policy.budget = replace(_CrampedBudget(**vars(trainer.policy.budget)), least_shared_bytes=0)
+    return trainer
+
+
+def _paths_not_taken(backend: TextBackend, outcome: Outcome) -> list[str]:
+    obstacles = {}
+    if outcome.method == "episodes":
+        obstacles["episodes are played one at a time"] = backend.why_turns_run_alone
+    if outcome.method == "grpo":
+        obstacles["decoding copies each prompt"] = backend.why_decoding_copies_prompts
+    if outcome.method == "grpo" and outcome.architecture != "vision":
+        obstacles["the gradient copies each prompt"] = backend.why_passes_copy_prompts
+        obstacles["what prompts begin with is read for each"] = backend.why_prompts_are_read_whole
+    return [f"{slower}, as {obstacle}" for slower, obstacle in obstacles.items() if obstacle]
+
+
 def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
     """The second step is the one compared. In the first, half of a new adapter is zero and has no gradient."""
     control = Control()
-    with closing(build_trainer(settings, control)) as trainer:
-        assert isinstance(trainer, LanguageTrainer)
+    with closing(_trainer(settings)) as trainer:
         if not trainer.policy.backend.shares_prompts:
             outcome.problems.append("prompts are not shared, so training takes the slower plain path")
         if outcome.architecture == "attention" and may_pack(settings) and not trainer.policy.backend.packs_rows:
             outcome.problems.append("rows are not packed, so training pads them")
+        outcome.problems += _paths_not_taken(trainer.policy.backend, outcome)
         trainer.step(control)
         before = trainer.state()
         result, after = trainer.step(control), trainer.state()
@@ -74,7 +104,7 @@ def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
         reports = [trainer.export(scratch / "adapter")]
 
     before.save(scratch)
-    with closing(build_trainer(settings, control)) as resumed:
+    with closing(_trainer(settings)) as resumed:
         resumed.restore(State.load(scratch))
         resumed.step(control)
         arrays = resumed.state().arrays

@@ -45,9 +45,9 @@ class MicroBatch:
 
     @property
     def scored_targets(self) -> list[bool]:
-        """For each target of each sequence in turn, whether it is trained on or is of the reply that is recorded."""
+        """For each target of each sequence in turn, whether it is trained on or is the model's in the reply."""
         return [
-            weight > 0 or place >= len(each.prompt)
+            weight > 0 or (place >= len(each.prompt) and bool(each.written[place - len(each.prompt)]))
             for each in self.sequences
             for place, weight in enumerate(each.weights[each.shared_length :], each.shared_length)
         ]

@@ -47,7 +47,7 @@ class TokenSequence:
     def reply_targets(self) -> slice:
         return slice(len(self.prompt) - self.shared_length, len(self.targets))
 
-    @property
+    @cached_property
     def written(self) -> list[int]:
         """For each token of a sampled reply, 1 if the model wrote it, and 0 if an environment did."""
         return self.rollout.mask or [1] * len(self.reply)

@@ -64,7 +64,7 @@ def _conclude(machine: dict[str, Any], failures: list[str], as_json: bool) -> No
 
 
 def _row(precision: str, architecture: str, method: str, *others: str) -> str:
-    return f"{precision:<11}{architecture:<13}{method:<8}{''.join(f'{each:<11}' for each in others)}".rstrip()
+    return f"{precision:<11}{architecture:<13}{method:<10}{''.join(f'{each:<11}' for each in others)}".rstrip()
 
 
 def _without_nan(outcome: dict[str, Any]) -> dict[str, Any]:

@@ -13,13 +13,13 @@ from engine.training import gradients, optimizer
 @pytest.mark.slow
 def test_every_trial_passes_here(tiller):
     rows = tiller.json("doctor", "--train")
-    assert len({(row["precision"], row["architecture"], row["method"]) for row in rows}) == 4 * 3 * 2
+    assert len({(row["precision"], row["architecture"], row["method"]) for row in rows}) == 4 * 3 * 3
     assert [row for row in rows if row["problems"] or not 0 < row["gradient_error"] < 0.1] == []
 
 
 def drop_the_prefixs_gradient(monkeypatch):
-    through = gradients._through_prompt
-    monkeypatch.setattr(gradients, "_through_prompt", lambda *given: gradients.LossOutput(0 * through(*given).loss))
+    through = gradients._Summed.through
+    monkeypatch.setattr(gradients._Summed, "through", lambda *given: gradients.LossOutput(0 * through(*given).loss))
 
 
 def sample_at_another_temperature(monkeypatch):
