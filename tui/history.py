@@ -26,6 +26,8 @@ _OF_STEPS = {
     **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "explained_variance": "explained variance"},
     **{key: key.replace("_", " ") for key in ("episode_return", "step_reward", "y_loss", "z_loss", "next_policy_loss")},
     **{"objective": "objective", "exact_expected_reward": "expected reward", "flat_fraction": "flat fraction"},
+    **{"turns": "turns", "tool_calls": "tool calls", "tool_errors": "tool errors"},
+    **{"valid_call_fraction": "valid calls", "turn_limit_fraction": "at the turn limit"},
 }
 # An evaluation's, with the figure that each is drawn from.
 HELD_OUT = {
@@ -36,11 +38,13 @@ HELD_OUT = {
     "wer": ("wer", "held-out WER"),
     "exact_match": ("exact_match", "held-out exact match"),
     **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
+    "held_out_turns": ("turns", "held-out turns"),
+    "held_out_valid_calls": ("valid_call_fraction", "held-out valid calls"),
 }
 TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
 RATES = (
     *("accuracy", "clipped_fraction", "tied_fraction", "cut_fraction", "flat_fraction", "pass_at_1", "exact_match"),
-    "held_out_accuracy",
+    *("held_out_accuracy", "valid_call_fraction", "turn_limit_fraction", "held_out_valid_calls"),
 )
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 FLAT_RANGE = 1e-6
@@ -102,7 +106,11 @@ class History:
         has_cer, passes = bool(self.series["cer"].steps), ["pass_at_1"] * bool(self.series["pass_at_1"].steps)
         own = [*rewards * (len(rewards) > 1), *logged]
         cut = ["cut_fraction"] * bool(self.series["cut_fraction"].steps)
-        return [first, *["cer"] * has_cer, *passes, *own, *keys, *cut, *["wer", "exact_match"] * has_cer]
+        has_turns, has_calls = bool(self.series["turns"].steps), self.series["tool_calls"].high > 0
+        turns = ["turns"] * has_turns + ["tool_calls", "tool_errors"] * has_calls
+        rest = ["wer", "exact_match"] * has_cer + ["valid_call_fraction", "held_out_valid_calls"] * has_calls
+        rest += ["turn_limit_fraction", "held_out_turns"] * has_turns
+        return [first, *["cer"] * has_cer, *passes, *turns, *own, *keys, *cut, *rest]
 
     def add_step(self, metrics: Metrics) -> None:
         step = metrics["step"]

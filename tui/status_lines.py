@@ -37,6 +37,7 @@ _AT_HOME = {
     False: "Choose with ↑ and ↓, and press enter. addition needs no download.",
     True: "P pauses a live run, X stops it, D deletes one, and Q queues the marked ones.",
 }
+_ACTIVITIES = {"environment": "waiting for the environment"}
 _ANNOUNCEMENT_SECONDS = 8.0
 _SECONDS_BETWEEN_FILE_CHECKS = 1.0
 # Below this, the phases of a step would only flicker.
@@ -159,7 +160,7 @@ def _situation(run: FollowedRun) -> Text:
     progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")
     is_quick = (run.seconds_per_step or _SLOW_STEP_SECONDS) < _SLOW_STEP_SECONDS
     if progress.activity and not (is_quick and progress.activity in STEP_PHASES):
-        line.append(one_line(retell(progress.activity)))
+        line.append(one_line(retell(_ACTIVITIES.get(progress.activity, progress.activity))))
         if progress.total:
             filled = _BAR_WIDTH * progress.done // progress.total
             line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")

@@ -21,7 +21,21 @@ FORMAT = 1
 ADDITION_TASK = "addition"
 MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
-Diagnosis = Literal["all", "ties", "cut", "entropy", "kl", "constant", "length", "held_out", "collapse", "stalled"]
+Diagnosis = Literal[
+    "all",
+    "ties",
+    "cut",
+    "entropy",
+    "kl",
+    "constant",
+    "length",
+    "held_out",
+    "collapse",
+    "stalled",
+    "unparsed",
+    "tool",
+    "turn_limit",
+]
 
 
 Tracker = Literal["tensorboard", "wandb", "trackio"]

@@ -1,7 +1,7 @@
 """What can be seen to be going wrong, from a run's metrics alone. Each finding has its evidence and a next step."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
@@ -15,7 +15,9 @@ _FEWEST_STEPS = 5
 _MOST_TIED, _MOST_CUT, _NEARLY_ALL = 0.8, 0.5, 0.9
 _MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
 # These need no trend, so a run of one step can have them.
-_AT_ONCE = ("collapse", "cut")
+_AT_ONCE = ("collapse", "unparsed", "tool", "turn_limit", "cut")
+# Fewer calls than these say too little: of one tool in all, and of unparsed ones for each episode.
+_FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.15
 _KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
 _FOLLOWS_LENGTH, _LONGER = 0.7, 1.2
@@ -49,6 +51,21 @@ SENTENCES = {
         "Entropy has collapsed.",
         "It is {now:.3g} nats, from {then:.3g} at the start, so the model hardly explores.",
         "Raise the temperature or the KL weight, or lower train.learning_rate, and fork from before the fall.",
+    ),
+    "unparsed": (
+        "Tool calls do not parse.",
+        "{share:.0%} of the calls in the last {steps} steps could not be read, so they reached no tool.",
+        "Search for errors:unparsed. Show a call in data.system, or teach the format first with a short sft run.",
+    ),
+    "tool": (
+        "A tool always fails.",
+        "{tool} failed in {errors} of its {calls} calls in the last {steps} steps.",
+        "Search for tool:{tool} errors:>0 to read why. Mend its code, or say in its docstring what it takes.",
+    ),
+    "turn_limit": (
+        "Episodes hit the turn limit.",
+        "{share:.0%} were stopped there in the last {steps} steps, and were scored unfinished.",
+        "Search for finish:turns. Raise environment.max_turns, or say in the prompt how to finish, and reward it.",
     ),
     "cut": (
         "Completions hit the length limit.",
@@ -153,6 +170,25 @@ class Watch:
     def _cut(self) -> Metrics | None:
         share, most = _mean(self._window, "cut_fraction") or 0, _MOST_CUT if self.has_enough_steps else _NEARLY_ALL
         return {"share": share, "steps": len(self._window)} if share > most else None
+
+    def _unparsed(self) -> Metrics | None:
+        unparsed, calls = (_mean(self._window, key) or 0 for key in ("unparsed_calls", "tool_calls"))
+        is_lasting = unparsed >= _FEWEST_UNPARSED and unparsed > _NEARLY_ALL * calls
+        return {"share": unparsed / calls, "steps": len(self._window)} if is_lasting else None
+
+    def _tool(self) -> Metrics | None:
+        calls, errors = Counter[str](), Counter[str]()
+        for name, counts in (each for row in self._window for each in row.get("tools", {}).items()):
+            calls[name] += counts["calls"]
+            errors[name] += counts["errors"]
+        for name, count in calls.most_common():
+            if count >= _FEWEST_CALLS and errors[name] > _NEARLY_ALL * count:
+                return {"tool": name, "errors": errors[name], "calls": count, "steps": len(self._window)}
+        return None
+
+    def _turn_limit(self) -> Metrics | None:
+        share = _mean(self._window, "turn_limit_fraction") or 0
+        return {"share": share, "steps": len(self._window)} if share > _NEARLY_ALL else None
 
     def _entropy(self) -> Metrics | None:
         if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.

@@ -6,12 +6,13 @@ from statistics import fmean
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.core.records import Metrics
+from engine.core.records import Metrics, Rollout
 from engine.methods.metrics import mean_of_known
 from sessions.analysis.onset import Onset, find_onset
-from sessions.analysis.outlines import GroupOutline, outline_of
+from sessions.analysis.outlines import GroupOutline, RolloutOutline, outline_of
 from sessions.analysis.phrases import Phrase, grown_phrases
 from sessions.analysis.search import Matcher, Query
+from sessions.analysis.transcripts import in_one_line
 from sessions.store.session import Session
 
 
@@ -70,12 +71,12 @@ class _Tally:
     matching: Counter[int] = field(default_factory=Counter)
     # By reward: the sum of its differences, their sum times its weight, and their count.
     sums: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0, 0]))
-    example: str | None = None
+    example: RolloutOutline | None = None
 
     def add(self, group: GroupOutline, weights: dict[str, float]) -> None:
         chosen = set(self.matcher.indices(group))
         self.matching[group.step] += len(chosen)
-        self.example = group.rollouts[min(chosen)].completion if chosen else self.example
+        self.example = group.rollouts[min(chosen)] if chosen else self.example
         for name, weight in weights.items() if 0 < len(chosen) < len(group.rollouts) else ():
             scores = [rollout.rewards.get(name) for rollout in group.rollouts]
             with_it, without = (
@@ -92,7 +93,7 @@ class _Tally:
 
 
 def explain_behaviour(session: Session, query: Query, control: Control) -> Explanation:
-    """Text and patterns are looked for in the completion alone: a prompt is not the model's behaviour."""
+    """Text and patterns are looked for in what follows the prompt: a prompt is not the model's behaviour."""
     _check_it_samples(session)
     return _explain_each(session, [query], control)[0]
 
@@ -139,7 +140,13 @@ def _explanation(session: Session, tally: _Tally, totals: Counter[int]) -> Expla
     if onset and edit and edit.step > onset.step:  # Noise can put the knee a little early.
         onset = replace(onset, step=edit.step)
     counts = {step: (tally.matching[step], totals[step]) for step in steps}
-    return Explanation(counts, payments, onset, edit, tally.example)
+    return Explanation(counts, payments, onset, edit, _as_text(tally.example) if tally.example else None)
+
+
+def _as_text(example: RolloutOutline) -> str:
+    if not example.turns:
+        return example.completion
+    return in_one_line(Rollout("", [], [], None, turns=example.turns, episode=example.episode))
 
 
 def _edit_before(session: Session, step: int) -> PriorEdit | None:

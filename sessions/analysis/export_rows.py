@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from engine.core.errors import InputError
-from engine.core.records import Group, RawPrompt, Rollout
+from engine.core.records import Group, Message, RawPrompt, Rollout, as_turns
 from engine.data.column_names import cell
 from engine.data.columns import column_of
 from engine.data.images import looks_like_image
 from engine.settings.tables import dotted
 from sessions.analysis.rescoring import best_of, totals
 from sessions.analysis.search import has_tied
+from sessions.analysis.transcripts import texts_of
 from sessions.analysis.wording import one_line
 from sessions.store.atomic import new_file
 from sessions.store.logs import Row
@@ -56,10 +57,10 @@ def training_rows(
         if not is_sampled or set(totals(group)) == {None} or (as_pairs and has_tied(group)):
             continue
         best = [group.rollouts[index] for index in sorted(best_of(totals(group)))]
-        chosen = next((each for each in best if each.finish == "stop" and each.completion.strip()), None)
+        chosen = next((each for each in best if _is_whole(each, group)), None)
         if chosen is None or (least is not None and (chosen.reward or 0) < least):
             continue
-        responses = _pair(group, chosen) if as_pairs else {"completion": chosen.completion}
+        responses = _pair(group, chosen) if as_pairs else {"completion": _response(chosen)}
         row = _asked(session, group) | responses
         if responses and (key := hash(json.dumps(row))) not in seen:
             seen.add(key)
@@ -83,8 +84,19 @@ def _cell(value: Any) -> Any:
 
 def _pair(group: Group, chosen: Rollout) -> Row:
     worst = min((each for each in group.rollouts if each.counted_reward is not None), key=lambda each: each.reward or 0)
-    differs = worst.completion != chosen.completion and worst.reward != chosen.reward
-    return {"chosen": chosen.completion, "rejected": worst.completion} if differs else {}
+    differs = worst.messages != chosen.messages and worst.reward != chosen.reward
+    return {"chosen": _response(chosen), "rejected": _response(worst)} if differs else {}
+
+
+def _is_whole(rollout: Rollout, group: Group) -> bool:
+    """A conversation may always run to the turn limit. With tools, the limit leaves a call unanswered."""
+    has_ended = rollout.finish == "stop" or (rollout.finish == "turns" and not group.environment.get("tools"))
+    own = [turn for turn in rollout.messages if turn["role"] == "assistant"]
+    return has_ended and any(map(str.strip, texts_of(own)))
+
+
+def _response(rollout: Rollout) -> str | list[Message]:
+    return rollout.turns or rollout.completion
 
 
 def _asked(session: Session, group: Group) -> Row:
@@ -93,8 +105,10 @@ def _asked(session: Session, group: Group) -> Row:
     system = cell(group.columns, column_of("system", list(group.columns), data)) or data.system
     tools = cell(group.columns, column_of("tools", list(group.columns), data))
     tools = tools if isinstance(group.prompt, list) else None
+    prompt = as_turns(group.prompt) if group.rollouts[0].turns else group.prompt
+    tools = group.environment.get("tools") or tools
     extras = {"system": system, "tools": tools, "bucket": group.bucket, "images": _images(session, group)}
-    return {"prompt": _without_image_sources(group.prompt), **{name: value for name, value in extras.items() if value}}
+    return {"prompt": _without_image_sources(prompt), **{name: value for name, value in extras.items() if value}}
 
 
 def _images(session: Session, group: Group) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from sessions.analysis.transcripts import texts_of
 from sessions.store.logs import Log
 
 
@@ -16,6 +17,22 @@ class RolloutOutline(msgspec.Struct, gc=False):
     rewards: dict[str, float | None] = {}
     logged: dict[str, Any] = {}
     details: dict[str, Any] = {}
+    turns: list[dict[str, Any]] = []
+    mask: list[int] = []
+    episode: dict[str, Any] = {}
+
+    @property
+    def length(self) -> int:
+        return sum(self.mask) if self.mask else len(self.token_ids)
+
+    @property
+    def texts(self) -> list[str]:
+        """The completion, or each turn and call of an episode."""
+        return texts_of(self.turns) if self.turns else [self.completion]
+
+    @property
+    def errors(self) -> list[dict[str, Any]]:
+        return list(self.episode.get("errors", ()))
 
 
 class GroupOutline(msgspec.Struct, gc=False):
@@ -25,6 +42,7 @@ class GroupOutline(msgspec.Struct, gc=False):
     bucket: str | None
     rollouts: list[RolloutOutline]
     images: list[str] = []
+    environment: dict[str, Any] = {}
 
 
 _decode = msgspec.json.Decoder(GroupOutline).decode

@@ -84,12 +84,12 @@ def _samples(session: Session, control: Control) -> list[list[set[tuple[bool, st
     steps, samples = range(1, session.steps_done + 1), []
     for stretch in equal_stretches(len(steps), _STRETCHES):
         chosen = [steps[stretch][part.start] for part in equal_stretches(len(steps[stretch]), _STEPS_PER_STRETCH)]
-        texts: list[str] = []
+        texts: list[list[str]] = []
         for step in chosen:
             lines = session.rollouts.lines_between(step, step, poll=control.poll)
-            written = (each.completion for line, _ in lines for each in outline_of(line, session.rollouts).rollouts)
+            written = (each.texts for line, _ in lines for each in outline_of(line, session.rollouts).rollouts)
             texts += islice(written, _COMPLETIONS_PER_STRETCH // len(chosen))
-        samples.append(list(map(_features, texts)))
+        samples.append([set().union(*map(_features, turns)) for turns in texts])
     return samples
 
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from engine.core.errors import InputError
-from sessions.analysis.search import FILTERS, Bounds, Query
+from sessions.analysis.search import FILTERS, WORD_FILTERS, Bounds, Query
 
 _WORD = re.compile(r'/(?P<pattern>(?:\\.|[^/])+)/(?!\S)|(?P<key>\w[\w-]*):(?P<value>"[^"]*"|\S*)|(?P<text>"[^"]*"|\S+)')
 _STATES = ("cut", "tied")
@@ -68,6 +68,8 @@ def _filter(key: str, value: str, so_far: dict[str, Any]) -> dict[str, Any]:
         return {"same_prompt": parse_group_id(value)} | ({"held_out": True} if value.startswith("h") else {})
     if key in FILTERS:
         return {key: value.replace("adv", "advantage") if key == "sort" and value.endswith("adv") else value}
+    if key in WORD_FILTERS and value[:1].isidentifier():
+        return {WORD_FILTERS[key]: value}
     if key == "reward":
         return {"rewards": _narrowed(key, so_far.get("rewards", (None, None)), value)}
     figures, name = so_far.get("figures", {}), "advantage" if key == "adv" else key

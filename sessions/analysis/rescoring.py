@@ -14,7 +14,8 @@ from engine.methods.advantages import group_advantages, is_tied
 from engine.methods.metrics import mean_of_known
 from engine.rewards.transitions import scorer_for
 from engine.settings import Settings
-from sessions.analysis.wording import number, one_line
+from sessions.analysis.transcripts import in_one_line
+from sessions.analysis.wording import number
 from sessions.editing.edits import check_answers_are_there
 from sessions.editing.pins import Verdict, check_pins, describe_pins
 from sessions.store.pins import Pinned
@@ -131,7 +132,7 @@ def pin_lines(verdicts: list[Verdict], translate: Callable[[str], str] = str) ->
     """How many hold, and then each that does not."""
 
     def side(pinned: Pinned, reward: float | None) -> str:
-        return f"‘{one_line(pinned.rollout.completion[:_LONGEST_PINNED])}’ {number(reward)}"
+        return f"‘{in_one_line(pinned.rollout, _LONGEST_PINNED)}’ {number(reward)}"
 
     broken = (
         translate(BROKEN_PIN).format(

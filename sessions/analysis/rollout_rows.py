@@ -10,7 +10,8 @@ def rollout_row(group: Group, index: int, images: list[str], is_held_out: bool =
         **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
         **{key: value for key, value in vars(rollout).items() if key != "details"},
         **rollout.details,
-        "tokens": len(rollout.token_ids),
+        "tokens": rollout.length,
         "images": images,
         "model_input": group.model_input,
+        **({"environment": group.environment} if group.environment else {}),
     }

@@ -98,6 +98,12 @@ def own_figures(figures: Metrics, translate: Callable[[str], str] = str) -> str:
     )
 
 
+def episode_figures(figures: Metrics, translate: Callable[[str], str] = str) -> str:
+    """Means for one episode. Errors are left out where there were no calls to have them."""
+    names = {"turns": "turns"} | ({"tool_calls": "calls", "tool_errors": "errors"} if figures.get("tool_calls") else {})
+    return "".join(f"  {translate(name)} {number(figures[key])}" for key, name in names.items() if key in figures)
+
+
 def pass_at_1_title(figures: Metrics) -> str:
     """With the reward that it counts."""
     return f"pass@1 ({figures['success']})" if figures.get("success") else "pass@1"
@@ -112,6 +118,7 @@ def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str)
         loss = f"{translate('held-out loss')} {number(figures['loss'], '.4f')}" if "loss" in figures else ""
         episodes = translate(" over {episodes} episodes").format(**figures) if "episodes" in figures else ""
         return f"{loss or translate('evaluation')}{own}{episodes}"
+    own += episode_figures(figures, translate)
     return (
         f"{translate('held-out reward')} {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
         f"{own}  {pass_at_1_title(figures)}: {named_figures(figures['pass_at_1']) or 'n/a'}"

@@ -41,6 +41,7 @@ class Verdict:
 def pin_as_json(number: int, pin: Pin) -> Metrics:
     sides = {
         name: {"id": side.id, "prompt": side.group.prompt, "completion": side.rollout.completion}
+        | ({"turns": side.rollout.turns} if side.rollout.turns else {})
         for name, side in zip(("better", "worse"), pin.sides, strict=True)
     }
     return {"number": number, **sides, "note": pin.note}

@@ -74,7 +74,7 @@ def remove_pin(session: Session, number: int) -> None:
 
 
 def _content(side: Pinned) -> object:
-    return side.group.identity, side.rollout.completion
+    return side.group.identity, side.rollout.messages
 
 
 def _rewrite(session: Session, change: Callable[[list[Pin]], list[Pin]]) -> list[Pin]:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from engine.core.errors import explain
-from engine.core.records import Metrics
+from engine.core.records import Metrics, Rollout
 from engine.settings.keys import flatten
 from engine.settings.tables import dotted
 from sessions.analysis.diagnoses import overall_pass_at_1
 from sessions.analysis.following import Tail
 from sessions.analysis.informative import most_informative
+from sessions.analysis.transcripts import in_lines
 from sessions.analysis.watching import in_order
 from sessions.analysis.wording import question
 from sessions.store.atomic import write_file
@@ -71,10 +72,14 @@ def _sample(session: Session, step: int) -> Table | None:
     group = groups[most_informative(groups)]
     names = list(group.rollouts[0].rewards)
     rows = [
-        [question(group.prompt), each.completion, each.reward, each.advantage, *map(each.rewards.get, names)]
+        [question(group.prompt), _written(each), each.reward, each.advantage, *map(each.rewards.get, names)]
         for each in group.rollouts
     ]
     return Table(["prompt", "completion", "reward", "advantage", *(f"rewards/{name}" for name in names)], rows)
+
+
+def _written(rollout: Rollout) -> str:
+    return in_lines(rollout) if rollout.turns else rollout.completion
 
 
 if __name__ == "__main__":

@@ -11,7 +11,16 @@ from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
 from presets import all_presets
-from sessions.analysis import check_wording, comparison, diagnoses, explain_wording, held_out, phrases, rescoring
+from sessions.analysis import (
+    check_wording,
+    comparison,
+    diagnoses,
+    explain_wording,
+    held_out,
+    phrases,
+    rescoring,
+    transcripts,
+)
 from sessions.analysis.comparison import HELD_OUT, TRAINING, USAGE
 from sessions.editing import pins
 from sessions.running.stopwatch import PHASES
@@ -47,6 +56,7 @@ def written_in_the_code():
 def all_english():
     fields = [*FIELDS.values(), *(field for name in METHODS for field in method_fields(name).values())]
     tables = [series.TITLES, plot.WHY_EMPTY, rows.CHANGES, diff.MEANINGS, inspector.ENDINGS, status_lines._HINTS]
+    tables += [status_lines._ACTIVITIES]
     return [
         *written_in_the_code(),
         *(field.description for field in fields),
@@ -56,6 +66,8 @@ def all_english():
         *Draft(bare_settings()).sections(),
         *(*RunState, *STEP_PHASES, *PHASES.values(), *contents.STANDINGS),
         *(layout.title for layout in LAYOUTS.values()),
+        *(f"[{mark}]" for mark in transcripts.ENDING_MARKS.values()),
+        *(transcripts.LEFT_OUT, "turns", "calls", "errors"),
         *LOSS_TERMS.values(),
         *(sentence for sentences in diagnoses.SENTENCES.values() for sentence in sentences),
         *(sentence for sentences in diagnoses.SENTENCES_BY_CAUSE.values() for sentence in sentences),

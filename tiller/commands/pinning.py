@@ -9,6 +9,7 @@ import typer
 from engine.core.errors import InputError
 from sessions.analysis.query_words import parse_rollout_id
 from sessions.analysis.rescoring import pin_lines
+from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, question
 from sessions.editing.pins import check_pins
 from sessions.store.home import find_session
@@ -44,7 +45,7 @@ def list_pins(name: Run, as_json: AsJson = False) -> None:
             one_line(f"{verdict.number}  {'holds' if verdict.holds else 'DOES NOT HOLD'}  {verdict.pin.note}".strip())
         )
         for sign, side, reward in zip("+-", verdict.pin.sides, (verdict.better, verdict.worse), strict=True):
-            texts = question(side.group.prompt)[-_LONGEST_TEXT:], side.rollout.completion[:_LONGEST_TEXT]
+            texts = question(side.group.prompt)[-_LONGEST_TEXT:], in_one_line(side.rollout, _LONGEST_TEXT)
             print(one_line(f"  {sign} {number(reward):>7}  {side.id}  {texts[0]} → {texts[1]}"))
     if not as_json:
         print((pin_lines(verdicts) or ["There are no pins. Make one with `tiller pin RUN BETTER WORSE`."])[0])

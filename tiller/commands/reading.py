@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import textwrap
 from dataclasses import replace
 from itertools import groupby
 from typing import Annotated
@@ -17,6 +18,7 @@ from sessions.analysis.following import follow_metrics
 from sessions.analysis.query_words import parse_group_id, parse_query, parse_steps
 from sessions.analysis.rollout_rows import rollout_row
 from sessions.analysis.search import Query, search
+from sessions.analysis.transcripts import ENDING_MARKS, in_lines
 from sessions.analysis.wording import (
     describe_evaluation,
     named_figures,
@@ -59,7 +61,7 @@ def rollouts(
     step: Annotated[int | None, typer.Option("--step", help="Only this step.")] = None,
     as_json: AsJson = False,
     steps: Steps = None,
-    text: Annotated[str, typer.Option("--search", metavar="TEXT", help="In the completion, prompt or answer.")] = "",
+    text: Annotated[str, typer.Option("--search", metavar="TEXT", help="In any turn, the prompt or the answer.")] = "",
     pattern: Annotated[str, typer.Option("--regex", help="As --search, with a regular expression.")] = "",
     bucket: Annotated[str | None, typer.Option("--bucket", help="Only this bucket.")] = None,
     least: MinReward = None,
@@ -70,7 +72,10 @@ def rollouts(
         str | None, typer.Option("--same-prompt", metavar="ID", help="Follow that rollout's prompt.")
     ] = None,
     sort: Annotated[
-        str, typer.Option("--sort", help="step, reward, advantage or length. -reward is highest first.")
+        str,
+        typer.Option(
+            "--sort", help="step, reward, advantage, length, turns, calls or errors. -reward is highest first."
+        ),
     ] = "step",
     limit: Annotated[int | None, typer.Option("--limit", min=1, help="Print at most this many.")] = None,
     held_out: Annotated[bool, typer.Option("--held-out", help="Print the evaluations' completions instead.")] = False,
@@ -126,8 +131,12 @@ def _print_group(group: Group, indices: list[int], images: list[str], is_held_ou
     for image in images:
         print(one_line(f"  image: {image}"))
     for index, rollout in ((index, group.rollouts[index]) for index in indices):
-        cut = " (cut)" if rollout.finish == "length" else ""
+        cut = f" ({ENDING_MARKS[rollout.finish]})" if rollout.finish in ENDING_MARKS else ""
         reward = "" if rollout.reward is None else number(rollout.reward)
         advantage = "" if rollout.advantage is None else f"adv {number(rollout.advantage, '+.2f')}"
         scores = "  ".join(filter(None, [standing(rollout), reward, advantage, named_figures(rollout_scores(rollout))]))
-        print(f"  {group.id_of(index, is_held_out)}  {scores}  | {one_line(rollout.completion)}{cut}")
+        if rollout.turns:
+            print(f"  {group.id_of(index, is_held_out)}  {scores}{cut}")
+            print(textwrap.indent(in_lines(rollout), "    | ", lambda _: True))
+        else:
+            print(f"  {group.id_of(index, is_held_out)}  {scores}  | {one_line(rollout.completion)}{cut}")

@@ -17,6 +17,7 @@ from sessions.analysis.check_wording import Line, describe_check
 from sessions.analysis.query_words import parse_steps
 from sessions.analysis.rescoring import Change, Rescored, describe_rescoring, pin_lines, rescore, rewards_after
 from sessions.analysis.reward_versions import difference, find_version, redefining, versions_of
+from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.watching import Onsets
 from sessions.analysis.wording import number, one_line, printable, question
 from sessions.editing.earlier_runs import load_run_settings
@@ -157,7 +158,7 @@ def rescore_run(
         print_table(
             [
                 ["  OLD", "NEW", ""],
-                *([f"  {number(old.reward)}", number(new.reward), old.completion[:200]] for old, new in pairs),
+                *([f"  {number(old.reward)}", number(new.reward), in_one_line(old, 200)] for old, new in pairs),
             ]
         )
 
@@ -192,5 +193,9 @@ def list_rewards(
 
 def _as_json(change: Change) -> dict[str, object]:
     pairs = zip(change.old.rollouts, change.new.rollouts, strict=True)
-    rollouts = [{"completion": old.completion, "old": old.reward, "new": new.reward} for old, new in pairs]
+    rollouts = [
+        {"completion": old.completion, "old": old.reward, "new": new.reward}
+        | ({"turns": old.turns} if old.turns else {})
+        for old, new in pairs
+    ]
     return {"step": change.old.step, "group": change.old.group, "prompt": change.old.prompt, "rollouts": rollouts}

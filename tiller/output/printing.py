@@ -8,7 +8,15 @@ from typing import TextIO
 from engine.core.control import Control
 from engine.core.events import Event, Notice, Progress
 from engine.core.records import Metrics
-from sessions.analysis.wording import describe_evaluation, duration, named_figures, number, own_figures, printable
+from sessions.analysis.wording import (
+    describe_evaluation,
+    duration,
+    episode_figures,
+    named_figures,
+    number,
+    own_figures,
+    printable,
+)
 from sessions.link.messages import Diagnosed, EditAnswered, Evaluated
 
 _MOST_LINES_WAITING = 10_000
@@ -23,10 +31,11 @@ def describe_step(metrics: Metrics, steps: int, seconds_per_step: float | None =
     reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
     kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
     length = f"  length {metrics['length']:.1f}" if "length" in metrics else ""
+    limited = f"  turn limit {metrics['turn_limit_fraction']:.0%}" if metrics.get("turn_limit_fraction") else ""
     tied = f"  tied {metrics['tied_fraction']:.0%}" if "tied_fraction" in metrics else ""
     return (
         f"step {metrics['step']}/{steps}{reward}{each}  loss {number(metrics['loss'], 'z.4f')}{own_figures(metrics)}"
-        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}{length}{cut}{tied}"
+        f"  grad {number(metrics['grad_norm'], '.3g')}{kl}{length}{episode_figures(metrics)}{cut}{limited}{tied}"
         f"  {metrics['seconds']:.2f} s{left}"
     )
 

@@ -10,6 +10,7 @@ from textual.binding import Binding
 from engine.core import records
 from engine.methods.advantages import group_advantages
 from sessions.analysis.rescoring import Change, Rescored, best_of, describe_rescoring, pin_lines, rescore, totals
+from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, printable, question
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
@@ -82,7 +83,7 @@ def _side_by_side(change: Change) -> Table:
         table.add_column(name, no_wrap=True)
     table.add_column(say("completion (★ the best)"), overflow="fold")
     for rollout, *scores in zip(change.old.rollouts, _scores(change.old), _scores(change.new), strict=True):
-        table.add_row(*scores, Text(one_line(rollout.completion[:_LONGEST_COMPLETION])))
+        table.add_row(*scores, Text(in_one_line(rollout, _LONGEST_COMPLETION)))
     return table
 
 

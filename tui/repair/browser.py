@@ -9,10 +9,11 @@ from textual.containers import Vertical
 from textual.widgets import Input, OptionList
 
 from sessions.analysis.query_words import parse_query
-from sessions.analysis.search import Hit, has_tied, search
+from sessions.analysis.search import Hit, has_episodes, has_tied, search
 from sessions.analysis.wording import number, one_line, question
 from sessions.store.session import Session
 from tui.repair.explaining import ExplainPage
+from tui.rollouts.transcript import ending_mark, in_a_line
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
 from tui.widgets.options import Options
@@ -23,6 +24,7 @@ SYNTAX = (
     "/regex/  step:10-20  bucket:NAME  reward:>0.5  adv:>2  {reward}tokens:<20  is:cut  not:tied  in:completion  "
     "in:held-out  same:12-0  sort:-reward"
 )
+EPISODE_SYNTAX = "  turns:>3  calls:0  errors:>0  errors:unparsed  tool:NAME  finish:turns"
 
 
 class Browser(Page[tuple[str, Hit | None]]):
@@ -45,6 +47,7 @@ class Browser(Page[tuple[str, Hit | None]]):
         self._entry, self._list = Input(query, compact=True), Options(compact=True)
         self._list.can_focus = False
         self.frame = Vertical(self._entry, self.text, self._list, classes="dialog")
+        self._syntax = SYNTAX + EPISODE_SYNTAX * has_episodes(session)
         self._job = self._start()
 
     def on_option_list_option_selected(self) -> None:
@@ -98,7 +101,7 @@ class Browser(Page[tuple[str, Hit | None]]):
         self._entry.placeholder = say("Type to search and filter.")
         heading = "".join(set_cell_size(say(name), width) for name, width in (("step", 8), ("reward", 9), ("adv", 7)))
         own = "".join(f"{name}:>0.5  " for name in self._session.settings.reward_names[-1:])
-        advice = Text(one_line(job.error), "bold red") if job.error else Text(SYNTAX.format(reward=own), "dim")
+        advice = Text(one_line(job.error), "bold red") if job.error else Text(self._syntax.format(reward=own), "dim")
         return Text("\n").join([advice, Text(heading + say("prompt → completion"), "bold")])
 
     @property
@@ -121,6 +124,6 @@ def _line(hit: Hit) -> Text:
         f"{group.step:<7} {number(rollout.reward):<8} {set_cell_size(advantage, 7)}",
         asked,
         (" → ", "dim"),
-        one_line(rollout.completion[:_LONGEST_LINE]),
-        (f" {say('[cut]')}" * (rollout.finish == "length"), "yellow"),
+        in_a_line(rollout)[:_LONGEST_LINE] if rollout.turns else one_line(rollout.completion[:_LONGEST_LINE]),
+        ending_mark(rollout),
     )

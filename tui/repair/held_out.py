@@ -11,6 +11,7 @@ from textual.widgets.option_list import Option
 
 from engine.core.records import Group
 from sessions.analysis.held_out import BECAME_RIGHT, BECAME_WRONG, CHANGES, Trail, trails_of
+from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, printable, question, rollout_scores, standing
 from sessions.store.session import Session
 from tui.rollouts.cards import View
@@ -156,9 +157,10 @@ def _mark(share: float | None) -> Text:
 
 def _said(group: Group) -> Text:
     """Each different completion once, the commonest first."""
-    counts, parts = Counter(each.completion for each in group.rollouts), []
+    said = [in_one_line(each) if each.turns else each.completion for each in group.rollouts]
+    counts, parts = Counter(said), []
     for completion, count in counts.most_common():
-        rollout = next(each for each in group.rollouts if each.completion == completion)
+        rollout = group.rollouts[said.index(completion)]
         scores = (
             number(rollout.reward)
             if rollout.rewards

@@ -4,6 +4,7 @@ from rich.text import Text
 from textual.binding import Binding
 
 from engine.core.errors import InputError
+from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, printable, question
 from sessions.editing.pins import Verdict, check_pins, describe_pins
 from sessions.store.pins import Pin, read_pins, remove_pin
@@ -95,7 +96,7 @@ class PinsPage(Page[None]):
                 Text.assemble(
                     f"    {sign} {number(reward):>7}  ",
                     (f"{asked} → ", "dim"),
-                    one_line(side.rollout.completion[:width]),
+                    in_one_line(side.rollout, width),
                 )
             )
         return [fitted(line, width) for line in lines]

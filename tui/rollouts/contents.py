@@ -7,6 +7,7 @@ from rich.text import Text
 
 from engine.core.records import Group, Rollout
 from sessions.analysis.wording import number, one_line, rollout_scores, standing
+from tui.rollouts import transcript
 from tui.rollouts.diff import Diff, with_edits
 from tui.rollouts.episode_steps import actions_of, observation_names, spelled_observation
 from tui.widgets.columns import aligned
@@ -35,7 +36,7 @@ class Card:
     def text_with_ending(self) -> Text:
         finish = self.rollout.finish
         text = self.text if self.text.plain.strip() or finish is None else Text(say("(empty)"), "dim italic")
-        return Text.assemble(text, "▌" * (finish is None), (f" {say('[cut]')}" * (finish == "length"), "yellow"))
+        return Text.assemble(text, "▌" * (finish is None), transcript.ending_mark(self.rollout))
 
 
 def card_count(group: Group) -> int:
@@ -43,15 +44,25 @@ def card_count(group: Group) -> int:
     return 2 if "pieces" in group.rollouts[0].details else len(group.rollouts)
 
 
-def cards_of(group: Group, diff: Diff, spell: Callable[[str], str]) -> list[Card]:
+def cards_of(group: Group, diff: Diff, spell: Callable[[str], str], width: int | None = None) -> list[Card]:
+    """Episodes are abridged for cards of that `width`."""
     if card_count(group) > len(group.rollouts):
         return [_distilled(group.rollouts[0], model, spell) for model in ("student", "teacher")]
     if "observations" in group.rollouts[0].details:
         return [_played(rollout, str(group.prompt)) for rollout in group.rollouts]
     return [
-        Card(each, headline(each), with_edits(each, group.answer, diff, spell), rollout_scores(each))
+        Card(each, headline(each), _text(each, group.answer, diff, spell, width), rollout_scores(each))
         for each in group.rollouts
     ]
+
+
+def _text(rollout: Rollout, answer: object, diff: Diff, spell: Callable[[str], str], width: int | None) -> Text:
+    """Edits against the answer are those of an episode's last turn, which is then shown alone."""
+    if not rollout.turns or (diff is not Diff.OFF and rollout.finish and answer is not None):
+        return with_edits(rollout, answer, diff, spell)
+    if spell is one_line:
+        return transcript.in_a_line(rollout)
+    return transcript.in_full(rollout) if width is None else transcript.in_rounds(rollout, width)
 
 
 def headline(rollout: Rollout) -> Text:
@@ -64,9 +75,7 @@ def headline(rollout: Rollout) -> Text:
     if rollout.details and rollout.reward is None:
         return Text(say("response"), "bold")
     if rollout.reward is None:
-        return Text(
-            f"{say('writing') if rollout.finish is None else say('written')} {len(rollout.token_ids)}", "italic"
-        )
+        return Text(f"{say('writing') if rollout.finish is None else say('written')} {rollout.length}", "italic")
     advantage = rollout.advantage or 0.0
     colour = "green" if advantage > 0 else "red" if advantage < 0 else ""
     shown = "" if rollout.advantage is None else f" {say('adv')} {number(advantage, '+.2f') if advantage else '0'}"

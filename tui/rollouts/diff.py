@@ -30,8 +30,11 @@ class Diff(Enum):
 
 
 def is_transcription(group: Group) -> bool:
-    return group.answer is not None and (
-        bool(group.images) or any(name in TRANSCRIPTION_REWARDS for name in group.rollouts[0].rewards)
+    """An episode is shown as its transcript, until its edits are asked for."""
+    return (
+        group.answer is not None
+        and not group.environment
+        and (bool(group.images) or any(name in TRANSCRIPTION_REWARDS for name in group.rollouts[0].rewards))
     )
 
 

@@ -6,9 +6,10 @@ from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from engine.core.records import Group
+from engine.core.records import Group, Rollout
 from engine.data.turns import reply_text
-from sessions.analysis.wording import content_text, named_figures, printable
+from sessions.analysis.transcripts import turn_count
+from sessions.analysis.wording import content_text, named_figures, one_line, printable
 from tui.rollouts.cards import View
 from tui.rollouts.contents import Card, cards_of
 from tui.rollouts.diff import Diff, legend, with_marks_beneath
@@ -16,7 +17,12 @@ from tui.rollouts.picture import draw_picture
 from tui.widgets.language import KeyHints, say
 from tui.widgets.modal import Modal
 
-ENDINGS = {"stop": "ended by itself", "length": "cut at the limit", None: "unfinished"}
+ENDINGS = {
+    "stop": "ended by itself",
+    "length": "cut at the limit",
+    "turns": "stopped at the turn limit",
+    None: "unfinished",
+}
 # In cells: the dialog's border, padding and scroll bar, and a card's border and padding.
 _FRAME, _CARD_FRAME = 5, 4
 
@@ -48,6 +54,8 @@ class Inspector(Modal[None]):
                     turn["content"] if turn in answer else reply_text(turn | {"content": content_text(turn["content"])})
                 )
                 yield Static(Text.assemble((f"{printable(turn['role'])}: ", "dim"), printable(content)))
+            if tools := [one_line(tool["function"]["name"]) for tool in group.environment.get("tools") or ()]:
+                yield Static(Text.assemble((f"{say('tools')}: ", "dim"), (", ".join(tools), "cyan")))
             for index, card in enumerate(cards_of(group, view.diff, printable)):
                 text = card.text
                 if view.diff is Diff.MARKED:
@@ -61,11 +69,15 @@ class Inspector(Modal[None]):
             self.call_after_refresh(self.query_one(".selected").scroll_visible, animate=False)
 
 
+def length_and_ending(rollout: Rollout) -> str:
+    facts = {"count": rollout.length, "ending": say(ENDINGS[rollout.finish])}
+    if not rollout.turns:
+        return say("{count} tokens, {ending}", **facts)
+    return say("turns: {turns}, the model's tokens: {count}, {ending}", turns=turn_count(rollout.turns), **facts)
+
+
 def _completion(index: int, card: Card, text: Text) -> Static:
-    length = say(
-        "{count} tokens, {ending}", count=len(card.rollout.token_ids), ending=say(ENDINGS[card.rollout.finish])
-    )
-    facts = Text(f"{named_figures(card.scores)}  {length * card.is_text}".strip(), "dim")
+    facts = Text(f"{named_figures(card.scores)}  {length_and_ending(card.rollout) * card.is_text}".strip(), "dim")
     shown = Static(Text("\n").join([text, *card.notes, facts]), classes="completion")
     shown.border_title = Text.assemble(f"{index + 1} · ", card.headline)
     return shown

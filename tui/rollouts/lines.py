@@ -30,7 +30,9 @@ def draw_lines(cards: list[Card], selected: int, width: int, height: int, diff: 
         return Text(" ").join(fitted(column[row], size) for column, size in zip(columns, widths, strict=True))
 
     room = max(1, width - sum(widths) - len(widths) - 3)
-    lines = [Text.assemble("   ", cells(0), f" {say('completion')}", style="dim")] * has_heading
+    lines = [
+        Text.assemble("   ", cells(0), f" {say('episode' if cards[0].rollout.turns else 'completion')}", style="dim")
+    ] * has_heading
     for index in shown:
         is_best = rewards[index] == best and len(set(rewards)) > 1
         start = Text.assemble(

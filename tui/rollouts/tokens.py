@@ -1,19 +1,25 @@
 """One rollout in full: what the model saw, how sure it was of each token, and what each reward made of it."""
 
 import math
+from itertools import groupby
+from operator import itemgetter
 
 from rich.text import Text
 from textual.binding import Binding
 
 from engine.core.records import Group, Rollout
+from sessions.analysis.transcripts import in_lines
 from sessions.analysis.wording import number, one_line, printable, question, rollout_scores
 from tui.rollouts.contents import headline
-from tui.rollouts.inspector import ENDINGS
+from tui.rollouts.inspector import length_and_ending
+from tui.rollouts.transcript import in_full
 from tui.widgets.language import say
 from tui.widgets.page import Page
 
 # From the least probability that each is for. They grow heavier without colour too.
 SHADES = {0.9: "", 0.5: "white on #3a3a1c", 0.1: "underline white on #6b4500", 0.0: "bold underline white on #9e1c1c"}
+# For what the environment wrote, which has no probability.
+_UNTRAINED = "dim italic"
 _LEAST_LIKELY_LISTED = 5
 
 
@@ -36,7 +42,8 @@ class TokenView(Page[None]):
         self.catch_up()
 
     def action_copy(self, the_prompt: bool) -> None:
-        text = self._prompt if the_prompt else self._group.rollouts[self._index].completion
+        rollout = self._group.rollouts[self._index]
+        text = self._prompt if the_prompt else in_lines(rollout) if rollout.turns else rollout.completion
         self.app.copy_to_clipboard(text.encode(errors="replace").decode())
         self._has_copied = True
 
@@ -50,12 +57,12 @@ class TokenView(Page[None]):
             f"{place} · {self._index + 1}/{len(group.rollouts)} · ", headline(rollout)
         )
         self.frame.border_subtitle = say("Sent to your terminal's clipboard.") if self._has_copied else say("↑↓ scroll")
-        ending = say("{count} tokens, {ending}", count=len(rollout.token_ids), ending=say(ENDINGS[rollout.finish]))
+        title = say("The episode" if rollout.turns else "The completion")
         sections = {
             say("The prompt, as the model saw it" if group.model_input else "The prompt"): Text(
                 printable(self._prompt)
             ),
-            f"{say('The completion')} · {ending}": _shaded(rollout),
+            f"{title} · {length_and_ending(rollout)}": _shaded(rollout),
             **({} if group.answer is None else {say("The answer"): Text(printable(group.answer))}),
             say("Scores"): self._scores(rollout),
         }
@@ -76,19 +83,25 @@ class TokenView(Page[None]):
         return Text("\n").join(lines)
 
 
+def _spelled(text: str) -> str:
+    return printable(text).replace("\n", "↵\n")
+
+
 def _shaded(rollout: Rollout) -> Text:
     if not rollout.token_texts or len(rollout.token_texts) != len(rollout.logprobs):
-        return Text(printable(rollout.completion))
-    tokens = [
-        (text, math.exp(min(logprob, 0))) for text, logprob in zip(rollout.token_texts, rollout.logprobs, strict=True)
-    ]
-    shaded = Text.assemble(
-        *(
-            (printable(text).replace("\n", "↵\n"), next(SHADES[least] for least in SHADES if chance >= least))
-            for text, chance in tokens
-        )
-    )
+        return in_full(rollout) if rollout.turns else Text(printable(rollout.completion))
+    mask = rollout.mask or [1] * len(rollout.logprobs)
+    shaded, tokens = Text(), []
+    for is_models, run in groupby(zip(mask, rollout.token_texts, rollout.logprobs, strict=False), itemgetter(0)):
+        if not is_models:  # The brackets show without colour too.
+            shaded.append(f"⟨{_spelled(''.join(text for _, text, _ in run))}⟩", _UNTRAINED)
+            continue
+        for _, text, logprob in run:
+            tokens.append((text, chance := math.exp(min(logprob, 0))))
+            shaded.append(_spelled(text), next(SHADES[least] for least in SHADES if chance >= least))
     key = Text(" ").join(Text(f"≥{least:.0%}" if least else "<10%", style) for least, style in SHADES.items())
+    if untrained := mask.count(0):
+        key.append(f"  ⟨{say('from the environment, not trained: {count} tokens', count=untrained)}⟩", _UNTRAINED)
     doubted = sorted(tokens, key=lambda token: token[1])[:_LEAST_LIKELY_LISTED]
     listed = "  ".join(f"‘{one_line(text)}’ {chance:.1%}" for text, chance in doubted)
     notes = [Text.assemble((f"{say('probability')} ", "dim"), key), Text(f"{say('least likely')} {listed}", "dim")]

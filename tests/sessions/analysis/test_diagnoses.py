@@ -127,3 +127,27 @@ def test_a_fall_is_a_collapse_unless_it_is_noise_or_another_rewards_figure():
     assert findings([{"reward": 0.1}] * 6, [passing(0.2), passing(0.17)]) == {}
     assert findings([{"reward": 0.1}] * 6, [passing(1.0, "format"), passing(0.4)]) == {}
     assert "overfits" in findings([{}] * 6, [{"loss": 2.0}, {"loss": 1.0}, {"loss": 1.5}])["collapse"]
+
+
+@pytest.mark.parametrize(
+    ("figures", "expected"),
+    [
+        ({"tool_calls": 2.0, "unparsed_calls": 2.0}, {"unparsed": "100% of the calls"}),
+        ({"tool_calls": 2.0, "unparsed_calls": 1.0}, {}),
+        ({"tool_calls": 0.01, "unparsed_calls": 0.01}, {}),
+        (
+            {"tools": {"add": {"calls": 9, "errors": 1}, "look": {"calls": 4, "errors": 4}}},
+            {"tool": "look failed in 8 of its 8 calls"},
+        ),
+        ({"tools": {"look": {"calls": 1, "errors": 1}}}, {}),
+        ({"turn_limit_fraction": 1.0}, {"turn_limit": "100% were stopped"}),
+        ({"turn_limit_fraction": 0.7}, {}),
+    ],
+)
+def test_what_goes_wrong_in_episodes_needs_no_trend_but_needs_evidence(figures, expected):
+    watch = Watch()
+    for step in (1, 2):
+        watch.add_step({"step": step, **figures})
+    found = {finding.name: finding.sentences()[1] for finding in watch.findings()}
+    assert found.keys() == expected.keys()
+    assert all(found[name].startswith(evidence) for name, evidence in expected.items())

@@ -1,0 +1,127 @@
+"""What reads stored episodes: searches, explanations, pins, exports and the command line."""
+
+import json
+
+import pytest
+
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Group
+from sessions.analysis.conversation import Conversation
+from sessions.analysis.explaining import explain_behaviour
+from sessions.analysis.export_rows import training_rows
+from sessions.analysis.query_words import parse_query
+from sessions.analysis.search import search
+from sessions.analysis.transcripts import in_lines, in_one_line
+from sessions.store.pins import read_pins
+from sessions.store.writer import Writer
+from sessions.tracking.reporter import _sample
+from tests.builders.transcripts import TOOLS, episode, played_group, played_session, result, said
+
+
+@pytest.fixture
+def played(tmp_path, chat_model):
+    return played_session(tmp_path / "project", chat_model)
+
+
+def found(session, typed):
+    return [hit.index for hit in search(session, parse_query(f"step:1 {typed}"), Control())]
+
+
+def test_an_episode_in_one_line():
+    assert list(map(in_one_line, played_group().rollouts[:3])) == [
+        "Sum. » add(a=1, b=2) ← 3 · It is 3",
+        '» add(a=1, b=2) » look(word="é x") ← 3 ✗ no such word · It is 3',
+        "<tool_call>{ ✗ not JSON · » add(a=1, b=2)",
+    ]
+    assert in_one_line(played_group().rollouts[0], 14) == "Sum. » …It is 3"
+
+
+def test_a_tools_text_is_bounded_and_cannot_pass_for_a_call_or_an_error():
+    lines = in_lines(played_group().rollouts[3], most=40).splitlines()
+    assert lines[1:] == ["← [bold red]markup[/] \\x1b[2J", "  » add(a=0)xxxxx… (999,995 more characters)", "Odd"]
+    honest = episode(said("", ("look", {})), result("look", "{'error': 'a word'}"), said("So"))
+    assert in_one_line(honest) == "» look() ← {'error': 'a word'} · So"
+
+
+def test_a_search_reads_every_turn_and_filters_by_what_happened(played):
+    expected = {
+        **{"sum.": [0], "no such word": [1], "/^Odd$/": [3], "add(a=1, b=2)": [0, 1, 2], '/word="é x"/': [1, 3]},
+        **{"turns:2": [0, 1, 2, 3], "turns:>2": [], "calls:2": [1, 2], "errors:>0": [1, 2], "errors:unparsed": [2]},
+        **{"tool:look": [1, 3], "tool:look errors:raised": [1], "tool:add errors:raised": [], "finish:turns": [2]},
+        **{"sort:-errors": [1, 2, 0, 3], f"tokens:{sum(played_group().rollouts[1].mask)}": [1]},
+    }
+    assert {typed: found(played, typed) for typed in expected} == expected
+    assert {hit.group.step for hit in search(played, parse_query("same:1-0"), Control())} == {1, 2}
+
+
+def test_a_filter_that_could_match_nothing_is_refused(played):
+    refusals = {"tool:ad": "Its tools are add, look", "finish:turn": "stop, length, turns", "errors:bad": "unparsed"}
+    for typed, advice in refusals.items():
+        with pytest.raises(InputError, match=advice):
+            found(played, typed)
+
+
+def test_a_run_with_no_environment_has_no_episode_filters(written):
+    for typed, advice in {"tool:add": "has no environment", "turns:>1": "no such filter"}.items():
+        with pytest.raises(InputError, match=advice):
+            found(written, typed)
+    assert parse_query("tool:>1 errors:0").figures.keys() == {"tool", "errors"}
+
+
+def test_explain_finds_what_an_earlier_turn_was_paid(played):
+    explanation = explain_behaviour(played, parse_query("look("), Control())
+    assert explanation.shares == {1: 0.5, 2: 0.5}
+    assert explanation.payments[0].difference == 0.375 - 0.5
+    assert explanation.example.startswith("» add(a=1, b=2) » look(")
+
+
+def test_the_command_line_prints_transcripts_and_counts(tiller, played):
+    printed = tiller("rollouts", "run", "--step", 1).stdout
+    assert "(turn limit)\n    | <tool_call>{\n    | ✗ not JSON\n    | » add(a=1, b=2)\n" in printed
+    assert ("\x1b" in printed, len(printed) < 25_000) == (False, True)
+    row, first = tiller.json("rollouts", "run", "--limit", 1)[0], played_group().rollouts[0]
+    assert (row["turns"], row["mask"], row["tokens"]) == (first.turns, first.mask, len(first.token_ids) - 1)
+    assert "turns 2.00  calls 1.50  errors 0.50  cut 0%  turn limit 25%" in tiller("metrics", "run").stdout
+
+
+def test_a_trackers_table_has_whole_episodes(played):
+    assert _sample(played, 1).rows[0][1] == "Sum.\n» add(a=1, b=2)\n← 3\nIt is 3"
+
+
+def test_a_pin_tells_episodes_apart_by_every_turn_and_keeps_them(tiller, played):
+    tiller("pin", "run", "1-0-0", "1-0-1")
+    [pin] = read_pins(played)
+    assert [side.rollout for side in pin.sides] == played_group().rollouts[:2]
+    assert pin.worse.group.environment == {"seed": 1, "tools": TOOLS}
+
+
+def test_exports_are_whole_conversations_with_their_tools(tiller, played, tmp_path):
+    best, _, worst, _ = played_group().rollouts
+    asked = {"prompt": [{"role": "user", "content": "Add 1 and 2."}], "tools": TOOLS, "step": 1, "reward": 1.0}
+    for kind, responses in {
+        "sft": {"completion": best.turns},
+        "pairs": {"chosen": best.turns, "rejected": worst.turns},
+    }.items():
+        tiller("export", "run", "--as", kind, "--to", tmp_path / f"{kind}.jsonl")
+        assert json.loads((tmp_path / f"{kind}.jsonl").read_text()) == asked | responses
+
+
+@pytest.mark.parametrize(("tools", "count"), [(TOOLS, 0), ([], 1)])
+def test_only_a_conversation_is_worth_imitating_up_to_the_turn_limit(played, tools, count):
+    rollouts = [episode(said("5"), {"role": "user", "content": "lower"}, said("3"), finish="turns", reward=1.0)]
+    with Writer(played) as writer:
+        group = Group(3, 0, "Guess.", None, None, {}, rollouts, 1, environment={"seed": 3, "tools": tools})
+        writer.append_step({"step": 3}, [group])
+    assert len(list(training_rows(played, (3, 3), None, as_pairs=False))) == count
+
+
+def test_played_episodes_have_no_history_and_each_empty_prompt_is_another_task():
+    conversation, asked = Conversation(plays=True), []
+    for typed in ("", "Add.", None, ""):
+        asked.append(conversation.again() if typed is None else conversation.next(typed))
+        conversation.record(asked[-1], played_group().rollouts[:2])
+    assert [(each.text, each.attempt, each.history) for each in asked] == [
+        *(("", 0, []), ("Add.", 0, []), ("Add.", 1, []), ("", 1, []))
+    ]
+    assert [question for question, _ in conversation.exchanges] == [asked[0], *asked[2:]]

@@ -1,0 +1,69 @@
+"""An episode in colour. The model's words are plain and its calls cyan; what is not trained is dim, or red."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from engine.core.records import Rollout
+from sessions.analysis.transcripts import (
+    BRIEF,
+    ENDING_MARKS,
+    IN_FULL,
+    Kind,
+    Part,
+    indented,
+    parts_of,
+    separator,
+    turn_count,
+)
+from sessions.analysis.wording import one_line, printable
+from tui.widgets.language import say
+
+_STYLES = {Kind.WORDS: "", Kind.CALL: "cyan", Kind.ANSWER: "dim", Kind.ERROR: "red"}
+
+
+def in_full(rollout: Rollout) -> Text:
+    """A line for each part."""
+    return Text("\n").join(
+        _or_empty(part, rollout, Text(indented(part, part.clipped(IN_FULL, say)), _STYLES[part.kind]))
+        for part in parts_of(rollout)
+    )
+
+
+def in_a_line(rollout: Rollout) -> Text:
+    return _joined(list(parts_of(rollout)), rollout, one_line)
+
+
+def in_rounds(rollout: Rollout, width: int) -> Text:
+    """A turn shares a line with its answers if they all fit, so that a game of short moves takes a line for each."""
+    lines = []
+    for _, together in groupby(parts_of(rollout), lambda part: part.turn):
+        parts = list(together)
+        line = _joined(parts, rollout, printable)
+        fits = "\n" not in line.plain and cell_len(line.plain) <= width
+        lines += [line] if fits else [_brief(part, rollout, printable) for part in parts]
+    return Text("\n").join(lines)
+
+
+def ending_mark(rollout: Rollout) -> Text:
+    mark = ENDING_MARKS.get(rollout.finish or "")
+    return Text(f" {say(f'[{mark}]')}" if mark else "", "yellow")
+
+
+def _joined(parts: list[Part], rollout: Rollout, spell: Callable[[str], str]) -> Text:
+    return Text().join(
+        Text.assemble((separator(before, part), "dim"), _brief(part, rollout, spell))
+        for before, part in zip([None, *parts], parts, strict=False)
+    )
+
+
+def _brief(part: Part, rollout: Rollout, spell: Callable[[str], str]) -> Text:
+    text = spell(part.text) if part.is_models else one_line(part.clipped(BRIEF, say))
+    return _or_empty(part, rollout, Text(part.kind.value + text, _STYLES[part.kind]))
+
+
+def _or_empty(part: Part, rollout: Rollout, text: Text) -> Text:
+    is_being_written = rollout.finish is None and part.turn == turn_count(rollout.turns) - 1
+    return Text(say("(empty)"), "dim italic") if not (text.plain.strip() or is_being_written) else text
