@@ -7,6 +7,7 @@ in another, or not at all. A runner's events add what is not on disk yet.
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from statistics import fmean, median
 
 from engine.core.errors import TillerError
@@ -90,7 +91,8 @@ class FollowedRun:
     def seconds_by_phase(self) -> dict[str, float]:
         """The mean of the last few steps, for the phases that took any time."""
         recent = [phases for phases in self._recent_phases if phases]
-        means = {name: fmean(phases.get(name, 0) for phases in recent) for name in PHASES.values() if recent}
+        names = dict.fromkeys(chain(PHASES.values(), *recent))
+        means = {name: fmean(phases.get(name, 0) for phases in recent) for name in names if recent}
         return {name: seconds for name, seconds in means.items() if seconds}
 
     @property

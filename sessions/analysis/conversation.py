@@ -17,8 +17,8 @@ class Conversation:
 
     def next(self, text: str, answer: str = "", image: str = "") -> Question:
         """An image stays in the conversation until another takes its place."""
-        if self.plays:  # With no text it is a held-out task, and each attempt has another.
-            return Question(text, image, 0 if text or image else self._held_out_played, [], answer)
+        if self.plays:  # Each attempt draws anew, and with no text it is another held-out task.
+            return Question(text.strip(), image, len(self.exchanges), [], answer)
         history: list[Message] = []
         for question, replies in self.exchanges:
             history += [
@@ -27,17 +27,11 @@ class Conversation:
             ]
         return Question(text, image or (self.exchanges[-1][0].image if self.exchanges else ""), 0, history, answer)
 
-    @property
-    def _held_out_played(self) -> int:
-        return max((each.attempt + 1 for each, _ in self.exchanges if not (each.text or each.image)), default=0)
-
     def again(self) -> Question | None:
         last = self.exchanges[-1][0] if self.exchanges else None
         return last and replace(last, attempt=last.attempt + 1)
 
     def record(self, question: Question, replies: list[Rollout]) -> None:
-        """Another attempt takes the place of the one before it."""
-        kept = len(question.history) // 2
-        if self.plays:
-            kept = len(self.exchanges) - bool(question.attempt and (question.text or question.image))
+        """In a chat, another attempt takes the place of the one before it."""
+        kept = len(self.exchanges) if self.plays else len(question.history) // 2
         self.exchanges[kept:] = [(question, replies)]

@@ -28,6 +28,9 @@ SENTENCES = (
     "{sign_flips} of {rollouts} advantages change sign.",
     "{ties_broken} ties break, and {ties_made} appear. Mean reward {old:.3g} → {new:.3g}.",
 )
+STORED_TURNS = (
+    "The stored turns are scored again as they were. New replies from the environment come only in new steps."
+)
 BROKEN_PIN = "Pin {number}: {better} should beat {worse}."
 _LARGEST_KEPT, _LONGEST_PINNED = 20, 60
 # An advantage that is 0 in exact arithmetic may be left this far from it, in deviations of its group.

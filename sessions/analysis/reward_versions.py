@@ -29,6 +29,8 @@ class Version:
 
     def restoring(self) -> Edit:
         changes: Changes = {"rewards": self.settings.to_document()["rewards"]}
+        if environment := self.settings.environment:  # What names its code goes back with the code.
+            changes |= {f"environment.{key}": getattr(environment, key) for key in ("file", "name", "tools", "include")}
         changes |= {
             f"method.{name}_weight": weight for name, weight in self.settings.method.reward_model_weights.items()
         }
@@ -70,10 +72,19 @@ def difference(old: Version, new: Version) -> list[str]:
 
 
 def redefining(session: Session, file: Path) -> Changes:
-    """Points each of the run's rewards that `file` defines at it. The others stay as they are."""
+    """Points each of the run's rewards that `file` defines at it. The others stay as they are.
+
+    The environment moves too, if `file` defines its class and all of its tools.
+    """
     names = _defined_in(file)
     changes: Changes = {}
+    environment = session.settings.environment
+    if environment and names.issuperset(filter(None, [environment.name, *(environment.tools or ())])):
+        include = [pattern for pattern in environment.include or [] if any(file.parent.glob(pattern))]
+        changes |= {"environment.file": str(file.resolve()), "environment.include": include or None}
     for reward in session.settings.rewards:
+        if reward == session.settings.environment_reward:
+            continue
         if called := next((name for name in (reward.callee, reward.name) if name in names), None):
             options = () if reward.file else BUILT_IN_OPTIONS[reward.callee]
             include = [pattern for pattern in reward.include or [] if any(file.parent.glob(pattern))]
@@ -103,8 +114,8 @@ def _defined_in(file: Path) -> set[str]:
                 names.add(name)
             case ast.ImportFrom(names=aliases):
                 names |= {alias.asname or alias.name for alias in aliases}
-            case ast.ClassDef():
-                pass
+            case ast.ClassDef(name=name):
+                names.add(name)
             case _:
                 nodes += ast.iter_child_nodes(node)  # type: ignore[arg-type]
     return names

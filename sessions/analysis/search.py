@@ -167,7 +167,7 @@ def search(session: Session, query: Query, control: Control, limit: int | None =
 
 def has_episodes(session: Session) -> bool:
     """At any of its steps."""
-    return any("turns" in row for step in _landmarks(session) for row in session.metrics.at(step))
+    return any(revision.settings.environment for revision in session.revisions)
 
 
 def has_tied(group: Group | GroupOutline) -> bool:
@@ -212,13 +212,8 @@ def _called(rollout: RolloutOutline) -> list[str]:
     return [call["name"] for turn in rollout.turns for call in calls_of(turn)]
 
 
-def _landmarks(session: Session) -> set[int]:
-    """Buckets, tools and logged figures change only with an edit or a fork."""
-    return {session.steps_done, *(max(1, revision.first_step) for revision in session.revisions)}
-
-
 def _check_tool(session: Session, query: Query, groups: list[GroupOutline]) -> None:
-    if (query.tool or query.error) and groups and not has_episodes(session):
+    if (query.tool or query.error) and not has_episodes(session):
         raise InputError(f"{'tool' if query.tool else 'errors'}: {session.name} has no environment.")
     offered = (tool["function"]["name"] for group in groups for tool in group.environment.get("tools") or ())
     if query.tool not in (None, *(tools := dict.fromkeys(offered))) and groups:
@@ -229,7 +224,8 @@ def _check_tool(session: Session, query: Query, groups: list[GroupOutline]) -> N
 def _check_names(session: Session, query: Query) -> None:
     if query.bucket is None and not (query.figures or query.tool or query.error):
         return
-    steps = _landmarks(session)
+    # Buckets, tools and logged figures change only with an edit or a fork.
+    steps = {session.steps_done, *(max(1, revision.first_step) for revision in session.revisions)}
     rows = [row for step in steps for row in session.metrics.at(step)] + list(session.evaluations.rows())
     groups = [
         outline_of(line, session.rollouts) for step in steps for line, _ in session.rollouts.lines_between(step, step)

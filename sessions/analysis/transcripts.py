@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from engine.core.records import Message, Rollout
-from sessions.analysis.wording import one_line, printable
+from sessions.analysis.wording import one_line, printable, question
 
 ENDING_MARKS = {"length": "cut", "turns": "turn limit"}
 # Of what the environment says. Beside other episodes, a long result must leave room for what the model did with it.
@@ -47,7 +47,7 @@ class Part:
 
 
 def parts_of(rollout: Rollout) -> Iterator[Part]:
-    failed = {(error["turn"], error["call"]) for error in rollout.episode.get("errors", ())}
+    failed = {(error["turn"], error["call"]): error for error in rollout.episode.get("errors", ())}
     turn, call = -1, 0
     for message in rollout.messages:
         text = message["content"] or ""
@@ -56,11 +56,13 @@ def parts_of(rollout: Rollout) -> Iterator[Part]:
             if text.strip() or not calls:
                 yield Part(Kind.WORDS, text.strip() if calls else text, turn)
             yield from (Part(Kind.CALL, spelled_call(each), turn) for each in calls)
-        elif message["role"] == "tool" and (turn, call) in failed:
+        elif message["role"] == "tool" and failed.pop((turn, call), None):
             yield Part(Kind.ERROR, _error_in(text), turn)
         else:
             yield Part(Kind.ANSWER, text, turn)
         call += message["role"] == "tool"
+    # At a limit the last calls are made and counted, but their results reach neither the model nor the record.
+    yield from (Part(Kind.ERROR, f"{error['tool']}: {error['kind']}", turn) for error in failed.values())
 
 
 def calls_of(message: Message) -> list[dict[str, Any]]:
@@ -106,6 +108,11 @@ def in_one_line(rollout: Rollout, most: int | None = None) -> str:
 def in_lines(rollout: Rollout, most: int = IN_FULL) -> str:
     """A line for each part. A tool's own lines are indented, so that none can pass for the model's."""
     return "\n".join(indented(part, part.clipped(most)) for part in parts_of(rollout))
+
+
+def task_of(reply: Rollout) -> str:
+    """Of an episode that was played on request: its prompt, with what `reset` added."""
+    return question(reply.episode["prompt"]) if "prompt" in reply.episode else ""
 
 
 def indented(part: Part, text: str) -> str:

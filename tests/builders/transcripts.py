@@ -4,8 +4,9 @@ from engine.core.records import Group, Rollout
 from engine.data.turns import reply_text
 from engine.methods.advantages import group_advantages
 from engine.methods.metrics import rollout_metrics
-from sessions.store.writer import Writer
-from tests.builders.text import new_session
+from engine.settings.loading import load_settings
+from sessions.store.writer import Writer, create_session
+from tests.builders.episodes import ADD, write_episodes
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "", "parameters": {"type": "object"}}}
@@ -68,7 +69,8 @@ def played_group(step=1, seed=7):
 
 
 def played_session(folder, model, steps=2):
-    session = new_session(folder, model, {"curriculum": None})
+    toml = write_episodes(folder, model, ADD, {"curriculum": None, "environment.tools": ["add"]})
+    session = create_session(load_settings(toml), folder / "run")
     with Writer(session) as writer:
         for step in range(1, steps + 1):
             groups = [played_group(step, seed=step)]

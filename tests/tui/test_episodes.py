@@ -4,10 +4,18 @@ from dataclasses import replace
 
 import pytest
 from rich.console import Console
+from textual.widgets import TextArea
 
 from engine.methods.metrics import rollout_metrics
+from engine.settings.loading import load_settings
+from sessions.analysis.reward_versions import versions_of
+from sessions.store.writer import create_session
+from tests.builders.episodes import ECHO, write_episodes
+from tests.builders.text import project_settings
 from tests.builders.transcripts import episode, played_group, played_session, result, said
 from tests.tui.driving import screen_text, using
+from tui.form.draft import Draft
+from tui.form.relevance import View
 from tui.history import History
 from tui.rollouts.cards import draw_group
 from tui.rollouts.tokens import _shaded
@@ -70,3 +78,47 @@ async def test_a_stored_episode_is_inspected_and_searched(tmp_path, chat_model):
         await user.press("escape", "slash", *"errors:unparsed")
         await user.sees("2 found", "✗ not JSON · » add(a=1, b=2) [turn limit]", "finish:turns")
         assert "It is 3" not in screen_text(user.app).partition("prompt → completion")[2]
+
+
+def test_the_form_has_an_environment_once_it_has_a_file(tmp_path, chat_model):
+    def essentials(draft):
+        return View().sections(draft, draft.texts(), set()).get("Environment")
+
+    played = load_settings(write_episodes(tmp_path, chat_model))
+    draft = Draft(project_settings(tmp_path, chat_model))
+    assert (essentials(draft), draft.sections()["Environment"]) == (None, ["environment.file"])
+    draft.type("environment.file", played.environment.file)
+    assert essentials(draft) == [f"environment.{key}" for key in ("file", "name", "tools", "max_turns", "timeout")]
+    assert "give `name`" in draft.problems()["environment"]
+    draft.type("environment.name", "Echo")
+    assert draft.settings().environment == played.environment
+    draft = Draft(played)
+    assert [key for key in draft.sections()["Rewards"] if "Echo" in key] == ["rewards.Echo.weight"]
+    draft.type("environment.file", "")
+    assert (draft.settings().environment, draft.settings().reward_names) == (None, ["vowels"])
+    draft.type("method.name", "sft")
+    assert "Environment" not in draft.sections()
+
+
+@pytest.mark.slow
+async def test_an_environment_is_watched_edited_with_a_preview_and_played(tmp_path, chat_model):
+    toml = write_episodes(tmp_path, chat_model, changes={"train.steps": 100_000, "train.eval_every": 0})
+    session = create_session(load_settings(toml), tmp_path / "run")
+    async with using(session, train=True, size=(120, 40)) as user:
+        await user.trains_to(1)
+        await user.pauses()
+        await user.press("g")
+        await user.sees("← ab", "turns")
+        assert user.app.followed.seconds_by_phase["environment"] > 0
+        await user.press("e")
+        await user.sees("Environment and rewards", "world.py", "class Echo")
+        user.app.screen.query_one(TextArea).load_text(ECHO.replace("return sum(", "return -sum(").replace("ab", "zz"))
+        await user.press("ctrl+g")
+        await user.sees("groups change their best", "scored again as they were", "← ab")
+        await user.press("ctrl+s")
+        await user.sees("rewards v2")
+        await user.press("t", "enter")
+        await user.sees("Play an episode", "› say ", "← zz", "Echo ")
+        await user.press(*"hi", "enter")
+        await user.sees("› hi ")
+    assert versions_of(session)[0].restoring().changes["environment.name"] == "Echo"

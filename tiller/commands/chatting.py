@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
@@ -13,12 +14,14 @@ from engine.core.records import Rollout
 from engine.trainer import Answering
 from sessions.analysis.conversation import Conversation
 from sessions.analysis.results import restored
+from sessions.analysis.transcripts import ENDING_MARKS, in_lines, task_of
 from sessions.analysis.wording import describe_scores, printable
 from sessions.store.home import find_session
 from tiller.commands.options import AsJson, CheckpointStep, Run
 from tiller.output.printing import Printer
 
 _COMMANDS = "/again draws another reply, /new starts afresh, /answer TEXT and /image PATH go with the next prompt."
+_EPISODES = "Type a task, or an empty line for a held-out one. /again plays anew, and /answer TEXT goes with the next."
 
 
 def chat(
@@ -31,14 +34,15 @@ def chat(
     session, printer = find_session(name), Printer(sys.stderr)
     if not session.settings.method.writes:
         raise InputError(f"What {session.settings.method.name} trains does not answer prompts.")
-    step, conversation, extras = session.checkpoints.require(step), Conversation(), {"answer": "", "image": ""}
+    step, extras = session.checkpoints.require(step), {"answer": "", "image": ""}
+    conversation = Conversation(plays=session.settings.environment is not None)
     with restored(session, step, printer) as trainer:
         assert isinstance(trainer, Answering)
-        printer.say(f"{session.name} at step {step}. {_COMMANDS} Ctrl-D leaves.")
-        for line in _typed_lines():
+        printer.say(f"{session.name} at step {step}. {_EPISODES if conversation.plays else _COMMANDS} Ctrl-D leaves.")
+        for line in _typed_lines(takes_empty=conversation.plays):
             command, _, rest = line.partition(" ")
             if command == "/new":
-                conversation = Conversation()
+                conversation.exchanges.clear()
             elif command in ("/answer", "/image"):
                 extras[command[1:]] = rest.strip()
             elif question := conversation.again() if command == "/again" else conversation.next(line, **extras):
@@ -53,23 +57,30 @@ def chat(
                 extras = dict.fromkeys(extras, "")
 
 
-def _typed_lines() -> Iterator[str]:
+def _typed_lines(takes_empty: bool) -> Iterator[str]:
     if is_terminal := sys.stdin.isatty():
         import readline  # noqa: F401 (gives `input` its editing keys and history)
     with suppress(EOFError):
         while (line := input("> " * is_terminal).strip()) not in ("/quit", "/exit"):
-            if line:
+            if line or takes_empty:
                 yield line
 
 
 def _print_replies(prompt: str, replies: dict[str, Rollout], with_start: bool, as_json: bool) -> None:
     shown = dict(list(replies.items())[: 1 + with_start])
+    task = task_of(next(iter(shown.values())))
     if as_json:
-        keys = ("completion", "finish", "rewards", "reward")
+        keys = ("completion", "finish", "rewards", "reward", *["turns"] * bool(task))
         now, *start = ({key: getattr(reply, key) for key in keys} for reply in shown.values())
-        print(json.dumps({"prompt": prompt, **now} | ({"start": start[0]} if start else {})), flush=True)
+        print(json.dumps({"prompt": task or prompt, **now} | ({"start": start[0]} if start else {})), flush=True)
         return
+    if task:
+        print(printable(f"task: {task}"))
     for name, reply in shown.items():
-        print(printable(f"{name}: {reply.completion}{' [cut]' * (reply.finish == 'length')}"), flush=True)
+        said = (
+            "\n" + textwrap.indent(in_lines(reply), "  | ", lambda _: True) if reply.turns else f" {reply.completion}"
+        )
+        mark = f" [{ENDING_MARKS[reply.finish]}]" if reply.finish in ENDING_MARKS else ""
+        print(printable(f"{name}:{said}{mark}"), flush=True)
         for line in describe_scores(reply):
             print(f"    {line}", flush=True)

@@ -9,7 +9,16 @@ from textual.binding import Binding
 
 from engine.core import records
 from engine.methods.advantages import group_advantages
-from sessions.analysis.rescoring import Change, Rescored, best_of, describe_rescoring, pin_lines, rescore, totals
+from sessions.analysis.rescoring import (
+    STORED_TURNS,
+    Change,
+    Rescored,
+    best_of,
+    describe_rescoring,
+    pin_lines,
+    rescore,
+    totals,
+)
 from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, printable, question
 from sessions.store.revisions import Edit
@@ -33,6 +42,7 @@ class EditPreview(Page[Verdict]):
     def __init__(self, session: Session, edit: Edit) -> None:
         super().__init__()
         self._steps, self._change = session.steps_done, 0
+        self._has_episodes = session.settings.environment is not None
         # The newest first, since a long run's figures appear as they come.
         self._job = Job[Rescored](self, lambda control: rescore(session, edit, range(self._steps, 0, -1), control))
 
@@ -63,6 +73,8 @@ class EditPreview(Page[Verdict]):
             "\n".join(pin_lines(result.pins, say)), "green" if all(each.holds for each in result.pins) else "bold red"
         )
         summary = Text("\n").join(filter(None, [Text("\n".join(describe_rescoring(result, say)), "bold"), pins]))
+        if self._has_episodes:
+            summary.append(f"\n{say(STORED_TURNS)}", "dim")
         if not (largest := result.largest):
             return Group(summary, Text(f"\n{say('No ranking changes.')}"))
         index = self._change % len(largest)

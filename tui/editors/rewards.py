@@ -1,4 +1,4 @@
-"""The editor of reward code and weights."""
+"""The editor of reward code and weights, and of an environment's code."""
 
 import keyword
 import re
@@ -58,6 +58,8 @@ class RewardEditor(EditDialog):
         self._offered_paths = [path for offer in offers for path in offer.paths]
         self._stored = run.session.reward_code()
         self._code = self._stored | self._offered.code | self._begun.code
+        environment = run.settings.environment
+        self._environment_file = environment.file.removeprefix(WORKING_COPY) if environment else ""
         self._reward_files = list(stored_files(run.settings)) or [_FIRST_FILE]
         modified = [name for name in self._code if self._code[name] != self._stored.get(name)]
         self._file = (modified or self._reward_files)[0]
@@ -81,7 +83,8 @@ class RewardEditor(EditDialog):
         self.change_language()
 
     def change_language(self) -> None:
-        self.query_one(".dialog").border_title = f"{say('Rewards')} · v{self.followed.revision.reward_version}"
+        title = say("Environment and rewards" if self._environment_file else "Rewards")
+        self.query_one(".dialog").border_title = f"{title} · v{self.followed.revision.reward_version}"
         self.query_one("#add-label", Label).update(say("add a reward"))
         self.query_one("#add", Input).placeholder = say("name a built-in or a new function, then enter")
         for row in self.query(RewardRow):
@@ -103,7 +106,7 @@ class RewardEditor(EditDialog):
 
     def action_apply(self) -> None:
         self._keep_typing()
-        if self._code and not any(row.reward.file for row in self.query(RewardRow)):
+        if self._code and not self._environment_file and not any(row.reward.file for row in self.query(RewardRow)):
             self.tell(say("No reward calls this code. Give its function's name under 'add a reward'."), "bold red")
         elif self._keep:
             self._hand_over(self._keep)

@@ -13,6 +13,7 @@ from engine.core.declaration import setting
 from engine.core.errors import InputError
 from engine.methods.catalogue import METHODS
 from engine.settings import Settings
+from engine.settings.environment import is_own_reward
 from engine.settings.keys import (
     FIELDS,
     OTHER_MODELS,
@@ -41,6 +42,8 @@ NAME_FIELD.annotation = str | None
 # Each setting that names a model, and the one that says its architecture.
 TYPE_KEYS = {"model.name": "model.type", **{key: f"{key}_type" for key in OTHER_MODELS}}
 _MODEL_KEYS = {type_key: key for key, type_key in TYPE_KEYS.items()}
+# With no file there is no `[environment]`.
+ENVIRONMENT_FILE = "environment.file"
 _BANDIT, _NO_BANDIT = "curriculum.mode", "off"
 
 
@@ -60,6 +63,11 @@ class Draft:
     def has_rewards(self) -> bool:
         return METHODS[self.method].needs.rewards
 
+    @property
+    def has_environment(self) -> bool:
+        typed = self._typed.get(ENVIRONMENT_FILE)
+        return bool(self.start.environment if typed is None else typed.strip())
+
     def sections(self) -> dict[str, list[str]]:
         """The keys that apply to the method as it stands."""
 
@@ -69,9 +77,11 @@ class Draft:
         method = METHODS[self.method]
         train = [key for key in under("train") if not method.train_keys or key.partition(".")[2] in method.train_keys]
         bandit = (under("curriculum") if self._has_bandit else [_BANDIT]) if method.needs.model else []
+        environment = under("environment") if self.has_environment else [ENVIRONMENT_FILE]
         return {
             "Method": [*method_fields(self.method)],
             **({"Model": under("model", "lora"), "Data": under("data")} if method.needs.model else {}),
+            **({"Environment": environment} if method.needs.model and self.has_rewards else {}),
             "Training": [*train, "seed", *bandit, "sweep", *[RUN_NAME] * self._takes_name],
             "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
         }
@@ -139,6 +149,9 @@ class Draft:
             changes.pop("method.name", None)
         if changes.get(_BANDIT) == _NO_BANDIT:
             changes = {key: value for key, value in changes.items() if key != _BANDIT} | {"curriculum": None}
+        if ENVIRONMENT_FILE in changes and not self.has_environment:
+            del changes[ENVIRONMENT_FILE]
+            changes |= {"environment": None} if self.start.environment else {}
         for key, type_key in TYPE_KEYS.items():
             if key in typed and type_key not in typed:
                 changes[type_key] = None  # An override that the start had was for another model.
@@ -195,6 +208,7 @@ class Draft:
         keys = []
         for name, reward in self._rewards().items():
             own = ("file",) if "file" in reward else BUILT_IN_OPTIONS.get(reward.get("function", name), ())
+            own = () if is_own_reward(reward.get("function")) else own  # Its file is the environment's.
             keys += [f"rewards.{name}.{option}" for option in ("weight", *own)]
         return keys
 

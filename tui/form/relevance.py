@@ -17,6 +17,7 @@ _ESSENTIALS = re.compile(
     r"|method\.(name|beta|temperature|num_generations|max_completion_length|teacher_model|environment|lmbda|kl_coef)"
     r"|train\.(learning_rate|steps|batch_size|eval_every|success)"
 )
+_ESSENTIALS_OF_EPISODES = re.compile(r"environment\.(file|name|tools|max_turns|timeout)")
 _OF_IMAGES = (
     *("lora.vision", "lora.language", "data.image_splitting", "data.max_pixels", "data.columns.image"),
     "train.image_cache_mb",
@@ -41,7 +42,10 @@ class View:
                 return (is_given or key not in idle) and all(word in _names(draft, key) for word in words)
             if key in needed or draft.was_typed(key) or (key == "sweep" and is_given):
                 return True
-            return (is_given or key not in idle) and (self.shows_all or bool(_ESSENTIALS.fullmatch(key)))
+            is_essential = _ESSENTIALS.fullmatch(key) or (
+                draft.has_environment and _ESSENTIALS_OF_EPISODES.fullmatch(key)
+            )
+            return (is_given or key not in idle) and (self.shows_all or bool(is_essential))
 
         sections = {name: list(filter(is_shown, keys)) for name, keys in draft.sections().items()}
         return {name: keys for name, keys in sections.items() if keys}

@@ -9,7 +9,7 @@ from engine.core.declaration import Change
 from engine.settings.keys import change_needed
 from engine.settings.ranges import bounds, extra
 from sessions.analysis.wording import one_line
-from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
+from tui.form.draft import ADD_REWARD, ENVIRONMENT_FILE, TYPE_KEYS, Draft
 from tui.widgets.columns import fitted
 from tui.widgets.language import label_of, say
 
@@ -65,6 +65,8 @@ def lines_of(
 def placeholder(draft: Draft, key: str) -> str:
     if key == ADD_REWARD:
         return say("a built-in or file.py:name, then enter")
+    if key == ENVIRONMENT_FILE:
+        return say("none: each rollout is one turn")
     if key in TYPE_KEYS.values():
         return say("from its config")
     return say("required" if draft.field(key).is_required() else "unset")

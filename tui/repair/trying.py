@@ -9,8 +9,10 @@ from textual.widgets import Input
 
 from engine.core.records import Question, Rollout
 from sessions.analysis.conversation import Conversation
+from sessions.analysis.transcripts import task_of
 from sessions.analysis.wording import describe_scores, printable
 from tui.followed_run import FollowedRun
+from tui.rollouts.transcript import ending_mark, in_full
 from tui.widgets.language import retell, say
 from tui.widgets.page import Page
 
@@ -18,6 +20,7 @@ from tui.widgets.page import Page
 class TryPage(Page[None]):
     BINDINGS = [
         Binding("enter", "ask", "send, or ask again", priority=True),
+        Binding("enter", "play", "play", priority=True),
         Binding("ctrl+n", "start_afresh", "new chat", priority=True),
         Binding("tab", "app.focus_next", "image, answer"),
         Binding("pageup", "scroll(-1)", show=False, priority=True),
@@ -28,14 +31,22 @@ class TryPage(Page[None]):
     def __init__(self, run: FollowedRun, conversation: Conversation | None = None) -> None:
         super().__init__()
         self._run, self._conversation, self._problem = run, conversation or Conversation(), ""
+        self._conversation.plays = run.settings.environment is not None
         self._asked: Question | None = None
         self._prompt, self._image, self._answer = (Input(compact=True) for _ in range(3))
         self._history = VerticalScroll(self.text, can_focus=False)
         self.frame = Vertical(self._history, self._prompt, Horizontal(self._image, self._answer), classes="dialog")
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != ("ask" if self._conversation.plays else "play")
+
+    def action_play(self) -> None:
+        self.action_ask()
+
     def action_ask(self) -> None:
         typed = self._prompt.value, self._answer.value.strip(), self._image.value.strip()
-        question = self._conversation.next(*typed) if typed[0].strip() or typed[2] else self._conversation.again()
+        is_new = typed[0].strip() or typed[2] or self._conversation.plays
+        question = self._conversation.next(*typed) if is_new else self._conversation.again()
         if question and not self._asked:
             self._asked, self._problem = question, ""
             self._run.send(question)
@@ -61,9 +72,11 @@ class TryPage(Page[None]):
 
     def draw(self) -> RenderableType:
         run, parts = self._run, list[RenderableType]()
-        self.frame.border_title = say("Chat with the model")
+        plays = self._conversation.plays
+        self.frame.border_title = say("Play an episode" if plays else "Chat with the model")
         self.frame.border_subtitle = say("Nothing here changes the run, or what it will sample.")
-        self._prompt.placeholder, self._image.placeholder = say("a prompt"), say("an image's path, for a vision model")
+        self._prompt.placeholder = say("a task, or nothing for a held-out one" if plays else "a prompt")
+        self._image.placeholder = say("an image's path, for a vision model")
         self._answer.placeholder = say("the right answer, for the rewards")
         for question, replies in self._conversation.exchanges:
             table = Table(
@@ -72,20 +85,18 @@ class TryPage(Page[None]):
             for name in (say("now, at step {step}", step=run.steps_done), say("at the start")):
                 table.add_column(name, ratio=1, overflow="fold")
             table.add_row(*map(_reply, replies))
-            parts += [Text(f"› {printable(question.text)}", "bold cyan"), table, Text()]
+            parts += [Text(f"› {printable(task_of(replies[0]) or question.text)}", "bold cyan"), table, Text()]
         if self._asked:
-            parts.append(
-                Text(
-                    f"{printable(retell(run.progress.activity)) if run.progress.is_loading else say('writing')}…",
-                    "italic",
-                )
+            activity = (
+                retell(run.progress.activity) if run.progress.is_loading else say("playing" if plays else "writing")
             )
+            parts.append(Text(f"{printable(activity)}…", "italic"))
         self._history.call_after_refresh(self._history.scroll_end, animate=False)
         return Group(*parts, Text(printable(self._problem), "bold red"))
 
 
 def _reply(reply: Rollout) -> Text:
-    text = Text.assemble(printable(reply.completion), (f" {say('[cut]')}" * (reply.finish == "length"), "yellow"))
+    text = Text.assemble(in_full(reply) if reply.turns else printable(reply.completion), ending_mark(reply))
     return Text("\n").join(
         [text, *(Text(line, "green" if not index else "dim") for index, line in enumerate(describe_scores(reply)))]
     )

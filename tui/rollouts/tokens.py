@@ -79,6 +79,11 @@ class TokenView(Page[None]):
             for about, printed in (("printed", rollout.printed), ("printed for the whole step", self._printed_in_step)):
                 if name in printed:
                     lines.append(Text.assemble((f"  {say(about)}: ", "dim"), printable(printed[name].rstrip())))
+        lines += [
+            Text.assemble((f"{one_line(name)} {say('printed')}: ", "dim"), printable(text.rstrip()))
+            for name, text in rollout.printed.items()
+            if name not in rollout.rewards  # A tool, or a method of the environment.
+        ]
         lines += [Text(one_line(f"{name}: {value}"), "dim") for name, value in rollout.logged.items()]
         return Text("\n").join(lines)
 

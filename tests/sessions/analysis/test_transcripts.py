@@ -1,21 +1,26 @@
 """What reads stored episodes: searches, explanations, pins, exports and the command line."""
 
 import json
+from contextlib import closing
 
 import pytest
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import Group
+from engine.settings.loading import load_settings
+from engine.trainer import build_trainer
 from sessions.analysis.conversation import Conversation
 from sessions.analysis.explaining import explain_behaviour
 from sessions.analysis.export_rows import training_rows
 from sessions.analysis.query_words import parse_query
 from sessions.analysis.search import search
 from sessions.analysis.transcripts import in_lines, in_one_line
+from sessions.store.home import find_session
 from sessions.store.pins import read_pins
 from sessions.store.writer import Writer
 from sessions.tracking.reporter import _sample
+from tests.builders.episodes import ADD, ECHO, call, script, write_episodes, write_model_with_habit
 from tests.builders.transcripts import TOOLS, episode, played_group, played_session, result, said
 
 
@@ -35,6 +40,11 @@ def test_an_episode_in_one_line():
         "<tool_call>{ ✗ not JSON · » add(a=1, b=2)",
     ]
     assert in_one_line(played_group().rollouts[0], 14) == "Sum. » …It is 3"
+
+
+def test_an_error_in_the_last_turn_shows_though_no_result_was_kept():
+    stopped = episode(said("", ("look", {})), finish="turns", errors=[(0, 0, "look", "timeout")])
+    assert in_one_line(stopped) == "» look() ✗ look: timeout"
 
 
 def test_a_tools_text_is_bounded_and_cannot_pass_for_a_call_or_an_error():
@@ -122,6 +132,44 @@ def test_played_episodes_have_no_history_and_each_empty_prompt_is_another_task()
         asked.append(conversation.again() if typed is None else conversation.next(typed))
         conversation.record(asked[-1], played_group().rollouts[:2])
     assert [(each.text, each.attempt, each.history) for each in asked] == [
-        *(("", 0, []), ("Add.", 0, []), ("Add.", 1, []), ("", 1, []))
+        *(("", 0, []), ("Add.", 1, []), ("Add.", 2, []), ("", 3, []))
     ]
-    assert [question for question, _ in conversation.exchanges] == [asked[0], *asked[2:]]
+    assert [question for question, _ in conversation.exchanges] == asked
+
+
+@pytest.mark.slow
+def test_sft_and_dpo_read_exported_tool_calls_back(tiller, tmp_path, monkeypatch):
+    changes = {"environment.tools": ["add"], "train.steps": 1, "train.eval_every": 0, "curriculum": None}
+    toml = write_episodes(tmp_path, write_model_with_habit(tmp_path / "model"), ADD, changes)
+    with closing(build_trainer(load_settings(toml), Control())) as trainer:
+        chat = trainer.policy.chat
+    script(monkeypatch, chat, lambda sample, turn: "a" * sample + "!" if turn else call("add", a=sample, b=2))
+    tiller("run", toml)
+    asked = {row["model_input"] for row in tiller.json("rollouts", "run-1")}
+    for run, (kind, method) in enumerate([("sft", "sft"), ("pairs", "dpo")], 2):
+        tiller("export", "run-1", "--as", kind, "--to", rows := tmp_path / f"{kind}.jsonl")
+        own = [f"method.name={method}", "method.loss_scale=default", f"data.source={rows}", "data.holdout=0"]
+        tiller("run", toml, set=[*own, "data.max_length=2000"])
+        read = tiller.json("rollouts", f"run-{run}")
+        assert all(row["model_input"].startswith(tuple(asked)) for row in read)
+        assert "\n5" in read[0]["model_input"].rpartition("</tool_call>")[2]
+        assert '{"a": 3, "b": 2}' in read[0]["completion"]
+        assert read[0]["completion"].endswith("aaa!")
+
+
+@pytest.mark.slow
+def test_real_episodes_are_pinned_rescored_by_another_file_and_played_in_a_chat(tiller, tmp_path, chat_model):
+    tiller("run", write_episodes(tmp_path, chat_model, changes={"train.steps": 1, "train.eval_every": 0}))
+    rollouts = find_session("run-1").groups(1)[0].rollouts
+    worst, *_, best = sorted(range(4), key=lambda index: rollouts[index].reward)
+    tiller("pin", "run-1", f"1-0-{best}", f"1-0-{worst}")
+    [pin] = tiller.json("pins", "run-1")
+    assert (pin["better_reward"], pin["better"]["turns"]) == (rollouts[best].reward, rollouts[best].turns)
+    (tmp_path / "other.py").write_text(ECHO.replace("return sum(", "return -100 * sum("))
+    [rescored] = tiller.json("rescore", "run-1", "--rewards", tmp_path / "other.py")
+    assert rescored["steps"][0]["new"] < 0 < rescored["steps"][0]["old"]
+    held_out, typed = map(json.loads, tiller("chat", "run-1", "--json", typed="\nhi\n").stdout.splitlines())
+    assert (held_out["prompt"][:4], typed["prompt"][:3]) == ("say ", "hi ")
+    assert [turn["role"] for turn in typed["start"]["turns"][:3]] == ["assistant", "user", "assistant"]
+    assert "task: hi " in (printed := tiller("chat", "run-1", typed="hi\n").stdout)
+    assert "\n  | ← ab" in printed
