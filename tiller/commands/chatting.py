@@ -68,9 +68,10 @@ def _typed_lines(takes_empty: bool) -> Iterator[str]:
 
 def _print_replies(prompt: str, replies: dict[str, Rollout], with_start: bool, as_json: bool) -> None:
     shown = dict(list(replies.items())[: 1 + with_start])
-    task = task_of(next(iter(shown.values())))
+    first = next(iter(shown.values()))
+    task = task_of(first)
     if as_json:
-        keys = ("completion", "finish", "rewards", "reward", *["turns"] * bool(task))
+        keys = ("completion", "finish", "rewards", "reward", *["turns"] * bool(first.turns))
         now, *start = ({key: getattr(reply, key) for key in keys} for reply in shown.values())
         print(json.dumps({"prompt": task or prompt, **now} | ({"start": start[0]} if start else {})), flush=True)
         return

@@ -62,7 +62,8 @@ class RewardEditor(EditDialog):
         self._environment_file = environment.file.removeprefix(WORKING_COPY) if environment else ""
         self._reward_files = list(stored_files(run.settings)) or [_FIRST_FILE]
         modified = [name for name in self._code if self._code[name] != self._stored.get(name)]
-        self._file = (modified or self._reward_files)[0]
+        blamed = [name for name in self._reward_files if name in run.status.reason]
+        self._file = (modified or blamed or self._reward_files)[0]
         self._area = TextArea.code_editor(language="python", theme="css", soft_wrap=True)
         self._loaded = ""
 

@@ -41,15 +41,19 @@ def in_rounds(rollout: Rollout, width: int) -> Text:
     lines = []
     for _, together in groupby(parts_of(rollout), lambda part: part.turn):
         parts = list(together)
-        line = _joined(parts, rollout, printable)
+        line = _joined(parts, rollout, _trimmed)
         fits = "\n" not in line.plain and cell_len(line.plain) <= width
-        lines += [line] if fits else [_brief(part, rollout, printable) for part in parts]
+        lines += [line] if fits else [_brief(part, rollout, _trimmed) for part in parts]
     return Text("\n").join(lines)
 
 
 def ending_mark(rollout: Rollout) -> Text:
     mark = ENDING_MARKS.get(rollout.finish or "")
     return Text(f" {say(f'[{mark}]')}" if mark else "", "yellow")
+
+
+def _trimmed(text: str) -> str:
+    return printable(text.strip("\n"))
 
 
 def _joined(parts: list[Part], rollout: Rollout, spell: Callable[[str], str]) -> Text:
