@@ -72,7 +72,7 @@ def test_the_headless_line_has_each_reward_the_share_cut_and_the_time_left():
 
 
 def test_an_evaluation_streams_its_groups(build_method, monkeypatch):
-    monkeypatch.setattr("engine.sampling.generation._SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr("engine.sampling.showing._SECONDS_BETWEEN_UPDATES", 0)
     build_method("ppo").evaluate(recorder := Recorder())
     streamed = [event.groups for event in recorder.of(HeldOutUpdated)]
     assert (streamed[0][0].rollouts[0].finish, streamed[-1]) == (None, [])
