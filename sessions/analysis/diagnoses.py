@@ -18,6 +18,7 @@ _MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
 _AT_ONCE = ("collapse", "unparsed", "tool", "turn_limit", "cut")
 # Fewer calls than these say too little: of one tool in all, and of unparsed ones for each episode.
 _FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
+_MOST_AT_THE_TURN_LIMIT = 0.95
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.15
 _KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
 _FOLLOWS_LENGTH, _LONGER = 0.7, 1.2
@@ -187,8 +188,10 @@ class Watch:
         return None
 
     def _turn_limit(self) -> Metrics | None:
+        """A hard game is mostly lost at the limit, and is still learned from the few that are won."""
         share = _mean(self._window, "turn_limit_fraction") or 0
-        return {"share": share, "steps": len(self._window)} if share > _NEARLY_ALL else None
+        is_all = share > _MOST_AT_THE_TURN_LIMIT if self.has_enough_steps else share == 1
+        return {"share": share, "steps": len(self._window)} if is_all else None
 
     def _entropy(self) -> Metrics | None:
         if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.

@@ -141,7 +141,7 @@ def test_a_fall_is_a_collapse_unless_it_is_noise_or_another_rewards_figure():
         ),
         ({"tools": {"look": {"calls": 1, "errors": 1}}}, {}),
         ({"turn_limit_fraction": 1.0}, {"turn_limit": "100% were stopped"}),
-        ({"turn_limit_fraction": 0.7}, {}),
+        ({"turn_limit_fraction": 0.97}, {}),
     ],
 )
 def test_what_goes_wrong_in_episodes_needs_no_trend_but_needs_evidence(figures, expected):
