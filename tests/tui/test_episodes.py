@@ -19,6 +19,7 @@ from tui.form.relevance import View
 from tui.history import History
 from tui.rollouts.cards import draw_group
 from tui.rollouts.tokens import _shaded
+from tui.rollouts.transcript import to_fit
 
 
 def drawn(group, width, height):
@@ -35,6 +36,13 @@ def test_cards_are_transcripts_side_by_side():
     ]
     text = "\n".join(lines)
     assert all(part in text for part in ("✗ no such word", "[turn limit]", "[bold red]markup[/] \\x1b[2J↵", "Odd"))
+
+
+def test_a_card_runs_its_turns_together_only_when_they_would_not_fit():
+    rollout = played_group().rollouts[0]
+    assert [to_fit(rollout, 30, height).plain for height in (2, 1)] == [
+        *("Sum. » add(a=1, b=2) ← 3\nIt is 3", "Sum. » add(a=1, b=2) ← 3 · It is 3")
+    ]
 
 
 def test_a_small_pane_has_a_line_for_each_episode():

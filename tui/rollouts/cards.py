@@ -51,7 +51,7 @@ def draw_group(
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
     room = max(1, width // columns - 1)
-    contents = cards_of(group, view.diff, printable if height // rows > 6 else one_line, room)
+    contents = cards_of(group, view.diff, printable if height // rows > 6 else one_line, (room, height // rows - 2))
     texts = [list(each.text_with_ending.wrap(console, room, overflow="fold")) for each in contents]
     rows_per_line = 2 if view.diff is Diff.MARKED else 1
     wanted = rows_per_line * max(map(len, texts))

@@ -21,6 +21,8 @@ STANDINGS = {
 }
 # They mark the tokens where student and teacher differ most, in that order, and show without colour too.
 _RANKS = "¹²³"
+# A width and a height.
+Room = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -44,25 +46,25 @@ def card_count(group: Group) -> int:
     return 2 if "pieces" in group.rollouts[0].details else len(group.rollouts)
 
 
-def cards_of(group: Group, diff: Diff, spell: Callable[[str], str], width: int | None = None) -> list[Card]:
-    """Episodes are abridged for cards of that `width`."""
+def cards_of(group: Group, diff: Diff, spell: Callable[[str], str], room: Room | None = None) -> list[Card]:
+    """Episodes are abridged for cards with that much `room`."""
     if card_count(group) > len(group.rollouts):
         return [_distilled(group.rollouts[0], model, spell) for model in ("student", "teacher")]
     if "observations" in group.rollouts[0].details:
         return [_played(rollout, str(group.prompt)) for rollout in group.rollouts]
     return [
-        Card(each, headline(each), _text(each, group.answer, diff, spell, width), rollout_scores(each))
+        Card(each, headline(each), _text(each, group.answer, diff, spell, room), rollout_scores(each))
         for each in group.rollouts
     ]
 
 
-def _text(rollout: Rollout, answer: object, diff: Diff, spell: Callable[[str], str], width: int | None) -> Text:
+def _text(rollout: Rollout, answer: object, diff: Diff, spell: Callable[[str], str], room: Room | None) -> Text:
     """Edits against the answer are those of an episode's last turn, which is then shown alone."""
     if not rollout.turns or (diff is not Diff.OFF and rollout.finish and answer is not None):
         return with_edits(rollout, answer, diff, spell)
-    if spell is one_line:
-        return transcript.in_a_line(rollout)
-    return transcript.in_full(rollout) if width is None else transcript.in_rounds(rollout, width)
+    if room:
+        return transcript.to_fit(rollout, *room)
+    return transcript.in_a_line(rollout) if spell is one_line else transcript.in_full(rollout)
 
 
 def headline(rollout: Rollout) -> Text:

@@ -1,5 +1,6 @@
 """An episode in colour. The model's words are plain and its calls cyan; what is not trained is dim, or red."""
 
+import math
 from collections.abc import Callable
 from itertools import groupby
 
@@ -36,7 +37,14 @@ def in_a_line(rollout: Rollout) -> Text:
     return _joined(list(parts_of(rollout)), rollout, one_line)
 
 
-def in_rounds(rollout: Rollout, width: int) -> Text:
+def to_fit(rollout: Rollout, width: int, height: int) -> Text:
+    """Line by line if there is room, and otherwise run together, which shows more of it."""
+    text = _in_rounds(rollout, width)
+    needed = sum(max(1, math.ceil(cell_len(line) / width)) for line in text.plain.split("\n"))
+    return text if needed <= height else in_a_line(rollout)
+
+
+def _in_rounds(rollout: Rollout, width: int) -> Text:
     """A turn shares a line with its answers if they all fit, so that a game of short moves takes a line for each."""
     lines = []
     for _, together in groupby(parts_of(rollout), lambda part: part.turn):
