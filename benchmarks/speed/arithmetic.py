@@ -11,7 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from benchmarks.speed.measuring import Trial
@@ -32,6 +31,8 @@ _DISCO = "disco"
 
 
 def multiplications_a_second(product: Callable[[Any], Any]) -> float:
+    import mlx.core as mx  # After the engine, which loads its BLAS.
+
     square, seconds = mx.array(np.ones((_SIDE, _SIDE), np.float32)), []
     for _ in range(_TRIES):
         started = time.perf_counter()
@@ -45,10 +46,8 @@ def of_given_responses(name: str) -> float:
     work, control = WORKS[name], Control()
     with tempfile.TemporaryDirectory() as folder:
         settings = settings_of(Trial(work, write_rows(work, 1, Path(folder)), 1, "float32"))
-        policy, rows = (
-            load_policy(settings, control),
-            load_dataset(settings.pinned_data, control, settings.method).train,
-        )
+        policy = load_policy(settings, control)
+        rows = load_dataset(settings.pinned_data, control, settings.method).train
         groups = [row.responses for row in measure_rows(policy.chat, settings, rows.examples, rows.indices)]
     batch, costs = MicroBatch(groups), policy.budget.costs
     shapes, packing, reference = linear_shapes(*policy.network.layers), batch.packing, settings.method.needs.reference
@@ -81,9 +80,7 @@ def main() -> None:
     for name in parser.parse_args().works:
         count = of_disco() if name == _DISCO else of_given_responses(name)
         speed = multiplications_a_second(in_quicker_library(squared) if name == _DISCO else squared)
-        print(
-            f"{name}: {2 * count / 1e9:.1f} GFLOP at {2 * speed / 1e9:.0f} GFLOP/s is {count / speed:.3g} s", flush=True
-        )
+        print(f"{name}: {2 * count / 1e9:.1f} GFLOP at {2 * speed / 1e9:.0f} GFLOP/s is {count / speed:.3g} s")
 
 
 if __name__ == "__main__":

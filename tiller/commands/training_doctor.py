@@ -41,7 +41,7 @@ def train_real_model(source: str, assignments: list[str], machine: dict[str, Any
 
     report = try_real_step(settings, Printer(sys.stderr))
     sizes = {name: describe_size(report[f"{name}_bytes"]) for name in ("estimated", "step_peak", "peak")}
-    path = "shared-prompt" if report["shares_prompts"] else "plain"
+    path = "packed" if report["packs_rows"] else "shared-prompt" if report["shares_prompts"] else "plain"
     lines = [
         one_line(f"{report['method']} on {report['model']}, in {report['precision']}"),
         f"One step took {report['seconds']:.1f} s, with loss {number(report['loss'], 'z.4f')} and gradient norm "
