@@ -48,7 +48,7 @@ from tui.shell.open_runs import NewRun, OpenRuns
 from tui.shell.workbench import Workbench
 from tui.widgets.asking import Confirm
 from tui.widgets.language import LANGUAGES, language, language_of_locale, say, use_language
-from tui.widgets.pacing import SECONDS_BETWEEN_FRAMES, Pacing, repeat, steady_cursor
+from tui.widgets.pacing import SECONDS_BETWEEN_FRAMES, FrameBudget, Pacing, repeat, steady_cursor
 from tui.widgets.page import Page
 
 _RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "evaluate", "detach", "library")
@@ -99,7 +99,7 @@ class TillerApp(App[None]):
         self._first = session, train
         self._made_by_command = session if is_new else None
         self._is_leaving = self.is_detaching = self._awaits_evaluation = False
-        self._pacing, self._collector = Pacing(self), IdleCollector()
+        self._pacing, self._budget, self._collector = Pacing(self), FrameBudget(), IdleCollector()
         self._tools: Tools | None = None
         self._drafts: dict[Path, Draft] = {}
         self._said: set[str] = set()
@@ -128,6 +128,8 @@ class TillerApp(App[None]):
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key):
             self._collector.key_pressed()
+        if isinstance(event, events.InputEvent | events.Resize):
+            self._budget.user_acted()
         await super().on_event(event)
 
     def leave(self, reason: str) -> None:
@@ -324,6 +326,9 @@ class TillerApp(App[None]):
     def _frame(self) -> None:
         self._pacing.look()
         self._collector.look()
+        is_training = bool(self.followed and self.followed.is_training and not (self._is_leaving or self.is_headless))
+        if not self._budget.allows_a_frame(is_training):
+            return
         steady_cursor(self.focused)
         try:
             self._catch_up()

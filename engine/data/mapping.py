@@ -19,9 +19,8 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
 from engine.core.user_code import Code, collect, digest
-from engine.data.formats.text_formats import Row, StoredRows
+from engine.data.formats.text_formats import Row, Rows, StoredRows
 from engine.data.map_child import BYTES
-from engine.data.sources import Rows
 from engine.host.home import home
 from engine.host.secrets import without_secrets
 from engine.settings.data import DataSettings, OneSource

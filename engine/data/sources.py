@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,13 @@ from engine.core.text_files import encoding_of
 from engine.data import addition, formulas
 from engine.data.fetching import fetch
 from engine.data.formats.image_folders import image_folder_splits
-from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, Row, StoredRows, row_texts
+from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, StoredRows, row_texts
+from engine.data.formats.text_formats import Rows as Rows
 from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
 from engine.settings.environment import MADE_UP_TASKS
 from engine.settings.tables import ADDITION_TASK
 
-Rows = Sequence[Row]
 _BLANK_ROWS = [{"prompt": [{"role": "user", "content": ""}]}] * 1024
 TASKS: dict[str, Callable[[], Mapping[str, Rows]]] = {
     ADDITION_TASK: addition.splits,

@@ -1,15 +1,17 @@
 """What a file of data holds, and which methods could train on it. No model is needed."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import RawPrompt
-from engine.data.examples import Examples
-from engine.data.sources import open_split
 from engine.methods.base import Method
 from engine.methods.catalogue import METHODS
 from engine.settings.data import OneSource
+
+if TYPE_CHECKING:
+    from engine.data.examples import Examples
 
 _ROWS_TRIED = 200
 
@@ -37,6 +39,10 @@ class Survey:
 
 
 def survey(source: str, control: Control) -> Survey:
+    # These bring the hub's client, which the app's first screen should not wait for.
+    from engine.data.examples import Examples
+    from engine.data.sources import open_split
+
     data = OneSource(source=source)
     rows, fits, misfits, columns = open_split(data, data.split, control), {}, {}, list[str]()
     by_needs: dict[object, Examples | str] = {}
@@ -61,7 +67,7 @@ def survey(source: str, control: Control) -> Survey:
     return Survey(len(rows), columns, fits, misfits)
 
 
-def _fit(examples: Examples) -> Fit:
+def _fit(examples: "Examples") -> Fit:
     first = examples[0]
     targets = [each.text for each in first.responses] or [str(first.answer)] * (first.answer is not None)
     has_answers, has_responses = examples.first_without_answer is None, examples.first_without_response is None

@@ -212,7 +212,7 @@ def test_help_and_reading_a_run_load_neither_mlx_nor_its_rewards(run):
     program = (
         "import sys, tui.launch; from tiller.cli import app\n"
         f"for command in {commands}: assert not app(command, standalone_mode=False)\n"
-        "assert not {'mlx', 'transformers', 'datasets'} & set(sys.modules)"
+        "assert not {'mlx', 'transformers', 'datasets', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
     assert not (run / "ran").exists()

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import re
 import shutil
 import sys
 
@@ -233,7 +234,9 @@ async def test_a_session_removed_under_the_app(session):
         await user.sees("○ ready")
         shutil.rmtree(session.folder)
         user.app.workbench.curves.on_resize()
-        await user.sees("is not a session", "no sessions")
+        await user.sees("no sessions")
+        # The length of the path decides where the message wraps.
+        await user.until(lambda: re.search(r"is\W+not\W+a\W+session", screen_text(user.app)))
 
 
 async def test_a_frame_that_falls_due_while_the_app_closes_is_dropped(monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -11,6 +12,8 @@ from textual.widget import Widget
 from textual.widgets import Input, TextArea
 
 SECONDS_BETWEEN_FRAMES = 0.1
+# Of one core, while a run trains and no key is being pressed. Drawing also takes Python's lock from the trainer.
+_SHARE_WHILE_TRAINING, _LONGEST_WAIT, _SECONDS_OF_ATTENTION = 0.015, 1.0, 3.0
 _TERMINAL = 2  # Textual draws on stderr.
 
 
@@ -29,6 +32,26 @@ class Pacing:
             self._held.close()
             self._app.screen.refresh(layout=True)
         self.is_holding = is_behind
+
+
+class FrameBudget:
+    """Frames come less often where they cost more, so that watching a run does not slow it."""
+
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, work: Callable[[], float] = time.thread_time
+    ) -> None:
+        self._clock, self._work = clock, work
+        self._drawn_at, self._worked, self._attended_until = clock(), work(), 0.0
+
+    def user_acted(self) -> None:
+        self._attended_until = self._clock() + _SECONDS_OF_ATTENTION
+
+    def allows_a_frame(self, is_training: bool) -> bool:
+        now, wait = self._clock(), min(_LONGEST_WAIT, (self._work() - self._worked) / _SHARE_WHILE_TRAINING)
+        if is_training and now >= self._attended_until and now < self._drawn_at + wait:
+            return False
+        self._drawn_at, self._worked = now, self._work()
+        return True
 
 
 def repeat(owner: MessagePump, seconds: float, work: Callable[[], None]) -> None:

@@ -38,6 +38,9 @@ def row_texts(path: Path, label: str, is_csv: bool, encoding: str) -> Iterator[s
     return map(json.dumps, csv_rows(path, label, encoding)) if is_csv else json_row_texts(path, label, encoding)
 
 
+Rows = Sequence[Row]
+
+
 class StoredRows(Sequence[Row]):
     """Kept in a file of their own: they take no memory, and do not change when the original does."""
 

@@ -12,7 +12,7 @@ from engine.learners.groups import GroupLearner
 from engine.learners.planning import pack_groups
 from engine.models.policy import Policy
 from engine.policies.choice import load_policy
-from engine.sampling import generation
+from engine.sampling import showing
 from engine.settings import TrainSettings
 from engine.trainer import build_trainer
 from engine.training.gradients import Gradient
@@ -153,7 +153,7 @@ def test_an_update_that_is_not_finite_is_skipped_and_reported(build, monkeypatch
 
 
 def test_completions_stream_and_are_scored_before_the_update(build, monkeypatch):
-    monkeypatch.setattr(generation, "_SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr(showing, "_SECONDS_BETWEEN_UPDATES", 0)
     control = Recorder()
     result = build().step(control)
     updates = [event.groups for event in control.of(GroupsUpdated)]

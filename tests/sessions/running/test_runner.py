@@ -7,7 +7,7 @@ import pytest
 from engine.core.errors import InputError
 from engine.core.events import GroupsUpdated, Notice
 from engine.core.records import Question
-from engine.sampling import generation
+from engine.sampling import showing
 from sessions.link.messages import Answered, Checkpoint, EditAnswered, Mailbox, Pause, Resume, Step, Stop
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
@@ -45,7 +45,7 @@ class ScriptedRunner(Runner):
 
 @pytest.fixture
 def start(tmp_path, chat_model, monkeypatch):
-    monkeypatch.setattr(generation, "_SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr(showing, "_SECONDS_BETWEEN_UPDATES", 0)
     runners = []
 
     def starting(command=None, code=VOWELS):
