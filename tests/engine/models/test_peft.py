@@ -1,11 +1,15 @@
 import json
 import os
+import re
+import shutil
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 
 from engine.core.control import Control
 from engine.trainer import build_trainer
@@ -27,10 +31,30 @@ def in_transformers(tmp_path):
     def logits(base, inputs, *exports):
         np.savez(tmp_path / "inputs.npz", **inputs)
         program, files = CHECKOUT / "tests/builders/in_transformers.py", [tmp_path / "inputs.npz", tmp_path / "out.npz"]
-        subprocess.run([python, "-P", program, base, *files, *exports], check=True)
+        cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # Or every call compiles torch again.
+        subprocess.run([python, "-P", program, base, *files, *exports], check=True, env=cached)
         return dict(np.load(files[1]))
 
     return logits
+
+
+def shallow_copy(name, folder, blocks):
+    """The real checkpoint's files and weights, less all but the first blocks of each tower, which cost minutes."""
+    real = Path(
+        snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*")
+    )
+    shutil.copytree(real, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((real / "config.json").read_text())
+    for tower in ("text_config", "vision_config"):
+        config[tower]["num_hidden_layers"] = blocks
+    (folder / "config.json").write_text(json.dumps(config))
+    kept = {
+        key: weight
+        for key, weight in mx.load(str(real / "model.safetensors")).items()
+        if not (block := re.search(r"\.layers\.(\d+)\.", key)) or int(block[1]) < blocks
+    }
+    mx.save_safetensors(str(folder / "model.safetensors"), kept, {"format": "pt"})
+    return folder
 
 
 def exported(tiller, run, tmp_path):
@@ -60,7 +84,7 @@ def test_a_text_model_gives_the_same_logits_there_and_back(tiller, tmp_path, in_
 
 @pytest.mark.slow
 def test_smolvlm_gives_the_same_logits_there(tiller, tmp_path, in_transformers):
-    base = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    base = shallow_copy("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "base", blocks=1)
     changes = {"method": {"name": "sft"}, "rewards": None, "train.steps": 1, "train.batch_size": 1, "data.holdout": 0}
     changes |= {
         "data.image_splitting": False,

@@ -1,5 +1,7 @@
 import json
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -38,15 +40,10 @@ def test_tensorboard_reads_back_every_step_once(reported, tmp_path):
 
 
 def test_weights_and_biases_reads_back_every_step_once(reported, tmp_path):
-    from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
-
     rewards, rows = reported("wandb"), []
     for file in sorted((tmp_path / "run" / "trackers").glob("wandb/offline-*/*.wandb")):
-        (store := DataStore()).open_for_scan(str(file))
-        while (data := store.scan_data()) is not None:
-            items = Record.FromString(data).history.item
-            rows.append({".".join(item.nested_key) or item.key: json.loads(item.value_json) for item in items})
+        printed = subprocess.check_output([sys.executable, "-m", "wandb", "leet", "inspect", "--json", file])
+        rows += [record["history"]["item"] for record in map(json.loads, printed.splitlines()) if "history" in record]
     assert [(row["_step"], row["train/reward"]) for row in rows if "train/reward" in row] == rewards
     table = json.loads(next((tmp_path / "run" / "trackers").rglob("samples*.table.json")).read_text())
     assert (table["columns"][:2], len(table["data"])) == (["prompt", "completion"], 4)
