@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from engine.core.errors import InputError, RewardError, TillerError
-from engine.core.events import Printed
+from engine.core.events import Printed, Progress
 from engine.trainer import Build, build_trainer
 from sessions.analysis.wording import remark_on_step
 from sessions.editing.outside_edits import changed_originals
@@ -158,12 +158,17 @@ def _check_finished(session: Session, sweep: Sweep | None, error: TillerError | 
 
 def _follow(driver: Runner | Attachment, session: Session, printer: Printer) -> None:
     next_look, ended, has_trained, recent_seconds = 0.0, False, False, deque[float](maxlen=_STEPS_TIMED)
+    seconds_per_evaluation = 0.0
     while not ended:
         ended = driver.wait(0.1)
         for event in driver.events.collect():
+            if isinstance(event, Progress) and event.activity == "evaluating":
+                seconds_per_evaluation = event.seconds
             if isinstance(event, StepFinished):
                 recent_seconds.append(event.metrics["seconds"])
-                printer.say(describe_step(event.metrics, session.settings.train.steps, median(recent_seconds)))
+                train = session.settings.train
+                evaluating = seconds_per_evaluation * train.evaluations_from(event.metrics["step"])
+                printer.say(describe_step(event.metrics, train.steps, median(recent_seconds), evaluating))
                 printer.say_once(remark_on_step(event.metrics))
             elif isinstance(event, Printed):
                 printer.say_once(f"What rewards print goes to {session.reward_log_path}.")

@@ -131,6 +131,10 @@ def _each_path(key: str, value: Any, start_of: Callable[[str], Path]) -> Any:
             else _each_path(key, each, start_of)
             for each in value
         ]
+    if key == "rewards" and isinstance(value, list):
+        return [_each_path("rewards.any", each, start_of) for each in value]
+    if isinstance(value, dict):
+        return {name: _each_path(f"{key}.{name}", each, start_of) for name, each in value.items()}
     if key == "data.map" and isinstance(value, str) and ":" in value:
         file, _, name = value.rpartition(":")
         return f"{_anchored(key, file, start_of(file))}:{name}" if file else value

@@ -244,6 +244,10 @@ class TrainSettings(Table):
     def evaluates_after(self, step: int) -> bool:
         return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
 
+    def evaluations_from(self, step: int) -> int:
+        """How many are still to come when that step has just ended."""
+        return math.ceil(self.steps / self.eval_every) - (step - 1) // self.eval_every if self.eval_every else 0
+
 
 class CurriculumSettings(Table):
     mode: Literal["learnability", "uniform", "target-only"] = setting(

@@ -69,6 +69,7 @@ def test_the_headless_line_has_each_reward_the_share_cut_and_the_time_left():
     metrics = {"step": 10, "reward": 1, "rewards": {"a": 0.25, "b": None}, "loss": 0, "grad_norm": 1, "seconds": 2}
     line = describe_step(metrics | {"cut_fraction": 0.5}, 100, seconds_per_step=2)
     assert all(part in line for part in ("(a 0.25  b n/a)", "cut 50%", "3 min left"))
+    assert "5 min left" in describe_step(metrics, 100, seconds_per_step=2, evaluating=120)
 
 
 def test_an_evaluation_streams_its_groups(build_method, monkeypatch):

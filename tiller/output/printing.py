@@ -23,11 +23,12 @@ _MOST_LINES_WAITING = 10_000
 _SECONDS_BETWEEN_REPORTS = 30
 
 
-def describe_step(metrics: Metrics, steps: int, seconds_per_step: float | None = None) -> str:
-    """With `seconds_per_step`, it says how long is left."""
+def describe_step(metrics: Metrics, steps: int, seconds_per_step: float | None = None, evaluating: float = 0) -> str:
+    """With `seconds_per_step`, it says how long is left, which includes the seconds still to be spent `evaluating`."""
     each = f" ({named_figures(metrics['rewards'])})" if "reward" in metrics and metrics.get("rewards") else ""
     cut = f"  cut {metrics['cut_fraction']:.0%}" if "cut_fraction" in metrics else ""
-    left = "" if seconds_per_step is None else f"  {duration((steps - metrics['step']) * seconds_per_step)} left"
+    to_go = steps - metrics["step"]
+    left = "" if seconds_per_step is None else f"  {duration(to_go * seconds_per_step + evaluating)} left"
     reward = f"  reward {number(metrics['reward'], '.3f')}" if "reward" in metrics else ""
     kl = "" if metrics.get("kl") is None else f"  kl {number(metrics['kl'], '.4f')}"
     length = f"  length {metrics['length']:.1f}" if "length" in metrics else ""

@@ -58,6 +58,14 @@ def test_paths_after_set_start_at_the_working_directory(tmp_path, monkeypatch):
     assert load(tmp_path, "data.source=other.csv").data.source == str(tmp_path / "here" / "other.csv")
 
 
+def test_so_do_paths_inside_a_table_or_a_list_of_rewards(tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    settings = load(tmp_path, 'rewards=[{name="a", file="a.py"}]', 'data={source="b.csv", map="c.py:f"}')
+    found = [settings.rewards[0].file, settings.data.source, settings.data.map]
+    assert found == [str(here / name) for name in ("a.py", "b.csv", "c.py:f")]
+
+
 def test_set_reads_toml_or_else_text(tmp_path):
     settings = load(
         tmp_path,
@@ -134,3 +142,10 @@ def test_the_reference_page_is_current():
 def test_one_of_a_rewards_arguments_can_be_set_alone():
     given = {"rewards.near.file": "near.py", "rewards.near.args": {"digits": 2}, "rewards.near.args.tolerance": 0.1}
     assert bare_settings(given).rewards[1].args == {"digits": 2, "tolerance": 0.1}
+
+
+@pytest.mark.parametrize("every", [0, 1, 4, 5, 50])
+def test_the_evaluations_still_to_come_are_counted(tmp_path, every):
+    train = load(tmp_path, "train.steps=10", f"train.eval_every={every}").train
+    for step in range(1, 11):
+        assert train.evaluations_from(step) == sum(map(train.evaluates_after, range(step, 11)))
