@@ -55,7 +55,7 @@ class FollowedRun:
         self.has_rewards, self.writes = session.settings.method.needs.rewards, session.settings.method.writes
         self.answered: Answered | None = None
         self.progress = Progress("")
-        self._progress_came = 0.0
+        self._progress_came = self.seconds_per_evaluation = 0.0
         self.unfinished: list[Group] = []
         self.being_evaluated: list[Group] = []
         self.peak_memory_bytes = 0
@@ -158,6 +158,7 @@ class FollowedRun:
                     self.status = status
                 case Progress():
                     self.progress, self._progress_came = event, time.monotonic()
+                    self.seconds_per_evaluation = event.seconds or self.seconds_per_evaluation
                 case HeldOutUpdated(groups):
                     self.being_evaluated = groups
                 case GroupsUpdated(groups):

@@ -86,7 +86,8 @@ class StatusLine(_Line):
         if seconds:
             extras.append(say("{seconds} s/step", seconds=f"{seconds:.{2 if seconds < 1 else 1}f}"))
         if seconds and run.is_training:
-            extras.append(say("{time} left", time=duration((steps - run.steps_done) * seconds)))
+            evaluating = run.seconds_per_evaluation * run.settings.train.evaluations_from(run.steps_done + 1)
+            extras.append(say("{time} left", time=duration((steps - run.steps_done) * seconds + evaluating)))
         if run.peak_memory_bytes >= 1e8:
             extras.append(f"{run.peak_memory_bytes / 1e9:.1f} GB")
         line = Text("  ").join(

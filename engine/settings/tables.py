@@ -245,8 +245,10 @@ class TrainSettings(Table):
         return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
 
     def evaluations_from(self, step: int) -> int:
-        """How many are still to come when that step has just ended."""
-        return math.ceil(self.steps / self.eval_every) - (step - 1) // self.eval_every if self.eval_every else 0
+        """How many follow that step and the later ones."""
+        if not self.eval_every or step > self.steps:
+            return 0
+        return math.ceil(self.steps / self.eval_every) - (step - 1) // self.eval_every
 
 
 class CurriculumSettings(Table):

@@ -13,6 +13,7 @@ from tests.builders.text import VOWELS, new_session, write_project
 from tests.builders.vision import write_vision_project
 from tests.tui.driving import screen_text, using
 from tests.tui.test_form import keys_to_open
+from tui.repair.explaining import _table
 
 
 @pytest.fixture
@@ -262,3 +263,8 @@ async def test_held_out_prompts_are_followed_and_the_palette_evaluates_exports_a
         await user.press("enter")
         await user.sees("Exported to")
     assert len((tmp_path / "[b].csv").read_text().splitlines()) == 37
+
+
+def test_only_the_marker_of_an_explanations_table_is_coloured():
+    _, chosen, other = _table([["phrase"], ["first"], ["second"]], 0)
+    assert (chosen.markup, other.markup) == ("[bold cyan]› [/bold cyan]first", "[bold cyan]  [/bold cyan]second")

@@ -97,6 +97,6 @@ class ExplainPage(Page[str]):
 def _table(rows: list[list[str]], chosen: int | None, most: int | None = None) -> list[Text]:
     heading, *lines = aligned(rows)
     heading.stylize("dim")
-    marked = [Text("› " if index == chosen else "  ", "bold cyan") + line for index, line in enumerate(lines)]
+    marked = [Text.assemble(("› " if at == chosen else "  ", "bold cyan"), line) for at, line in enumerate(lines)]
     first = max(0, (chosen or 0) + 1 - most) if most else 0
     return [Text("  ") + heading, *marked[first:][:most]]

@@ -147,5 +147,5 @@ def test_one_of_a_rewards_arguments_can_be_set_alone():
 @pytest.mark.parametrize("every", [0, 1, 4, 5, 50])
 def test_the_evaluations_still_to_come_are_counted(tmp_path, every):
     train = load(tmp_path, "train.steps=10", f"train.eval_every={every}").train
-    for step in range(1, 11):
+    for step in range(1, 13):
         assert train.evaluations_from(step) == sum(map(train.evaluates_after, range(step, 11)))
