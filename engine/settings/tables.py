@@ -244,6 +244,12 @@ class TrainSettings(Table):
     def evaluates_after(self, step: int) -> bool:
         return self.eval_every > 0 and (step % self.eval_every == 0 or step == self.steps)
 
+    def evaluations_from(self, step: int) -> int:
+        """How many follow that step and the later ones."""
+        if not self.eval_every or step > self.steps:
+            return 0
+        return math.ceil(self.steps / self.eval_every) - (step - 1) // self.eval_every
+
 
 class CurriculumSettings(Table):
     mode: Literal["learnability", "uniform", "target-only"] = setting(
