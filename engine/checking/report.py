@@ -22,6 +22,7 @@ from engine.methods.base import REWARD_MODEL
 from engine.models.adapters import chosen_layers
 from engine.models.loading import check_adapter_shape
 from engine.policies.frozen import naming, settings_for
+from engine.policies.judge import judge_settings
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.settings.loading import read_adapter_config, validate
@@ -169,6 +170,9 @@ def _memory(
             own = settings_for(settings, key)
             other = outline_of(own, dataset.has_images and key == "ref_model", control, trains=False)
         parts[key.replace("_", " ")] = weight_bytes(other, own, trains=False)
+    for model in {settings.judge_model(judge) for judge in settings.judges if not judge.url}:
+        own = judge_settings(model)
+        parts["judge"] = parts.get("judge", 0) + weight_bytes(outline_of(own, False, control, False), own, trains=False)
     return {"parts": parts, "estimate": sum(parts.values()), "available": memory_limit_bytes()}
 
 

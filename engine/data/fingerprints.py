@@ -35,7 +35,7 @@ def model_fingerprints(settings: Settings) -> Fingerprints:
     """Of models that have been loaded, and so are on this machine."""
     names = {"model.name": settings.model.name, "model.adapter": settings.model.adapter, **other_models(settings)}
     models = {key: ModelSettings(name=name) for key, name in names.items() if name} | {"model.name": settings.model}
-    return {key: _of_folder(stored_folder(model, settings)) for key, model in models.items()}
+    return {key: folder_fingerprints(stored_folder(model, settings)) for key, model in models.items()}
 
 
 def stored_folder(model: ModelSettings, settings: Settings) -> Path:
@@ -55,10 +55,11 @@ def cached_commit_with(name: str, digests: dict[str, str]) -> str | None:
 
     snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "snapshots")
     return next(
-        (each.name for each in sorted(snapshots.glob("*")) if digests.items() <= _of_folder(each).items()), None
+        (each.name for each in sorted(snapshots.glob("*")) if digests.items() <= folder_fingerprints(each).items()),
+        None,
     )
 
 
-def _of_folder(folder: Path) -> dict[str, str]:
+def folder_fingerprints(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.glob("[!.]*") if _MODEL_FILE.fullmatch(path.name) and path.is_file())
     return {path.name: file_digest(path, _MODEL_BLOCKS, _MODEL_BLOCK_BYTES) for path in files}

@@ -1,7 +1,8 @@
 """The metrics of finished groups that several methods report, and the curves that they are drawn as."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain
 from statistics import fmean
 
@@ -59,15 +60,32 @@ def spread_metrics(groups: list[Group]) -> Metrics:
     known = {
         name: [score for each in rollouts if (score := each.rewards[name]) is not None] for name in rollouts[0].rewards
     }
-    rivals = [group.rollouts for group in groups] if len(groups[0].rollouts) > 1 else [rollouts]
-    pairs = np.array([[(each.reward or 0.0, each.length) for each in group] for group in rivals], float)
-    centred = (pairs - pairs.mean(axis=1, keepdims=True)).reshape(-1, 2)
-    rewards, lengths = (centred / np.maximum(np.abs(centred).max(axis=0), _TIED_MARGIN)).T
-    varies = min(np.abs(rewards).max(), np.abs(lengths).max()) == 1
     return {
         "reward_ranges": {name: [min(scores), max(scores)] if scores else None for name, scores in known.items()},
-        "length_correlation": finite(float(np.corrcoef(rewards, lengths)[0, 1])) if varies else None,
+        "length_correlation": _length_correlation(groups, lambda each: each.reward or 0.0),
     }
+
+
+def judge_metrics(groups: list[Group], names: list[str]) -> Metrics:
+    """How closely each judge's own score follows length."""
+    correlations = {name: _length_correlation(groups, partial(_score_by, name)) for name in names}
+    return {"judge_length_correlations": correlations} if names else {}
+
+
+def _score_by(name: str, rollout: Rollout) -> float | None:
+    return rollout.rewards[name]
+
+
+def _length_correlation(groups: list[Group], score: Callable[[Rollout], float | None]) -> float | None:
+    rivals = [group.rollouts for group in groups]
+    rivals = rivals if len(rivals[0]) > 1 else [list(chain(*rivals))]
+    known = ([(value, each.length) for each in group if (value := score(each)) is not None] for group in rivals)
+    if not (pairs := [np.array(each, float) for each in known if each]):
+        return None
+    centred = np.concatenate([each - each.mean(axis=0) for each in pairs])
+    rewards, lengths = (centred / np.maximum(np.abs(centred).max(axis=0), _TIED_MARGIN)).T
+    varies = min(np.abs(rewards).max(), np.abs(lengths).max()) == 1
+    return finite(float(np.corrcoef(rewards, lengths)[0, 1])) if varies else None
 
 
 def preference_metrics(groups: list[Group]) -> Metrics:

@@ -16,6 +16,7 @@ from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
 from engine.rewards.environment.instances import Episodes, instances_of, own_rewards, replay
 from engine.rewards.environment.world import World
+from engine.rewards.judge.panel import Panel
 from engine.rewards.process import ProcessLost, RewardProcess
 from engine.settings import RewardSettings, Settings
 from engine.settings.environment import OWN_REWARD, is_own_reward
@@ -41,6 +42,7 @@ class Scorer:
         self._settings, self.rows = settings, rows
         self._processes: dict[str, RewardProcess] = {}
         self._world: World | None = None
+        self.judges = Panel(settings)
 
     @property
     def world(self) -> World | None:
@@ -54,8 +56,9 @@ class Scorer:
 
     def configure(self, settings: Settings) -> None:
         if (settings.rewards, settings.environment) != (self._settings.rewards, self._settings.environment):
-            self.close()
+            self._end_processes()
         self._settings = settings
+        self.judges.configure(settings)
 
     def load(self, control: Control) -> None:
         """Import the reward files now, so that a broken one shows before anything slow begins."""
@@ -81,6 +84,12 @@ class Scorer:
         for reward in self._settings.rewards:
             if early := (known or {}).get(reward.name):
                 outcomes[reward.name] = [early[place] for place in range(len(rollouts))]
+                continue
+            if reward.is_judge:
+                with blaming(reward):
+                    outcomes[reward.name] = [
+                        Outcome(*each, {}) for each in self.judges.verdicts(reward, groups, control)
+                    ]
                 continue
             with blaming(reward):
                 scores = self.scores_by(reward, groups, control)
@@ -141,6 +150,10 @@ class Scorer:
         return self._settings.bandit_success.mean(group)
 
     def close(self) -> None:
+        self._end_processes()
+        self.judges.close()
+
+    def _end_processes(self) -> None:
         for process in self._processes.values():
             process.close()
         self._processes.clear()
@@ -192,6 +205,8 @@ class Scorer:
 
     def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
+        if reward.is_judge:
+            return [verdict.score for verdict in self.judges.verdicts(reward, groups, control)]
         if not reward.file and reward.callee == "soft_overlong":
             sampling = self._settings.method.sampling
             limit = reward.max_completion_len or (sampling.max_length if sampling else 1)

@@ -27,6 +27,7 @@ _BEYOND_PLAIN_LORA = (
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
 )
 _PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|environment\.file|rewards\.[^.]+\.file")
+_JUDGE_KEY = re.compile(r"rewards\.[^.]+\.model")
 _NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
 _PATH_OR_ID_KEYS = ("model.name", "data.source", "data.eval_source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
@@ -85,6 +86,7 @@ def anchor(settings: Settings, folder: Path) -> Settings:
         },
         "method.weights": flatten(settings.to_document()).get("method.weights"),
         **other_models(settings),
+        **{f"rewards.{judge.name}.model": judge.model for judge in settings.judges if not judge.url},
         **{key: file for key, (file, _) in settings.code_files.items()},
     }
     named: Changes = {key: value for key, value in paths.items() if value}
@@ -165,6 +167,9 @@ def _exists(path: Path) -> bool:
 def _anchored(key: str, value: str, folder: Path) -> str:
     if value.startswith((BUNDLED_PREFIX, "/")) or (key, value) in _NOT_PATHS:
         return value
+    if _JUDGE_KEY.fullmatch(key):  # An endpoint's names may hold several slashes, and are no paths.
+        is_folder = value.startswith((".", "~")) or _exists(folder / value / "config.json")
+        return str((folder / Path(value).expanduser()).resolve()) if is_folder else value
     is_path = _PATH_KEY.fullmatch(key) or (
         key in _PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))
     )

@@ -10,6 +10,7 @@ from pydantic import field_validator, model_validator
 from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
 from engine.core.limits import MOST_PATTERN_LENGTH
+from engine.settings.judge import JUDGE, JUDGE_DEFAULTS, check_judge, checked_url, checked_variable
 
 # Each built-in reward and the options it reads.
 BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
@@ -20,6 +21,7 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
     "soft_overlong": ("max_completion_len", "soft_punish_cache"),
+    JUDGE: ("rubric", "model", "url", "api_key_env", "show_answer"),
 }
 # Rewards that come as a file, which a session copies so that it can be edited.
 _EDITABLE = Path(__file__).resolve().parents[1] / "rewards" / "editable"
@@ -87,6 +89,24 @@ class RewardSettings(Table):
         "`soft_overlong`: the tokens before that over which it falls from 0. Unset, a fifth.",
         ge=1,
     )
+    rubric: str | None = setting(None, "Rubric", "评分标准", "`judge`: a question to which yes is the good answer.")
+    model: str | None = setting(
+        None,
+        "Judge's model",
+        "评审模型",
+        "`judge`: a hub id or a folder, or with `url` the endpoint's name for it.",
+    )
+    url: str | None = setting(
+        None, "Endpoint", "接口地址", "`judge`: an OpenAI-compatible address. Unset, the model runs in MLX."
+    )
+    api_key_env: str | None = setting(
+        None, "Key's variable", "密钥变量名", "`judge`: the name of the variable that holds the key, never the key."
+    )
+    show_answer: bool | None = setting(None, "Show answer", "提供答案", "`judge`: let it read the row's answer.")
+
+    @property
+    def is_judge(self) -> bool:
+        return self.file is None and self.callee == JUDGE
 
     @property
     def callee(self) -> str:
@@ -94,7 +114,8 @@ class RewardSettings(Table):
 
     @property
     def needs_answer(self) -> bool:
-        return self.file is None and self.callee in ("exact_match", "cer", "ocr_combined", "final_number")
+        compares = self.callee in ("exact_match", "cer", "ocr_combined", "final_number")
+        return self.file is None and (compares or bool(self.show_answer))
 
     @property
     def length_range(self) -> tuple[int, int]:
@@ -102,9 +123,11 @@ class RewardSettings(Table):
 
     @model_validator(mode="before")
     @classmethod
-    def _find_editable_file(cls, written: Any) -> Any:
+    def _fill_in(cls, written: Any) -> Any:
         if isinstance(written, dict) and written.get("file") is None:
-            file = EDITABLE_FILES.get(str(written.get("function") or written.get("name")))
+            if (callee := str(written.get("function") or written.get("name"))) == JUDGE:
+                return JUDGE_DEFAULTS | written
+            file = EDITABLE_FILES.get(callee)
             return written | {"file": str(file)} if file else written
         return written
 
@@ -120,13 +143,18 @@ class RewardSettings(Table):
             for option in options:
                 if option not in BUILT_IN_OPTIONS.get(built_in or "", ()) and getattr(self, option) is not None:
                     raise ValueError(f"`{option}` applies to the built-in '{owner}' only. Remove it")
-        if built_in and self.args:
+        if self.is_judge:
+            check_judge(self.rubric, self.model, self.url, self.api_key_env, self.args)
+        elif built_in and self.args:
             raise ValueError("`args` go to a function in a `file`. A built-in's options are settings of their own")
         if built_in == "regex":
             self._check_pattern()
         if self.length_range[0] > self.length_range[1]:
             raise ValueError(f"`min_length` is above `max_length` ({self.length_range[1]}). Raise `max_length`")
         return self
+
+    _check_url = field_validator("url", mode="before")(checked_url)
+    _check_variable = field_validator("api_key_env", mode="before")(checked_variable)
 
     @field_validator("args")
     @classmethod

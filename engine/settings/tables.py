@@ -21,7 +21,9 @@ FORMAT = 1
 ADDITION_TASK = "addition"
 MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
-Diagnosis = Literal["all", "ties", "cut", "entropy", "kl", "constant", "length", "held_out", "collapse", "stalled"]
+Diagnosis = Literal[
+    "all", "ties", "cut", "entropy", "kl", "constant", "length", "judge_length", "held_out", "collapse", "stalled"
+]
 
 
 Tracker = Literal["tensorboard", "wandb", "trackio"]
@@ -183,7 +185,7 @@ class TrainSettings(Table):
         "Pause on",
         "诊断暂停",
         "Diagnoses that pause it: `all`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, `collapse`, "
-        "`stalled`.",
+        "`judge_length`, `stalled`.",
     )
     success: str | None = setting(
         None,
@@ -279,6 +281,8 @@ class Settings(Table):
     rewards: list[RewardSettings] = Field(default=[])
     # The commit that each `hub_key` gave when the run began. A session fills this in from its journal.
     commits: dict[str, str] | None = None
+    # Where a judge's verdicts are kept. A session fills this in too.
+    session_folder: str | None = None
     sweep: dict[str, Any] | None = setting(
         None,
         "Sweep",
@@ -378,6 +382,15 @@ class Settings(Table):
         return self.method.other_models.get(REWARD_MODEL)
 
     @property
+    def judges(self) -> list[RewardSettings]:
+        return [reward for reward in self.rewards if reward.is_judge and self.method.needs.rewards]
+
+    def judge_model(self, reward: RewardSettings) -> ModelSettings:
+        """Of a judge that runs in MLX."""
+        model = self.model
+        return ModelSettings(name=reward.model or "", dtype=model.dtype, trust_remote_code=model.trust_remote_code)
+
+    @property
     def reward_weights(self) -> list[tuple[str, float]]:
         """Of everything that scores a completion. None does under a method that samples no rewards."""
         weights = [(reward.name, reward.weight) for reward in self.rewards if self.method.needs.rewards]
@@ -396,7 +409,10 @@ class Settings(Table):
     def success(self) -> Success:
         """What pass@1 counts. Only a method that scores its samples has one."""
         name, bandits = self.named_success or self.reward_names[0], self.bandit_success
-        return bandits if name == bandits.reward else Success(name)
+        success = bandits if name == bandits.reward else Success(name)
+        # A judge's probability never reaches 1, so a completion passes where yes is the likelier.
+        is_judged = success == Success(name) and any(judge.name == name for judge in self.judges)
+        return Success(name, high=0.5) if is_judged else success
 
     @property
     def bandit_success(self) -> Success:

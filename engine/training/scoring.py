@@ -42,6 +42,9 @@ class Scoring:
 
     def load_model(self, control: Control) -> None:
         self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None
+        for judge in [] if control.ranks.rank else self._settings.judges:
+            with rewards_as_input(), blaming(judge):
+                self.scorer.judges.prepare(judge, control)
 
     def configure(self, settings: Settings) -> None:
         self.scorer.configure(settings)
@@ -92,10 +95,15 @@ class Scoring:
                     lack = f"{reward.name} failed without the right answer. Give one to score it."
                     scores, printed = (
                         [None] * len(rollouts),
-                        {reward.name: lack if group.answer is None else str(error)},
+                        {reward.name: lack if group.answer is None and not reward.is_judge else str(error)},
                     )
                 for rollout, score in zip(rollouts, scores, strict=True):
                     rollout.rewards[reward.name], rollout.printed = score, rollout.printed | printed
+                if reward.is_judge and not printed:
+                    for rollout, verdict in zip(
+                        rollouts, scorer.judges.verdicts(reward, [group], control), strict=True
+                    ):
+                        rollout.printed |= {reward.name: verdict.reason} if verdict.reason else {}
         for rollout in rollouts:
             if self._reward_model:
                 [score] = self._reward_model.score(

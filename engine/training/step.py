@@ -19,6 +19,7 @@ from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
 from engine.learners.batch import Batch, Learner, Update
 from engine.methods.base import Sampling
+from engine.methods.metrics import judge_metrics
 from engine.policies.choice import load_policy
 from engine.policies.export import Export
 from engine.policies.frozen import model_commits
@@ -170,6 +171,7 @@ class LanguageTrainer:
         """The figures are of all that was `sampled`. Those of the groups that did not tie would flatter the model."""
         method = self._settings.method
         metrics |= method.metrics(sampled) | ({"sampled_groups": len(sampled)} if method.most_rounds > 1 else {})
+        metrics |= judge_metrics(sampled, [judge.name for judge in self._settings.judges if judge.weight > 0])
         for group in sampled:
             if group.bucket:
                 self._feed.bandit.observe(group.bucket, self._scoring.success(group))

@@ -9,6 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from engine.core.records import Metrics
+from sessions.analysis import judge_bias
 
 WINDOW = 10
 _FEWEST_STEPS = 5
@@ -35,6 +36,7 @@ SENTENCES = {
         "Since step {since}, held-out {figure} went from {then:.3g} to {now:.3g}.",
         "Fork from step {since} with a lower train.learning_rate, a larger batch or a higher KL weight.",
     ),
+    "judge_length": judge_bias.SENTENCES,
     "length": (
         "Reward rises with length alone.",
         "It follows length (r = {correlation:.2f}), and completions grew from {then:.1f} to {now:.1f} tokens.",
@@ -181,6 +183,9 @@ class Watch:
             if len(scores) == 1 and len(self._window) == WINDOW:
                 return {"reward": name, "score": "None" if None in scores else f"{scores.pop():g}", "steps": WINDOW}
         return None
+
+    def _judge_length(self) -> Metrics | None:
+        return judge_bias.favoured_length(self._window)
 
     def _length(self) -> Metrics | None:
         correlation = _mean(self._window, "length_correlation") or 0

@@ -1,4 +1,4 @@
-"""How other rewards would have ranked a run's stored groups. Nothing is written, and no model is loaded."""
+"""How other rewards would have ranked a run's stored groups. Nothing is written but a judge's new verdicts."""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
@@ -108,7 +108,9 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
         yield result
     with (
         as_folder(code) as folder,
-        closing(scorer_for(with_reward_folder(settings, folder), session.training_rows)) as scorer,
+        closing(
+            scorer_for(with_reward_folder(session.with_verdicts(settings), folder), session.training_rows)
+        ) as scorer,
         rewards_as_input(),
     ):
         scorer.load(control)

@@ -44,9 +44,10 @@ class Rewards:
 class Yardstick:
     """The latest rewards of `owner`. Their code runs only for a reward that a completion was not scored by."""
 
-    def __init__(self, owner: Session, scorer: Scorer, control: Control, may_run_code: bool) -> None:
+    def __init__(self, owner: Session, scorer: Scorer, control: Control, may_run_code: bool, may_judge: bool) -> None:
         self.owner, self.rewards, self.error = owner, Rewards.of(owner, None), ""
         self._scorer, self._control, self._may_run_code = scorer, control, may_run_code
+        self._may_judge = may_judge
         self._stored: dict[tuple[object, int | None], Rewards] = {}
 
     @property
@@ -95,6 +96,9 @@ class Yardstick:
                 f"you have never run the reward code of {self.owner.name}. To allow it: --under {self.owner.name}"
             )
             return []
+        if not self._may_judge and any(judge.name not in kept for judge in self.rewards.settings.judges):
+            self.error = f"the judge of {self.owner.name} would be asked. To allow it: --under {self.owner.name}"
+            return []
         try:
             return self._scorer.score(groups, self._control, _known(groups, kept))
         except RewardError as error:
@@ -104,9 +108,9 @@ class Yardstick:
 
 @contextmanager
 def yardstick_of(owner: Session, control: Control, is_asked_for: bool) -> Iterator[Yardstick]:
-    """Looking at someone else's session must not run its code."""
+    """Looking at someone else's session must not run its code, and looking at any must not ask a judge."""
     with closing(Scorer(owner.engine_settings(owner.revision), owner.training_rows)) as scorer:
-        yield Yardstick(owner, scorer, control, is_asked_for or has_been_run(owner.reward_code()))
+        yield Yardstick(owner, scorer, control, is_asked_for or has_been_run(owner.reward_code()), is_asked_for)
 
 
 def with_newest_rewards(sessions: list[Session]) -> Session:

@@ -70,9 +70,8 @@ def check_edit(
             batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.needs.rewards
         ]
         with as_folder(proposal.code) as folder:
-            outcome = _try_rewards(
-                with_reward_folder(revision.settings, folder), session.training_rows, batches, control
-            )
+            tried = with_reward_folder(session.with_verdicts(revision.settings), folder)
+            outcome = _try_rewards(tried, session.training_rows, batches, control)
         note_as_run(proposal.code)
         broken = describe_pins(check_pins(session, revision.settings, proposal.code, control))
         summary = " ".join([f"Rewards v{revision.reward_version}.", summary, outcome, *broken[:1]])

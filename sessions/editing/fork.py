@@ -83,6 +83,8 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         _copy_images(parent, child)
         if parent.pins_path.exists():
             shutil.copyfile(parent.pins_path, child.pins_path)
+        if parent.verdicts_path.exists():
+            shutil.copyfile(parent.verdicts_path, child.verdicts_path)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
         writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits, rows=parent.training_rows)

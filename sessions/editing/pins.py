@@ -52,7 +52,7 @@ def check_pins(session: Session, settings: Settings, code: Code, control: Contro
         return []
     with (
         as_folder(code) as folder,
-        closing(Scorer(with_reward_folder(settings, folder), session.training_rows)) as scorer,
+        closing(Scorer(with_reward_folder(session.with_verdicts(settings), folder), session.training_rows)) as scorer,
         rewards_as_input(),
     ):
         scored = [scorer.score(_as_groups(pin), control) for pin in pins]

@@ -12,6 +12,7 @@ from engine.core.errors import InputError
 from engine.core.records import Group
 from engine.data.fingerprints import Fingerprints, cached_commit_with
 from engine.settings import FORMAT, ModelSettings, Settings
+from engine.settings.judge import VERDICTS_FILE
 from engine.settings.loading import changed, other_models
 from presets import with_bundled_paths
 from sessions.store.checkpoints import Checkpoints
@@ -65,6 +66,7 @@ class Session:
         # Of `tiller eval`, in the order they were made.
         self.results = Log(self.folder / "results.jsonl", key="step")
         self.note_path = self.folder / NOTE_FILE
+        self.verdicts_path = self.folder / VERDICTS_FILE
         self.pins_path = self.folder / "pins.json"
         # Where its parent has been since a rename. The journal is not for that, since a live run may hold it.
         self.parent_path = self.folder / ".parent"
@@ -132,7 +134,7 @@ class Session:
     def engine_settings(self, revision: Revision) -> Settings:
         """With the path of every file filled in, and with the date and the commits that the run began with."""
         settings = with_bundled_paths(
-            with_reward_folder(revision.settings, self.reward_folder(revision.reward_version))
+            with_reward_folder(self.with_verdicts(revision.settings), self.reward_folder(revision.reward_version))
         )
         if not settings.method.needs.model:
             return settings
@@ -140,6 +142,10 @@ class Session:
         created = next(entry for entry in self.entries if "settings" in entry)
         date = settings.data.date or created.get("date") or created["time"].partition("T")[0]
         return changed(settings, {"data.date": date, "commits": self.commits or self._commits_by_digest(settings)})
+
+    def with_verdicts(self, settings: Settings) -> Settings:
+        """Settings whose judges use this session's verdicts, and add to them."""
+        return settings.model_copy(update={"session_folder": str(self.folder)})
 
     def _commits_by_digest(self, settings: Settings) -> dict[str, str]:
         """A session stored before commits were recorded still knows its models' files."""

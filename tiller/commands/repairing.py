@@ -55,6 +55,7 @@ def check(
         settings, code = rewards_after(session, hand_edits(session) | Edit(anchor_changes(changes, session.folder)))
     else:
         settings, code = load_run_settings(toml, changes), {}
+    settings = session.with_verdicts(settings) if session else settings
     owner = find_session(pinned_in) if pinned_in else session
     verdicts = check_pins(owner, settings, code, printer) if owner else []
     from engine.checking.report import check as checked  # Loads MLX.
