@@ -12,6 +12,7 @@ from benchmarks.terminal import Terminal
 from engine.core.control import Control
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
+from tests.builders.judges import serving
 from tests.builders.responses import write_method_project
 from tests.builders.sessions import written_session
 from tests.builders.text import new_session, write_model
@@ -133,3 +134,9 @@ def each_vision_model(request, tmp_path_factory, small_sam):
     is_quantised = request.param == "4-bit"
     architecture = "qwen2_5_vl" if is_quantised else request.param
     return write_vision_model(tmp_path_factory.mktemp(architecture), architecture, is_quantised)
+
+
+@pytest.fixture
+def endpoint():
+    with serving() as served:
+        yield served

@@ -104,7 +104,7 @@ class Judge:
 
         def beginnings(word: str) -> dict[int, str]:
             spellings = [space + each for each in (word, word.title(), word.upper()) for space in ("", " ")]
-            firsts = {self._chat.tokens_going_on(each)[0] for each in spellings}
+            firsts = {token for each in spellings for token in self._chat.tokens_going_on(each)[:1]}
             texts = {token: self._chat.token_texts([token])[0].strip().lower() for token in firsts}
             return {token: text for token, text in texts.items() if text and word.startswith(text)}
 

@@ -67,7 +67,17 @@ def all_english():
         *(*RowKind, *USUAL_NAMES, *status_lines._AT_HOME.values(), "session", "scored by", "pass@1 counts"),
         *(text for each in all_presets() for text in (*each.description.split("\n\n"), each.purpose)),
         *(each.download for each in all_presets() if not each.download[0].isdigit()),
-        *("used", "score", "prob", "succ", "ref model", "reward model", "teacher model", "two binary decisions"),
+        *(
+            "used",
+            "score",
+            "prob",
+            "succ",
+            "judge",
+            "ref model",
+            "reward model",
+            "teacher model",
+            "two binary decisions",
+        ),
         *("enter attaches to it · o only looks", "evaluation", " over {episodes} episodes", "Your own"),
         *(
             "The essentials. ctrl+o shows the rest, and ctrl+f finds one.",

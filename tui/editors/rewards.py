@@ -78,6 +78,9 @@ class RewardEditor(EditDialog):
     def on_mount(self) -> None:
         self._open(self._file)
         (self._area if self._code else next(iter(self.query(SettingInput)), self.query_one("#add"))).focus()
+        if rubrics := self.query(".rubric"):
+            self.query_one("#reward-rows").add_class("with-judge")
+            (self._area if self._code else rubrics.first()).focus()
         self.change_language()
 
     def change_language(self) -> None:
@@ -183,7 +186,7 @@ class RewardEditor(EditDialog):
         # Unchecked until it is applied, since a built-in's options are yet to be typed.
         reward = RewardSettings.model_construct(name=name, file=None if is_built_in else WORKING_COPY + file)
         row = RewardRow(reward, is_new=True)
-        await self.query_one("#reward-rows").mount(row)
+        await self.query_one("#reward-rows").add_class(*["with-judge"] * reward.is_judge).mount(row)
         self._area.move_cursor(self._area.document.end)
         (row.query(SettingInput).first() if is_built_in else self._area).focus()
         self.tell(say("{name} will be added when you apply.", name=name))

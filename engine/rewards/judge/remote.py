@@ -13,7 +13,16 @@ from engine.rewards.judge.questions import Question, Verdict, read_verdict, shor
 from engine.settings import RewardSettings
 
 # The client adds others from OPENAI_* variables, which were not meant for this endpoint.
-_SENT_HEADERS = ("host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent")
+_SENT_HEADERS = (
+    "host",
+    "accept",
+    "accept-encoding",
+    "connection",
+    "content-length",
+    "content-type",
+    "user-agent",
+    "x-stainless-raw-response",
+)
 # These refuse one text, and say nothing of the next.
 _ABOUT_THE_TEXT = re.compile(r"context[ _](length|size|window)|prompt is too long|content[ _](filter|policy)", re.I)
 

@@ -1,0 +1,58 @@
+import pytest
+
+from sessions.store.session import Session
+from tests.builders.judges import KEY, failing, judge_changes, liking_vowels, saying
+from tests.builders.text import write_project
+
+pytestmark = pytest.mark.slow
+PRINTING = "import os\ndef vowels(response):\n    print(os.environ['JUDGE_KEY'])\n    return 0\n"
+
+
+def test_a_session_pays_for_no_verdict_twice_and_holds_no_key(tiller, tmp_path, chat_model, endpoint, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    changes = judge_changes(url=endpoint.url, api_key_env="JUDGE_KEY", retries=1, concurrency=1)
+    toml, run, said = write_project(tmp_path / "project", chat_model, changes, PRINTING), tmp_path / "run", []
+    endpoint.answers_first(lambda _: saying(f"Reason: I got {KEY}.\nVerdict: yes"))
+    answer = endpoint.answer
+    endpoint.answer = lambda body: failing(503, f"down for {KEY}") if len(endpoint.bodies) > 20 else answer(body)
+    said.append(tiller("run", toml, "--dir", run, status=1).output)
+    status = Session(run).status()
+    assert status.state == "paused"
+    assert "status 503, in 2 tries: down for $JUDGE_KEY" in status.reason
+
+    del endpoint.bodies[20:]
+    endpoint.answer = liking_vowels
+    said.append(tiller("resume", run).output)
+    asked = [body["messages"][0]["content"] for body in endpoint.bodies]
+    assert len(set(asked)) == len(asked) > 20
+    assert "good" in Session(run).metrics.last()["judge_length_correlations"]
+    assert Session(run).groups(4)[0].rollouts[0].printed["good"].endswith(" vowel")
+
+    tiller("fork", run, "--step", 2, "--dir", fork := tmp_path / "fork")
+    tiller("resume", fork)
+    assert tiller.history(fork) == tiller.history(run)
+    tiller("rescore", run, set=["rewards.good.weight=3"])
+    assert len(endpoint.bodies) == len(asked)
+
+    for _ in range(2):
+        tiller("rescore", fork, set=["rewards.good.rubric=is it bad?"])
+    previewed = len(endpoint.bodies)
+    assert len(asked) < previewed <= len(asked) + 32
+    tiller("fork", fork, "--dir", edited := tmp_path / "edited", set=["rewards.good.rubric=is it bad?"])
+    assert "would be asked" in tiller("compare", run, edited).output
+    assert len(endpoint.bodies) == previewed
+
+    stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(KEY.encode() in each for each in [*stored, *map(str.encode, said)])
+
+
+def test_a_local_judge_is_checked_trains_and_resumes_exactly(tiller, tmp_path, chat_model):
+    toml = write_project(tmp_path / "project", chat_model, judge_changes(model=str(chat_model)) | {"train.steps": 3})
+    [report] = tiller.json("check", toml)
+    assert report["memory"]["parts"]["judge"] == report["memory"]["parts"]["weights"]
+    tiller("run", toml, "--dir", run := tmp_path / "run")
+    assert all(0 < row["rewards"]["good"] < 1 for row in tiller.json("metrics", run))
+    tiller("fork", run, "--step", 2, "--dir", fork := tmp_path / "fork")
+    Session(fork).verdicts_path.unlink()
+    tiller("resume", fork)
+    assert tiller.history(fork) == tiller.history(run)
