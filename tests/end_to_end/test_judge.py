@@ -1,6 +1,7 @@
 import pytest
 
 from sessions.store.session import Session
+from tests.builders.episodes import write_episodes
 from tests.builders.judges import KEY, failing, judge_changes, liking_vowels, saying
 from tests.builders.text import write_project
 
@@ -56,3 +57,15 @@ def test_a_local_judge_is_checked_trains_and_resumes_exactly(tiller, tmp_path, c
     Session(fork).verdicts_path.unlink()
     tiller("resume", fork)
     assert tiller.history(fork) == tiller.history(run)
+
+
+def test_a_judge_reads_whole_episodes(tiller, tmp_path, chat_model, endpoint):
+    toml = write_episodes(tmp_path / "project", chat_model, changes=judge_changes(url=endpoint.url))
+    tiller("run", toml, "--dir", run := tmp_path / "run", set=["train.steps=1"])
+    longest = max(
+        (each for group in Session(run).groups(1) for each in group.rollouts), key=lambda each: len(each.turns)
+    )
+    assert len(longest.turns) > 1
+    assert longest.rewards["good"] in (0, 1)
+    whole = "".join(f"<{turn['role']}>\n{turn['content']}\n</{turn['role']}>\n" for turn in longest.turns)
+    assert any(whole.replace(" ", "") in body["messages"][0]["content"].replace(" ", "") for body in endpoint.bodies)
