@@ -30,6 +30,13 @@ class Game:
     reader: CallReader
     max_length: int
     control: Control
+    _rendered: dict[str, Prompt] = field(default_factory=dict)
+
+    def tokens_of(self, replies: list[Message], is_closed: bool) -> Prompt:
+        """Many episodes get the same replies, and rendering them can take longer than a small model's turn."""
+        if (key := repr((replies, is_closed))) not in self._rendered:
+            self._rendered[key] = between_turns(self.chat, replies, is_closed)
+        return self._rendered[key]
 
 
 @dataclass(eq=False)
@@ -144,7 +151,7 @@ class Episode:
         """Replies that would leave the model no room are left out, and end the episode."""
         game, turn, longest = self.game, self.turns[-1], max(replies, key=lambda reply: len(reply["content"]))
         is_cut = len(longest["content"]) >= game.world.most_characters
-        asked = None if is_cut else between_turns(game.chat, replies, turn.token_ids[-1] in game.chat.end_tokens)
+        asked = None if is_cut else game.tokens_of(replies, turn.token_ids[-1] in game.chat.end_tokens)
         if asked is None or len(asked) >= game.max_length:
             name = game.world.name_of(longest.get("name", RESPOND))
             game.control.emit(

@@ -13,7 +13,7 @@ _SHORTEST_SECRET = 12
 
 def without_secrets(text: str) -> str:
     """With hub tokens hidden, and the values of variables that are named like a secret."""
-    for name, value in os.environ.items() if text else ():
+    for name, value in os.environ.items() if len(text) >= _SHORTEST_SECRET else ():
         if len(value) >= _SHORTEST_SECRET and value in text and _SECRET_NAME.search(name):
             text = text.replace(value, f"${name}")
     return _HUB_TOKEN.sub("hf_…", text)

@@ -6,22 +6,24 @@ Like `child.py`, which loads it, it imports nothing of Tiller's.
 import random
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.random import RandomState
 
-_GENERATORS: ContextVar[dict[ModuleType, Any] | None] = ContextVar("generators", default=None)
+_GENERATORS: ContextVar[Callable[[ModuleType], Any] | None] = ContextVar("generators", default=None)
 
 
 def seed_this_call(seed: int) -> None:
-    _GENERATORS.set({random: random.Random(seed), np.random: np.random.RandomState(seed % 2**32)})
+    """A generator is made when it is first used, since that takes longer than most calls do."""
+    _GENERATORS.set(cache(lambda module: random.Random(seed) if module is random else RandomState(seed % 2**32)))
 
 
 def install() -> None:
     """Before the user's file is imported, since it may take a function by name."""
-    for module, kind in ((random, random.Random), (np.random, np.random.RandomState)):
+    for module, kind in ((random, random.Random), (np.random, RandomState)):
         for name in module.__all__:
             if hasattr(kind, name):
                 setattr(module, name, _of_the_call(module, name, getattr(module, name)))
@@ -37,6 +39,6 @@ def _of_the_call(module: ModuleType, name: str, shared: Callable[..., Any]) -> C
     @wraps(shared)
     def draw(*args: Any, **options: Any) -> Any:
         own = _GENERATORS.get()
-        return (getattr(own[module], name) if own else shared)(*args, **options)
+        return (getattr(own(module), name) if own else shared)(*args, **options)
 
     return draw
