@@ -16,6 +16,7 @@ from engine.core.records import Metrics
 from sessions.store.session import Session
 
 _OWN_FIGURES = ("cer", "wer", "exact_match", "loss", "perplexity", "accuracy", "margin", "divergence")
+_EPISODE_FIGURES = ("turns", "tool_calls", "valid_call_fraction")
 
 
 def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
@@ -31,17 +32,22 @@ def measure(source: str, seed: int, assignments: list[str]) -> dict[str, str]:
     groups = {name: bucket["groups"] for name, bucket in metrics[-1]["buckets"].items()}
     return {
         "seed": str(seed),
-        **{name: f"{before[name]:.3f} → {after[name]:.3f}" for name in before},
+        **{name: f"{_shown(before[name])} → {_shown(after[name])}" for name in before},
         "groups by bucket": ", ".join(f"{count / sum(groups.values()):.0%}" for count in groups.values()),
         "s/step": f"{median(row['seconds'] for row in metrics):.2f}",
         "whole run, s": f"{seconds:.0f}",
     }
 
 
-def _held_out(figures: Metrics) -> dict[str, float]:
+def _shown(figure: float | None) -> str:
+    return "none" if figure is None else f"{figure:.3f}"
+
+
+def _held_out(figures: Metrics) -> Metrics:
     own = {f"held-out {name}": figures[name] for name in _OWN_FIGURES if figures.get(name) is not None}
     if "reward" not in figures:
         return own
+    own |= {name: figures[name] for name in _EPISODE_FIGURES if name in figures}
     passed = {f"pass@1 {name}": value for name, value in figures["pass_at_1"].items()}
     return {"reward": figures["reward"], **figures["rewards"], **own, "tokens": figures["length"], **passed}
 

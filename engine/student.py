@@ -6,6 +6,7 @@ A tiny character model gets supervised steps until it is partly right on the thr
 
 import argparse
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import mlx.core as mx
@@ -78,19 +79,20 @@ def train_student(folder: Path, seed: int) -> dict[str, float]:
                 for name, bucket in by_bucket.items()
             }
             if all(STOPPING_BAND[0] <= passed[name] <= STOPPING_BAND[1] for name in MIDDLE_BUCKETS):
-                _save(network, tokenizer, folder)
+                save(network, tokenizer, folder, CONFIG)
                 return passed
     raise SystemExit(f"With seed {seed} the middle buckets were never in the band together. Try another seed.")
 
 
-def _save(network: nn.Module, tokenizer: Tokenizer, folder: Path) -> None:
+def save(network: nn.Module, tokenizer: Tokenizer, folder: Path, config: Mapping[str, object], **options: str) -> None:
+    """`options` join the tokenizer's config."""
     folder.mkdir(parents=True, exist_ok=True)
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(network.parameters())))
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     files = {
-        "config.json": CONFIG,
-        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **special},
+        "config.json": config,
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", **special, **options},
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")

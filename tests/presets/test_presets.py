@@ -43,7 +43,7 @@ def test_each_alignment_method_has_a_preset_of_its_name(name):
 
 def test_presets_are_listed_with_a_summary(tiller):
     names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers", *NAMES]
-    names += ["addition-arms", "disco-cartpole", "gspo-lab", "reward-hacking"]
+    names += ["addition-arms", "calculator", "disco-cartpole", "gspo-lab", "guess", "reward-hacking"]
     assert [row["name"] for row in tiller.json("presets")] == sorted(names)
     assert all(row["download"] and row["purpose"] != "Your own" for row in tiller.json("presets"))
     assert tiller("presets").stdout.split()[:4] == ["First", "steps", "addition", "nothing"]
@@ -60,6 +60,11 @@ def test_the_files_that_stored_sessions_name_never_change():
         "answer-labels.jsonl": "1aeb2121fae644a9",
         "answer-pairs.jsonl": "e45a0b597a36e9b8",
         "answer-sentences.jsonl": "cd21a716f66ba272",
+        "guess-student/config.json": "9ba4535ba2a7ff6e",
+        "guess-student/model.safetensors": "160d3449ed292800",
+        "guess-student/tokenizer.json": "9a48abd2b6c424b0",
+        "guess-student/tokenizer_config.json": "a25d90f4bfe3494e",
+        "products.jsonl": "8ec9e0aec1fa7c3e",
         "short-answers.jsonl": "d5c9b980a7945c08",
     }
     assert sum(path.stat().st_size for path in (BUNDLED / "addition-student").iterdir()) < 1_000_000
