@@ -19,7 +19,7 @@ def keep_secret(variable: str) -> None:
 
 def without_secrets(text: str) -> str:
     """With hub tokens hidden, and the values of variables that are named like a secret."""
-    for name, value in os.environ.items() if text else ():
+    for name, value in os.environ.items() if len(text) >= _SHORTEST_SECRET else ():
         is_named = name in _NAMED_AS_SECRET
         value = value.strip() if is_named else value
         if len(value) >= _SHORTEST_SECRET and value in text and (is_named or _SECRET_NAME.search(name)):
