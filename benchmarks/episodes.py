@@ -9,6 +9,7 @@ import string
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
@@ -89,7 +90,8 @@ def trainer_with_tool(folder: Path, seconds: float) -> LanguageTrainer:
 
 def tokens_read(trainer: LanguageTrainer) -> tuple[Counter[str], Counter[str]]:
     """By kind: the tokens of an evaluation, which only samples, and those that entered the embedding during it."""
-    held, read, control, embed = Counter[str](), Counter[str](), _KeepsHeldOut(), nn.Embedding.__call__
+    held, read, control = Counter[str](), Counter[str](), _KeepsHeldOut()
+    embed: Callable[..., Any] = nn.Embedding.__call__
 
     def counting(layer: nn.Embedding, tokens_BT: mx.array) -> Any:
         if tokens_BT.shape[1] == 1:

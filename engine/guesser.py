@@ -84,7 +84,8 @@ def train_guesser(folder: Path, seed: int) -> float:
     optimizer = Adam(cosine_decay(2e-3, STEPS), bias_correction=True)
 
     def mean_loss(inputs: mx.array, targets: mx.array) -> mx.array:
-        return -(nn.log_softmax(network(inputs)) * targets).sum() / targets.sum()
+        log_probabilities: mx.array = nn.log_softmax(network(inputs))
+        return -(log_probabilities * targets).sum() / targets.sum()
 
     for _ in range(STEPS):
         loss, gradient = nn.value_and_grad(network, mean_loss)(*lesson(tokenizer, random))

@@ -81,6 +81,7 @@ class LabTrainer:
             raise InputError("The lab has nothing to report before its first step. Export a later one.")
         document = settings.to_document()
         # A report is for other people, who have no use for a path on this machine.
+        document.pop("session_folder", None)
         document["rewards"] = [
             each | {"file": Path(each["file"]).name} if "file" in each else each for each in document["rewards"]
         ]

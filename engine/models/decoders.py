@@ -80,7 +80,7 @@ class ResumedAlone(Decoder):
 
     def __init__(self, earlier: Decoder, unread: list[int]) -> None:
         super().__init__(earlier.network, earlier.cache, 1, can_drop_rows=False)
-        self._first: Decoder = earlier._first if isinstance(earlier, ResumedAlone) else earlier
+        self.original: Decoder = earlier.original if isinstance(earlier, ResumedAlone) else earlier
         self._unread = unread
 
     def first_logits(self) -> mx.array:
@@ -90,7 +90,7 @@ class ResumedAlone(Decoder):
         return self.next_logits(mx.array(self._unread[-1:]))
 
     def next_logits(self, tokens_B: mx.array) -> mx.array:
-        return self._first.next_logits(tokens_B)
+        return self.original.next_logits(tokens_B)
 
 
 def resumed(network: nn.Module, rows: list[Parked], unread: list[list[int]], room: int) -> Decoder:

@@ -113,4 +113,4 @@ def packed_attention() -> Iterator[None]:
 
 
 def _cut(array_1HND: mx.array, cuts: list[int]) -> list[mx.array]:
-    return mx.split(array_1HND, cuts, axis=2) if cuts else [array_1HND]
+    return list(mx.split(array_1HND, cuts, axis=2)) if cuts else [array_1HND]

@@ -71,8 +71,9 @@ def with_what_it_implies(document: dict[str, Any]) -> dict[str, Any]:
     ]
     if not (isinstance(name, str) and isinstance(own["file"], str)):
         return document if kept == rewards else document | {"rewards": kept}
-    method = document.get("method")
-    document = document | {"rewards": kept or [own] * (not (isinstance(method, dict) and method.get("reward_model")))}
+    table = document.get("method")
+    has_reward_model = isinstance(table, dict) and table.get("reward_model")
+    document = document | {"rewards": kept or ([] if has_reward_model else [own])}
     if isinstance(data, dict) and "source" not in data:
         document["data"] = {"source": MADE_UP_TASKS, "eval_limit": _HELD_OUT_TASKS} | data
     return document

@@ -267,4 +267,4 @@ async def test_held_out_prompts_are_followed_and_the_palette_evaluates_exports_a
 
 def test_only_the_marker_of_an_explanations_table_is_coloured():
     _, chosen, other = _table([["phrase"], ["first"], ["second"]], 0)
-    assert (chosen.markup, other.markup) == ("[bold cyan]› [/bold cyan]first", "[bold cyan]  [/bold cyan]second")
+    assert (chosen.markup, other.markup) == ("[bold cyan]› [/bold cyan]first ", "[bold cyan]  [/bold cyan]second")
