@@ -16,7 +16,9 @@ from engine.core.records import LEAST_UPDATE_KEPT, StepResult
 from engine.core.state import State
 from engine.doctor.plain_step import plain_step
 from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture, tiny_settings, write_model
+from engine.host import cpu_math
 from engine.host.device import float32_tolerance
+from engine.host.patching import replaced
 from engine.models.budget import Budget
 from engine.models.packing_check import may_pack
 from engine.models.text_backend import TextBackend
@@ -50,7 +52,8 @@ def run_trials() -> Iterator[Outcome]:
 
 def run_trial(precision: str, architecture: str, method: str) -> Outcome:
     outcome = Outcome(precision, architecture, method)
-    with tempfile.TemporaryDirectory() as scratch:
+    # A tiny model's arrays would be too small to take a CPU's quicker functions.
+    with tempfile.TemporaryDirectory() as scratch, replaced(cpu_math, "LEAST_NUMBERS", 0):
         try:
             write_model(model := Path(scratch) / "model", precision, architecture)
             _try(tiny_settings(model, precision, architecture, method), Path(scratch), outcome)

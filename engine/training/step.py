@@ -17,6 +17,7 @@ from engine.data.dataset import load_dataset
 from engine.data.feed import Feed
 from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
+from engine.host.cpu_math import quicker_cpu_math
 from engine.learners.batch import Batch, Learner, Update
 from engine.methods.base import Sampling
 from engine.methods.metrics import judge_metrics
@@ -60,6 +61,7 @@ class LanguageTrainer:
             raise
         self.policy, self.optimizer = self._models.policy, Optimizer(self._models.policy)
 
+    @quicker_cpu_math()
     def step(self, control: Control) -> StepResult:
         step, settings, policy, optimizer = self._steps_done + 1, self._settings, self.policy, self.optimizer
         method, sampling = settings.method, settings.method.sampling_at(settings.seed, step)
@@ -79,6 +81,7 @@ class LanguageTrainer:
         metrics = _update_metrics(updates) | learner.report(parts, updates)
         return self._finish(batch, sampled or batch.groups, metrics, skipped)
 
+    @quicker_cpu_math()
     def evaluate(self, control: Control) -> Metrics | None:
         return evaluate(self._settings, self._models, self._dataset, self._scoring, self._steps_done, control)
 

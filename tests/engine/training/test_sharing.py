@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from engine.core.control import Control
+from engine.host import cpu_math
 from engine.models import stems
 from engine.models.one_copy import OneCopyCache
 from engine.settings.loading import load_settings
@@ -28,6 +29,11 @@ def sharing(toml):
     trainer = build_trainer(load_settings(toml), Control())
     trainer.policy.budget = replace(trainer.policy.budget, least_shared_bytes=0)
     return closing(trainer)
+
+
+@pytest.fixture(autouse=True)
+def _quicker_math_at_any_size(monkeypatch):
+    monkeypatch.setattr(cpu_math, "LEAST_NUMBERS", 0)
 
 
 @pytest.fixture
