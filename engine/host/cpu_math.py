@@ -16,7 +16,7 @@ from mlx.nn.layers import activations
 from engine.host import device
 from engine.host.patching import replaced
 
-# With fewer, the added operations cost more than they save.
+# With no more than these, the added operations cost more than they save.
 LEAST_NUMBERS = 8192
 _GELU_LINEAR, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
 
@@ -46,7 +46,7 @@ def _tanh_gelu(x: mx.array) -> mx.array:
 
 
 def _gains(x: object) -> bool:
-    return isinstance(x, mx.array) and x.dtype == mx.float32 and x.size >= LEAST_NUMBERS
+    return isinstance(x, mx.array) and x.dtype == mx.float32 and x.size > LEAST_NUMBERS
 
 
 def _where_it_gains(quicker: Callable[[mx.array], mx.array], usual: Callable[..., Any]) -> Callable[..., Any]:

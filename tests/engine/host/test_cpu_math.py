@@ -27,7 +27,7 @@ LEFT_ALONE = {
 
 def drawn(seed):
     device.prepare_device()
-    return 3 * mx.random.normal((1, 4, LEAST_NUMBERS // 128, 32), key=mx.random.key(seed))
+    return 3 * mx.random.normal((1, 4, LEAST_NUMBERS // 64, 32), key=mx.random.key(seed))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
