@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import tqdm.std
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
 from tqdm.auto import tqdm as Bar
 
 from engine.core.control import Control
@@ -50,6 +48,10 @@ def in_background(work: Callable[[], Result], progress: Callable[[], Progress], 
 
 
 def download_model(name: str, patterns: list[str], control: Control, revision: str | None = None) -> Path:
+    # Slow to import, and the app's first screen has no need of it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError, RevisionNotFoundError
+
     byte_bars: list[Any] = []
     abandoned = threading.Event()
 

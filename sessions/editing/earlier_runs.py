@@ -73,6 +73,8 @@ def adapter_of(session: Session, key: str) -> Path:
         # The side that it left frozen is not in its checkpoints.
         with contextlib.suppress(FileNotFoundError):
             trained = load_file(Path(settings.model.adapter) / "adapters.safetensors") | trained
+    if f"{SCORE_HEAD}.weight" in trained:  # A reward model is loaded with no output layer.
+        trained = {name: each for name, each in trained.items() if "lm_head." not in name}
     with new_folder(target) as folder:
         for head in (VALUE_HEAD, SCORE_HEAD):
             if own := {

@@ -89,8 +89,11 @@ def test_reward_trains_a_model_that_the_sampling_methods_learn_from(tiller, tmp_
     changes |= {"method.name": user, "rewards": [], "curriculum": None, "lora.rank": 4, "train.eval_samples": 8}
     changes["train.steps"] = steps
     toml, run = write_project(tmp_path / "second", chat_model, changes), tmp_path / "run"
-    assert "tiller export" in tiller("run", toml, set=[f"method.reward_model={tmp_path / 'judge'}"], status=2).output
+    tiller(
+        "run", toml, "--dir", tmp_path / "direct", set=[f"method.reward_model={tmp_path / 'judge'}", "train.steps=1"]
+    )
     tiller("run", toml, "--dir", run, set=[f"method.reward_model={tmp_path / 'exported'}"])
     before, after = (tiller.json("eval", run, "--step", step)[0]["rewards"]["reward_model"] for step in (0, steps))
+    assert tiller.json("eval", tmp_path / "direct", "--step", 0)[0]["reward"] == pytest.approx(before, abs=1e-5)
     best_taught = tiller.json("eval", tmp_path / "judge")[0]["chosen_reward"]
     assert after - before > (best_taught - before) / 2 > 0

@@ -15,6 +15,7 @@ from sessions.store.revisions import Edit
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Sweep
 from tests.builders.episodes import write_episodes
+from tests.builders.responses import write_teacher
 from tests.builders.sessions import numbers_apart
 from tests.builders.text import wait_until, write_project, write_rows
 
@@ -66,9 +67,10 @@ def test_two_ranks_give_one_processs_results_under_every_kind_of_method(tmp_path
     toml = write_project(tmp_path / "project", chat_model, changes)
     rows = [{"prompt": f"say {n}?", "chosen": "ab" * (1 + n % 3), "rejected": f"x{n}"} for n in range(12)]
     write_rows(toml.with_name("rows.jsonl"), rows)
+    teacher = write_teacher(tmp_path / "teacher")
     (gkd := tmp_path / "gkd.toml").write_text(
         f'model.name = "{chat_model}"\ndata = {{ source = "project/rows.jsonl", holdout = 3 }}\n'
-        f'method = {{ name = "gkd", teacher_model = "{chat_model}", lmbda = 1.0, max_completion_length = 4 }}\n'
+        f'method = {{ name = "gkd", teacher_model = "{teacher}", lmbda = 1.0, max_completion_length = 4 }}\n'
         "train = { steps = 1, batch_size = 1 }"
     )
     methods = 'sweep.method.name=["grpo", "ppo", "dpo", "kto"]'
