@@ -35,6 +35,8 @@ class Trial:
 def measure(sides: dict[str, Callable[[Trial], None]]) -> None:
     import mlx.core as mx
 
+    # mlx-lm imports this extra wherever it is installed, which would count against the sides that run from a checkout.
+    sys.modules["wandb"] = None  # type: ignore[assignment]
     side, work, rows, steps, dtype = sys.argv[1:]
     trial = Trial(WORKS[work], Path(rows), int(steps) + 1, dtype)
     sides[side](trial)

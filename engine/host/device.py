@@ -17,7 +17,7 @@ from engine.host.blas import load_openblas
 # Completion lengths differ from step to step, so freed buffers rarely fit again and would pile up.
 BUFFER_CACHE_BYTES = 1 << 30
 # A new buffer costs a CPU less than it does Metal.
-_CPU_BUFFER_CACHE_BYTES = 1 << 26
+_CPU_BUFFER_CACHE_BYTES, _CPU_BUFFER_CACHE_BYTES_AT_PEAK = 1 << 26, 1 << 22
 _LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE = 200e6, 0.2
 _PACKED_CPU_PASS_BYTES = 1.6e9
 # How much larger a network's error may be than one product's. Under TF32, 3e-4 has been seen to grow to 4e-3.
@@ -88,6 +88,17 @@ def prepare_device() -> None:
 
         mx.enable_compile()
         maybe_set_recommended_wired_limit()
+
+
+@contextmanager
+def at_peak_memory() -> Iterator[None]:
+    """Around backward passes. Freed buffers that a CPU kept for reuse would come on top of the process's peak."""
+    usual = mx.set_cache_limit(_CPU_BUFFER_CACHE_BYTES_AT_PEAK) if on_cpu() else None
+    try:
+        yield
+    finally:
+        if usual is not None:
+            mx.set_cache_limit(usual)
 
 
 def double_precision() -> AbstractContextManager[object]:

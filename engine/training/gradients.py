@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 
 from engine.core.control import Control
 from engine.core.events import Progress
+from engine.host.device import at_peak_memory
 from engine.learners.batch import Arrays, LossOutput
 from engine.learners.planning import by_divided_prompt, pass_sizes
 from engine.models.array_trees import floats_in, with_floats
@@ -50,6 +51,7 @@ class _Summed:
         return LossOutput(mx.stack([(array * gradient).sum() for array, gradient in pairs]).sum())
 
 
+@at_peak_memory()
 def accumulate(
     policy: Policy,
     parts: list[MicroBatch],
