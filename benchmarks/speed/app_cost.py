@@ -7,7 +7,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from unittest.mock import patch
 
 from benchmarks.speed.measuring import Trial
@@ -23,31 +23,34 @@ _KEYS = {"c": r"c next \(", "[": "held", "l": "following", "?": "Repairing", "q"
 
 
 def measure_app(steps: int, dtype: str) -> dict[str, float]:
-    """The two take turns, and the quickest of each counts: a machine's speed drifts by more than the app costs."""
+    """The two take turns, because a machine's speed drifts by more than the app costs."""
     with tempfile.TemporaryDirectory() as name, patch.dict(os.environ, TILLER_HOME=name):
         folder, work = Path(name), WORKS["text"]
         rows = write_rows(work, 100, folder)
         short, long = (settings_of(Trial(work, rows, length, dtype)) for length in (steps + 1, 100))
-        headless, in_app, answers = [], [], {}
+        headless, in_app, answers = list[float](), list[float](), {}
         for turn in range(_TURNS):
             alone = create_session(short, folder / f"alone-{turn}")
             subprocess.run([*TILLER, "resume", alone.folder, "--headless"], check=True, stdout=subprocess.DEVNULL)
-            headless.append(_seconds(alone, steps))
+            headless += _seconds(alone, steps)
             watched = create_session(long, folder / f"watched-{turn}")
             with closing(Terminal([*TILLER, "resume", watched.folder])) as terminal:
                 while watched.steps_done <= steps and terminal.process.poll() is None:
                     time.sleep(0.5)
-                in_app.append(_seconds(watched, steps))
+                in_app += _seconds(watched, steps)
                 if turn == _TURNS - 1:
                     answers = _answers(terminal)
-        found = {"headless, quickest": min(headless), "headless, slowest": max(headless)}
-        found |= {"in the app, quickest": min(in_app), "in the app, slowest": max(in_app)}
+        found = {
+            f"{side}, {name}": figure(seconds)
+            for side, seconds in {"headless": headless, "in the app": in_app}.items()
+            for name, figure in {"median": median, "quickest": min, "slowest": max}.items()
+        }
         return found | answers | {"first screen": median(_first_screen() for _ in range(5))}
 
 
-def _seconds(session: Session, steps: int) -> float:
+def _seconds(session: Session, steps: int) -> list[float]:
     """The two runs draw the same samples, so their steps are the same work."""
-    return fmean(row["seconds"] for row in session.metrics.rows() if 1 < row["step"] <= steps + 1)
+    return [row["seconds"] for row in session.metrics.rows() if 1 < row["step"] <= steps + 1]
 
 
 def _answers(terminal: Terminal) -> dict[str, float]:
