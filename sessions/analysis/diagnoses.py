@@ -123,7 +123,8 @@ class Finding:
 
     def sentences(self, translate: Callable[[str], str] = str) -> list[str]:
         sentences = SENTENCES_BY_CAUSE.get(self.values.get("cause", ""), SENTENCES[self.name])
-        return [translate(sentence).format(**self.values) for sentence in sentences]
+        span = "step" if self.values.get("steps") == 1 else "{steps} steps"
+        return [translate(sentence).replace("{steps} steps", span).format(**self.values) for sentence in sentences]
 
 
 @dataclass

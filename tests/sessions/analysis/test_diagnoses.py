@@ -151,3 +151,11 @@ def test_what_goes_wrong_in_episodes_needs_no_trend_but_needs_evidence(figures, 
     found = {finding.name: finding.sentences()[1] for finding in watch.findings()}
     assert found.keys() == expected.keys()
     assert all(found[name].startswith(evidence) for name, evidence in expected.items())
+
+
+@pytest.mark.parametrize(("steps", "span"), [(1, "in the last step,"), (2, "in the last 2 steps,")])
+def test_evidence_counts_its_steps_in_english(steps, span):
+    watch = Watch()
+    for step in range(steps):
+        watch.add_step({"step": step + 1, "cut_fraction": 1.0})
+    assert span in watch.findings()[0].sentences()[1]
