@@ -19,7 +19,7 @@ from sessions.store.writer import create_session
 
 _TURNS, _TRIES = 3, 8
 # Each with something that it alone makes the app draw.
-_KEYS = {"c": r"c next \(", "[": "held", "l": "following", "?": "Repairing", "q": "Curves"}
+_KEYS = {"a": "entropy", "[": "held", "l": "following", "?": "Repairing", "q": "Curves"}
 
 
 def measure_app(steps: int, dtype: str) -> dict[str, float]:
