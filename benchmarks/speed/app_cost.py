@@ -41,9 +41,9 @@ def measure_app(steps: int, dtype: str) -> dict[str, float]:
                 if turn == _TURNS - 1:
                     answers = _answers(terminal)
         found = {
-            f"{side}, {name}": figure(seconds)
+            f"{side}, {name}": figure
             for side, seconds in {"headless": headless, "in the app": in_app}.items()
-            for name, figure in {"median": median, "quickest": min, "slowest": max}.items()
+            for name, figure in {"median": median(seconds), "quickest": min(seconds), "slowest": max(seconds)}.items()
         }
         return found | answers | {"first screen": median(_first_screen() for _ in range(5))}
 
