@@ -5,6 +5,7 @@ import sys
 import time
 
 from engine.core.errors import TillerError
+from sessions.store.session import RunState
 from sessions.store.sweep import Run, sessions_of
 
 LOG_NAME = "headless.log"
@@ -12,7 +13,7 @@ _SECONDS_TO_START = 30.0
 
 
 def relaunch(run: Run, *queued: Run) -> None:
-    """Returns once that process has a run, so that a hang-up or a second `resume` cannot come between."""
+    """Returns once that process is training, so that a hang-up or a second `resume` cannot come between."""
     command = [
         sys.executable,
         "-P",
@@ -28,7 +29,7 @@ def relaunch(run: Run, *queued: Run) -> None:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
     deadline = time.monotonic() + _SECONDS_TO_START
     while process.poll() is None and time.monotonic() < deadline:
-        if any(session.address_path.exists() and session.is_locked() for session in sessions):
+        if any(session.address_path.exists() and session.status().state is RunState.TRAINING for session in sessions):
             return
         time.sleep(0.05)
     if process.returncode:
