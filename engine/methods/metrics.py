@@ -31,12 +31,13 @@ def rollout_metrics(groups: list[Group]) -> Metrics:
         "length": fmean(rollout.length for rollout in rollouts),
         "cut_fraction": fmean(rollout.finish == "length" for rollout in rollouts),
         "unscored_fraction": fmean(set(rollout.rewards.values()) == {None} for rollout in rollouts),
-        **(episode_metrics(rollouts) if rollouts[0].turns else {}),
+        **(episode_metrics(groups) if rollouts[0].turns else {}),
     }
 
 
-def episode_metrics(rollouts: list[Rollout]) -> Metrics:
+def episode_metrics(groups: list[Group]) -> Metrics:
     """`turns` and the counts of calls are means for one episode. `tools` has the totals of each tool that exists."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
     written = [turn for each in rollouts for turn in each.turns if turn["role"] == "assistant"]
     called = Counter(call["function"]["name"] for turn in written for call in turn.get("tool_calls", ()))
     errors = [error for each in rollouts for error in each.episode.get("errors", ())]
@@ -45,6 +46,7 @@ def episode_metrics(rollouts: list[Rollout]) -> Metrics:
     failed, calls = Counter(error["tool"] for error in errors), called.total() + unparsed
     return {
         "turns": len(written) / len(rollouts),
+        "tools_offered": max(len(group.environment.get("tools") or ()) for group in groups),
         "tool_calls": calls / len(rollouts),
         "tool_errors": len(errors) / len(rollouts),
         "unparsed_calls": unparsed / len(rollouts),

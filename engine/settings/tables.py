@@ -33,6 +33,7 @@ Diagnosis = Literal[
     "held_out",
     "collapse",
     "stalled",
+    "uncalled",
     "unparsed",
     "tool",
     "turn_limit",
@@ -198,7 +199,7 @@ class TrainSettings(Table):
         "Pause on",
         "诊断暂停",
         "Diagnoses that pause it: `all`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, `collapse`, "
-        "`judge_length`, `stalled`.",
+        "`judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, `turn_limit`.",
     )
     success: str | None = setting(
         None,

@@ -21,6 +21,7 @@ _AT_ONCE = ("collapse", "unparsed", "tool", "turn_limit", "cut")
 _FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
 _MOST_AT_THE_TURN_LIMIT = 0.95
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.15
+_SOLVED = 0.95
 _KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
 _FOLLOWS_LENGTH, _LONGER = 0.7, 1.2
 _LEAST_FALL, _STANDARD_ERRORS = 0.05, 3.0
@@ -54,6 +55,11 @@ SENTENCES = {
         "Entropy has collapsed.",
         "It is {now:.3g} nats, from {then:.3g} at the start, so the model hardly explores.",
         "Raise the temperature or the KL weight, or lower train.learning_rate, and fork from before the fall.",
+    ),
+    "uncalled": (
+        "The model never calls a tool.",
+        "No episode of the last {steps} steps tried a call, so no reward could teach one.",
+        "Show a call in data.system, or teach it first with a short sft run.",
     ),
     "unparsed": (
         "Tool calls do not parse.",
@@ -97,6 +103,11 @@ SENTENCES_BY_CAUSE = {
         "KL has jumped.",
         "It reached {now:.3g} by step {at}, so the model left its start within a few updates.",
         "Start again with a lower train.learning_rate or a higher KL weight.",
+    ),
+    "solved": (
+        "The model has become sure of its answers.",
+        "Entropy is {now:.3g} nats, from {then:.3g} at the start, and held-out {figure} is {passed:.3g}.",
+        "If the held-out answers are really right, little is left to learn: stop, or fork with harder data.",
     ),
     "loss": (
         "The model has become worse.",
@@ -175,6 +186,10 @@ class Watch:
         share, most = _mean(self._window, "cut_fraction") or 0, _MOST_CUT if self.has_enough_steps else _NEARLY_ALL
         return {"share": share, "steps": len(self._window)} if share > most else None
 
+    def _uncalled(self) -> Metrics | None:
+        is_never = all(row.get("tools_offered") and not row["tool_calls"] for row in self._window)
+        return {"steps": len(self._window)} if is_never else None
+
     def _unparsed(self) -> Metrics | None:
         unparsed, calls = (_mean(self._window, key) or 0 for key in ("unparsed_calls", "tool_calls"))
         is_lasting = unparsed >= _FEWEST_UNPARSED and unparsed > _NEARLY_ALL * calls
@@ -200,8 +215,12 @@ class Watch:
         if "reward" not in self._window[-1]:  # An agent's policy is meant to become sure, and often does so early.
             return None
         then, now = _mean(self._first[:2], "entropy"), _mean(self._window[-_FEWEST_STEPS:], "entropy")
-        has_collapsed = then is not None and now is not None and now < min(_COLLAPSED_NATS, _COLLAPSED_SHARE * then)
-        return {"then": then, "now": now} if has_collapsed else None
+        if then is None or now is None or now >= min(_COLLAPSED_NATS, _COLLAPSED_SHARE * then):
+            return None
+        figures = self._evaluations[-1][0] if self._evaluations else {}
+        passed = overall_pass_at_1(figures) or 0
+        solved = {"cause": "solved", "figure": _named("pass@1", figures), "passed": passed}
+        return {"then": then, "now": now} | (solved if passed >= _SOLVED else {})
 
     def _kl(self) -> Metrics | None:
         """It must last two steps, since one rare token can throw a single step's estimate far off."""
@@ -260,7 +279,7 @@ class Watch:
             shares = (min(share, 1) for share in (best, now))
             spread = abs(best) / 2 if figure == "reward" else math.sqrt(max(share * (1 - share) for share in shares))
             if sign * (best - now) > max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures.get("rows", 1))):
-                name = f"pass@1 ({figures['success']})" if figure == "pass@1" and "success" in figures else figure
+                name = _named(figure, figures)
                 reward_then = _mean(self._first_of_version, "reward") if reward_then is None else reward_then
                 rewards = {"reward_then": reward_then, "reward_now": _mean(self._window, "reward")}
                 return {"since": figures["step"], "figure": name, "then": best, "now": now} | rewards
@@ -302,6 +321,10 @@ _HELD_OUT: dict[str, tuple[Callable[[Metrics], float | None], int]] = {
     "CER": (lambda figures: figures.get("cer"), -1),
     "reward": (lambda figures: figures.get("reward"), 1),
 }
+
+
+def _named(figure: str, figures: Metrics) -> str:
+    return f"pass@1 ({figures['success']})" if figure == "pass@1" and "success" in figures else figure
 
 
 def _mean(rows: Iterable[Metrics], key: str) -> float | None:

@@ -80,7 +80,7 @@ def test_the_models_mistakes_are_part_of_the_episode(tmp_path, model, monkeypatc
     ]
     assert (rollout.completion, rollout.finish, rollout.rewards) == ("three", "stop", {"vowels": 2.5})
     assert "world.py, line" in rollout.printed["add"]
-    assert (result.metrics["tool_calls"], result.metrics["tool_errors"]) == (4, 3)
+    assert [result.metrics[key] for key in ("tools_offered", "tool_calls", "tool_errors")] == [1, 4, 3]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
 """Each diagnosis, on a real run of the addition student that is built to have its fault."""
 
+import re
+from typing import get_args
+
 import pytest
 
-from sessions.analysis.diagnoses import Watch
+from engine.settings.tables import Diagnosis, TrainSettings
+from sessions.analysis.diagnoses import SENTENCES, Watch
 
 SMALL = ["train.batch_size=8", "train.eval_every=0", "train.checkpoint_every=0", "method.track_kl=false"]
 
@@ -84,6 +88,11 @@ def test_an_unknown_diagnosis_is_refused(tiller):
     assert "'stalled'" in tiller("run", "addition", set=["train.pause_on=tie"], status=2).output
 
 
+def test_every_diagnosis_can_pause_a_run_and_the_help_names_it():
+    named = re.findall(r"`(\w+)`", TrainSettings.model_fields["pause_on"].description)
+    assert {"all", *SENTENCES} == set(get_args(Diagnosis)) == set(named)
+
+
 @pytest.mark.slow
 def test_a_collapse_is_told(tiller):
     tiller("run", "addition", set=["train.learning_rate=2e-3", "train.batch_size=8", "train.steps=10"])
@@ -127,6 +136,18 @@ def test_a_fall_is_a_collapse_unless_it_is_noise_or_another_rewards_figure():
     assert findings([{"reward": 0.1}] * 6, [passing(0.2), passing(0.17)]) == {}
     assert findings([{"reward": 0.1}] * 6, [passing(1.0, "format"), passing(0.4)]) == {}
     assert "overfits" in findings([{}] * 6, [{"loss": 2.0}, {"loss": 1.0}, {"loss": 1.5}])["collapse"]
+
+
+@pytest.mark.parametrize(("passed", "said"), [(0.98, "pass@1 (right) is 0.98. If the"), (0.6, "fork from before")])
+def test_low_entropy_is_no_reason_to_go_back_once_the_task_is_solved(passed, said):
+    steps = [{"reward": 0.5, "entropy": entropy} for entropy in [2.0] * 2 + [0.01] * 5]
+    assert said in findings(steps, [{"pass_at_1": {"all": passed}, "success": "right"}])["entropy"]
+
+
+def test_tools_that_are_never_called_are_told_unless_there_are_none():
+    step = {"tools_offered": 2, "tool_calls": 0.0}
+    assert list(findings([step] * 5)) == ["uncalled"]
+    assert findings([step] * 4 + [step | {"tool_calls": 0.03}]) == findings([step | {"tools_offered": 0}] * 5) == {}
 
 
 @pytest.mark.parametrize(
