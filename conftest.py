@@ -4,9 +4,9 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-_LONGEST_FILE = "tests/end_to_end/test_real_text.py"
+_LONG_FILES = ("tests/end_to_end/test_real_text.py", "tests/presets/test_presets.py", "tests/tui/test_workbench.py")
 
 
 def pytest_collection_modifyitems(items):
     """A long file that starts last would leave the other process idle."""
-    items.sort(key=lambda item: not item.nodeid.startswith(_LONGEST_FILE))
+    items.sort(key=lambda item: not item.nodeid.startswith(_LONG_FILES))

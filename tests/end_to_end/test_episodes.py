@@ -11,6 +11,7 @@ from tests.builders.episodes import ADD, ECHO, write_episodes
 from tests.builders.text import wait_until
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_forks_exactly_without_its_original_file(tiller, tmp_path, chat_model):
     toml = write_episodes(tmp_path / "project", chat_model, changes={"data": None, "curriculum": None})
     straight, resumed, fork = (tmp_path / name for name in ("straight", "resumed", "fork"))
@@ -45,6 +46,7 @@ def test_a_fault_stops_the_run_with_its_cause_and_an_edit_lets_it_go_on(tiller, 
     assert [row["reward_version"] for row in tiller.json("metrics", run)] == [2] * 4
 
 
+@pytest.mark.slow
 def test_check_shows_the_schemas_and_the_prompt_after_reset(tiller, tmp_path, chat_model):
     toml = write_episodes(tmp_path / "project", chat_model, changes={"environment.tools": ["add"]})
     toml.with_name("world.py").write_text(ADD + ECHO.replace("{self.left}?", "after reset"))

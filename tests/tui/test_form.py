@@ -183,6 +183,7 @@ async def test_during_a_run_each_setting_says_whether_it_can_change(session):
         assert "99" not in screen_text(user.app)
 
 
+@pytest.mark.slow
 async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
     async with using() as user:
         await user.press("ctrl+t", *keys_to_open("gkd"))

@@ -25,6 +25,7 @@ def live(session):
     runner.wait()
 
 
+@pytest.mark.slow
 async def test_runs_are_sorted_filtered_noted_renamed_and_removed(tiller):
     for name, steps in (("a-run-with-quite-a-long-name", 3), ("second", 5), ("third", 2)):
         tiller("run", "gspo-lab", "--name", name, set=[f"train.steps={steps}"])

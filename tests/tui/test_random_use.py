@@ -6,6 +6,7 @@ import pytest
 from textual.events import Key
 
 from benchmarks.terminal import TILLER
+from tests.builders.marks import slow_after
 from tests.tui.driving import using
 
 # Those that quit, or hand the terminal to another program, are left out.
@@ -25,7 +26,7 @@ async def hurry(user, *keys):
     await user.pilot.pause()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+@pytest.mark.parametrize("seed", slow_after(1, range(4)))
 async def test_random_keys_and_resizes(written, seed):
     chance = random.Random(seed)
     async with using(written, size=chance.choice(SIZES)) as user:

@@ -205,6 +205,7 @@ async def test_a_run_is_checked_from_its_form_and_then_started():
         await user.sees("reward-hacking-1")
 
 
+@pytest.mark.slow
 async def test_a_pin_is_made_by_pointing_and_every_preview_checks_it(written):
     async with using(written) as user:
         await user.sees("step 3")
@@ -220,6 +221,7 @@ async def test_a_pin_is_made_by_pointing_and_every_preview_checks_it(written):
         await user.sees("There are no pins")
 
 
+@pytest.mark.slow
 async def test_a_search_is_explained_and_an_unknown_filter_refused(written):
     async with using(written) as user:
         await user.sees("step 3")

@@ -37,6 +37,7 @@ def test_a_map_updates_and_drops_rows_and_runs_once_for_the_same_code_and_rows(t
     assert len((tmp_path / "calls").read_text()) == 28
 
 
+@pytest.mark.slow
 def test_a_session_keeps_its_map_and_runs_it_only_to_train(tiller, project, tmp_path):
     tiller("run", project, "--name", "whole", set=["train.steps=4"])
     tiller("run", project, "--name", "first")

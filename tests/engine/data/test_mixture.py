@@ -1,5 +1,7 @@
 from collections import Counter
 
+import pytest
+
 from tests.builders.text import write_project, write_rows
 
 
@@ -20,6 +22,7 @@ def test_sources_are_drawn_by_weight_and_each_has_its_held_out_figure(tiller, tm
     assert set(tiller.json("metrics", "run")[-1]["eval"]["sources"]) == {"sums", "words"}
 
 
+@pytest.mark.slow
 def test_a_mixture_resumes_exactly_and_notices_a_changed_source(tiller, tmp_path, chat_model):
     toml = mixed(tmp_path, chat_model)
     tiller("run", toml, "--name", "whole")

@@ -8,6 +8,7 @@ from engine.doctor.tiny_runs import PRECISIONS
 from engine.models import packed_rows, policy, text_backend
 from engine.sampling import decoding
 from engine.training import gradients, optimizer
+from tests.builders.marks import slow_after
 
 
 @pytest.mark.slow
@@ -47,9 +48,7 @@ def lose_a_token(monkeypatch):
     monkeypatch.setattr(policy, "token_logprobs", lambda logits, targets, t: logprobs(logits, mx.roll(targets, 1), t))
 
 
-@pytest.mark.parametrize(
-    "precision", [PRECISIONS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in PRECISIONS[1:])]
-)
+@pytest.mark.parametrize("precision", slow_after(1, PRECISIONS))
 @pytest.mark.parametrize(
     ("plant", "method", "problem"),
     [

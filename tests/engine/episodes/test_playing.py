@@ -154,6 +154,7 @@ def test_a_reset_that_cannot_begin_a_group_is_named(tmp_path, chat_model, said, 
         trainer.step(Control())
 
 
+@pytest.mark.slow
 def test_rewards_see_the_turns_and_the_instances_and_stored_episodes_are_replayed_only_for_those(
     tmp_path, model, monkeypatch
 ):

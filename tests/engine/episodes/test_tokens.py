@@ -8,6 +8,7 @@ from engine.core.control import Control, HeldOutKeeper
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
 from tests.builders.episodes import ADD, ECHO, STOPS, call, episode_trainer, in_turn, script, write_model_with_habit
+from tests.builders.marks import slow_after
 from tests.builders.plain import check_against_a_plain_pass, step_with_gradient
 from tests.builders.text import write_model
 from tests.builders.vision import write_vision_model, write_vision_project
@@ -49,7 +50,7 @@ class Talk:
 BOTH = {"environment.name": "Talk", "environment.tools": ["add"]}
 
 
-@pytest.mark.parametrize("habit", CALLS)
+@pytest.mark.parametrize("habit", slow_after(1, CALLS))
 def test_each_template_trains_on_the_sampled_ids_with_its_own_between_them(tmp_path, monkeypatch, habit):
     model = write_model_with_habit(tmp_path / "model", habit)
     with episode_trainer(tmp_path, model, TALK, BOTH | {"train.batch_size": 1, "method.num_generations": 2}) as trainer:
@@ -78,7 +79,7 @@ def test_each_template_trains_on_the_sampled_ids_with_its_own_between_them(tmp_p
         check_against_a_plain_pass(trainer.policy, batch, gradient)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5", "mamba", "gpt2"])
+@pytest.mark.parametrize("architecture", slow_after(2, ["llama", "gemma3_text", "qwen3_5", "mamba", "gpt2"]))
 def test_episodes_of_uneven_turns_equal_a_plain_pass(tmp_path, monkeypatch, architecture):
     with episode_trainer(tmp_path, write_model(tmp_path / "model", architecture)) as trainer:
         check_against_a_plain_pass(trainer.policy, *step_with_gradient(trainer, monkeypatch)[:2])
@@ -124,7 +125,7 @@ def test_text_from_reset_and_respond_cannot_forge_a_turn(tmp_path, chat_model, m
         assert batch.groups[0].prompt.endswith("?<|end|>a:")
 
 
-@pytest.mark.parametrize("architecture", ["idefics3", "qwen2_5_vl", "qwen3_5"])
+@pytest.mark.parametrize("architecture", slow_after(1, ["idefics3", "qwen2_5_vl", "qwen3_5"]))
 @pytest.mark.parametrize("alone", [None, "a trial"])
 def test_episodes_about_an_image_equal_a_plain_pass(tmp_path, monkeypatch, architecture, alone):
     (tmp_path / "world.py").write_text(ECHO)

@@ -3,6 +3,7 @@ import mlx_lm
 import numpy as np
 import pytest
 
+from tests.builders.marks import slow_after
 from tests.builders.responses import write_method_project
 from tests.builders.text import trained_logits, write_project
 
@@ -26,7 +27,7 @@ def test_layers_that_the_model_lacks_are_refused(tiller, tmp_path, chat_model, s
     assert said in tiller("run", write_project(tmp_path, chat_model), set=[setting], status=2).output
 
 
-@pytest.mark.parametrize("method", ["sft", "grpo"])
+@pytest.mark.parametrize("method", slow_after(1, ["sft", "grpo"]))
 def test_dropout_changes_training_and_resumes_exactly(tiller, tmp_path, chat_model, method):
     changes = {"lora.dropout": 0.5, "train.learning_rate": 1e-2}
     write = write_project if method == "grpo" else lambda *given: write_method_project(*given[:2], method, given[2])

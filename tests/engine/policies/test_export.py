@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from engine.models import text_backend
+from tests.builders.marks import slow_after
 from tests.builders.text import trained_logits, write_model, write_project
 
 TOKENS = [[1, 9, 4, 17, 30, 8]]
@@ -11,7 +12,9 @@ TOKENS = [[1, 9, 4, 17, 30, 8]]
 
 @pytest.mark.parametrize(
     ("architecture", "quantised", "rank"),
-    [("llama", False, 4), ("llama", True, 4), ("qwen3_5", False, 4), ("llama", False, 0), ("llama", True, 0)],
+    slow_after(
+        2, [("llama", False, 4), ("llama", True, 4), ("qwen3_5", False, 4), ("llama", False, 0), ("llama", True, 0)]
+    ),
 )
 def test_plain_mlx_lm_loads_the_export_and_gives_the_policys_logits(tiller, tmp_path, architecture, quantised, rank):
     model, run, out = write_model(tmp_path / "model", architecture, quantised), tmp_path / "run", tmp_path / "out"

@@ -15,6 +15,7 @@ from engine.sampling import decoding
 from engine.sampling.decoding import Sample, decode, draw_tokens
 from engine.tokens.prompt import Prompt
 from sessions.store.session import Session
+from tests.builders.marks import slow_after
 from tests.builders.passes import sampled
 from tests.builders.text import bare_settings, write_model, write_project
 from tests.builders.vision import write_vision_model, writing
@@ -93,7 +94,9 @@ def test_each_token_is_one_evaluation_and_one_read_and_the_next_is_submitted_fir
     assert events == ["eval", "async_eval", *["async_eval", "tolist"] * 9, "tolist"]
 
 
-@pytest.mark.parametrize(("architecture", "one_copy"), [("llama", False), ("llama", True), ("qwen3_5", True)])
+@pytest.mark.parametrize(
+    ("architecture", "one_copy"), slow_after(1, [("llama", True), ("llama", False), ("qwen3_5", True)])
+)
 @pytest.mark.parametrize("copies", [2, 12])
 def test_a_refilled_batch_writes_the_same_samples_in_fewer_passes(
     tmp_path, monkeypatch, architecture, one_copy, copies

@@ -1,9 +1,12 @@
+import pytest
+
 from tests.builders.text import write_project
 
 HALF_TIE = "def vowels(response, truth):\n    return int(truth) % 2 * sum(map(ord, response)) / 999\n"
 DYNAMIC = {"method.dynamic_sampling": True, "method.max_resample_times": 20, "curriculum": None}
 
 
+@pytest.mark.slow
 def test_tied_groups_are_replaced_and_the_run_resumes_exactly(tiller, tmp_path, chat_model):
     toml = write_project(tmp_path, chat_model, DYNAMIC, HALF_TIE)
     tiller("run", toml, "--name", "whole")

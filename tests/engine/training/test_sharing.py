@@ -12,6 +12,7 @@ from engine.models.one_copy import OneCopyCache
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
 from tests.builders.episodes import ECHO, STOPS, write_episodes
+from tests.builders.marks import slow_after
 from tests.builders.plain import check_against_a_plain_pass, step_with_gradient
 from tests.builders.text import write_model, write_project
 from tests.builders.vision import write_vision_model, write_vision_project
@@ -64,14 +65,14 @@ def test_a_step_equals_a_plain_pass(tmp_path, monkeypatch, uses, architecture, p
     assert (list(map(len, uses["stems"])), uses["one copy"]) == ([48], {True, False})
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("architecture", slow_after(1, ["llama", "qwen3_5"]))
 def test_episodes_equal_a_plain_pass(tmp_path, monkeypatch, uses, architecture):
     with sharing(write_episodes(tmp_path, write_model(tmp_path / "model", architecture), changes=LONG)) as trainer:
         check_against_a_plain_pass(trainer.policy, *step_with_gradient(trainer, monkeypatch)[:2])
     assert (len(uses["stems"]), uses["one copy"]) == (1, {True, False})
 
 
-@pytest.mark.parametrize("architecture", ["idefics3", "qwen2_5_vl"])
+@pytest.mark.parametrize("architecture", slow_after(1, ["idefics3", "qwen2_5_vl"]))
 def test_episodes_about_an_image_keep_one_copy_and_equal_a_plain_pass(tmp_path, monkeypatch, uses, architecture):
     (tmp_path / "world.py").write_text(ECHO)
     changes = LONG | {"environment.file": "world.py", "environment.name": "Echo", "method.stop": STOPS}

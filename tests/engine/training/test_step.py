@@ -17,6 +17,7 @@ from engine.settings import TrainSettings
 from engine.trainer import build_trainer
 from engine.training.gradients import Gradient
 from engine.training.optimizer import Optimizer, learning_rate
+from tests.builders.marks import slow_after
 from tests.builders.passes import sequences_of
 from tests.builders.text import GROUP_METHODS, VOWELS, Recorder, bare_settings, project_settings, write_model
 
@@ -94,7 +95,7 @@ def test_a_tied_group_is_differentiated_only_for_its_kl(build, differentiated, b
     assert metrics["tied_fraction"] == 0.5
 
 
-@pytest.mark.parametrize("method", GROUP_METHODS)
+@pytest.mark.parametrize("method", slow_after(2, GROUP_METHODS))
 def test_skipping_ties_and_splitting_batches_change_no_gradient(build, monkeypatch, differentiated, method):
     def first_moments(changes):
         trainer = build({"method.name": method, "method.beta": 0.0, "train.batch_size": 3, **changes}, FIRST_GROUP_TIES)

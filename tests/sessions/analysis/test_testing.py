@@ -15,6 +15,7 @@ def test_the_estimators_give_their_textbook_values():
     assert gain["low"] < gain["value"] == 0 < gain["high"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_tested_on_a_file_beside_its_start_and_the_card_tells_of_it(tiller, tmp_path, chat_model):
     changes = {"curriculum": None, "train.learning_rate": 3e-2, "data.system": "don't $ay `much`"}
     tiller("run", write_project(tmp_path, chat_model, changes, HAS_A_VOWEL), "--name", "run")

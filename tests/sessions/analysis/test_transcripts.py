@@ -54,6 +54,7 @@ def test_a_tools_text_is_bounded_and_cannot_pass_for_a_call_or_an_error():
     assert in_one_line(honest) == "» look() ← {'error': 'a word'} · So"
 
 
+@pytest.mark.slow
 def test_a_search_reads_every_turn_and_filters_by_what_happened(played):
     expected = {
         **{"sum.": [0], "no such word": [1], "/^Odd$/": [3], "add(a=1, b=2)": [0, 1, 2], '/word="é x"/': [1, 3]},

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.builders.responses import write_method_project
 from tests.builders.text import trained_logits, write_project
@@ -6,6 +7,7 @@ from tests.builders.text import trained_logits, write_project
 TOKENS = [[1, 9, 4, 17, 30, 8]]
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_a_session_which_may_then_go(tiller, tmp_path, chat_model):
     changes, sessions = {"train.learning_rate": 2e-2, "lora.rank": 2}, tmp_path / "home" / "sessions"
     tiller("run", write_method_project(tmp_path / "sft", chat_model, "sft", changes), "--name", "taught")

@@ -28,13 +28,13 @@ def test_a_run_is_named_noted_and_renamed_and_its_forks_follow(tiller, tmp_path)
     assert "Finished at step 6" in tiller("resume", "further").stdout
 
 
-@pytest.mark.parametrize("name", ["", "../up", "a/b", ".hidden", "-x", "two words", "x" * 300, "taken"])
-def test_a_bad_name_is_refused_and_changes_nothing(tiller, name):
+def test_a_bad_name_is_refused_and_changes_nothing(tiller):
     tiller("run", "gspo-lab", "--name", "taken")
     tiller("run", "gspo-lab", "--name", "other")
-    assert "name:" in tiller("run", "gspo-lab", f"--name={name}", status=2).output
-    assert "name:" in tiller("rename", "other", "--", name, status=2).output
-    assert listed(tiller).keys() == {"taken", "other"}
+    for name in ("", "../up", "a/b", ".hidden", "-x", "two words", "x" * 300, "taken"):
+        assert "name:" in tiller("run", "gspo-lab", f"--name={name}", status=2).output, name
+        assert "name:" in tiller("rename", "other", "--", name, status=2).output, name
+        assert listed(tiller).keys() == {"taken", "other"}, name
 
 
 def test_a_sweep_and_its_runs_are_renamed(tiller):

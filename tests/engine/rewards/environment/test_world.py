@@ -89,8 +89,8 @@ def test_episodes_run_at_once_and_their_chance_is_their_own(build):
     ("bad", "failure", "concurrency"),
     [
         (("run", {"code": "time.sleep(999)"}), "timeout", 8),
-        (("run", {"code": "while True: print('x' * 999)"}), "timeout", 8),
-        (("run", {"code": "while True: os.write(1, b'x' * 999)"}), "timeout", 1),
+        pytest.param(("run", {"code": "while True: print('x' * 999)"}), "timeout", 8, marks=pytest.mark.slow),
+        pytest.param(("run", {"code": "while True: os.write(1, b'x' * 999)"}), "timeout", 1, marks=pytest.mark.slow),
         pytest.param(("later", {"code": "time.sleep(999)"}), "timeout", 8, marks=pytest.mark.slow),
         pytest.param(("run", {"code": "re.match('(a+)+$', 'a' * 99 + 'b')"}), "timeout", 8, marks=pytest.mark.slow),
         (("run", {"code": "os._exit(3)"}), "crash", 8),
