@@ -10,6 +10,7 @@ from typing import Any
 
 from engine.core.records import Metrics
 from sessions.analysis import judge_bias
+from sessions.analysis.wording import pass_at_1_title
 
 WINDOW = 10
 _FEWEST_STEPS = 5
@@ -219,7 +220,7 @@ class Watch:
             return None
         figures = self._evaluations[-1][0] if self._evaluations else {}
         passed = overall_pass_at_1(figures) or 0
-        solved = {"cause": "solved", "figure": _named("pass@1", figures), "passed": passed}
+        solved = {"cause": "solved", "figure": pass_at_1_title(figures), "passed": passed}
         return {"then": then, "now": now} | (solved if passed >= _SOLVED else {})
 
     def _kl(self) -> Metrics | None:
@@ -279,7 +280,7 @@ class Watch:
             shares = (min(share, 1) for share in (best, now))
             spread = abs(best) / 2 if figure == "reward" else math.sqrt(max(share * (1 - share) for share in shares))
             if sign * (best - now) > max(_LEAST_FALL, _STANDARD_ERRORS * spread / math.sqrt(figures.get("rows", 1))):
-                name = _named(figure, figures)
+                name = pass_at_1_title(figures) if figure == "pass@1" else figure
                 reward_then = _mean(self._first_of_version, "reward") if reward_then is None else reward_then
                 rewards = {"reward_then": reward_then, "reward_now": _mean(self._window, "reward")}
                 return {"since": figures["step"], "figure": name, "then": best, "now": now} | rewards
@@ -321,10 +322,6 @@ _HELD_OUT: dict[str, tuple[Callable[[Metrics], float | None], int]] = {
     "CER": (lambda figures: figures.get("cer"), -1),
     "reward": (lambda figures: figures.get("reward"), 1),
 }
-
-
-def _named(figure: str, figures: Metrics) -> str:
-    return f"pass@1 ({figures['success']})" if figure == "pass@1" and "success" in figures else figure
 
 
 def _mean(rows: Iterable[Metrics], key: str) -> float | None:

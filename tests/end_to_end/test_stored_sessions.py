@@ -4,17 +4,15 @@ import tarfile
 
 import pytest
 
+from tests.builders.marks import slow_after
 from tests.builders.sessions import numbers_apart
 from tests.builders.text import FIXTURES
 
-METHODS = "grpo gspo dapo dr_grpo sft dpo cpo simpo orpo kto gkd ppo reward disco gspo_lab"
+METHODS = "dpo ppo grpo gspo dapo dr_grpo sft cpo simpo orpo kto gkd reward disco gspo_lab"
 OTHERS = (
     "divided divided-ppo tracked-kl full-weights reward-model turns images image-pairs image-turns fork sweep/seed-1"
 )
-QUICK = ("dpo", "ppo")
-NAMES = [
-    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in f"{METHODS} {OTHERS}".split()
-]
+NAMES = slow_after(2, f"{METHODS} {OTHERS}".split())
 
 
 @pytest.fixture(scope="module")
