@@ -6,11 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from PIL import Image
 
@@ -23,6 +21,7 @@ from engine.data.formats.text_formats import Row, WrittenNumber
 from engine.data.images import without_pixels
 from engine.data.messages import text_length, with_image_places
 from engine.data.pixels import bounded
+from engine.data.prompt_keys import prompt_key
 from engine.data.shapes import Example, recognise
 from engine.data.sources import Rows
 from engine.data.turns import CONTINUED
@@ -63,6 +62,7 @@ class Examples:
         self._shape = recognise(self.column_names, data, self._sample, method, is_padded=bool(stated))
         self.has_images = False
         self.buckets: list[str | None] = []
+        self.prompt_keys: list[str] = []
         self.first_without_answer: int | None = None
         self.first_without_response: int | None = None
         # Rows labelled false, under a method that would only imitate them.
@@ -76,6 +76,7 @@ class Examples:
                     image.check(decode=index < _ROWS_WITH_IMAGES_DECODED)
                     of_images.update(image.digest().encode())
                 of_rows.update(_as_digested(row))
+                self.prompt_keys.append(prompt_key(example))
             self.has_images |= bool(example.images)
             if control and example.images:
                 control.poll()
@@ -179,10 +180,3 @@ def _as_digested(row: Row) -> bytes:
     """Images have a digest of their own."""
     text = json.dumps(row, sort_keys=True, default=lambda value: None if without_pixels(value) is None else str(value))
     return text.encode()
-
-
-def __getattr__(name: str) -> Any:
-    """These were released under this module's name."""
-    if name in ("Dataset", "Selection", "load_dataset", "MOST_BUCKETS"):
-        return getattr(import_module("engine.data.dataset"), name)
-    raise AttributeError(name)
