@@ -10,7 +10,7 @@ COMPLETION_NAMES = (
     *("completion", "response", "solution_str", "predict_str", "prediction", "predict", "pred", "generation"),
     *("generated", "generated_text", "model_output", "reply", "hypothesis", "candidate", "output", "text"),
 )
-_ANSWER_NAMES = (
+ANSWER_NAMES = (
     *("ground_truth", "answer", "solution", "target", "reference", "label", "expected", "gold", "truth", "gt"),
     "true_answer",
 )
@@ -52,15 +52,15 @@ def call_on_one(
     if len(named) < 2 and any(each.kind is Parameter.VAR_POSITIONAL for each in parameters.values()):
         return function(completion, answer)
     own = completion_parameter(function)
-    if own in row and own not in (*COMPLETION_NAMES, *_ANSWER_NAMES):
+    if own in row and own not in (*COMPLETION_NAMES, *ANSWER_NAMES):
         raise Unusable(f"its first parameter, '{own}', is a column of the data. Name the completion `response`")
     offered = row | others
-    for name in (name for name in named if name in _ANSWER_NAMES and name != own):
+    for name in (name for name in named if name in ANSWER_NAMES and name != own):
         # The answer's own column comes as it was written.
         if name not in row or name in ("ground_truth", "answer") or _is_spelled(row[name], answer):
             offered[name] = answer
     if named[0] == own and len(named) > 1 and (second := parameters[named[1]]).kind is not Parameter.KEYWORD_ONLY:
-        is_free = second.name not in offered and not set(named[2:]) & set(_ANSWER_NAMES)
+        is_free = second.name not in offered and not set(named[2:]) & set(ANSWER_NAMES)
         is_answers_column = second.name in row and _is_spelled(row[second.name], answer)
         if (is_free and not isinstance(second.default, int | float)) or is_answers_column:
             offered[second.name] = answer

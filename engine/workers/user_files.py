@@ -1,0 +1,94 @@
+"""Imports a user's file in a child process, and says what went wrong in it."""
+
+import random
+import shlex
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from engine.host.secrets import without_secrets
+
+_OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
+# All that `import tiller` needs of them.
+_PUBLIC_MODULES = ("engine.core.errors", "engine.rewards.built_in", "engine.rewards.ocr_metrics")
+_LONGEST_ERROR = 2000
+_LOADED: dict[Path, ModuleType] = {}
+
+
+class Unusable(Exception):
+    """The user's code ran, but broke the contract."""
+
+
+def load(path: Path) -> ModuleType:
+    """Once. One of several files may have imported another already."""
+    if path not in _LOADED:
+        known = sys.modules.get(path.stem)
+        _LOADED[path] = known if known and getattr(known, "__file__", None) == str(path) else _import(path)
+    return _LOADED[path]
+
+
+def _import(path: Path) -> ModuleType:
+    taken = [name for name in _OWN_PACKAGES if any((path.parent / each).exists() for each in (name, f"{name}.py"))]
+    if taken and str(path.parent) not in sys.path:
+        # The user's module has the name of one of Tiller's, which gives way.
+        for name in _PUBLIC_MODULES:
+            import_module(name)
+        for name in [name for name in sys.modules if name.partition(".")[0] in taken and name not in _PUBLIC_MODULES]:
+            del sys.modules[name]
+    sys.path.insert(0, str(path.parent))
+    # Its own name lets worker processes import it, unless that would displace a module such as `math`.
+    name = "tiller_user_rewards" if path.stem in sys.stdlib_module_names else path.stem
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec is not None
+    sys.modules[loader.name] = module = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def find(path: Path, name: str) -> Callable[..., Any]:
+    module = load(path)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise Unusable(f"the file defines no function '{name}' (it has: {', '.join(own) or 'none'})")
+    return function
+
+
+def seed(value: int) -> None:
+    """Code that draws random numbers then repeats itself when a step is repeated."""
+    random.seed(value)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(value % 2**32)
+
+
+def describe(error: BaseException, folder: Path, include: str = "`include`") -> str:
+    """`folder` holds the user's code, and `include` is the setting that lists its data files."""
+    if isinstance(error, Unusable):
+        return shortened(str(error), _LONGEST_ERROR)
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"SyntaxError: {error.msg} ({Path(error.filename).name}, line {error.lineno})"
+    text = f"it called exit({error.code!r})" if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}"
+    text = shortened(text, _LONGEST_ERROR)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if folder in Path(frame.filename).parents]
+    if frames:
+        text += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+    if isinstance(error, ModuleNotFoundError):
+        python = shlex.quote(sys.executable)
+        text += f". Add its package to Tiller's environment: uv pip install --python {python} PACKAGE"
+    if isinstance(error, FileNotFoundError):
+        text += f". A data file beside the code goes in {include}, and is found from __file__"
+    return text
+
+
+def shortened(text: str, most: int) -> str:
+    """Secrets are hidden first, since the half of one that a cut leaves would not be recognised."""
+    if len(text) <= most:
+        return text
+    return without_secrets(text)[:most] + "…"
