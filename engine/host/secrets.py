@@ -1,14 +1,34 @@
-"""Keeps access tokens out of what a session stores. Sessions are copied and shared."""
+"""Keeps the environment's secrets out of what a session stores. Sessions are copied and shared."""
 
+import json
 import os
 import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+from urllib.parse import quote, quote_plus
 
-from engine.core.errors import InputError
+from engine.core.errors import InputError, RewardError
 
+Plain = TypeVar("Plain")
+
+REFERENCE = re.compile(r"\$\{env:([^}]+)\}")
+KEY_PREFIX = re.compile(r"\b(?:sk-|sk_|gsk_|hf_|xai-|pplx-|nvapi-|AIza|gh[pousr]_|github_pat_|xox[bp]-)[\w-]{16,}")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY)($|_KEY$|_ACCESS_KEY$)", re.IGNORECASE)
-# Anything shorter could be an ordinary word.
-_SHORTEST_SECRET = 12
+_SECRET_NAME = re.compile(
+    r"(KEYS?|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|[_-](PASS|PWD?|PAT|CREDS)"
+    r"|(^|[_-])(AUTH|AUTHORIZATION|BEARER|JWT|COOKIE|DSN|WEBHOOK))(?![A-Z])",
+    re.IGNORECASE,
+)
+# Keys of tables, tokens of a tokenizer, and settings about a secret.
+_HARMLESS_NAME = re.compile(
+    r"(^|_)(ANSWER|PROMPT|LABEL|TEXT|INPUT|OUTPUT|COLUMN|FIELD|SORT|PRIMARY|PARTITION|CACHE|PUBLIC|GPG)_KEYS?$"
+    r"|(^|_)(BOS|EOS|PAD|UNK|SEP|MASK|STOP|START|END|IMAGE)_TOKEN$"
+    r"|_(FILE|PATH|DIR|SOCK|NAME|ENV|TYPE|MODE|METHOD|PROVIDER|HOST|USER|USERNAME|COLUMN|FIELD)$",
+    re.IGNORECASE,
+)
+_RANDOM = re.compile(r"(?=.*\d)[\w+=-]{16,}")
+_URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 _NAMED_AS_SECRET: set[str] = set()
 
 
@@ -17,19 +37,107 @@ def keep_secret(variable: str) -> None:
     _NAMED_AS_SECRET.add(variable)
 
 
-def without_secrets(text: str) -> str:
-    """With hub tokens hidden, and the values of variables that are named like a secret."""
-    for name, value in os.environ.items() if len(text) >= _SHORTEST_SECRET else ():
-        is_named = name in _NAMED_AS_SECRET
-        value = value.strip() if is_named else value
-        if len(value) >= _SHORTEST_SECRET and value in text and (is_named or _SECRET_NAME.search(name)):
-            text = text.replace(value, f"${name}")
-    return _HUB_TOKEN.sub("hf_…", text)
+def without_secrets(value: Plain) -> Plain:
+    """Text, or lists and tables of it, with `$NAME` in the place of each secret. Hide before cutting text short."""
+    spellings = _spellings()
+
+    def hidden(text: str, _: str) -> str:
+        for spelling, variable in spellings:
+            text = text.replace(spelling, f"${variable}")
+        return _HUB_TOKEN.sub("hf_…", text) if "hf_" in text else text
+
+    return _each_text(value, hidden)
 
 
-def check_has_no_token(text: str, name: str) -> None:
+def with_references(value: Plain, name: str = "") -> Plain:
+    """With `${env:NAME}` in the place of each secret, for `with_secrets` to fill in. `name` is what holds the value."""
+
+    def referring(text: str, holder: str) -> str:
+        if _is_named_as_secret(holder):  # Then a short value counts too, and so does a variable of any name.
+            for variable, secret in os.environ.items():
+                if text and text == secret.strip() and (_is_named_as_secret(variable) or _RANDOM.fullmatch(text)):
+                    keep_secret(variable)
+                    return f"${{env:{variable}}}"
+        for spelling, variable in _spellings():
+            if spelling == os.environ[variable].strip():
+                text = text.replace(spelling, f"${{env:{variable}}}")
+        return text
+
+    return _each_text(value, referring, name)
+
+
+def with_secrets(value: Plain) -> Plain:
+    """With the value of each variable that it refers to, for the user's code alone."""
+
+    def secret(reference: re.Match[str]) -> str:
+        if (variable := reference[1]) not in os.environ:
+            raise RewardError(f"the variable {variable} is not set. Set it, and start Tiller again")
+        keep_secret(variable)
+        return os.environ[variable].strip()
+
+    return _each_text(value, lambda text, _: REFERENCE.sub(secret, text))
+
+
+def check_has_no_secret(text: str, name: str) -> None:
     if _HUB_TOKEN.search(text):
         raise InputError(
             f"{name} holds a hub token, which would be stored in the session. "
             "Remove it, and use `hf auth login` or the HF_TOKEN variable."
         )
+    for spelling, variable in _spellings():
+        if spelling in text:
+            raise InputError(
+                f"{name} holds the secret in {variable}, which would be stored in the session. "
+                f'Remove it. Your code can read it with os.environ["{variable}"].'
+            )
+
+
+def _spellings() -> list[tuple[str, str]]:
+    """Each with its variable. The longest come first, since one secret may hold another."""
+    found = [
+        (spelling, variable)
+        for variable, value in os.environ.items()
+        for spelling in _spellings_of(variable, value.strip(), variable in _NAMED_AS_SECRET)
+    ]
+    return sorted(found, key=lambda each: (-len(each[0]), each))
+
+
+@lru_cache(maxsize=4096)
+def _spellings_of(variable: str, value: str, is_known: bool) -> frozenset[str]:
+    """As it is, and as Python, JSON and URLs escape it. A harmless value has none."""
+    passwords = _URL_PASSWORD.findall(value)
+    is_path = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (never raises)
+    if is_path or not (is_known or passwords or _is_named_as_secret(variable) or KEY_PREFIX.fullmatch(value)):
+        return frozenset()
+    # A variable may list several keys.
+    parts = [*passwords, *filter(_RANDOM.fullmatch, re.split(r"[,\s]+", value))]
+    return frozenset(
+        spelling
+        for secret in filter(_is_distinctive, [value, *parts])
+        for spelling in (
+            *(secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]),
+            *(quote(secret, errors="replace"), quote_plus(secret, errors="replace")),
+        )
+    )
+
+
+def _is_named_as_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+
+
+def _is_distinctive(value: str) -> bool:
+    """Anything else could be an ordinary word or number, which hiding would damage."""
+    is_mixed = any(map(str.isalpha, value)) and any(map(str.isdigit, value))
+    return len(value) >= (8 if is_mixed else 12)
+
+
+def _each_text(value: Plain, change: Callable[[str, str], str], name: str = "") -> Plain:
+    """`change` gets each text, and the key that it is under."""
+    changed: Any = value
+    if isinstance(value, str):
+        changed = change(value, name)
+    elif isinstance(value, list):
+        changed = [_each_text(each, change, name) for each in value]
+    elif isinstance(value, dict):
+        changed = {_each_text(key, change): _each_text(each, change, str(key)) for key, each in value.items()}
+    return changed  # type: ignore[no-any-return]

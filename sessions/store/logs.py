@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import stringzilla
 
 from engine.core.errors import InputError
+from engine.host.secrets import without_secrets
 from sessions.store.set_aside import set_aside
 
 Row = dict[str, Any]
@@ -32,7 +33,10 @@ class Log:
 
     def append(self, rows: Iterable[Row]) -> None:
         with self.path.open("ab") as file:
-            file.write("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows).encode())
+            file.write("".join(map(self._line, rows)).encode())
+
+    def _line(self, row: Row) -> str:
+        return json.dumps(row, separators=(",", ":")) + "\n"
 
     def rows(self, offset: int = 0) -> Iterator[Row]:
         return (row for row, _ in self.rows_with_ends(offset))
@@ -85,6 +89,11 @@ class StepLog(Log):
     """Rows in order of their `step`. A step is found by bisecting the file, so there is no index to go stale."""
 
     _key = "step"
+
+    def _line(self, row: Row) -> str:
+        """A row of the data may bring a secret, in its prompt or in a column for the rewards."""
+        line = super()._line(row)
+        return super()._line(without_secrets(json.loads(line))) if without_secrets(line) != line else line
 
     def last_step(self) -> int | None:
         return row["step"] if (row := self.last()) else None

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from engine.core.errors import InputError
 from engine.core.limits import MOST_ROW_CHARACTERS
-from engine.host.secrets import check_has_no_token
+from engine.host.secrets import check_has_no_secret
 from engine.settings import Settings
 from engine.settings.keys import Changes, Document, as_chosen, chosen_defaults, differences, flatten
 from engine.settings.loading import changed, validate, with_environment_reward
@@ -94,13 +94,13 @@ class Proposal:
 
     def __post_init__(self) -> None:
         for name in self.changed_files:
-            check_has_no_token(self.code[name], name)
+            check_has_no_secret(self.code[name], name)
         for name, text in self.map_files.items():
-            check_has_no_token(text, name)
+            check_has_no_secret(text, name)
         is_first = self.revision.first_step == 0
         check_sizes(self.revision.settings, flatten(self.revision.settings.to_document()) if is_first else self.changes)
         for key, value in (flatten(self.revision.settings.to_document()) if is_first else self.changes).items():
-            check_has_no_token(str(value), key)
+            check_has_no_secret(str(value), key)
 
     def describe(self) -> str:
         parts = [f"{key} unset" if value is None else f"{key} = {value}" for key, value in self.changes.items()]

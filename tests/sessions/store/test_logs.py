@@ -49,3 +49,9 @@ def test_samples_are_spread_from_a_step_on_and_none_comes_twice(tmp_path, count)
     assert (
         steps == list(range(3, count + 1)) if count < 40 else (steps[0], len(steps), steps[-1] > 970) == (3, 200, True)
     )
+
+
+def test_a_secret_in_a_row_of_the_data_is_not_logged(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADER_KEY", key := 'made-up "9f3a7c1e"')
+    (log := StepLog(tmp_path / "rollouts.jsonl")).append([{"step": 1, "columns": {"auth": (f"Bearer {key}",)}}])
+    assert log.last() == {"step": 1, "columns": {"auth": ["Bearer $GRADER_KEY"]}}
