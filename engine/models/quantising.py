@@ -1,13 +1,12 @@
 """Packs a network's weights into a few bits each."""
 
-import io
-from contextlib import redirect_stdout
 from typing import Any
 
 from mlx import nn
 from mlx_lm.utils import quantize_model
 
 from engine.core.errors import InputError
+from engine.host.quiet import silenced
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
 from engine.settings import ModelSettings
@@ -41,7 +40,7 @@ def quantise(network: nn.Module, config: Config, bits: int, of_base: Config) -> 
         return is_language and name not in (VALUE_HEAD, SCORE_HEAD) and own_rule(name, module)
 
     like_base = of_base if of_base.get("bits") == bits else {}
-    with redirect_stdout(io.StringIO()):  # It prints a line, which would get into `--json` output.
+    with silenced():
         _, config = quantize_model(
             network, config, like_base.get("group_size"), bits, like_base.get("mode", "affine"), quant_predicate=packs
         )

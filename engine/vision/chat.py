@@ -13,10 +13,11 @@ from PIL import Image
 
 from engine.core.errors import InputError
 from engine.core.records import Message, as_turns
+from engine.host.quiet import silenced
 from engine.settings import Settings
 from engine.tokens.chat import CUT, Chat
 from engine.tokens.prompt import Prompt
-from engine.vision.processor import load_vision_processor, silenced, splitting
+from engine.vision.processor import load_vision_processor, splitting
 
 _MEDIA_TOKEN_KEY = re.compile(r"(image|img|video|vision|audio|boi|eoi)\w*_token_(id|index)")
 _PROBE_TEXT = "12+34="

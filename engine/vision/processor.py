@@ -1,10 +1,8 @@
 """Loads a model's processor, and applies the image settings to it."""
 
 import math
-import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import transformers
 from mlx_vlm.utils import load_image_processor, load_processor
 
 from engine.core.errors import InputError
+from engine.host.quiet import silenced
 from engine.models.loading import remote_code_hint
 from engine.settings import ModelSettings
 
@@ -59,21 +58,3 @@ def _stop_enlarging(image_processor: Any, most_pixels: int) -> None:
         size, tile_side = image_processor.size, tile["longest_edge"]
         whole_tiles = max(1, math.isqrt(most_pixels) // tile_side) * tile_side
         size["longest_edge"] = min(size["longest_edge"], whole_tiles)
-
-
-class _OtherThreadsOnly:
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._muted = stream, threading.get_ident()
-
-    def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._muted else int(self._stream.write(text))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-
-@contextmanager
-def silenced() -> Iterator[None]:
-    """Some processors print as they work, which would get into `--json` output."""
-    with redirect_stdout(_OtherThreadsOnly(sys.stdout)):
-        yield

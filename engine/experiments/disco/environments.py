@@ -104,11 +104,9 @@ def _is_numeric(space: spaces.Space[Any]) -> bool:
 
 def _make(method: Disco) -> gymnasium.Env[Any, Any]:
     options = method.environment_options or {}
+    warnings.filterwarnings("ignore", module="gymnasium")  # They would be written over the screen.
     try:
-        with warnings.catch_warnings(action="ignore"):  # They would be written over the screen.
-            environment = gymnasium.make(
-                method.environment, method.max_episode_steps, disable_env_checker=True, **options
-            )
+        environment = gymnasium.make(method.environment, method.max_episode_steps, disable_env_checker=True, **options)
     except Exception as error:  # It runs the environment's own code.
         key = "environment_options" if options and isinstance(error, TypeError) else "environment"
         raise InputError(f"method.{key}: {method.environment} could not be made: {error}") from error
