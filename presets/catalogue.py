@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from engine.core.commands import command
 from engine.core.errors import InputError, nearest
 from engine.host.home import home
 from engine.settings import Settings
@@ -59,7 +60,7 @@ def find_toml(preset_or_path: str) -> Path:
     if preset_or_path in presets:
         return presets[preset_or_path]
     if (path / "session.toml").is_file():
-        raise InputError(f"{path} is a session. Continue it with `tiller resume {path}`.")
+        raise InputError(f"{path} is a session. Continue it with `{command('tiller', 'resume', path)}`.")
     raise InputError(
         f"'{preset_or_path}' is neither a TOML file nor a preset. "
         f"The nearest preset is {nearest(path.stem, presets)}; `tiller presets` lists them."

@@ -1,7 +1,6 @@
 """Training without the app: a line per step."""
 
 import os
-import shlex
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+from engine.core.commands import command
 from engine.core.errors import InputError, RewardError, TillerError
 from engine.core.events import Printed, Progress
 from engine.trainer import Build, build_trainer
@@ -18,6 +18,7 @@ from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import Resume, StatusChanged, StepFinished, Stop
 from sessions.running.runner import Runner
 from sessions.running.signals import on_termination
+from sessions.store.home import all_sessions
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep, sessions_of
 from tiller.output.printing import Printer, UnhurriedPrinter, describe_step
@@ -36,21 +37,27 @@ def sweep_headless(sweep: Sweep, build: Build = build_trainer) -> None:
 
 
 def queue_headless(runs: list[Run], build: Build = build_trainer) -> None:
-    """One after another. It goes on past a run that fails, and ends at one that is stopped."""
-    sessions = [(session, run if isinstance(run, Sweep) else None) for run in runs for session in sessions_of(run)]
+    """One after another. It goes on past a run that fails or was removed, and ends at one that is stopped."""
+    queue = [_Waiting(session, isinstance(run, Sweep)) for run in runs for session in sessions_of(run)]
     # Where another process leads, the runs before its current one have had their turn.
-    first = next((at for at, (session, _) in enumerate(sessions) if session.is_locked()), 0) if len(runs) == 1 else 0
+    first = next((at for at, each in enumerate(queue) if each.queued.is_locked()), 0) if len(runs) == 1 else 0
     failures: dict[str, TillerError] = {}
     tried, was_attached = 0, False
     with _supervised(build) as supervisor:
-        for at, (session, sweep) in list(enumerate(sessions))[first:]:
-            time.sleep(_SECONDS_BETWEEN_RUNS * was_attached)
+        for at, waiting in list(enumerate(queue))[first:]:
+            if was_attached:
+                time.sleep(_SECONDS_BETWEEN_RUNS)
+            if (session := waiting.find()) is None:
+                supervisor.printer.say(f"{waiting.queued.name} is gone, so it is passed over.")
+                continue
+            if session.folder != waiting.queued.folder:
+                supervisor.printer.say(f"{waiting.queued.name} is now {session.name}.")
             if session.status().state is RunState.FINISHED:
                 continue
-            supervisor.printer.say(f"Run {at + 1} of {len(sessions)}.")
+            supervisor.printer.say(f"Run {at + 1} of {len(queue)}.")
             tried += 1
             try:
-                supervisor.train(session, sweep)
+                supervisor.train(session, waiting.run_of(session))
             except TillerError as error:
                 if supervisor.was_stopped(session):
                     raise TillerError("\n".join([*_described(failures), str(error)])) from error
@@ -59,11 +66,35 @@ def queue_headless(runs: list[Run], build: Build = build_trainer) -> None:
             was_attached = supervisor.was_attached
         if failures:
             is_bad_input = len(failures) == tried and all(isinstance(each, InputError) for each in failures.values())
-            report = [f"{len(failures)} of {len(sessions)} runs failed.", *_described(failures)]
+            report = [f"{len(failures)} of {len(queue)} runs failed.", *_described(failures)]
             raise (InputError if is_bad_input else TillerError)("\n".join(report))
-        subject = f"{runs[0].name} is" if len(runs) == 1 else f"All {len(sessions)} runs are"
-        folders = shlex.join(str(run.folder) for run in runs)
-        supervisor.printer.say(f"{subject} finished. See it with: tiller compare {folders}")
+        kept = [each.run_of(session) for each in queue if (session := each.find())]
+        if names := {run.folder: run.name for run in kept}:
+            subject = f"{kept[0].name} is" if len(names) == 1 else f"All {len(kept)} runs are"
+            supervisor.printer.say(f"{subject} finished. See it with: {command('tiller', 'compare', *names)}")
+
+
+class _Waiting:
+    """A session in a queue, which may be renamed or removed before its turn."""
+
+    def __init__(self, queued: Session, is_of_sweep: bool) -> None:
+        self.queued, self._is_of_sweep = queued, is_of_sweep
+        self._place, self._created = queued.folder.stat(), queued.entries[0]
+
+    def find(self) -> Session | None:
+        if self._is(session := Session(self.queued.folder)):
+            return session
+        return next(filter(self._is, all_sessions()), None)
+
+    def run_of(self, session: Session) -> Run:
+        return (self._is_of_sweep and Sweep.around(session)) or session
+
+    def _is(self, session: Session) -> bool:
+        """A folder keeps its number on the disk when it is renamed, but a new one may be given a removed one's."""
+        try:
+            return os.path.samestat(session.folder.stat(), self._place) and session.entries[0] == self._created
+        except (OSError, InputError):
+            return False
 
 
 def _described(failures: dict[str, TillerError]) -> list[str]:
@@ -72,7 +103,7 @@ def _described(failures: dict[str, TillerError]) -> list[str]:
 
 def train_headless(session: Session, sweep: Sweep | None = None, build: Build = build_trainer) -> None:
     with _supervised(build) as supervisor:
-        supervisor.train(session, sweep)
+        supervisor.train(session, sweep or session)
 
 
 class _Supervisor:
@@ -91,7 +122,7 @@ class _Supervisor:
             return True
         return session.journal.path.is_file() and session.status().state is RunState.STOPPED
 
-    def train(self, session: Session, sweep: Sweep | None) -> Runner | Attachment:
+    def train(self, session: Session, run: Run) -> Runner | Attachment:
         """It attaches, if another process is training the session."""
         settings, driver = session.settings, attach(session) or Runner(session, attended=False, build=self._build)
         self.printer.say(f"{session.name}: {settings.method.name} on {settings.subject}, in {session.folder}")
@@ -108,7 +139,7 @@ class _Supervisor:
         finally:
             driver.send(Stop()) if isinstance(driver, Runner) else driver.let_go()
             driver.wait()
-        _check_finished(session, sweep, driver.error)
+        _check_finished(session, run, driver.error)
         self.printer.say(f"Finished at step {session.steps_done}.")
         return driver
 
@@ -139,11 +170,11 @@ def _supervised(build: Build) -> Iterator[_Supervisor]:
                     os._exit(1)
 
 
-def _check_finished(session: Session, sweep: Sweep | None, error: TillerError | None) -> None:
+def _check_finished(session: Session, run: Run, error: TillerError | None) -> None:
     if isinstance(error, InputError):
         raise error
     status, saved = session.status(), max(session.checkpoints.steps(), default=0)
-    going_on = f"Saved at step {saved}. Go on with: tiller resume {(sweep or session).folder}"
+    going_on = f"Saved at step {saved}. Go on with: {command('tiller', 'resume', run.folder)}"
     if error:
         mend = " --reload-rewards" if session.revision.origins and isinstance(error, RewardError) else ""
         raise TillerError(f"{error}\n{going_on}{mend}") from error

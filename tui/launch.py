@@ -12,7 +12,7 @@ from sessions.link.steering import live_session
 from sessions.running.background import relaunch
 from sessions.running.runner import Runner
 from sessions.running.signals import on_termination
-from sessions.store.home import live_sessions
+from sessions.store.home import command_on, live_sessions
 from sessions.store.session import CUT_OFF, RunState, Session
 from sessions.store.sweep import Run, Sweep, sessions_of
 from tui.app import TillerApp
@@ -43,7 +43,7 @@ def launch(session: Run | None, train: bool, is_new: bool, language: str | None 
 def _still_live(told_of: list[Session]) -> str:
     others = [each for each in live_sessions() if each.folder not in [told.folder for told in told_of]]
     return "\n".join(
-        f"{each.name} is {each.status().state}, and still holds its model. Free it with: tiller stop {each.name}"
+        f"{each.name} is {each.status().state}, and still holds its model. Free it with: {command_on(each, 'stop')}"
         for each in others
     )
 
@@ -54,7 +54,7 @@ def _farewell(run: FollowedRun, opened: Run) -> str:
         place = "goes on" if live.status().state is RunState.TRAINING else f"is {live.status().state}"
         return (
             f"{opened.name} {place} in the background, and holds its model. "
-            f"Come back to it with: tiller resume {opened.name}\nStop it with: tiller stop {opened.name}"
+            f"Come back to it with: {command_on(opened, 'resume')}\nStop it with: {command_on(opened, 'stop')}"
         )
     if isinstance(opened, Sweep):
         if opened.unfinished:
@@ -64,13 +64,13 @@ def _farewell(run: FollowedRun, opened: Run) -> str:
                 for name, each in statuses.items()
                 if each.reason and each.state in (RunState.FAILED, RunState.PAUSED)
             )
-            return f"{failed}{opened.name} is saved. Go on with: tiller resume {opened.name}"
-        return f"{opened.name} is finished. See it with: tiller compare {opened.name}"
+            return f"{failed}{opened.name} is saved. Go on with: {command_on(opened, 'resume')}"
+        return f"{opened.name} is finished. See it with: {command_on(opened, 'compare')}"
     name, step = session.name, max(session.checkpoints.steps(), default=0)
     if status.state is RunState.FINISHED:
-        return f"{name} is finished at step {step}. Take it away with: tiller export {name} --to DIR"
+        return f"{name} is finished at step {step}. Take it away with: {command_on(session, 'export', '--to', 'DIR')}"
     why = f"{status.reason}\n" if step < session.steps_done else ""
-    return f"{why}{name} is saved at step {step}. Go on with: tiller resume {name}"
+    return f"{why}{name} is saved at step {step}. Go on with: {command_on(session, 'resume')}"
 
 
 class _Lifeline:

@@ -1,8 +1,12 @@
 """Failures that are told to the user in a sentence, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class TillerError(Exception):
@@ -26,10 +30,23 @@ def rewards_as_input() -> Iterator[None]:
         raise InputError(str(error)) from error
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's error for a full disk does not say which file it refused."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and (not error.filename or ".partial" in str(error.filename)):
+            error.filename = str(path)
+        raise
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """The known name that `word` most resembles."""
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
 def explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno in NO_ROOM and error.filename:
+        return f"The disk is full ({error.strerror}), so {error.filename} could not be written. Free some space."
     return str(error) if isinstance(error, TillerError) else f"{type(error).__name__}: {error}"

@@ -21,14 +21,7 @@ class State:
     def save(self, folder: Path) -> None:
         import mlx.core as mx
 
-        path = folder / ARRAYS_FILE
-        try:
-            mx.save_safetensors(str(path), self.arrays)
-        except RuntimeError:
-            # MLX does not say why it could not write. If the disk is the cause, this raises an error that does.
-            with path.open("ab") as file:
-                file.write(bytes(1 << 20))
-            raise
+        mx.save_safetensors(str(folder / ARRAYS_FILE), self.arrays)
         (folder / VALUES_FILE).write_text(json.dumps(self.values))
 
     @classmethod

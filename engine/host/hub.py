@@ -10,7 +10,7 @@ import tqdm.std
 from tqdm.auto import tqdm as Bar
 
 from engine.core.control import Control
-from engine.core.errors import InputError, TillerError
+from engine.core.errors import NO_ROOM, InputError, TillerError
 from engine.core.events import Progress
 
 Result = TypeVar("Result")
@@ -89,6 +89,12 @@ def download_model(name: str, patterns: list[str], control: Control, revision: s
 
 
 def unreachable(key: str, name: str, error: Exception) -> InputError:
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return InputError(
+            f"{key}: the disk is full, so '{name}' could not be fetched into {HF_HUB_CACHE}. Free some space."
+        )
     cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
     return InputError(
         f"{key}: '{name}' is not on this machine and could not be fetched from the hub ({cause}). "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from engine.core.commands import command
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.fingerprints import stored_folder
@@ -19,7 +20,8 @@ def settings_for(settings: Settings, key: str) -> Settings:
     folder = Path(name)
     if folder.is_absolute() and (folder / "session.toml").is_file():
         if not (folder / "adapter").is_dir():
-            raise InputError(f"method.{key}: {name} is a session. Give what `tiller export {name} --to DIR` writes.")
+            exporting = command("tiller", "export", name, "--to", "DIR")
+            raise InputError(f"method.{key}: {name} is a session. Give what `{exporting}` writes.")
         folder = folder / "adapter"
         name = str(folder)
     if folder.is_absolute() and (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():

@@ -44,7 +44,7 @@ def fuse_checkpoint(
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
     if not settings.method.needs.model:
         raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
-    with new_folder(target) as folder:
+    with new_folder(target, mode=0o777) as folder:
         figures = fuse_state(settings, session.checkpoints.load(step), folder, control, precision)
         _write_card(session, step, folder, "mlx" if "bit" in figures["dtype"] else "transformers")
     return {"step": step, "folder": str(target), **figures}
@@ -61,7 +61,7 @@ def export_checkpoint(session: Session, step: int | None, target: Path, control:
             figures = export_state(settings, state, Path(scratch), control)
             write_file(target, (Path(scratch) / name).read_bytes())
         return {"step": step, "folder": str(target.parent), "file": str(target), **figures}
-    with new_folder(target) as folder:
+    with new_folder(target, mode=0o777) as folder:
         figures = export_state(settings, state, folder, control)
         if settings.method.needs.model:
             _write_card(session, step, folder, "mlx")
@@ -72,7 +72,7 @@ def export_for_peft(session: Session, step: int | None, target: Path, control: C
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
     if not settings.method.needs.model:
         raise InputError(f"--as peft: {settings.method.name} has no adapter. Leave that out.")
-    with new_folder(target) as folder:
+    with new_folder(target, mode=0o777) as folder:
         figures = export_state_for_peft(settings, session.checkpoints.load(step), folder, control)
         _write_card(session, step, folder, "peft")
     return {"step": step, "folder": str(target), **figures}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
+from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.settings import Settings
 from engine.settings.keys import Changes
@@ -94,7 +95,7 @@ def redefining(session: Session, file: Path) -> Changes:
         wanted = ", ".join(reward.callee for reward in session.settings.rewards) or "it has none"
         raise InputError(
             f"{file} defines none of {session.name}'s reward functions ({wanted}). "
-            f"To add another, use --set rewards.NAME.file={file}."
+            f"To add another, use {command('--set', f'rewards.NAME.file={file}')}."
         )
     return changes
 

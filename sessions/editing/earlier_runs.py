@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.core.errors import InputError
-from engine.host.home import home
+from engine.host.home import private_folder
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
 from engine.settings import Settings
@@ -61,7 +61,7 @@ def adapter_of(session: Session, key: str) -> Path:
     with arrays.open("rb") as file:
         key_of_content = hashlib.file_digest(file, "sha256")
     key_of_content.update(settings.model.model_dump_json().encode() + settings.lora.model_dump_json().encode())
-    target = home() / "adapters" / f"{session.folder.name}-step-{step}-{key_of_content.hexdigest()[:8]}"
+    target = private_folder("adapters") / f"{session.folder.name}-step-{step}-{key_of_content.hexdigest()[:8]}"
     if target.is_dir():
         return target.resolve()
     trained = {

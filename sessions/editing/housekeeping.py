@@ -3,18 +3,17 @@
 import contextlib
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from engine.core.errors import InputError
+from engine.core.errors import InputError, TillerError
 from engine.host.home import home
+from engine.host.partials import partial_of
 from engine.settings.keys import OTHER_MODELS, flatten
-from sessions.store.atomic import PARTIAL_SUFFIX, write_file
-from sessions.store.home import all_sessions, forget_missing, parent_of, remember
+from sessions.store.atomic import write_file
+from sessions.store.home import all_runs, all_sessions, clear_leftovers, command_on, parent_of, remember
 from sessions.store.session import Session
 from sessions.store.sweep import Run, Sweep, sessions_of
 
@@ -32,11 +31,13 @@ def named_folder(name: str, parent: Path | None = None, renamed: Run | None = No
         )
     folder = (parent or home() / "sessions") / name
     is_in_sweep = isinstance(renamed, Session) and renamed.is_in_sweep
-    is_listed = not is_in_sweep and any(each.name.partition("/")[0] == name for each in all_sessions())
+    is_listed = not is_in_sweep and any(each.name == name for each in all_runs())
     # A Mac's disk takes `A` and `a` for the same.
     is_own = renamed is not None and folder.exists() and folder.samefile(renamed.folder)
-    if is_listed or (os.path.lexists(folder) and not is_own):
+    if is_listed:
         raise InputError(f"name: '{name}' is taken. Choose another, or remove that run with `tiller rm`.")
+    if os.path.lexists(folder) and not is_own:
+        raise InputError(f"name: '{name}' is taken by {folder}. Choose another, or move that away.")
     return folder
 
 
@@ -61,7 +62,7 @@ def rename_run(run: Run, name: str) -> Run:
         with contextlib.suppress(OSError):  # Someone else's fork needs nothing of its parent.
             write_file(Session(moved(fork)).parent_path, os.fsencode(moved(parent)))
     remember(renamed := type(run)(new))
-    forget_missing()
+    clear_leftovers()
     return renamed
 
 
@@ -77,11 +78,11 @@ def set_note(run: Run, text: str) -> None:
 
 def remove_run(run: Run) -> None:
     """It is out of sight before the first file goes, so a crash cannot leave half a session."""
-    hidden = run.folder.with_name(f".{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
-    with _kept_from_training(run, "remove"):
+    with partial_of(run.folder) as hidden, _kept_from_training(run, "remove"):
         run.folder.rename(hidden)
-    shutil.rmtree(hidden)
-    forget_missing()
+    if hidden.exists():
+        raise TillerError(f"Some of {run.name}'s files could not be deleted. They are in {hidden}.")
+    clear_leftovers()
 
 
 def check_not_live(run: Run, verb: str) -> None:
@@ -111,7 +112,7 @@ def _kept_from_training(run: Run, verb: str) -> Iterator[None]:
                 locks.enter_context(FileLock(session.lock_path, timeout=_SECONDS_TO_OUTLAST_A_READER))
             except Timeout:
                 raise InputError(
-                    f"{session.name} is live. To {verb} it, stop it first: tiller stop {run.name}"
+                    f"{session.name} is live. To {verb} it, stop it first: {command_on(run, 'stop')}"
                 ) from None
         yield
 

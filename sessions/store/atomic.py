@@ -1,16 +1,15 @@
 """Writes that either happen whole or not at all."""
 
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from engine.core.errors import InputError
+from safetensors import SafetensorError
 
-PARTIAL_SUFFIX = ".partial"
+from engine.core.errors import InputError
+from engine.host.partials import partial_of, reclaim
 
 
 def sync(path: Path) -> None:
@@ -23,57 +22,71 @@ def sync(path: Path) -> None:
 
 def write_file(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _replacing(path, partial := _partial_of(path)):
+    with _replacing(path) as partial:
         partial.write_bytes(content)
 
 
 @contextmanager
 def new_file(path: Path) -> Iterator[TextIO]:
     """As `write_file`, for text that is too large to hold."""
-    partial = _partial_of(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-    except OSError as error:
-        raise InputError(f"{path} cannot be created: {error.strerror}.") from error
-    with _replacing(path, partial), partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        yield file
+    _prepare_parent(path)
+    with _replacing(path) as partial:
+        with _creating(path):
+            partial.touch()
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` once it is whole. `path` must be absent or empty."""
+def new_folder(path: Path, mode: int = 0o700) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` once it is whole. `path` must be absent or empty.
+
+    It is private to its owner, unless `mode` says otherwise.
+    """
     path = path.resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists and is not an empty folder. Choose another.")
     if path == Path.cwd():
         raise InputError(f"{path} is the working directory. Name a new folder inside it.")
-    partial = _partial_of(path)
-    try:
-        partial.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"{path} cannot be created: {error.strerror}.") from error
-    try:
-        yield partial
+    _prepare_parent(path)
+    with partial_of(path) as partial:
+        with _creating(path):
+            partial.mkdir(mode)
+        try:
+            yield partial
+        except (RuntimeError, SafetensorError):
+            _check_room(partial)
+            raise
         for file in partial.rglob("*"):
             sync(file)
         partial.rename(path)
         sync(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
-def _replacing(path: Path, partial: Path) -> Iterator[None]:
-    """`partial` becomes `path` if the block ends well, and is removed if not."""
-    try:
-        yield
+def _replacing(path: Path) -> Iterator[Path]:
+    with partial_of(path) as partial:
+        yield partial
         sync(partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def _partial_of(path: Path) -> Path:
-    """A name that no file of the user's has."""
-    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+def _prepare_parent(path: Path) -> None:
+    reclaim(path.parent)
+    with _creating(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _creating(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be created: {error.strerror}.") from error
+
+
+def _check_room(folder: Path) -> None:
+    """MLX does not say why it could not write. If the disk is the cause, this raises an error that does."""
+    largest = max(folder.glob("*.safetensors"), key=lambda file: file.stat().st_size, default=folder / "room")
+    with largest.open("ab") as file:
+        file.write(bytes(1 << 20))

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
+from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.core.state import ARRAYS_FILE, VALUES_FILE, State
-from sessions.store.atomic import PARTIAL_SUFFIX, new_folder
+from sessions.store.atomic import new_folder
 
 _CHECKSUMS = "checksums.json"
 _LOGGED = "logged.json"
@@ -36,7 +37,7 @@ class Checkpoints:
         """`step`, or the newest if it is None, once its checkpoint is known to be whole."""
         steps, name = self.steps(), self.folder.parent
         if not steps:
-            raise InputError(f"{name} has no checkpoint yet. Start it with `tiller resume {name}`.")
+            raise InputError(f"{name} has no checkpoint yet. Start it with `{command('tiller', 'resume', name)}`.")
         step = steps[-1] if step is None else step
         if step in steps and self.is_whole(step):
             return step
@@ -75,8 +76,8 @@ class Checkpoints:
         by_worth = [step for step in dict.fromkeys([steps[-1], *pinned, *reversed(steps)]) if step in kept]
         for step in set(steps).difference(by_worth[:most]):
             # Renamed first, so that a crash cannot leave half a checkpoint under a whole one's name.
-            self._path(step).rename(self._path(step).with_suffix(PARTIAL_SUFFIX))
-        for partial in self.folder.glob(f"*{PARTIAL_SUFFIX}"):
+            self._path(step).rename(self._path(step).with_suffix(".partial"))
+        for partial in self.folder.glob("*.partial"):
             shutil.rmtree(partial)
 
     def set_aside(self, step: int) -> None:

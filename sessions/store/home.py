@@ -7,8 +7,10 @@ import re
 from itertools import count
 from pathlib import Path
 
+from engine.core.commands import command
 from engine.core.errors import InputError, nearest
 from engine.host.home import home
+from engine.host.partials import reclaim
 from sessions.store.session import SWEEP_FILE, Session
 from sessions.store.sweep import Run, Sweep
 
@@ -29,20 +31,29 @@ def remember(session: Run) -> None:
             link.symlink_to(folder)
 
 
-def forget_missing() -> None:
-    """Drop the links to runs that were renamed or removed. One on a disk that is not mounted stays."""
-    for link in home().glob("elsewhere/*"):
-        if link.is_symlink() and not link.exists() and link.readlink().parent.exists():
-            link.unlink(missing_ok=True)
+def clear_leftovers() -> None:
+    """Delete what killed commands left, and the links to runs that are gone. One on an unmounted disk stays."""
+    links = [link for link in home().glob("elsewhere/*") if link.is_symlink()]
+    beside = {link.readlink().parent for link in links}
+    for folder in (*home().glob("*/"), *filter(_is_sweep, _run_folders()), *beside):
+        reclaim(folder)
+    for link in links:
+        with contextlib.suppress(OSError):
+            if not link.exists() and link.readlink().parent.exists():
+                link.unlink()
 
 
 def all_sessions() -> list[Session]:
     """The most recently active first."""
-    folders = [*home().glob("sessions/[!.]*"), *home().glob("elsewhere/*")]
-    folders += [inner for folder in folders if _is_sweep(folder) for inner in folder.glob("[!.]*/")]
-    sessions = [Session(folder) for folder in {folder.resolve() for folder in folders}]
-    stored = [session for session in sessions if os.path.isfile(session.journal.path)]  # noqa: PTH113 (never raises)
+    folders = _run_folders()
+    folders |= {inner.resolve() for folder in folders if _is_sweep(folder) for inner in folder.glob("[!.]*/")}
+    stored = [each for each in map(Session, folders) if os.path.isfile(each.journal.path)]  # noqa: PTH113 (never raises)
     return sorted(stored, key=lambda session: session.journal.path.stat().st_mtime_ns, reverse=True)
+
+
+def all_runs() -> list[Run]:
+    """The sessions, and then the sweeps, even those whose sessions have all been removed."""
+    return [*all_sessions(), *map(Sweep, filter(_is_sweep, _run_folders()))]
 
 
 def live_sessions() -> list[Session]:
@@ -70,16 +81,36 @@ def find_session(folder_or_name: str | None) -> Session:
     """None finds the latest."""
     run = _find(folder_or_name)
     if isinstance(run, Sweep):
-        names = ", ".join(session.name for session in run.sessions)
-        raise InputError(f"{run.name} is a sweep. Use `tiller compare {run.name}`, or name one of its runs: {names}.")
+        names, comparing = ", ".join(session.name for session in _unless_emptied(run)), command_on(run, "compare")
+        raise InputError(f"{run.name} is a sweep. Use `{comparing}`, or name one of its runs: {names}.")
     return run
 
 
-def find_run(folder_or_name: str | None) -> Run:
+def find_run(folder_or_name: str | None, may_be_emptied: bool = False) -> Run:
     """A session or a sweep. None finds the latest session, or the sweep that it is part of."""
     run = _find(folder_or_name)
+    if isinstance(run, Sweep) and not may_be_emptied:
+        _unless_emptied(run)
     sweep = Sweep.around(run) if folder_or_name is None and isinstance(run, Session) else None
     return sweep if sweep and any(each.folder == run.folder for each in sweep.sessions) else run
+
+
+def command_on(run: Run, verb: str, *more: object) -> str:
+    """A `tiller` command to paste. It gives the run's folder where the name would not find this run."""
+    with contextlib.suppress(InputError):
+        if not run.name.startswith("-") and _find(run.name).folder == run.folder:
+            return command("tiller", verb, run.name, *more)
+    return command("tiller", verb, run.folder, *more)
+
+
+def _unless_emptied(sweep: Sweep) -> list[Session]:
+    if not (sessions := sweep.sessions):
+        raise InputError(f"{sweep.name} is a sweep whose runs are all gone. Remove it with: {command_on(sweep, 'rm')}")
+    return sessions
+
+
+def _run_folders() -> set[Path]:
+    return {folder.resolve() for folder in (*home().glob("sessions/[!.]*"), *home().glob("elsewhere/*"))}
 
 
 def _is_sweep(folder: Path) -> bool:
@@ -94,9 +125,7 @@ def _find(folder_or_name: str | None) -> Run:
         session = Session(path.parent if path.name == "session.toml" else path)
         if session.journal.path.is_file():
             return session
-    sessions = all_sessions()
-    sweeps = {sweep.folder: sweep for sweep in map(Sweep.around, sessions) if sweep}
-    runs: list[Run] = [*sessions, *sweeps.values()]
+    runs = all_runs()
     matches = runs[:1] if folder_or_name is None else [each for each in runs if each.name == folder_or_name]
     if len(matches) == 1:
         return matches[0]
@@ -105,5 +134,5 @@ def _find(folder_or_name: str | None) -> Run:
         raise InputError(f"Several sessions are named '{folder_or_name}'. Give one of their folders: {folders}.")
     if folder_or_name is None:
         raise InputError("There are no sessions yet. Start one with `tiller run addition`.")
-    hint = f"The nearest is {nearest(folder_or_name, (each.name for each in runs))}; " if sessions else ""
+    hint = f"The nearest is {nearest(folder_or_name, (each.name for each in runs))}; " if runs else ""
     raise InputError(f"'{folder_or_name}' is not a session's folder or name. {hint}`tiller list` shows them.")

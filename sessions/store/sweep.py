@@ -61,5 +61,11 @@ class Sweep:
 Run = Session | Sweep
 
 
+def listed_note(session: Session) -> str:
+    """Its own, or else its sweep's, since a list has no row for a sweep."""
+    sweep = Sweep.around(session)
+    return session.note or (sweep.note if sweep else "")
+
+
 def sessions_of(run: Run) -> list[Session]:
     return run.sessions if isinstance(run, Sweep) else [run]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from datetime import UTC, date, datetime
 from pathlib import Path
 from types import TracebackType
@@ -11,10 +10,12 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from engine.core.commands import command
 from engine.core.errors import InputError, TillerError
 from engine.core.events import ImageShown, Printed
 from engine.core.records import Group, Metrics
 from engine.core.state import State
+from engine.host.partials import reclaim, scratch_in
 from engine.settings import Settings
 from engine.trainer import Trainer
 from sessions.store.atomic import new_folder, sync, write_file
@@ -39,7 +40,9 @@ class SessionMoved(TillerError):
 
 def create_session(settings: Settings, folder: Path) -> Session:
     if (folder / "session.toml").exists():
-        raise InputError(f"{folder} is already a session. Use `tiller resume {folder}`, or another folder.")
+        raise InputError(
+            f"{folder} is already a session. Use `{command('tiller', 'resume', folder)}`, or another folder."
+        )
     proposal = first_revision(settings)
     with new_folder(folder) as partial, Writer(Session(partial)) as writer:
         writer.commit(proposal, "created")
@@ -69,15 +72,19 @@ class Writer:
         folder = self.session.folder
         written = [folder, self.session.checkpoints.folder, self.session.lock_path, *folder.glob("*.jsonl")]
         if any(path.exists() and not os.access(path, os.W_OK) for path in written):
-            raise InputError(f"{folder} is read-only. Make it writable, or go on in a copy: tiller fork {folder}")
+            raise InputError(
+                f"{folder} is read-only. Make it writable, or go on in a copy: {command('tiller', 'fork', folder)}"
+            )
         try:
             self._lock.acquire()
         except Timeout:
             raise InputError(
                 f"{self.session.name} is in use by another process. "
-                f"Watch it with `tiller open {self.session.folder}`; if it is yours, `tiller resume` attaches to it."
+                f"Watch it with `{command('tiller', 'open', folder)}`; if it is yours, `tiller resume` attaches to it."
             ) from None
         self._identity = folder.stat()
+        for each in (folder, self.session.images_folder):
+            reclaim(each)
         return self
 
     def __exit__(
@@ -176,8 +183,8 @@ class Writer:
         session, folder = self.session, self.session.adapter_folder
         saves = [entry for entry in session.entries if entry["event"] == "exported"]
         own = {digest for entry in saves for digest in entry.get("checksums", {}).values()}
-        with tempfile.TemporaryDirectory(prefix=".adapter.", dir=session.folder) as scratch:
-            with new_folder(fresh := Path(scratch) / "adapter") as partial:
+        with scratch_in(session.folder) as scratch:
+            with new_folder(fresh := scratch / "adapter") as partial:
                 trainer.export(partial)
                 write_folder(partial, documents or {})
             written, there = checksums(fresh), checksums(folder) if folder.is_dir() else {}

@@ -1,6 +1,5 @@
 """Commands that name, annotate, remove, pause and stop runs."""
 
-import shlex
 import sys
 from typing import Annotated
 
@@ -12,7 +11,7 @@ from sessions.analysis.wording import describe_size, one_line, printable
 from sessions.editing.housekeeping import check_not_live, dependants_of, remove_run, rename_run, set_note
 from sessions.link.messages import Pause, Stop
 from sessions.link.steering import steer
-from sessions.store.home import find_run, live_sessions
+from sessions.store.home import command_on, find_run, live_sessions
 from sessions.store.sweep import Run as StoredRun
 from tiller.commands.options import Run
 
@@ -21,11 +20,11 @@ LiveRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: t
 
 def rename(name: Run, new_name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
     """Give a session or a sweep another name. Its forks still know it as their parent."""
-    run = find_run(name)
+    run = find_run(name, may_be_emptied=True)
     dependants, renamed = dependants_of(run), rename_run(run, new_name)
     print(one_line(f"{run.name} is now {renamed.name}."))
     for session, key in dependants:
-        command = f"tiller resume {session.name} --set {key}={shlex.quote(str(renamed.folder))}"
+        command = command_on(session, "resume", "--set", f"{key}={renamed.folder}")
         print(one_line(f"{session.name} loads {key} from the old folder. To go on with it: {command}"))
 
 
@@ -33,7 +32,7 @@ def note(
     name: Run, text: Annotated[str | None, typer.Argument(help="'' removes the note. Left out, it is printed.")] = None
 ) -> None:
     """Write a note on a run, for `tiller list` and the home screen."""
-    run = find_run(name)
+    run = find_run(name, may_be_emptied=True)
     if text is None:
         print(printable(run.note))
     else:
@@ -45,7 +44,7 @@ def remove(
     is_confirmed: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Delete runs, with their checkpoints and rollouts. Their forks are not harmed."""
-    found = {run.folder: run for run in map(find_run, names)}
+    found = {run.folder: run for run in (find_run(name, may_be_emptied=True) for name in names)}
     runs = [run for folder, run in found.items() if folder.parent not in found]
     for run in runs:
         check_not_live(run, "remove")
@@ -64,13 +63,13 @@ def pause(name: LiveRun = None) -> None:
     """Pause a run that is going in another process. It saves, and keeps its model loaded."""
     session = steer(run := _live(name), Pause())
     place = f"{session.status().state} at step {session.steps_done}"
-    print(one_line(f"{session.name} is {place}. Go on with: tiller resume {run.name}"))
+    print(one_line(f"{session.name} is {place}. Go on with: {command_on(run, 'resume')}"))
 
 
 def stop(name: LiveRun = None) -> None:
     """Save and stop a run that is going in another process, and with it the rest of its sweep or queue."""
     session = steer(run := _live(name), Stop("stopped by `tiller stop`"))
-    print(one_line(f"{session.name} is saved at step {session.steps_done}. Go on with: tiller resume {run.name}"))
+    print(one_line(f"{session.name} is saved at step {session.steps_done}. Go on with: {command_on(run, 'resume')}"))
 
 
 def _asks(question: str) -> bool:

@@ -12,7 +12,7 @@ from sessions.analysis.rescoring import pin_lines
 from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, question
 from sessions.editing.pins import check_pins
-from sessions.store.home import find_session
+from sessions.store.home import command_on, find_session
 from sessions.store.pins import Pin, Pinned, add_pin, remove_pin
 from sessions.store.session import Session
 from tiller.commands.options import AsJson, Run
@@ -30,7 +30,7 @@ def pin(
     """Say that one completion should beat another. Every preview of the rewards then checks it."""
     session = find_session(name)
     place = add_pin(session, Pin(_pinned(session, better), _pinned(session, worse), note))
-    print(one_line(f"That is pin {place}. Check it with: tiller pins {session.name}"))
+    print(one_line(f"That is pin {place}. Check it with: {command_on(session, 'pins')}"))
 
 
 def list_pins(name: Run, as_json: AsJson = False) -> None:

@@ -1,12 +1,12 @@
 """Commands that start, continue, watch and fork sessions."""
 
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes
@@ -25,7 +25,7 @@ from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import Resume
 from sessions.link.steering import live_session, steer
 from sessions.running.background import LOG_NAME, relaunch
-from sessions.store.home import find_run, find_session, remember, unused_folder
+from sessions.store.home import command_on, find_run, find_session, remember, unused_folder
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Sweep, sessions_of
@@ -134,11 +134,10 @@ def fork(
         edit = _restoring(parent, version) | Edit(changes)
         child = fork_session(parent, step, folder, edit.changes, printer, edit.code)
     sessions = sessions_of(child)
-    more = " --set train.steps=N" * all(each.steps_done >= each.settings.train.steps for each in sessions)
+    is_finished = all(each.steps_done >= each.settings.train.steps for each in sessions)
+    going_on = command("tiller", "resume", child.folder, *(["--set", "train.steps=N"] if is_finished else []))
     at = max((each.steps_done for each in sessions), default=0)
-    print(
-        one_line(f"Forked {parent.name} at step {at}. Go on with: tiller resume {shlex.quote(str(child.folder))}{more}")
-    )
+    print(one_line(f"Forked {parent.name} at step {at}. Go on with: {going_on}"))
 
 
 def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False, language: str | None = None) -> None:
@@ -213,7 +212,7 @@ def _train_in_background(runs: list[Session | Sweep], build: Build) -> None:
         relaunch(*runs)
     names, first = ", ".join(each.name for each in runs), runs[0]
     print(one_line(f"Training in the background: {names}. The log is {first.folder / LOG_NAME}."))
-    print(one_line(f"Watch with `tiller resume {first.name}`, or stop with `tiller stop {first.name}`."))
+    print(one_line(f"Watch with `{command_on(first, 'resume')}`, or stop with `{command_on(first, 'stop')}`."))
 
 
 def _has_terminal() -> bool:

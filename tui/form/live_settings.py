@@ -2,6 +2,7 @@
 
 from engine.core.declaration import Change
 from engine.settings.keys import change_needed
+from sessions.store.home import command_on
 from sessions.store.session import Session
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
@@ -26,7 +27,7 @@ class SettingsEditor(Form):
             return super().locked_because()
         return say(
             "To change it, leave this and press f, or: {command}",
-            command=f"tiller fork {self.subject} --set {self.key}=…",
+            command=command_on(self.session, "fork", "--set", f"{self.key}=") + "…",
         )
 
     def action_apply(self) -> None:

@@ -1,10 +1,16 @@
 import json
+import re
+import shlex
 import subprocess
 
 import pytest
 
 from benchmarks.terminal import TILLER
-from sessions.store.home import find_session, parent_of
+from engine.host.home import home
+from sessions.editing.housekeeping import remove_run, rename_run
+from sessions.running.runner import Runner
+from sessions.store.home import all_runs, command_on, find_session, parent_of
+from sessions.store.sweep import listed_note
 from sessions.store.writer import Writer
 from tests.builders.text import wait_until
 
@@ -112,3 +118,52 @@ def test_a_detached_queue_is_followed_paused_and_stopped(tiller):
         assert "not running" in tiller("stop", "addition-1", status=2).output
     finally:
         subprocess.run([*TILLER, "stop"], capture_output=True, check=False)
+
+
+def test_a_queue_passes_over_a_removed_run_and_follows_a_renamed_one(tiller, monkeypatch):
+    def tidy_then_start(runner, start=Runner.start):
+        if "gspo-lab-2" in [run.name for run in all_runs()]:
+            remove_run(find_session("gspo-lab-2"))
+            rename_run(find_session("gspo-lab-3"), "renamed")
+        start(runner)
+
+    monkeypatch.setattr(Runner, "start", tidy_then_start)
+    said = tiller("run", *["gspo-lab"] * 4, set=["train.steps=1"]).stdout
+    assert ("gspo-lab-2 is gone" in said, "gspo-lab-3 is now renamed" in said) == (True, True)
+    states = {name: row["state"] for name, row in listed(tiller).items()}
+    assert states == dict.fromkeys(["gspo-lab-1", "renamed", "gspo-lab-4"], "finished")
+
+
+def test_a_sweep_whose_runs_were_all_removed_can_be_removed(tiller):
+    tiller("run", "gspo-lab", "--name", "sweep", set=["sweep.seed=[0,1]", "train.steps=1"])
+    tiller("note", "sweep", "two seeds")
+    assert listed_note(find_session("sweep/seed-0")) == "two seeds"
+    tiller("rm", "-y", "sweep/seed-0", "sweep/seed-1")
+    assert "Remove it with: tiller rm sweep" in tiller("resume", "sweep", status=2).output
+    (left := home() / "sessions" / ".0123abcd.partial" / "images").mkdir(parents=True)
+    tiller("rm", "-y", "sweep")
+    assert list(left.parents[1].iterdir()) == []
+
+
+def test_runs_sweeps_and_forks_are_private_to_their_owner(tiller, tmp_path):
+    (tmp_path / "given").mkdir(0o755)
+    tiller("run", "gspo-lab", "--dir", tmp_path / "given", set=["train.steps=1"])
+    tiller("run", "gspo-lab", "--name", "sweep", set=["sweep.seed=[0,1]", "train.steps=1"])
+    tiller("fork", "given")
+    tiller("fork", "sweep")
+    modes = [run.folder.stat().st_mode & 0o777 for run in all_runs() if "sweep-fork-1/" not in run.name]
+    assert modes == [0o700] * 6
+
+
+def test_printed_commands_can_be_pasted(tiller, tmp_path):
+    def pasted(said):
+        return tiller(*shlex.split(re.search(r"(?:`|: )tiller ([^`\n]+)", said)[1])).stdout
+
+    first, second = (tmp_path / parent / "it's mine" for parent in ("Application Support", "other"))
+    for folder in (first, second):
+        tiller("run", "gspo-lab", "--dir", folder, set=["train.steps=1"])
+        assert "is finished at step 1" in pasted(tiller("run", "gspo-lab", "--dir", folder, status=2).stderr)
+    assert "is finished at step 1" in pasted(tiller("run", first, status=2).stderr)
+    assert shlex.split(command_on(find_session(str(first)), "stop")) == ["tiller", "stop", str(first)]
+    tiller("rm", "-y", second)
+    assert shlex.split(command_on(find_session(str(first)), "stop")) == ["tiller", "stop", "it's mine"]
