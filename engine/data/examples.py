@@ -59,7 +59,7 @@ class Examples:
             with self.naming_row(index):
                 check_nesting(row)
         # Only Arrow's rows state their columns, and only there are objects padded with nulls.
-        self._shape = recognise(self.column_names, data, self._sample, method, is_padded=bool(stated))
+        self._shape = recognise(self.column_names, data, self._sample, method, getattr(rows, "is_padded", bool(stated)))
         self.has_images = False
         self.buckets: list[str | None] = []
         self.prompt_keys: list[str] = []

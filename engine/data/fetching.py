@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from engine.host.home import home
+from engine.host.home import private_folder
 from engine.settings.data import OneSource
 
 
@@ -69,7 +69,7 @@ def fetch(data: OneSource, splits: set[str]) -> LocalCopy:
 
 def _note_of(data: OneSource, splits: set[str]) -> Path:
     key = json.dumps([data.hub_key, data.subset, sorted(splits)])
-    return home() / "downloads" / "datasets" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return private_folder("downloads/datasets") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
 def _through_datasets(data: OneSource, splits: set[str]) -> LocalCopy:

@@ -1,30 +1,42 @@
-"""The program that runs the user's `data.map`. Like that of the rewards, it imports nothing of Tiller's."""
+"""The child process that runs the user's `data.map`. Rows come and go as JSON lines in a scratch folder."""
 
 import base64
 import inspect
 import io
 import json
 import os
-import runpy
-import sys
-import threading
+import time
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from engine.workers.child import Message, Parent
+from engine.workers.user_files import describe, find, seed
+
 BYTES = "\0bytes"
+_ORIENTATION = 0x0112
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+_TIFF_MODES = ("CMYK", "F", "I")
+_SECONDS_BETWEEN_PARTS = 0.1
 
 
 def from_json(value: dict[str, Any]) -> Any:
-    """An embedded image is given as PIL's, as `datasets` gives it."""
+    """An embedded image is given as PIL's and upright, as `datasets` gives it."""
     if BYTES in value:
         return base64.b64decode(value[BYTES])
     if value.keys() != {"bytes", "path"} or not isinstance(value["bytes"], bytes):
         return value
-    from PIL import Image
+    from pi_heif import register_heif_opener
+    from PIL import Image, ImageOps
 
-    image = Image.open(io.BytesIO(value["bytes"]))
-    image.info[BYTES] = id(image), value
+    register_heif_opener()
+    image, checksum = Image.open(io.BytesIO(value["bytes"])), None
+    # Pillow turns a TIFF by itself. A PNG's own `getexif` would decode it.
+    if image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION, 1) != 1:
+        ImageOps.exif_transpose(image, in_place=True)
+        checksum = zlib.crc32(image.tobytes())
+    image.info[BYTES] = id(image), value, checksum
     return image
 
 
@@ -32,11 +44,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return {BYTES: base64.b64encode(value).decode()}
     if hasattr(value, "getpixel"):
-        identity, original = value.info.get(BYTES, (None, None))
-        if identity == id(value) and value.readonly:  # It was never decoded, so it cannot have changed.
-            return original
-        value.save(encoded := io.BytesIO(), "PNG")
-        return {"bytes": encoded.getvalue(), "path": None}
+        return _original(value) or {"bytes": _encoded(value), "path": None}
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, os.PathLike) or hasattr(value, "isoformat"):
@@ -44,42 +52,65 @@ def as_json(value: Any) -> Any:
     raise TypeError(f"it returned a {type(value).__name__}, which is not text, a number, a list, a table or an image")
 
 
-def apply(function: Callable[..., Any], row: dict[str, Any], index: int) -> str:
-    """A function of two parameters is given the index too, as under `with_indices`."""
-    required = [
-        each
-        for each in inspect.signature(function).parameters.values()
-        if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
-    ]
-    if (update := function(row, *[index] * (len(required) == 2))) is None:
+def _original(image: Any) -> Any:
+    """What the row held, if the image is unchanged: never decoded, or only turned upright."""
+    identity, original, checksum = image.info.get(BYTES, (None, None, None))
+    if identity != id(image):
+        return None
+    return original if (image.readonly if checksum is None else checksum == zlib.crc32(image.tobytes())) else None
+
+
+def _encoded(image: Any) -> bytes:
+    """Without loss. A photo that the map opened itself keeps the tag that turns it."""
+    if image.mode not in _PNG_MODES + _TIFF_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    options = {"exif": exif} if (exif := image.getexif()).get(_ORIENTATION, 1) != 1 else {}
+    image.save(encoded := io.BytesIO(), "TIFF" if image.mode in _TIFF_MODES else "PNG", **options)
+    return encoded.getvalue()
+
+
+def apply(function: Callable[..., Any], row: dict[str, Any], *index: int) -> str:
+    blanks = {name: value for name, value in row.items() if isinstance(value, float) and value != value}
+    scans = {name: value.n_frames for name, value in row.items() if getattr(value, "format", None) == "TIFF"}
+    row |= dict.fromkeys(blanks)
+    if (update := function(row, *index)) is None:
         return ""
     if not isinstance(update, Mapping):
         raise TypeError(f"it returned {update!r:.80}. Return a dict of columns, or None to drop the row")
-    return json.dumps(row | dict(update), default=as_json) + "\n"
+    row |= {name: value for name, value in blanks.items() if row.get(name, "") is None} | dict(update)
+    for name, pages in scans.items():
+        if pages > 1 and hasattr(row.get(name), "getpixel") and not _original(row[name]):
+            raise TypeError(f"it returned one of the {pages} pages of '{name}'. Return a list of the pages to show")
+    return json.dumps(row, default=as_json) + "\n"
 
 
-def main(file: Path, name: str, scratch: Path) -> None:
-    shared, number = runpy.run_path(str(Path(__file__).parents[1] / "rewards" / "child.py")), 0
-    threading.Thread(target=shared["exit_with_parent"], args=(os.getppid(),), daemon=True).start()
-    try:
-        shared["seed"](0)
-        function = shared["find"](shared["load"](file), name, "rows")
+def _takes_index(function: Callable[..., Any]) -> bool:
+    """A function of two parameters does, as under `with_indices`."""
+    parameters = inspect.signature(function).parameters.values()
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) == 2
+
+
+def main() -> None:
+    parent = Parent()
+
+    def handle(request: Message) -> Message:
+        """`done` gets a byte for each row, and so says where a process died."""
+        seed(0)
+        function, scratch = find(Path(request["file"]), request["function"]), Path(request["scratch"])
+        takes_index, sent_at = _takes_index(function), 0.0
         with (
             (scratch / "given").open() as given,
             (scratch / "mapped").open("w") as mapped,
-            (scratch / "done").open("ab", 0) as done,
+            (scratch / "done").open("wb", 0) as done,
         ):
-            for number, line in enumerate(given, 1):
-                shared["seed"](number)
-                mapped.write(apply(function, json.loads(line, object_hook=from_json), number - 1))
+            for index, line in enumerate(given):
+                if time.monotonic() - sent_at > _SECONDS_BETWEEN_PARTS:
+                    parent.send({"done": index})
+                    sent_at = time.monotonic()
+                seed(index + 1)
+                row = json.loads(line, object_hook=from_json)
+                mapped.write(apply(function, row, index) if takes_index else apply(function, row))
                 done.write(b".")
-    except BaseException as error:
-        cause = shared["describe"](error, file.parent).replace(
-            "the reward file goes in the reward's `include`", "its file goes in data.map_include"
-        )
-        (scratch / "error").write_text(json.dumps([number, cause]))
-    os._exit(0)  # A thread that the user's code has left must not keep it.
+        return {}
 
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))
+    parent.serve(handle, lambda error, request: describe(error, Path(request["file"]).parent, "data.map_include"))

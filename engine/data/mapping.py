@@ -1,42 +1,35 @@
-"""Applies `data.map` in a child process, and keeps the result for as long as the code and the rows are the same."""
+"""Applies `data.map` in a child process. Each session keeps its result, so that it resumes on the same rows."""
 
 import base64
-import contextlib
 import hashlib
 import json
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any, overload
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.core.events import Notice, Progress
+from engine.core.events import Notice
+from engine.core.progress import Meter, WatchedFile, watched
 from engine.core.user_code import Code, collect, digest
 from engine.data.formats.text_formats import Row, Rows, StoredRows
 from engine.data.map_child import BYTES
-from engine.host.home import home
-from engine.host.secrets import without_secrets
+from engine.host.home import private_folder
+from engine.host.partials import scratch_in
 from engine.settings.data import DataSettings, OneSource
+from engine.workers.worker import Worker, WorkerError, WorkerLost, WorkerTimeout
 
 # For one row, or for the file's imports.
 MOST_SECONDS = 120.0
-_POLL_SECONDS = 0.02
 
 
 class MappedRows(Sequence[Row]):
     """JSON has no bytes, so an embedded image is kept as text until its row is read."""
 
-    def __init__(self, stored: StoredRows, is_from_arrow: bool) -> None:
-        self._stored = stored
-        if is_from_arrow:  # Stating its columns says that its objects are padded with nulls.
-            self.column_names = list(dict.fromkeys(name for row in stored for name in row))
+    def __init__(self, stored: StoredRows, given_names: set[str], is_padded: bool) -> None:
+        self._stored, self.given_names, self.is_padded = stored, given_names, is_padded
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -64,60 +57,57 @@ def code_of_map(data: DataSettings) -> tuple[Path, str, Code]:
 
 def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> Rows:
     file, function, code = code_of_map(data)
-    (cache := home() / "mapped").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache, prefix=".") as scratch:
-        given, key, count = (
-            Path(scratch) / "given",
-            hashlib.sha256(f"{digest(code)} {file.name} {function}".encode()),
-            0,
-        )
-        with given.open("wb") as lines:
-            for count, row in enumerate(islice(rows, limit), 1):  # noqa: B007 (the last is the count)
+    cache, count, names = private_folder("mapped"), min(len(rows), limit or len(rows)), set[str]()
+    # Nothing can tell all that a map depends on, so only the session that ran it gets its result again. Each session
+    # writes its own copy of the code, and the time of that tells them apart.
+    is_sessions = (file.parent.parent.parent / "session.toml").is_file()
+    key = hashlib.sha256(f"{digest(code)} {file.name} {function} {file.stat().st_mtime_ns}".encode())
+    with scratch_in(cache) as scratch:
+        with (scratch / "given").open("wb") as lines:
+            for row in watched(islice(rows, count), control, "preparing the rows", count):
                 key.update(line := json.dumps(row, default=_as_json).encode() + b"\n")
                 lines.write(line)
-        if not (result := cache / f"{key.hexdigest()[:32]}.jsonl").exists():
-            _run_child(file, function, Path(scratch), count, data.source, control)
-            (Path(scratch) / "mapped").replace(result)
-    with result.open(encoding="utf-8") as texts:
-        stored = StoredRows(map(str.strip, texts))
+                names.update(row)
+        kept = cache / key.hexdigest()[:32]
+        if not (is_sessions and kept.exists()):
+            _run_child(file, function, scratch, count, data.source, control)
+            if is_sessions:
+                _keep(scratch / "mapped", kept, control)
+        with (kept if is_sessions else scratch / "mapped").open(encoding="utf-8") as texts:
+            stored = StoredRows(watched(map(str.strip, texts), control, "storing the rows", count))
     if count and not len(stored):
         raise InputError(
             f"data.map: {function}() returned None for every row of {data.source}, which drops it. Return the row."
         )
     if len(stored) < count:
         control.emit(Notice(f"data.map dropped {count - len(stored)} of the {count} rows of {Path(data.source).name}."))
-    return MappedRows(stored, is_from_arrow=bool(getattr(rows, "column_names", None)))
+    return MappedRows(stored, names, is_padded=hasattr(rows, "column_names"))
+
+
+def _keep(result: Path, link: Path, control: Control) -> None:
+    """Sessions that got the same rows share one file."""
+    with WatchedFile(result, control) as file:
+        name = f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.jsonl"
+    result.replace(link.with_name(name))
+    result.symlink_to(name)
+    result.replace(link)
 
 
 def _run_child(file: Path, function: str, scratch: Path, count: int, source: str, control: Control) -> None:
-    """It adds a byte to `done` for each row, and writes `error` if it fails."""
-    (done_path := scratch / "done").touch()
-    program, nothing = Path(__file__).with_name("map_child.py"), subprocess.DEVNULL
-    command = [sys.executable, "-P", "-B", str(program), str(file), function, str(scratch)]
-    environment, done, deadline = os.environ | {"PYTHONHASHSEED": "0"}, -1, 0.0
-    with subprocess.Popen(
-        command, stdin=nothing, stdout=nothing, stderr=nothing, env=environment, start_new_session=True
-    ) as child:
-        try:
-            while child.poll() is None:
-                if done != (done := done_path.stat().st_size):
-                    deadline = time.monotonic() + MOST_SECONDS
-                    control.emit(Progress("mapping the rows", done, count))
-                elif time.monotonic() > deadline:
-                    raise InputError(
-                        f"data.map: {function}() took over {MOST_SECONDS:g} s on row {done + 1} of {source}."
-                    )
-                control.poll()
-                time.sleep(_POLL_SECONDS)
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-    if (error := scratch / "error").exists():
-        row, cause = json.loads(error.read_bytes())
-        where = f"{function}() failed on row {row} of {source}" if row else f"{file.name} could not be used"
-        raise InputError(f"data.map: {where}: {without_secrets(cause).rstrip('.')}.")
-    if (done := done_path.stat().st_size) < count or not (scratch / "mapped").exists():
-        raise InputError(f"data.map: its process ended with status {child.returncode} on row {done + 1} of {source}.")
+    request = {"file": str(file), "function": function, "scratch": str(scratch)}
+    meter = Meter(control, "mapping the rows")
+    try:
+        with closing(Worker("engine.data.map_child")) as worker:
+            worker.call(request, MOST_SECONDS, control, lambda part: meter.update(part["done"], count))
+    except WorkerError as error:
+        if not (done := scratch / "done").exists():
+            raise InputError(f"data.map: {file.name} could not be used: {str(error).rstrip('.')}.") from error
+        place = f"on row {done.stat().st_size + 1} of {source}"
+        if isinstance(error, WorkerTimeout):
+            raise InputError(f"data.map: {function}() took over {MOST_SECONDS:g} s {place}.") from error
+        if isinstance(error, WorkerLost):
+            raise InputError(f"data.map: {error} {place}.") from error
+        raise InputError(f"data.map: {function}() failed {place}: {str(error).rstrip('.')}.") from error
 
 
 def _as_json(value: Any) -> Any:

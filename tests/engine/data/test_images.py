@@ -2,11 +2,10 @@
 
 import base64
 import hashlib
-import io
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image
 
 from engine.core.control import Control
 from engine.core.errors import InputError
@@ -16,17 +15,11 @@ from engine.data.dataset import load_dataset
 from engine.data.images import ImageSource
 from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION
 from engine.settings import DataSettings
+from tests.builders.pictures import PICTURE, SAVED_AS, as_transparent, encoded
 from tests.builders.text import write_rows
 from tests.builders.vision import write_image_folder, writing
 
-PICTURE = writing("007")
 IMAGE, READ = {"type": "image"}, {"type": "text", "text": "Read."}
-
-
-def encoded(image, kind="PNG", **options):
-    content = io.BytesIO()
-    image.save(content, kind, **options)
-    return content.getvalue()
 
 
 def load(source, **settings):
@@ -143,41 +136,6 @@ def test_damage_that_the_first_check_cannot_see_names_its_row_when_it_is_drawn(t
     examples = load(folder, split="train[4:]").train.examples
     with pytest.raises(InputError, match=r"\(train\[4:\]\), row 2: its image .*5.png"), examples.naming_row(1):
         examples.load_images(examples[1])
-
-
-def as_transparent(ink):
-    image = Image.new("RGBA", PICTURE.size, ink)
-    image.putalpha(PICTURE.convert("L").point(lambda grey: 255 - grey))
-    return image
-
-
-def with_a_transparent_palette_entry():
-    image = PICTURE.convert("L").convert("P")
-    image.putpalette([*(value for grey in range(255) for value in [grey] * 3), 255, 0, 0])
-    return encoded(image, transparency=255)
-
-
-def turned():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return encoded(PICTURE.rotate(90, expand=True), "JPEG", exif=exif, quality=100)
-
-
-SAVED_AS = {
-    "transparent": lambda: encoded(as_transparent("black")),
-    "transparent grey": lambda: encoded(as_transparent("black").convert("LA")),
-    "palette": lambda: encoded(PICTURE.quantize(), "GIF"),
-    "transparent palette": with_a_transparent_palette_entry,
-    "grey": lambda: encoded(PICTURE.convert("L")),
-    "16-bit grey": lambda: encoded(Image.fromarray(np.asarray(PICTURE.convert("L"), np.uint16) * 257)),
-    "float": lambda: encoded(Image.fromarray(np.asarray(PICTURE.convert("L"), np.float32) / 255), "TIFF"),
-    "CMYK": lambda: encoded(PICTURE.convert("CMYK"), "JPEG", quality=100),
-    "turned by EXIF": turned,
-    "with a profile": lambda: encoded(
-        PICTURE, icc_profile=ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    ),
-    "with a broken profile": lambda: encoded(PICTURE, icc_profile=b"nonsense"),
-}
 
 
 @pytest.mark.parametrize("kind", SAVED_AS)

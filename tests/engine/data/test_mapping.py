@@ -1,10 +1,16 @@
+import base64
+import io
+import json
 import shutil
 
 import pytest
+from PIL import Image
 
 from engine.core.control import Control
-from engine.data import mapping
+from engine.data import map_child, mapping
 from engine.data.dataset import load_dataset
+from engine.data.images import ImageSource
+from tests.builders.pictures import PICTURE, SAVED_AS, encoded
 from tests.builders.text import project_settings, write_project, write_rows
 
 PREPARE = """
@@ -26,15 +32,23 @@ def project(tmp_path, chat_model):
     return toml
 
 
-def test_a_map_updates_and_drops_rows_and_runs_once_for_the_same_code_and_rows(tiller, project, tmp_path):
+def test_a_map_updates_and_drops_rows_and_runs_once_for_a_session(tiller, project, tmp_path):
     assert "dropped 1 of the 14 rows" in tiller("run", project, "--name", "first").output
     row = tiller.json("rollouts", "first")[0]
     assert (row["prompt"][0]["content"][:8], len(row["answer"]), row["bucket"] in "xy") == ("ask say ", 2, True)
-    assert "never sees" not in tiller("check", project).output
+    tiller("resume", "first", set=["train.steps=3"])
     assert len((tmp_path / "calls").read_text()) == 14
-    project.with_name("recipe.py").write_text(project.with_name("recipe.py").read_text() + "# changed\n")
-    tiller("check", project)
-    assert len((tmp_path / "calls").read_text()) == 28
+    assert "never sees" not in tiller("check", project).output
+
+
+def test_a_new_run_sees_what_its_map_reads_now_and_an_old_one_keeps_its_rows(tiller, project, tmp_path):
+    code = "def prepare(row):\n    return {{'prompt': open({!r}).read() + row['prompt']}}"
+    project.with_name("recipe.py").write_text(code.format(str(tmp_path / "prefix")))
+    for prefix in ("7", "8"):
+        (tmp_path / "prefix").write_text(prefix)
+        tiller("run", project, "--name", f"run-{prefix}", set=["train.steps=1"])
+    tiller("resume", "run-7", set=["train.steps=2"])
+    assert [{row["prompt"][0] for row in tiller.json("rollouts", f"run-{n}")} for n in "78"] == [{"7"}, {"8"}]
 
 
 @pytest.mark.slow
@@ -92,3 +106,35 @@ def test_a_test_file_is_mapped_too_and_no_training_row_is_held_out(tiller, proje
     tiller("run", project, "--name", "run", set=["data.holdout=0", f"data.eval_source={project.parent}/test.jsonl"])
     held_out = tiller.json("rollouts", "run", "--held-out", "--step", 0)
     assert {row["prompt"][0]["content"] for row in held_out} == {"ask test 0?", "ask test 1?", "ask test 2?"}
+
+
+def through_map(content, function):
+    given = json.dumps({"image": {"bytes": content, "path": None}}, default=map_child.as_json)
+    line = map_child.apply(function, json.loads(given, object_hook=map_child.from_json))
+    return base64.b64decode(json.loads(line)["image"]["bytes"][map_child.BYTES])
+
+
+@pytest.mark.parametrize("kind", SAVED_AS)
+def test_an_image_looks_the_same_after_a_map_and_is_kept_whole_if_untouched(kind):
+    content = SAVED_AS[kind]()
+    copied = through_map(content, lambda row: {"image": row["image"].crop((0, 0, *PICTURE.size))})
+    assert ImageSource(copied).load().tobytes() == ImageSource(content).load().tobytes()
+    assert through_map(content, lambda row: {"text": "a"}) == content
+
+
+def test_a_photo_that_the_map_opens_itself_keeps_its_turn():
+    photo = SAVED_AS["turned by EXIF"]()
+    copied = through_map(encoded(PICTURE), lambda row: {"image": Image.open(io.BytesIO(photo)).convert("L")})
+    assert ImageSource(copied).load().size == PICTURE.size
+
+
+def test_a_map_cannot_lose_the_later_pages_of_a_scan():
+    scan = encoded(PICTURE, "TIFF", save_all=True, append_images=[PICTURE] * 2)
+    assert through_map(scan, lambda row: row) == scan
+    with pytest.raises(TypeError, match="one of the 3 pages"):
+        through_map(scan, lambda row: {"image": row["image"].resize((9, 9))})
+
+
+def test_a_map_gets_nan_as_a_blank():
+    line = map_child.apply(lambda row: {"prompt": f"a{row['input'] or ''}"}, {"input": float("nan")})
+    assert json.loads(line)["prompt"] == "a"
