@@ -1,17 +1,11 @@
-"""A model that answers yes or no. `python -m engine.policies.judge` serves one over JSON lines.
-
-The first line in is its `[model]` table, and each later one a question in parts.
-"""
+"""A model that answers yes or no, and the child process that serves one."""
 
 import copy
-import json
 import math
-import os
-import sys
 from collections.abc import Sequence
 from itertools import takewhile
 from operator import eq
-from typing import Any, TextIO
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
@@ -23,6 +17,7 @@ from engine.models.shared_prompt import Cache
 from engine.policies.choice import load_policy
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import validate
+from engine.workers.child import Message, Parent
 
 # The most that one call of the network reads, which bounds its memory.
 _TOKENS_AT_ONCE = 512
@@ -116,29 +111,23 @@ class Judge:
         return yes, no
 
 
-class _Replies(Control):
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
+class _Server(Control):
+    """The first request has the `model`'s table, and each later one the `parts` of a question."""
 
-    def send(self, reply: dict[str, Any]) -> None:
-        print(json.dumps(reply), file=self._file, flush=True)
+    def __init__(self) -> None:
+        self.parent = Parent()
+
+    def handle(self, request: Message) -> Message:
+        if "parts" in request:
+            return self._judge.verdict(request["parts"])
+        self._judge: Judge = Judge(ModelSettings(**request["model"]), self)
+        return {"folder": str(self._judge.backend.folder)}
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Progress):
-            self.send({"progress": [event.activity, event.done, event.total]})
+            self.parent.send(vars(event))
 
 
-def serve() -> None:
-    replies = _Replies(os.fdopen(os.dup(1), "w"))
-    os.dup2(2, 1)  # Whatever a library prints must not get among the replies.
-    try:
-        judge = Judge(ModelSettings(**json.loads(sys.stdin.readline())), replies)
-        replies.send({"folder": str(judge.backend.folder)})
-        for line in sys.stdin:
-            replies.send(judge.verdict(json.loads(line)))
-    except Exception as error:
-        replies.send({"error": explain(error).replace("model.name:", "`model`:")})
-
-
-if __name__ == "__main__":
-    serve()
+def main() -> None:
+    server = _Server()
+    server.parent.serve(server.handle, lambda error, _: explain(error).replace("model.name:", "`model`:"))

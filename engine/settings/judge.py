@@ -4,6 +4,8 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
+from engine.host.secrets import KEY_PREFIX, REFERENCE, with_references
+
 JUDGE = "judge"
 VERDICTS_FILE = "verdicts.jsonl"
 # An endpoint is worth asking again, and several times at once.
@@ -12,7 +14,6 @@ JUDGE_DEFAULTS = {"retries": 4, "concurrency": 8}
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]{0,63}")
 # No word of a name is this long, or this long with a digit in it.
 _RANDOM_WORD = re.compile(r"[A-Z0-9]{20}|(?=[A-Z]*[0-9])[A-Z0-9]{14}")
-_KEY = re.compile(r"\b(?:sk-|sk_|gsk_|hf_|xai-|pplx-|nvapi-|AIza)[\w-]{16,}")
 _SECRET_FIELD = re.compile(r"key$|^token$|_token$|secret|password|authorization|headers", re.IGNORECASE)
 _OUR_FIELDS = ("model", "messages", "stream")
 _ADVICE = 'Put the key in a variable, and name that: api_key_env = "JUDGE_KEY"'
@@ -34,7 +35,7 @@ def checked_url(url: Any) -> Any:
         is_address = False
     if not is_address or not url.isprintable() or " " in url:
         raise ValueError("give an address such as http://localhost:8080/v1")
-    if re.search("[@?#]", url) or _KEY.search(url):
+    if re.search("[@?#]", url) or KEY_PREFIX.search(url):
         raise ValueError(f"a password, a query or a key in it would be stored in the session. {_ADVICE}")
     if url.rstrip("/").endswith("/chat/completions"):
         raise ValueError("leave out /chat/completions, which is added to it")
@@ -50,7 +51,8 @@ def check_judge(rubric: str | None, model: str | None, url: str | None, api_key_
         raise ValueError(
             f"`{'api_key_env' if api_key_env else 'args'}` is for a judge with a `url`. Set one, or remove it"
         )
-    if _KEY.search(f"{rubric} {model} {args}") or any(map(_SECRET_FIELD.search, args or ())):
+    written = with_references(f"{rubric} {model} {args}")
+    if KEY_PREFIX.search(written) or REFERENCE.search(written) or any(map(_SECRET_FIELD.search, args or ())):
         raise ValueError(f"a key among its settings would be stored in the session. {_ADVICE}")
     if taken := [name for name in _OUR_FIELDS if name in (args or ())]:
         raise ValueError(f"`args` cannot set `{taken[0]}`. Remove it")

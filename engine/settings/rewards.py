@@ -10,6 +10,7 @@ from pydantic import field_validator, model_validator
 from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
 from engine.core.limits import MOST_PATTERN_LENGTH
+from engine.host.secrets import with_references
 from engine.settings.judge import JUDGE, JUDGE_DEFAULTS, check_judge, checked_url, checked_variable
 
 # Each built-in reward and the options it reads.
@@ -21,7 +22,7 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
     "soft_overlong": ("max_completion_len", "soft_punish_cache"),
-    JUDGE: ("rubric", "model", "url", "api_key_env", "show_answer"),
+    JUDGE: ("rubric", "model", "url", "api_key_env", "show_answer", "show_images"),
 }
 # Rewards that come as a file, which a session copies so that it can be edited.
 _EDITABLE = Path(__file__).resolve().parents[1] / "rewards" / "editable"
@@ -103,6 +104,9 @@ class RewardSettings(Table):
         None, "Key's variable", "密钥变量名", "`judge`: the name of the variable that holds the key, never the key."
     )
     show_answer: bool | None = setting(None, "Show answer", "提供答案", "`judge`: let it read the row's answer.")
+    show_images: bool | None = setting(
+        None, "Show images", "提供图像", "`judge`: with false, it reads only the text of a row that has images."
+    )
 
     @property
     def is_judge(self) -> bool:
@@ -165,7 +169,7 @@ class RewardSettings(Table):
             raise ValueError(
                 "give text, finite numbers, true or false, lists and tables. Put a date in quotes"
             ) from None
-        return written
+        return with_references(written)
 
     def _check_pattern(self) -> None:
         if self.pattern is None:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from engine.core.errors import InputError
+from engine.host.secrets import with_references
 from engine.settings.keys import Changes
 from engine.settings.loading import changed
 from engine.settings.tables import Settings
@@ -33,7 +34,8 @@ def arms_of(settings: Settings) -> list[Arm]:
         raise InputError(f"sweep: its values make {count} runs, and the limit is {MOST_RUNS}. Vary fewer at once.")
     arms: dict[str, Arm] = {}
     for values in product(*varied.values()):
-        changes = dict(zip(varied, values, strict=True))
+        # A run's name comes from its values, so a secret among them gives way to its variable's name here.
+        changes = {key: with_references(value) for key, value in zip(varied, values, strict=True)}
         name = _name({key: changes[key] for key in reversed(varied) if len(varied[key]) > 1} or changes)
         name += f"-{len(arms) + 1}" * (name.lower() in arms)  # A Mac's disk takes `A` and `a` for the same.
         try:

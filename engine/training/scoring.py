@@ -15,9 +15,13 @@ from engine.learners.batch import Batch
 from engine.methods.base import REWARD_MODEL
 from engine.policies.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
+from engine.rewards.judge.local import READS_NO_IMAGES
 from engine.rewards.scorer import Outcome, Scorer, blaming
 from engine.settings import Settings
 from engine.tokens.tasks import Task
+
+# Fewer may all be of a few prompts that the judge refuses.
+_MOST_TEXTS_WITHOUT_A_VERDICT = 128
 
 
 class Scoring:
@@ -72,7 +76,9 @@ class Scoring:
                 self._with_model_scores(*each, examples, control)
                 for each in zip(batch.tasks, batch.groups, strict=True)
             ]
+            groups = self.scorer.judges.show(groups, [task.images for task in batch.tasks])
             scored = self.scorer.score(groups, control, known)
+            self.scorer.judges.check_answers(_MOST_TEXTS_WITHOUT_A_VERDICT)
         batch.groups = control.ranks.gather_groups(scored)
         control.emit(GroupsUpdated(batch.groups))
 
@@ -141,6 +147,9 @@ def check_rows_suffice(settings: Settings, dataset: Dataset) -> None:
             f"{', '.join(examples.column_names)}, but {method.name} needs a response to learn, as completion or a last "
             f"reply, {method.why_rows_need_responses}."
         )
+    for judge in settings.judges:
+        if dataset.has_images and not judge.url and judge.show_images is not False:
+            raise InputError(f"rewards.{judge.name}: {READS_NO_IMAGES}.")
     comparing = [reward.name for reward in settings.rewards if reward.needs_answer and method.needs.rewards]
     for examples in (dataset.train.examples, dataset.held_out.examples):
         if comparing and examples.first_without_answer is not None:

@@ -45,6 +45,7 @@ def answer_both_ways(
         both = replace(current.groups[0], rollouts=[*current.groups[0].rollouts, *first.groups[0].rollouts])
         for rollout in both.rollouts if world else ():
             rollout.episode["prompt"] = both.prompt
+        [both] = scorer.judges.show([both], [task.images])
         return scoring.score_apart(both, current.tasks[0].turns, control, scorer).rollouts
 
 

@@ -9,6 +9,8 @@ from engine.core.control import Control
 from tests.builders.text import bare_settings
 
 KEY = "made-up-9f3a7c1e5b2d8046"
+# As an answer's body: the bytes that stand for its headers are sent, and then spaces without end.
+TRICKLE = object()
 
 
 def judge_changes(**options):
@@ -26,8 +28,8 @@ def verdicts_of(scorer, *groups):
     return [(each.rewards["good"], each.printed.get("good", "")) for each in rollouts]
 
 
-def saying(text):
-    return 200, {"choices": [{"message": {"role": "assistant", "content": text}}]}, {}
+def saying(text, **others):
+    return 200, {"choices": [{"message": {"role": "assistant", "content": text}, **others}]}, {"retry-after-ms": "1"}
 
 
 def failing(status, message="it broke"):
@@ -68,6 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.bodies.append(body)
         self.server.headers.append({name.lower(): value for name, value in self.headers.items()})
         status, reply, headers = self.server.answer(body)
+        if reply is TRICKLE:
+            self._trickle(headers)
+            return
         data = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
         with suppress(ConnectionError):
             self.send_response(status)
@@ -75,6 +80,12 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(name, str(value))
             self.end_headers()
             self.wfile.write(data)
+
+    def _trickle(self, start):
+        with suppress(ConnectionError):
+            self.wfile.write(start)
+            while not self.server.ended.wait(0.01):
+                self.wfile.write(b" ")
 
     def log_message(self, *_):
         pass

@@ -1,11 +1,7 @@
 """Asks a judge that runs in MLX. It has a process of its own, so a preview in the app can ask it too."""
 
-import json
-import subprocess
-import sys
-import tempfile
+import math
 import threading
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,89 +10,59 @@ from engine.core.control import Control, Interrupted
 from engine.core.errors import RewardError
 from engine.core.events import Progress
 from engine.data.fingerprints import folder_fingerprints
-from engine.host.secrets import without_secrets
-from engine.rewards.judge.questions import Question, Verdict, shortened
+from engine.rewards.judge.questions import Images, Question, Verdict, shortened
 from engine.rewards.judge.verdicts import Verdicts
 from engine.settings import ModelSettings
+from engine.workers.worker import Worker, WorkerError, WorkerLost
 
-_PROGRAM = "engine.policies.judge"
+READS_NO_IMAGES = (
+    "the data has images, and a judge that runs in MLX reads only text. Serve a vision model at a `url`, "
+    "or set `show_images` to false to judge the text alone"
+)
 
 
-class ModelProcess:
+class ModelProcess(Control):
     """It starts at the first request, and again after it has died."""
 
     def __init__(self, model: ModelSettings, verdicts: Verdicts) -> None:
         self.users = 0
         self._model, self._verdicts = model, verdicts
-        self._child: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
+        self._worker, self._lock = Worker("engine.policies.judge"), threading.Lock()
 
     def request(self, question: Question | None, control: Control) -> dict[str, Any]:
         """With no question, it only loads the model."""
         with self._lock:
-            try:
-                if self._child is None:
-                    self._start(control)
-                return self._exchange(question, control) if question else {}
-            except BaseException:
-                self._end()
-                raise
+            self.poll()
+            if not self._worker.alive:
+                self._load(control)
+            return self._call({"parts": question}, control) if question else {}
+
+    def poll(self) -> None:
+        if not self.users:
+            raise Interrupted
 
     def stop(self) -> None:
         """From any thread, once it has no users."""
-        if child := self._child:
-            child.kill()
         with self._lock:
-            self._end()
+            self._worker.close(0)
 
-    def _start(self, control: Control) -> None:
+    def _load(self, control: Control) -> None:
         name = self._model.name
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        # A session of its own, so that Ctrl-C does not reach it. It ends when its input does.
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            start_new_session=True,
-        )
-        if not self.users:  # It was stopped before there was a child to kill.
-            raise Interrupted
         is_from_hub = not Path(name).is_absolute()
         revision = self._verdicts.commit_of(name) if is_from_hub else None
-        loaded = self._exchange(self._model.model_dump() | {"revision": revision}, control)
+        loaded = self._call({"model": self._model.model_dump() | {"revision": revision}}, control)
         if is_from_hub:
             self._verdicts.pin(name, Path(loaded["folder"]).name)
 
-    def _exchange(self, request: object, control: Control) -> dict[str, Any]:
-        child = self._child
-        assert child
-        assert child.stdin
-        assert child.stdout
-        with suppress(BrokenPipeError):  # Waiting for the reply then says how it died.
-            child.stdin.write(json.dumps(request).encode() + b"\n")
-            child.stdin.flush()
-        while (line := child.stdout.readline()).endswith(b"\n"):
-            reply: dict[str, Any] = json.loads(line)
-            if "error" in reply:
-                raise RewardError(without_secrets(reply["error"]))
-            if "progress" not in reply:
-                return reply
-            control.emit(Progress(*reply["progress"]))
-        if not self.users:
-            raise Interrupted
-        status = child.wait()
-        self._errors.seek(0)
-        last = without_secrets(self._errors.read().decode(errors="replace")).strip().rpartition("\n")[2]
-        cause = "It may have run out of memory" if status < 0 else shortened(last)
-        raise RewardError(f"the judge's process ended with status {status}. {cause}")
-
-    def _end(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
-            with suppress(BrokenPipeError), self._errors, child:  # Closes the pipes, and waits for it.
-                pass
+    def _call(self, request: dict[str, Any], control: Control) -> dict[str, Any]:
+        self._worker.take_output()
+        try:
+            return self._worker.call(request, math.inf, self, lambda part: control.emit(Progress(**part)))
+        except WorkerLost as error:
+            last = shortened(self._worker.take_output().strip().rpartition("\n")[2])
+            raise RewardError(f"{error}. {last or 'It may have run out of memory'}") from None
+        except WorkerError as error:
+            raise RewardError(str(error)) from None
 
 
 # Several rubrics, the trial of an edit and a preview share one copy of a model.
@@ -122,7 +88,9 @@ class LocalJudge:
     def prepare(self, control: Control) -> None:
         self._process.request(None, control)
 
-    def ask(self, question: Question, control: Control) -> Verdict:
+    def ask(self, question: Question, images: Images, control: Control) -> Verdict:
+        if images:
+            raise RewardError(READS_NO_IMAGES)
         return Verdict(**self._process.request(question, control))
 
     def close(self) -> None:

@@ -1,30 +1,26 @@
 """Asks a judge behind an OpenAI-compatible endpoint. The client makes the retries, and heeds `Retry-After`."""
 
+import asyncio
+import base64
+import mimetypes
 import os
 import re
 import threading
-import weakref
 from typing import Any
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import RewardError
 from engine.host.secrets import keep_secret, without_secrets
-from engine.rewards.judge.questions import Question, Verdict, read_verdict, shortened
+from engine.rewards.judge.questions import Images, Question, Unfinished, Verdict, read_verdict, shortened
 from engine.settings import RewardSettings
 
-# The client adds others from OPENAI_* variables, which were not meant for this endpoint.
-_SENT_HEADERS = (
-    "host",
-    "accept",
-    "accept-encoding",
-    "connection",
-    "content-length",
-    "content-type",
-    "user-agent",
-    "x-stainless-raw-response",
-)
 # These refuse one text, and say nothing of the next.
-_ABOUT_THE_TEXT = re.compile(r"context[ _](length|size|window)|prompt is too long|content[ _](filter|policy)", re.I)
+_ABOUT_THE_TEXT = re.compile(
+    r"context[ _](length|size|window)|prompt is too long|content[ _](filter|policy|management)|invalid[ _]prompt"
+    r"|moderation|flagged",
+    re.IGNORECASE,
+)
+_CUT_OFF = "The judge ran out of tokens before it had finished. Raise max_tokens in its `args`."
 
 
 class RemoteJudge:
@@ -32,40 +28,44 @@ class RemoteJudge:
         self._reward, self.at_once = reward, reward.concurrency
         self.identity: object = [(reward.url or "").rstrip("/"), reward.model, reward.args or {}]
         self._options: dict[str, Any] = {"temperature": 0} | (reward.args or {})
-        self._client: Any = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._closed = threading.Event()
         if reward.api_key_env:
             keep_secret(reward.api_key_env)
 
     def prepare(self, control: Control) -> None:
         """It makes no call."""
-        with self._lock:
-            self._client = self._client or self._connect(self._key())
+        self._key()
 
-    def ask(self, question: Question, control: Control) -> Verdict:
-        import openai
+    def ask(self, question: Question, images: Images, control: Control) -> Verdict:
+        import openai  # Slow to import.
 
-        self.prepare(control)
-        messages, options = [{"role": "user", "content": "".join(question)}], self._options
+        options = self._options
         try:
-            response = self._client.chat.completions.with_raw_response.create(
-                model=self._reward.model, messages=messages, extra_body=options
-            )
+            response = asyncio.run(self._post(_content(question, images), options))
         except openai.APIStatusError as error:
-            said = self._hidden(_message_of(error.body))
-            if error.status_code == 400 and "temperature" in said and options.keys() - (self._reward.args or {}):
+            failure = _error_in(_body_of(error.response))
+            status, said = error.status_code, shortened(self._hidden(_message_of(failure)))
+            if status == 400 and "temperature" in said and options.keys() - (self._reward.args or {}):
                 self._options = self._reward.args or {}  # Reasoning models take no temperature but their own.
-                return self.ask(question, control)
-            if error.status_code in (400, 413, 422) and _ABOUT_THE_TEXT.search(f"{error.code} {said}"):
-                return Verdict(None, f"The endpoint refused this text: {shortened(said)}")
-            raise self._failure(self._refusal(error.status_code, shortened(said))) from None
+                return self.ask(question, images, control)
+            is_in_reply = "sent_status" in error.response.extensions
+            if (is_in_reply or status in (400, 403, 413, 422)) and _ABOUT_THE_TEXT.search(str(failure)):
+                return Verdict(None, f"The endpoint refused this text: {said}")
+            if is_in_reply:
+                raise self._failure(f"answered with an error{self._tries if status >= 500 else ''}: {said}") from None
+            advice = (
+                ". If its model reads no images, set `show_images` to false"
+                if images and status in (400, 404, 422, 500)
+                else ""
+            )
+            raise self._failure(self._refusal(status, said) + advice) from None
         except openai.APITimeoutError:
             limit = f"gave no answer in {self._reward.timeout:g} s{self._tries}"
             raise self._failure(f"{limit}. Raise its `timeout`, or lower its `concurrency`") from None
         except openai.APIError as error:
             cause = shortened(self._hidden(str(error.__cause__ or error))).rstrip(".")
             raise self._failure(f"cannot be reached{self._tries}: {cause}. Start it, or mend `url`") from None
-        return read_verdict(self._hidden(self._reply_in(response.http_response)))
+        return self._verdict_in(_body_of(response))
 
     def close(self) -> None:
         """A call that is under way may finish, since it is paid for. None is made again."""
@@ -80,36 +80,36 @@ class RemoteJudge:
             raise RewardError(f"the variable {name} holds a space or a character that no key has")
         return key
 
-    def _connect(self, key: str) -> Any:
-        import openai  # Slow to import.
+    async def _post(self, content: Any, options: dict[str, Any]) -> Any:
+        import openai
 
-        closed = self._closed
+        from engine.rewards.judge.transport import Client
 
-        def before_sending(request: Any) -> None:
-            if closed.is_set():
-                raise Interrupted
-            for name in set(request.headers).difference(_SENT_HEADERS):
-                del request.headers[name]
-            if key:
-                request.headers["authorization"] = f"Bearer {key}"
-
-        http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [before_sending]})
-        weakref.finalize(self, http.close)
         reward = self._reward
-        return openai.OpenAI(
+        http = Client(reward.url or "", self._key(), reward.timeout, self._check_is_open)
+        async with openai.AsyncOpenAI(
             base_url=reward.url, api_key="unused", timeout=reward.timeout, max_retries=reward.retries, http_client=http
-        )
+        ) as client:
+            response = await client.chat.completions.with_raw_response.create(
+                model=reward.model or "", messages=[{"role": "user", "content": content}], extra_body=options
+            )
+        return response.http_response
 
-    def _reply_in(self, response: Any) -> str:
-        try:
-            body = response.json()
-        except (ValueError, RecursionError):
-            body = response.text
+    def _check_is_open(self) -> None:
+        if self._closed.is_set():
+            raise Interrupted
+
+    def _verdict_in(self, body: object) -> Verdict:
         match body:
+            case {"choices": [{"finish_reason": "length"}, *_]}:  # A yes in unfinished reasoning is no verdict.
+                return Unfinished(None, _CUT_OFF)
+            case {"choices": [{"finish_reason": "content_filter"}, *_]}:
+                return Verdict(None, "The endpoint refused this text: its content filter stopped the reply.")
             case {"choices": [{"message": dict(message)}, *_]}:
                 content = message.get("content") or message.get("refusal")
                 parts = content if isinstance(content, list) else [{"text": content}]
-                return "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
+                text = "".join(str(part.get("text") or "") for part in parts if isinstance(part, dict))
+                return read_verdict(self._hidden(text))
         said = shortened(self._hidden(_message_of(body)))
         raise self._failure(f"sent something other than a chat completion: {said}. Check `url`")
 
@@ -136,6 +136,37 @@ class RemoteJudge:
         """An endpoint may echo what it was sent. This comes before any shortening, which could leave half a key."""
         key = self._key()
         return without_secrets(text.replace(key, f"${self._reward.api_key_env}") if key else text)
+
+
+def _content(question: Question, images: Images) -> Any:
+    if not images:
+        return "".join(question)
+    addresses = [
+        f"data:{mimetypes.guess_type(name)[0]};base64,{base64.b64encode(data).decode()}" for name, data in images
+    ]
+    return [
+        {"type": "text", "text": f"{question.instructions}The assistant was shown these images:\n"},
+        *({"type": "image_url", "image_url": {"url": address}} for address in addresses),
+        {"type": "text", "text": question.context + question.judged},
+    ]
+
+
+def _body_of(response: Any) -> object:
+    try:
+        return response.json()
+    except (ValueError, RecursionError):
+        return response.text
+
+
+def _error_in(body: object) -> object:
+    match body:
+        case {"error": error} if error:
+            return error
+        case {"choices": [dict(choice), *_]}:
+            return choice.get("error") or "its model ended with an error"
+        case {"choices": _}:
+            return "its reply has no choices"
+    return body
 
 
 def _message_of(body: object) -> str:

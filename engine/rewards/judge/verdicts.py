@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-from engine.rewards.judge.questions import Verdict
+from engine.rewards.judge.questions import Unfinished, Verdict
 from engine.settings.judge import VERDICTS_FILE
 
 # A step, the trial of an edit and a preview may all want one verdict at the same moment.
@@ -41,9 +41,16 @@ class Verdicts:
             turn = _BEING_ASKED.setdefault((self.path, digest), threading.Lock())
         with turn:
             if (verdict := self.get(digest)) is None:
-                self._known[digest] = verdict = ask()
-                self._append({"digest": digest, **verdict._asdict()})
+                verdict = ask()
+                if not isinstance(verdict, Unfinished):
+                    self._known[digest] = verdict
+                    self._append({"digest": digest, **verdict._asdict()})
             return verdict
+
+    def forget(self, digests: list[str]) -> None:
+        self._catch_up()
+        self._take(row := {"forget": digests})
+        self._append(row)
 
     def commit_of(self, model: str) -> str | None:
         """The one that a model from the hub had when it first judged for this session."""
@@ -76,5 +83,8 @@ class Verdicts:
             case {"digest": str(digest), "score": None | float() as score, "reason": str(reason)}:
                 if score is None or 0 <= score <= 1:
                     self._known.setdefault(digest, Verdict(score, reason))
+            case {"forget": list(digests)}:
+                for digest in digests:
+                    self._known.pop(str(digest), None)
             case {"model": str(model), "commit": str(commit)}:
                 self._commits.setdefault(model, commit)

@@ -16,7 +16,7 @@ def judge_processes():
     return [
         child
         for child in psutil.Process().children()
-        if child.status() != psutil.STATUS_ZOMBIE and "engine.policies.judge" in child.cmdline()
+        if child.status() != psutil.STATUS_ZOMBIE and "engine.policies.judge" in " ".join(child.cmdline())
     ]
 
 
@@ -32,7 +32,7 @@ def test_one_process_serves_every_scorer_and_is_started_only_for_a_new_verdict(c
         verdicts_of(scorer, group_of(["c"]))
         assert judge_processes() == [process]
         process.kill()
-        with pytest.raises(RewardError, match="the judge's process ended with status -9"):
+        with pytest.raises(RewardError, match="its process ended with status -9"):
             verdicts_of(scorer, group_of(["d"]))
         assert verdicts_of(scorer, group_of(["d"]))[0][0] > 0
     assert not judge_processes()

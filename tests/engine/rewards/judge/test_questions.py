@@ -4,11 +4,12 @@ import pytest
 
 from engine.rewards.judge.questions import question_about, read_verdict
 from tests.builders.judges import judged_settings
-from tests.builders.text import group_of
+from tests.builders.text import bare_settings, group_of
 
 
-def asked(group, **options):
-    return question_about(judged_settings(**options).rewards[0], group, group.rollouts[0])
+def asked(group, data=None, **options):
+    reward, data = judged_settings(**options).rewards[0], bare_settings({"data": {"source": "x"} | (data or {})}).data
+    return question_about(reward, data, group, group.rollouts[0])
 
 
 @pytest.mark.parametrize(
@@ -70,3 +71,19 @@ def test_every_turn_of_an_episode_is_read():
         '<assistant>\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>\n</assistant>\n'
         "<tool>\n2\n</tool>\n<assistant>\nIt is 2.\n</assistant>\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("data", "row"),
+    [
+        ({"system": "Be brief."}, {}),
+        ({"system": "Other."}, {"columns": {"System Prompt": "Be brief."}}),
+        ({"columns": {"system": "meta.role"}}, {"columns": {"meta": {"role": "Be brief."}}}),
+        (
+            {"system": "Other."},
+            {"prompt": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "q"}]},
+        ),
+    ],
+)
+def test_the_system_prompt_is_read_as_the_policy_had_it(data, row):
+    assert asked(group_of(["a"], **row), data).context == "<system>\nBe brief.\n</system>\n<user>\nq\n</user>\n"
