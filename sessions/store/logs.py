@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import stringzilla
 
-from engine.core.errors import InputError
+from engine.core.errors import InputError, writing
 from engine.host.secrets import without_secrets
 from sessions.store.set_aside import set_aside
 
@@ -32,7 +32,7 @@ class Log:
         return self.path.stat().st_size if self.path.exists() else 0
 
     def append(self, rows: Iterable[Row]) -> None:
-        with self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             file.write("".join(map(self._line, rows)).encode())
 
     def _line(self, row: Row) -> str:

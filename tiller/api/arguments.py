@@ -1,15 +1,22 @@
 """From what a script passes to the changes that `--set` would make."""
 
 import hashlib
+import io
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
+
 from engine.core.errors import InputError
-from engine.host.home import home
+from engine.data.pixels import as_seen
+from engine.host.home import private_folder
 from engine.settings.keys import TABLES, Changes
 from sessions.store.atomic import write_file
 from sessions.store.reward_code import write_folder
@@ -45,13 +52,14 @@ def reward_tables(
         key = "name" if isinstance(reward, str) else "function"
         table: dict[str, Any] = dict(reward) if isinstance(reward, Mapping) else {key: reward}
         if isinstance(function := table.get("function"), partial):
-            if function.args:
-                raise InputError(
-                    "A reward made with functools.partial can be stored only if its arguments are given by name."
-                )
-            table["args"], function = function.keywords | table.get("args", {}), function.func
+            # Those that are plain become settings, which can be edited and swept. The file keeps the others.
+            args = {key: value for key, value in function.keywords.items() if _fits_toml(value)}
+            others = {key: value for key, value in function.keywords.items() if key not in args}
+            table["args"] = args | table.get("args", {})
+            function = partial(function.func, *function.args, **others)
         if callable(function):
-            is_namesake = any(each.get("function") == getattr(function, "__name__", "") for each in tables)
+            own_name = getattr(partial(function).func, "__name__", "")
+            is_namesake = any(each.get("function") == own_name for each in tables)
             file, name = _write(function, "reward", scratch / str(index) if is_namesake else scratch)
             table = {"name": name} | table | {"file": file, "function": name}
         elif "file" in table:
@@ -62,16 +70,47 @@ def reward_tables(
 
 def rows_as_file(rows: Iterable[Mapping[str, Any]]) -> str:
     """It is kept with the sessions and named by its content, since a run reads it again when it resumes."""
-    try:
-        content = "".join(json.dumps(dict(row)) + "\n" for row in rows).encode()
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"dataset: its rows must be plain dictionaries ({error}). Save it as Parquet, and name that as data.source."
-        ) from error
-    write_file(
-        path := home().absolute() / "datasets" / f"rows-{hashlib.sha256(content).hexdigest()[:16]}.jsonl", content
-    )
+    folder, lines = private_folder("datasets").absolute(), []
+    for number, row in enumerate(rows, 1):
+        try:
+            lines.append(json.dumps(dict(row), default=partial(_as_json, folder)) + "\n")
+        except (TypeError, ValueError, OSError) as error:
+            raise InputError(
+                f"dataset, row {number}: a row must be a dictionary of text, numbers, lists and images ({error})."
+            ) from error
+    return _kept(folder / "rows.jsonl", "".join(lines).encode())
+
+
+def _as_json(folder: Path, value: Any) -> Any:
+    """An image becomes the path of a file."""
+    if isinstance(value, bytes):  # As `datasets` holds an image that it has not decoded.
+        return _kept(folder / "images" / f"image.{str(Image.open(io.BytesIO(value)).format).lower()}", value)
+    if isinstance(value, TiffImageFile) and value.n_frames > 1:
+        value.save(content := io.BytesIO(), "TIFF", save_all=True)
+        return _kept(folder / "images" / "image.tiff", content.getvalue())
+    if isinstance(value, Image.Image):
+        as_seen(value).save(content := io.BytesIO(), "PNG", compress_level=1)
+        return _kept(folder / "images" / "image.png", content.getvalue())
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Path):
+        return str(value.absolute())
+    raise TypeError(f"it has a {type(value).__name__}")
+
+
+def _kept(like: Path, content: bytes) -> str:
+    path = like.with_stem(f"{like.stem}-{hashlib.sha256(content).hexdigest()[:16]}")
+    if not (path.is_file() and path.read_bytes() == content):
+        write_file(path, content)
     return str(path)
+
+
+def _fits_toml(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _fits_toml(each) for key, each in value.items())
+    if type(value) is list:
+        return all(map(_fits_toml, value))
+    return type(value) in (str, bool, int) or (type(value) is float and math.isfinite(value))
 
 
 def _write(function: Callable[..., Any], suffix: str, folder: Path) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from engine.core.events import Event, Progress
 from sessions.link.attaching import attach
 from sessions.link.messages import Evaluated, StepFinished, Stop
 from sessions.running.runner import Runner
+from sessions.store.home import command_on
 from sessions.store.session import RunState, Session
 from tiller.output.printing import Printer
 
@@ -26,7 +27,9 @@ def train_to_the_end(session: Session, shows_progress: bool) -> None:
     """A stop or pause from elsewhere ends it early. An interrupt saves the run, and is raised again."""
     if session.is_locked() and (attachment := attach(session)):
         attachment.let_go()
-        raise TillerError(f"{session.name} is training in another process. Stop it first: tiller stop {session.name}")
+        raise TillerError(
+            f"{session.name} is training in another process. Stop it first: {command_on(session, 'stop')}"
+        )
     runner, printer = Runner(session, attended=False), _AboveTheBar(sys.stderr)
     with tqdm(
         desc=session.name,
