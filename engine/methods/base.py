@@ -152,7 +152,7 @@ class Method(Table):
 
 
 class WeightedMethod(Method):
-    loss_scale: LossScale = fields.loss_scale("last_round")
+    loss_scale: LossScale = fields.loss_scale("response")
 
     @property
     def loss_base(self) -> str:

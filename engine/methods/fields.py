@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from engine.core.declaration import setting
 
-LOSS_BASES = ("default", "last_round", "all")
+LOSS_BASES = ("default", "response", "last_round", "all")
 LOSS_MODIFIERS = ("ignore_empty_think", "hermes", "react")
 
 
@@ -29,7 +29,9 @@ StopTexts = Annotated[
 
 def loss_scale(default: str, is_sampled: bool = False) -> Any:
     bases = (
-        "`last_round`, which is the sampled reply" if is_sampled else "`default` (every reply), `last_round` or `all`"
+        "`last_round`, which is the sampled reply"
+        if is_sampled
+        else "`default` (every reply), `response` (those after the prompt), `last_round` or `all`"
     )
     return setting(
         default, "Token weights", "损失权重", f"{bases}, then any of `+ignore_empty_think`, `+hermes`, `+react`."

@@ -64,7 +64,9 @@ def encode_responses(
     for response in example.responses:
         if example.prompt:
             turns = examples.conversation(example, response.turns)
-            prompt, reply, weights = _encode_conversation(chat, turns, images, example.tools, method)
+            prompt, reply, weights = _encode_conversation(
+                chat, turns, len(response.turns), images, example.tools, method
+            )
         else:
             first, *reply = chat.encode_text(response.text)
             prompt, weights = Prompt([first]), [0.0, *reply_weights(chat, reply, method.loss_modifiers)]
@@ -83,14 +85,22 @@ def scored_tokens(chat: Chat, config: dict[str, Any], turns: list[Message], tool
 
 
 def _encode_conversation(
-    chat: Chat, turns: list[Message], images: Sequence[Image.Image], tools: list[dict[str, Any]], method: Method
+    chat: Chat,
+    turns: list[Message],
+    responding: int,
+    images: Sequence[Image.Image],
+    tools: list[dict[str, Any]],
+    method: Method,
 ) -> tuple[Prompt, list[int], list[float]]:
+    """The last `responding` turns are the response, which is several if it is an episode."""
     (prompt, reply), modifiers = chat.encode_exchange(turns, images, tools), method.loss_modifiers
     earlier = prompt.token_ids
     weights = [float(method.loss_base == "all" and token not in chat.image_tokens) for token in earlier]
-    if method.loss_base != "last_round":
+    first = {"last_round": len(turns) - 1, "response": len(turns) - responding}.get(method.loss_base, 0)
+    if first < len(turns) - 1:
         for index, span in chat.reply_spans(turns[:-1], earlier, len(images), tools).items():
-            weights[span] = [weight_of(turns[index]) * each for each in reply_weights(chat, earlier[span], modifiers)]
+            weight = weight_of(turns[index]) if index >= first else 0.0
+            weights[span] = [weight * each for each in reply_weights(chat, earlier[span], modifiers)]
     weights += [weight_of(turns[-1]) * each for each in reply_weights(chat, reply, modifiers, prompt.opened)]
     # Nothing predicts the first token.
     return prompt, reply, [0.0, *weights[1:]]

@@ -86,13 +86,13 @@ def test_a_think_tag_that_the_template_opened_counts_as_the_start():
 
 @pytest.mark.parametrize("written", ["last", "all+all", "hermes+all", "default+hermes+hermes", ""])
 def test_a_loss_scale_with_no_meaning_is_refused(written):
-    with pytest.raises(InputError, match=r"method\.loss_scale: write one of default, last_round, all"):
+    with pytest.raises(InputError, match=r"method\.loss_scale: write one of default, response, last_round, all"):
         bare_settings({"method.name": "sft", "method.loss_scale": written})
 
 
 def test_modifiers_alone_keep_the_methods_base():
     methods = [bare_settings({"method.name": name, "method.loss_scale": "hermes"}).method for name in ("sft", "dpo")]
-    assert [method.loss_base for method in methods] == ["default", "last_round"]
+    assert [method.loss_base for method in methods] == ["default", "response"]
 
 
 def test_weights_reach_the_loss(build_method):
@@ -126,3 +126,12 @@ def test_a_template_that_knows_tools_writes_them_itself(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
     chat = Chat(tmp_path, {}, bare_settings())
     assert weighed(chat, [*turns("q"), CALL], tools=TOOLS) == [("add?u:q<|end|>\na:", 0), ("+add<|end|>", 1)]
+
+
+def test_dpo_trains_every_reply_of_a_response_and_none_of_the_prompts(chat):
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate("qbrcsd")]
+    example = Example(turns[:3], None, None, {}, responses=(Response(turns[3:]),))
+    examples = SimpleNamespace(conversation=lambda example, response: [*example.prompt, *response])
+    [sequence] = encode_responses(chat, examples, example, [], bare_settings({"method.name": "dpo"}).method)
+    weighted = stretches(chat.pieces(sequence.prompt.token_ids + sequence.reply), sequence.weights)
+    assert [text for text, weight in weighted if weight] == ["c<|end|>", "d<|end|>"]

@@ -149,7 +149,7 @@ def test_sft_and_dpo_read_exported_tool_calls_back(tiller, tmp_path, monkeypatch
     asked = {row["model_input"] for row in tiller.json("rollouts", "run-1")}
     for run, (kind, method) in enumerate([("sft", "sft"), ("pairs", "dpo")], 2):
         tiller("export", "run-1", "--as", kind, "--to", rows := tmp_path / f"{kind}.jsonl")
-        own = [f"method.name={method}", "method.loss_scale=default", f"data.source={rows}", "data.holdout=0"]
+        own = [f"method.name={method}", f"data.source={rows}", "data.holdout=0"]
         tiller("run", toml, set=[*own, "data.max_length=2000"])
         read = tiller.json("rollouts", f"run-{run}")
         assert all(row["model_input"].startswith(tuple(asked)) for row in read)
