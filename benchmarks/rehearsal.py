@@ -18,7 +18,7 @@ from engine.core.records import Metrics
 from engine.host.patching import replaced
 from engine.settings.loading import load_settings
 from presets import find_toml
-from sessions.analysis.results import export_checkpoint, fuse_checkpoint
+from sessions.analysis.results import export_as
 from sessions.link.messages import EditAnswered, Resume, StatusChanged, Step, Stop
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
@@ -59,8 +59,8 @@ def rehearse(name: str, folder: Path) -> Metrics:
     resumed.wait()
     if resumed.error:
         raise resumed.error
-    adapter = export_checkpoint(session, None, folder / "adapter", Control())
-    fused = fuse_checkpoint(session, None, folder / "fused", Control())
+    adapter = export_as(session, "adapter", None, folder / "adapter", Control())
+    fused = export_as(session, "fused", None, folder / "fused", Control())
     steps = list(session.metrics.rows())
     return {
         "state": session.status().state.value,

@@ -1,11 +1,25 @@
 """Commands that are printed for the user to paste into a shell."""
 
+import json
 import shlex
 
 
 def command(*words: object) -> str:
     """On one line, and with each word quoted so that bash and zsh pass it on unchanged."""
     return " ".join(_quoted(str(word)) for word in words)
+
+
+def assignment(key: str, value: object) -> str:
+    """The word after `--set` that gives a setting that value."""
+    return f"{key}={value if isinstance(value, str) else _as_toml(value)}"
+
+
+def _as_toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_toml(name)} = {_as_toml(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_as_toml, value)) + "]"
+    return "" if value is None else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _quoted(word: str) -> str:

@@ -15,9 +15,13 @@ _USUAL_PREFIXES = {
     r"language_model\.model\.": "model.language_model.",
     r"(?=vision_tower|multi_modal_projector)": "model.",
 }
+# `AutoModelForCausalLM` loads the language model of these alone, with no prefix.
+_TEXT_ALONE = ("qwen3_5", "qwen3_5_moe")
 
 
-def transformers_name(name: str, model_type: str) -> str:
+def transformers_name(name: str, model_type: str, is_text: bool = False) -> str:
+    if is_text and model_type in _TEXT_ALONE:
+        return name.removeprefix("language_model.")
     for prefix, theirs in (_OWN_PREFIXES.get(model_type, {}) | _USUAL_PREFIXES).items():
         if match := re.match(prefix, name):
             return theirs + name[match.end() :]

@@ -36,6 +36,7 @@ def peft_weights_file(folder: Path) -> Path:
 def write_peft(network: nn.Module, model_type: str, lora: LoraSettings, base: Config, folder: Path) -> None:
     """Its targets are whole names, so PEFT adapts these layers and no others."""
     weights, targets = dict[str, mx.array](), []
+    is_text = not any(name in network for name in ("vision_tower", "visual", "vision_model"))
     for name, module in network.named_modules():
         if "lora_a" not in module:
             continue
@@ -44,13 +45,14 @@ def write_peft(network: nn.Module, model_type: str, lora: LoraSettings, base: Co
                 f"--as peft: {name} is a layer of experts, an embedding or DoRA, which PEFT lays out otherwise. "
                 "Use --as fused, or train with lora.target_modules."
             )
-        targets.append(theirs := transformers_name(name, model_type))
+        targets.append(theirs := transformers_name(name, model_type, is_text))
         weights |= {f"{_PREFIX}{theirs}.{half}": mx.contiguous(module[ours].T) for ours, half in _HALVES.items()}
     mx.save_safetensors(str(folder / WEIGHTS_FILE), weights, metadata={"format": "pt"})
     shape = {"r": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout, "target_modules": sorted(targets)}
     kind = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none", "fan_in_fan_out": model_type == "gpt2"}
+    named = {"base_model_name_or_path": base["model"], "revision": base.get("revision")}
     (folder / "adapter_config.json").write_text(
-        json.dumps(kind | base | shape | {"inference_mode": True}, indent=2) + "\n"
+        json.dumps(kind | named | shape | {"inference_mode": True}, indent=2) + "\n"
     )
 
 

@@ -67,6 +67,10 @@ class TextBackend:
     def configure(self, settings: Settings) -> None:
         """Take up changed live settings."""
 
+    def image_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the run changed in the configs of the image processor and of the processor."""
+        return {}, {}
+
     @property
     def probe(self) -> Prompt:
         """A fixed input that reaches every part of the model."""

@@ -24,6 +24,8 @@ from engine.models.peft import write_peft
 from engine.models.policy import Policy, Weights, is_head
 from engine.models.precision import FLOAT_TYPES, float_type, in_float32
 from engine.policies.base_layout import in_base_layout, stored_weights
+from engine.policies.bases import base_entries
+from engine.policies.companions import end_tokens, write_companions, write_run_settings
 from engine.policies.reward_model import RewardModel, last_hidden
 from engine.policies.whole_models import (
     fused,
@@ -31,7 +33,7 @@ from engine.policies.whole_models import (
     rounded,
     share_kept,
     write_base_config,
-    write_companions,
+    write_config,
     write_weights,
 )
 
@@ -59,6 +61,7 @@ class Export:
         mx.save_safetensors(str(self._folder / "adapters.safetensors"), _adapter_weights(policy.network) | trained)
         self._write_adapter_config()
         self._write_head()
+        write_run_settings(policy, self._folder)
         difference = self._check_adapter(self._expected)
         self._check_scores(self._trained, policy.settings.model.dtype)
         return self._report(is_adapter=True, is_whole_model=False, difference=difference)
@@ -67,11 +70,9 @@ class Export:
         policy, backend, model = self._policy, self._policy.backend, self._policy.settings.model
         if not policy.settings.lora.rank or policy.head_name == SCORE_HEAD:
             raise InputError("--as peft writes a LoRA adapter of a model that writes. For this run, use --as fused.")
-        base = {
-            "base_model_name_or_path": model.name,
-            "revision": None if Path(model.name).is_absolute() else backend.folder.name,
-        }
+        base = base_entries(model.name, backend.folder)
         write_peft(self._trained(), backend.config["model_type"], policy.settings.lora, base, self._folder)
+        write_run_settings(policy, self._folder)
 
         def loaded_back() -> nn.Module:
             with_it = policy.settings.model_copy(
@@ -97,13 +98,14 @@ class Export:
         is_adapter = (
             not policy.settings.lora.rank and "quantization" not in policy.backend.config and "bit" not in precision
         )
-        write_companions(policy, rounded(fused(self._trained()), precision, policy)[1], folder)
         if relaid := self._in_base_layout(precision) if for_transformers else None:
             is_adapter = False
             write_base_config(policy, precision, folder)
             write_weights(relaid, folder, in_one_file=False, layout="pt")
         else:
+            write_config(policy, rounded(fused(self._trained()), precision, policy)[1], folder)
             write_weights(model_weights(written()), folder, in_one_file=is_adapter)
+        write_companions(policy, folder)
         self._write_head()
         if is_adapter:
             _link_or_copy(folder / "model.safetensors", folder / "adapters.safetensors")
@@ -207,9 +209,7 @@ class Export:
 
     def _write_adapter_config(self) -> None:
         policy = self._policy
-        name = policy.settings.model.name
-        # The hub's cache names a model's folder by its commit.
-        base = {"model": name} | ({} if Path(name).is_absolute() else {"revision": policy.backend.folder.name})
+        base = base_entries(policy.settings.model.name, policy.backend.folder)
         (self._folder / "adapter_config.json").write_text(
             json.dumps(base | policy.backend.adapter_config, indent=2) + "\n"
         )
@@ -223,10 +223,15 @@ class Export:
         policy, model = self._policy, self._policy.settings.model
         with policy.as_reference():
             change = _largest(self._logits(lambda: policy.network) - self._expected)
+        of_base = policy.backend.config.get("eos_token_id", policy.chat.tokenizer.eos_token_id)
+        unlisted = [
+            each for each in end_tokens(policy) if each not in (of_base if isinstance(of_base, list) else [of_base])
+        ]
         return {
             "base_model": policy.settings.model.name,
             "library": policy.backend.library,
             "head": policy.head_name,
+            "extra_end_tokens": policy.chat.tokenizer.convert_ids_to_tokens(unlisted),
             "adapter": is_adapter,
             "whole_model": is_whole_model,
             "reload_difference": difference,

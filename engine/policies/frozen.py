@@ -9,6 +9,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.fingerprints import stored_folder
 from engine.models.policy import Policy
+from engine.policies.bases import base_of
 from engine.policies.choice import load_policy
 from engine.settings import LoraSettings, ModelSettings, Settings
 from engine.settings.loading import adapter_shape, read_adapter_config
@@ -26,13 +27,8 @@ def settings_for(settings: Settings, key: str) -> Settings:
         name = str(folder)
     if folder.is_absolute() and (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         config = read_adapter_config(folder)
-        name, revision, adapter = (
-            config.get("model") or config.get("base_model_name_or_path", ""),
-            config.get("revision"),
-            str(folder),
-        )
-        if not (name and isinstance(name, str)):
-            raise InputError(f"method.{key}: the adapter in {folder} does not name its base as `model` in its config.")
+        with naming(key):
+            name, revision, adapter = base_of(folder, config, settings.model.name), config.get("revision"), str(folder)
     model = ModelSettings(
         name=name,
         revision=revision,

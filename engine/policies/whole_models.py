@@ -1,7 +1,6 @@
 """Turns a trained network into a model folder: adapters added in, rounded to a precision, and written."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
 from mlx_lm.utils import dequantize_model, make_shards, save_config
 
 from engine.core.text_files import read_text
-from engine.models.loading import VISION_FILES
 from engine.models.policy import Policy, Weights, is_head
 from engine.models.precision import FLOAT_TYPES, cloned, float_type, in_float32
 from engine.models.quantising import quantise
@@ -84,11 +82,7 @@ def write_weights(weights: Weights, folder: Path, in_one_file: bool, layout: str
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write_companions(policy: Policy, config: Config, folder: Path) -> None:
-    """The config, and the base's tokenizer, template and processor."""
-    for file in {file for pattern in VISION_FILES for file in policy.backend.folder.glob(pattern)}:
-        if ".safetensors" not in file.name and file.name not in ("adapter_config.json", "hf_quant_config.json"):
-            shutil.copyfile(file, folder / file.name)
+def write_config(policy: Policy, config: Config, folder: Path) -> None:
     save_config(config, folder / "config.json", keep_vision_config=policy.backend.library == "mlx-vlm")
 
 

@@ -25,7 +25,10 @@ BUNDLED_PREFIX = "bundled:"
 _BEYOND_PLAIN_LORA = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "bias", "lora_bias", "target_parameters"),
     *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+    *("use_bdlora", "arrow_config", "kasa_config"),
 )
+# The others, such as PiSSA, OLoRA, CorDA and LoftQ, change the base's weights, which the adapter does not hold.
+_STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|environment\.file|rewards\.[^.]+\.file")
 _JUDGE_KEY = re.compile(r"rewards\.[^.]+\.model")
 _NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
@@ -210,6 +213,8 @@ def adapter_shape(config: dict[str, Any]) -> dict[str, float]:
 
 def _shape_of_peft(config: dict[str, Any]) -> dict[str, float]:
     unusual = [key for key in _BEYOND_PLAIN_LORA if config.get(key) not in (None, False, "none", [], {})]
+    if (start := str(config.get("init_lora_weights")).lower()) not in _STARTS_THAT_KEEP_THE_BASE:
+        unusual.append(f"init_lora_weights = {start:.40}")
     if (
         config["peft_type"] != "LORA"
         or unusual

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
@@ -20,6 +21,7 @@ from engine.vision import loading
 from engine.vision.chat import VisionChat
 from engine.vision.features import FeatureCache, Features, embed
 from engine.vision.plain_path import PlainDecoder, plain_logits
+from engine.vision.processor import changed_settings
 from engine.vision.shared_prompt import (
     Prefill,
     SharedDecoder,
@@ -49,6 +51,9 @@ class VisionBackend(TextBackend):
 
     def configure(self, settings: Settings) -> None:
         self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
+
+    def image_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return changed_settings(self.chat.processor, self.settings.data)
 
     @property
     def probe(self) -> Prompt:

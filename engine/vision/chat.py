@@ -26,7 +26,7 @@ _PROBE_TEXT = "12+34="
 class VisionChat(Chat):
     def __init__(self, folder: Path, model_config: Any, settings: Settings) -> None:
         self._model_config, self._splits_images = model_config, settings.data.image_splitting
-        self._processor = load_vision_processor(folder, settings.model, settings.data.max_pixels)
+        self.processor = load_vision_processor(folder, settings.model, settings.data.max_pixels)
         super().__init__(folder, vars(model_config), settings)
         self._reply_prefix = self._space_before_replies()
         try:
@@ -39,9 +39,9 @@ class VisionChat(Chat):
         return super().decode(prompt, token_ids).removeprefix(self._reply_prefix)
 
     def _load_tokenizer(self, folder: Path, config: dict[str, Any], settings: Settings) -> TokenizerWrapper:
-        tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
         end_tokens = resolve_eos_token_ids(config.get("eos_token_id"), tokenizer)
-        end_tokens += getattr(self._processor, "additional_eos_token_ids", [])
+        end_tokens += getattr(self.processor, "additional_eos_token_ids", [])
         return TokenizerWrapper(tokenizer, NaiveStreamingDetokenizer, eos_token_ids=end_tokens)
 
     def _uses_template(self, settings: Settings) -> bool:
@@ -52,11 +52,11 @@ class VisionChat(Chat):
         return self._encode(text.replace(CUT, "\u200b"), images, self._splits_images)
 
     def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
-        text = apply_chat_template(self._processor, self._model_config, turns, num_images=images, **options)
+        text = apply_chat_template(self.processor, self._model_config, turns, num_images=images, **options)
         return str(text["content"] if isinstance(text, dict) else text)
 
     def _template_source(self) -> str:
-        return str(getattr(self._processor, "chat_template", None) or super()._template_source())
+        return str(getattr(self.processor, "chat_template", None) or super()._template_source())
 
     def _encode(self, text: str, images: Sequence[Image.Image], split: bool) -> Prompt:
         inputs = self._process(text, images, split)
@@ -74,13 +74,13 @@ class VisionChat(Chat):
     def _process(self, text: str, images: Sequence[Image.Image], split: bool) -> dict[str, Any]:
         config = self._model_config
         try:
-            with silenced(), splitting(self._processor, split):
+            with silenced(), splitting(self.processor, split):
                 inputs: dict[str, Any] = prepare_inputs(
-                    self._processor,
+                    self.processor,
                     images=list(images) or None,
                     prompts=text,
                     image_token_index=getattr(config, "image_token_index", None),
-                    add_special_tokens=should_add_special_tokens(config.model_type, self._processor),
+                    add_special_tokens=should_add_special_tokens(config.model_type, self.processor),
                 )
         except Exception as error:  # Processors raise whatever they like.
             cause = str(error).removeprefix("Failed to process inputs with error: ").rstrip(".")

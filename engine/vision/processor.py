@@ -12,7 +12,7 @@ from mlx_vlm.utils import load_image_processor, load_processor
 from engine.core.errors import InputError
 from engine.host.quiet import silenced
 from engine.models.loading import remote_code_hint
-from engine.settings import ModelSettings
+from engine.settings import DataSettings, ModelSettings
 
 # Each family has its own name for cutting an image into tiles.
 _UNSPLIT = {
@@ -48,6 +48,24 @@ def splitting(processor: Any, allowed: bool) -> Iterator[None]:
     finally:
         for owner, name, value in usual:
             setattr(owner, name, value)
+
+
+def changed_settings(processor: Any, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entries of the image processor's config, and of the processor's, that prepare images as the run does."""
+    image_processor: Any = getattr(processor, "image_processor", None)
+    of_images: dict[str, Any]
+    of_images, of_processor = (
+        {name: value for name, value in _UNSPLIT.items() if hasattr(owner, name) and not data.image_splitting}
+        for owner in (image_processor, processor)
+    )
+    if data.max_pixels and (most := getattr(image_processor, "max_pixels", None)):
+        # GLM counts an image's pixels once for each frame of a patch.
+        frames = image_processor.temporal_patch_size if "Glm" in type(image_processor).__name__ else 1
+        least, most = image_processor.min_pixels, min(most, data.max_pixels * frames)
+        of_images |= {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
+    elif data.max_pixels and getattr(image_processor, "max_image_size", None):
+        of_images["size"] = {"longest_edge": image_processor.size["longest_edge"]}
+    return of_images, of_processor
 
 
 def _stop_enlarging(image_processor: Any, most_pixels: int) -> None:

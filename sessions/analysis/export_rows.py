@@ -2,7 +2,9 @@
 
 import csv
 import json
+import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +18,7 @@ from sessions.analysis.rescoring import best_of, totals
 from sessions.analysis.search import has_tied
 from sessions.analysis.transcripts import texts_of
 from sessions.analysis.wording import one_line
-from sessions.store.atomic import new_file
+from sessions.store.atomic import new_file, new_folder
 from sessions.store.logs import Row
 from sessions.store.session import Session
 
@@ -33,7 +35,7 @@ def export_table(
         if kind == "csv":
             write_metrics_csv(session, file)
             return session.steps_done
-        rows = training_rows(session, steps, least, as_pairs=kind == "pairs")
+        rows = _with_images_beside(target, training_rows(session, steps, least, as_pairs=kind == "pairs"))
         if not (count := sum(bool(file.write(json.dumps(row) + "\n")) for row in rows)):
             raise InputError(
                 f"--as {kind}: no group qualifies. One needs a best completion that was not cut, reaches any "
@@ -76,6 +78,21 @@ def write_metrics_csv(session: Session, file: TextIO) -> None:
         writer.writerow({name: _cell(value) for name, value in dotted(row).items()})
 
 
+def _with_images_beside(target: Path, rows: Iterator[Row]) -> Iterator[Row]:
+    """Copied, and named from the file's folder, so that the rows hold no path of this machine."""
+    beside, names = target.with_name(f"{target.stem}-images"), dict[Path, str]()
+    with ExitStack() as stack:
+        for row in rows:
+            paths = list(map(Path, row.get("images", ())))
+            if paths and not names:
+                folder = stack.enter_context(new_folder(beside, mode=0o777))
+            for path in paths:
+                if path not in names:
+                    names[path] = f"{len(names) + 1}{path.suffix}"
+                    shutil.copyfile(path, folder / names[path])
+            yield row | ({"images": [f"{beside.name}/{names[path]}" for path in paths]} if paths else {})
+
+
 def _cell(value: Any) -> Any:
     if isinstance(value, str):  # A spreadsheet would run it, if it began as a formula does.
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + one_line(value)
@@ -115,7 +132,7 @@ def _images(session: Session, group: Group) -> list[str]:
     for value in group.columns.values() if group.images else ():
         paths = value if isinstance(value, list) else [value]
         if len(paths) == len(group.images) and all(
-            looks_like_image(each) and str(each).startswith("/") for each in paths
+            looks_like_image(each) and str(each).startswith("/") and Path(each).is_file() for each in paths
         ):
             return paths
     return list(map(str, session.image_paths(group)))

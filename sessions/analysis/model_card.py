@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from engine.core.records import Metrics, as_turns
+from engine.settings import DataSettings
 from sessions.analysis.wording import content_text, describe_evaluation, describe_pass_at_k, one_line, printable
 from sessions.store.session import Session
 
@@ -19,6 +20,12 @@ def system_prompt_of(session: Session, step: int) -> str | None:
     )
     own = {content_text(turns[0]["content"]) if turns and turns[0]["role"] == "system" else usual for turns in prompts}
     return own.pop() if len(own) == 1 else usual
+
+
+def describe_images(data: DataSettings) -> str:
+    """Empty if the model's own processor decides."""
+    shrunk = [f"shrunk to at most {data.max_pixels:,} pixels"] if data.max_pixels else []
+    return " and ".join(shrunk if data.image_splitting else [*shrunk, "not split into tiles"])
 
 
 def model_card(session: Session, step: int, library: str = "mlx") -> str:
@@ -39,6 +46,8 @@ def model_card(session: Session, step: int, library: str = "mlx") -> str:
         "Data": ", ".join(map(_name, sources)) + f" ({session.training_rows} rows)" * bool(session.training_rows),
         "Map": _name(settings.data.map or ""),
         "Rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
+        "Images": describe_images(settings.data),
+        "Replies also stop at": ", ".join(map(json.dumps, getattr(method, "stop", None) or ())),
     }
     system = system_prompt_of(session, step)
     sections = [

@@ -15,6 +15,7 @@ from sessions.analysis import model_card
 from sessions.editing.inputs import changed_inputs
 from sessions.store.atomic import new_folder, write_file
 from sessions.store.session import Session
+from sessions.store.trust import as_trusted
 
 
 @contextmanager
@@ -38,22 +39,20 @@ def evaluate_checkpoint(session: Session, step: int | None, control: Control) ->
     return {"step": step, **figures, "reward_version": revision.reward_version}
 
 
-def fuse_checkpoint(
-    session: Session, step: int | None, target: Path, control: Control, precision: str | None = None
+def export_as(
+    session: Session,
+    kind: str,
+    step: int | None,
+    target: Path,
+    control: Control,
+    precision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Metrics:
-    step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
-    if not settings.method.needs.model:
-        raise InputError(f"--as fused: {settings.method.name} has no adapter to fuse. Leave that out.")
-    with new_folder(target, mode=0o777) as folder:
-        figures = fuse_state(settings, session.checkpoints.load(step), folder, control, precision)
-        _write_card(session, step, folder, "mlx" if "bit" in figures["dtype"] else "transformers")
-    return {"step": step, "folder": str(target), **figures}
-
-
-def export_checkpoint(session: Session, step: int | None, target: Path, control: Control) -> Metrics:
     """An export that is one file goes in the folder `target`, or is `target` if that has the file's suffix."""
+    _check_kind(session, kind, precision)
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
-    state, name = session.checkpoints.load(step), settings.method.export_file
+    settings, name = as_trusted(settings, trust_remote_code), settings.method.export_file
+    state = session.checkpoints.load(step)
     if name and target.suffix == Path(name).suffix and not target.is_dir():
         if target.exists():
             raise InputError(f"{target} already exists. Choose another.")
@@ -62,35 +61,24 @@ def export_checkpoint(session: Session, step: int | None, target: Path, control:
             write_file(target, (Path(scratch) / name).read_bytes())
         return {"step": step, "folder": str(target.parent), "file": str(target), **figures}
     with new_folder(target, mode=0o777) as folder:
-        figures = export_state(settings, state, folder, control)
+        if kind == "fused":
+            figures = fuse_state(settings, state, folder, control, precision and re.sub("-?bit", "-bit", precision))
+            library = "mlx" if "bit" in figures["dtype"] else "transformers"
+        elif kind == "peft":
+            figures, library = export_state_for_peft(settings, state, folder, control), "peft"
+        else:
+            figures, library = export_state(settings, state, folder, control), "mlx"
         if settings.method.needs.model:
-            _write_card(session, step, folder, "mlx")
+            write_file(folder / model_card.FILE, model_card.model_card(session, step, library).encode())
     return {"step": step, "folder": str(target), **({"file": str(target / name)} if name else {}), **figures}
 
 
-def export_for_peft(session: Session, step: int | None, target: Path, control: Control) -> Metrics:
-    step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
-    if not settings.method.needs.model:
-        raise InputError(f"--as peft: {settings.method.name} has no adapter. Leave that out.")
-    with new_folder(target, mode=0o777) as folder:
-        figures = export_state_for_peft(settings, session.checkpoints.load(step), folder, control)
-        _write_card(session, step, folder, "peft")
-    return {"step": step, "folder": str(target), **figures}
-
-
-def export_as(
-    session: Session, kind: str, step: int | None, target: Path, control: Control, precision: str | None = None
-) -> Metrics:
+def _check_kind(session: Session, kind: str, precision: str | None) -> None:
     if kind not in ("adapter", "peft", "fused"):
         raise InputError(f"A model is exported as adapter, peft or fused, and not as '{kind}'.")
     if precision and (kind != "fused" or not re.fullmatch(r"b?float16|float32|[468]-?bit", precision)):
         raise InputError(
             "--dtype chooses the precision of --as fused only: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit."
         )
-    if kind == "fused":
-        return fuse_checkpoint(session, step, target, control, precision and re.sub("-?bit", "-bit", precision))
-    return (export_for_peft if kind == "peft" else export_checkpoint)(session, step, target, control)
-
-
-def _write_card(session: Session, step: int, folder: Path, library: str) -> None:
-    write_file(folder / model_card.FILE, model_card.model_card(session, step, library).encode())
+    if kind != "adapter" and not (method := session.settings.method).needs.model:
+        raise InputError(f"--as {kind}: {method.name} has no adapter. Leave that out.")

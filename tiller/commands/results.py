@@ -1,24 +1,25 @@
 """Commands that load a checkpoint: to evaluate it, or to take it away."""
 
 import json
-import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
 from engine.methods.reward import SCORE_HEAD
 from engine.settings.keys import parse_assignments
 from sessions.analysis.export_rows import export_table
-from sessions.analysis.model_card import system_prompt_of
+from sessions.analysis.model_card import describe_images, system_prompt_of
 from sessions.analysis.query_words import parse_steps
 from sessions.analysis.results import evaluate_checkpoint, export_as
 from sessions.analysis.testing import Trial, run_trial
-from sessions.analysis.wording import describe_evaluation, describe_pass_at_k, one_line, printable
+from sessions.analysis.wording import describe_evaluation, describe_pass_at_k, one_line
 from sessions.store.home import find_session
+from sessions.store.session import Session
 from tiller.commands.options import AsJson, Assignments, CheckpointStep, MinReward, Run, Steps
 from tiller.output.printing import Printer
 
@@ -96,6 +97,9 @@ def export(
             help="For --as fused: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit. Default: what keeps the update.",
         ),
     ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the model's own code run, though the session is not yours.")
+    ] = False,
 ) -> None:
     """Write the adapter for mlx-lm or mlx-vlm, checked by loading it back; or an agent, or the lab's report."""
     session, takes_rows = find_session(name), kind in ("pairs", "sft")
@@ -112,7 +116,7 @@ def export(
         )
         return
     printer = Printer(sys.stderr)
-    report = export_as(session, kind, step, target, printer, precision)
+    report = export_as(session, kind, step, target, printer, precision, trust_remote_code)
     if report.get("base_is_for_mlx"):
         printer.say(
             "warning: its base was converted for MLX. In transformers, load the model that it was converted from."
@@ -131,13 +135,17 @@ def export(
             f"warning: rounding to {report['dtype']} moved the logits by {report['reload_difference']:.2g}, and "
             f"training only by {report['change_from_start']:.2g}. Evaluate this model before you rely on it."
         )
+    if report.get("library") == "mlx-vlm" and not report["whole_model"] and describe_images(session.settings.data):
+        printer.say(
+            "warning: with an adapter, mlx-vlm prepares images as the base does, and not as the run did. "
+            "--as fused keeps the run's settings."
+        )
     if as_json:
         print(json.dumps(report))
         return
     if "file" in report:
         print(one_line(f"Exported step {report['step']} to {report['file']}."))
         return
-    model = [str(target)] if report["whole_model"] else [report["base_model"], "--adapter-path", str(target)]
     print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
     if "dtype" in report:
         print(f"Its weights are {report['dtype']}" + ("." if kept is None else f", and hold {kept:.1%} of the update."))
@@ -145,23 +153,23 @@ def export(
         print("They are also the starting model's logits: this checkpoint has learned nothing.")
     elif not report["change_from_start"]:
         print("It holds what model.adapter held, and this run has not changed that.")
+    print(one_line(_how_to_use(session, report, target)))
+
+
+def _how_to_use(session: Session, report: Metrics, target: Path) -> str:
     if report["head"] == SCORE_HEAD:
-        print(one_line(f"Use it: tiller run ppo --set method.reward_model={shlex.quote(str(target))}"))
-        return
+        return f"Use it: {command('tiller', 'run', 'ppo', '--set', f'method.reward_model={target.absolute()}')}"
     system = system_prompt_of(session, report["step"])
-    if kind == "peft":
-        print(
-            one_line(
-                f"Try it: peft.PeftModel.from_pretrained(base, {str(target)!r}), where base is {report['base_model']}"
-            ),
-            end="",
-        )
-        print(one_line(f" and the system prompt is {system!r}") if system else "")
-        return
-    command, flag, image = (
-        ("mlx_vlm", "--system", " --image FILE")
-        if report["library"] == "mlx-vlm"
-        else ("mlx_lm", "--system-prompt", "")
-    )
-    model += [flag, system] if system else []
-    print(printable(f"Try it: {command}.generate --model {shlex.join(model)}{image} --prompt '…'"))
+    if report["library"] == "peft":
+        loading = f"Try it: peft.PeftModel.from_pretrained(base, {str(target)!r}), where base is {report['base_model']}"
+        return f"{loading} and the system prompt is {system!r}" if system else loading
+    sees = report["library"] == "mlx-vlm"
+    words = ["mlx_vlm.generate" if sees else "mlx_lm.generate", "--model"]
+    words += [str(target)] if report["whole_model"] else [report["base_model"], "--adapter-path", str(target)]
+    if report["extra_end_tokens"] and not report["whole_model"]:
+        words += ["--eos-tokens" if sees else "--extra-eos-token", *report["extra_end_tokens"]]
+    if system:
+        words += ["--system" if sees else "--system-prompt", system]
+    if sees:
+        words += ["--image", "FILE"]
+    return f"Try it: {command(*words, '--prompt', '…')}"

@@ -7,11 +7,15 @@ from contextlib import closing
 from pathlib import Path
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from engine.core.control import Control
+from engine.models.peft import WEIGHTS_FILE, write_peft
+from engine.settings import LoraSettings
 from engine.trainer import build_trainer
 from sessions.store.session import Session
 from tests.builders.responses import write_method_project
@@ -109,7 +113,15 @@ def test_smolvlm_gives_the_same_logits_there(tiller, tmp_path, in_transformers):
 
 
 @pytest.mark.parametrize(
-    ("config", "said"), [({}, "PEFT adapter with no adapter_model"), ({"use_dora": True}, "use_dora")]
+    ("config", "said"),
+    [
+        ({}, "PEFT adapter with no adapter_model"),
+        ({"use_dora": True}, "use_dora"),
+        *(
+            ({"init_lora_weights": start}, f"not a plain LoRA (init_lora_weights = {start})")
+            for start in ("pissa", "pissa_niter_4", "olora", "corda", "loftq")
+        ),
+    ],
 )
 def test_a_peft_adapter_that_cannot_be_used_is_refused_with_the_cause(tiller, tmp_path, chat_model, config, said):
     (adapter := tmp_path / "adapter").mkdir()
@@ -118,3 +130,13 @@ def test_a_peft_adapter_that_cannot_be_used_is_refused_with_the_cause(tiller, tm
         mx.save_safetensors(str(adapter / "adapter_model.safetensors"), {"a": mx.zeros(1)})
     toml = write_project(tmp_path, chat_model, {"model.adapter": "./adapter"})
     assert said in tiller("run", toml, status=2).output
+
+
+def test_qwen3_5_trained_on_text_has_the_layer_names_of_its_causal_model(tmp_path):
+    network = mlx_lm.load(str(write_model(tmp_path / "model", "qwen3_5")))[0]
+    linear_to_lora_layers(network, 1, {"rank": 2, "scale": 1, "dropout": 0, "keys": ["mlp.up_proj"]})
+    write_peft(network, "qwen3_5", LoraSettings(), {"model": "Qwen/Qwen3.5-0.8B"}, tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == [
+        "model.layers.1.mlp.up_proj"
+    ]
+    assert "base_model.model.model.layers.1.mlp.up_proj.lora_A.weight" in mx.load(str(tmp_path / WEIGHTS_FILE))

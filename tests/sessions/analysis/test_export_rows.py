@@ -42,7 +42,9 @@ def test_dpo_and_sft_read_them_back_as_the_same_prompts(tiller, tmp_path, chat_m
     )
     tiller("run", toml, set=["method.num_generations=6", "rewards.vowels.weight=-1"])
     rows = exported(tiller, tmp_path, kind, run="run-1")
-    assert all(row["images"][0].startswith(str(tmp_path / "images")) for row in rows if sees)
+    originals = [path.read_bytes() for path in tmp_path.glob("images/*.png")]
+    assert all((tmp_path / row["images"][0]).read_bytes() in originals for row in rows if sees)
+    assert str(tmp_path) not in json.dumps(rows)
     unset = ["data.system=", "data.instruction=", "data.holdout=0", "train.steps=1", f"train.batch_size={len(rows)}"]
     tiller("run", toml, set=[f"method.name={method}", f"data.source={tmp_path / kind}.jsonl", *unset])
     sampled, read = (
