@@ -10,6 +10,7 @@ from typing import Any
 
 from engine.core.errors import explain
 from engine.core.records import Metrics, Rollout
+from engine.host.secrets import without_secrets
 from engine.settings.keys import flatten
 from engine.settings.tables import dotted
 from sessions.analysis.diagnoses import overall_pass_at_1
@@ -29,35 +30,37 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 def report(session: Session, name: str, is_over: threading.Event) -> None:
     """A note of how far it has come lets a resumed run go on in the same curves, with no step sent twice."""
     note = session.folder / FOLDER / f"{name}.json"
-    known: dict[str, Any] = (
-        json.loads(note.read_bytes())
-        if note.exists()
-        else {"id": uuid.uuid4().hex[:12], "name": session.name, "sent": [-1, True]}
-    )
-    tracker = TRACKERS[name](
-        RunInfo(known["name"], known["id"], session.folder / FOLDER, flatten(session.settings.to_document()))
-    )
+    known: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "name": session.name, "sent": [-1, True]}
+    known |= json.loads(note.read_bytes()) if note.exists() else {}
+    # The last step sent, and the last evaluation, which may come after later steps have gone.
+    step, was_evaluated = known["sent"]
+    sent = {False: step, True: known.get("evaluated", step if was_evaluated else step - 1)}
+    settings = without_secrets(flatten(session.settings.to_document()))
+    tracker = TRACKERS[name](RunInfo(known["name"], known["id"], session.folder / FOLDER, settings, step + 1))
     metrics, evaluations, is_last = Tail(session.metrics), Tail(session.evaluations), False
     while not is_last:
         is_last = is_over.wait(_SECONDS_BETWEEN_LOOKS)
         if metrics.was_cut() or evaluations.was_cut():
             metrics, evaluations = Tail(session.metrics), Tail(session.evaluations)
         # Evaluations first: one is written after its step, which is then sure to be read too.
-        evaluated, before = list(evaluations.new_rows()), known["sent"]
+        evaluated, before = list(evaluations.new_rows()), dict(sent)
         for row, is_evaluation in in_order(metrics.new_rows(), iter(evaluated)):
-            if [row["step"], is_evaluation] > known["sent"]:
-                tracker.log(
-                    row["step"], scalars(row, is_evaluation), None if is_evaluation else _sample(session, row["step"])
-                )
-                known["sent"] = [row["step"], is_evaluation]
-        if known["sent"] != before:
+            if (step := row["step"]) > sent[is_evaluation]:
+                tracker.log(step, scalars(row, is_evaluation), None if is_evaluation else _sample(session, step))
+                sent[is_evaluation] = step
+        if sent != before:
             tracker.flush()
+            known |= {"sent": [max(sent.values()), sent[True] >= sent[False]], "evaluated": sent[True]}
             write_file(note, json.dumps(known).encode())
     tracker.close()
 
 
 def scalars(row: Metrics, is_evaluation: bool) -> dict[str, float]:
-    figures = dotted(row) | ({"pass_at_1": overall_pass_at_1(row)} if is_evaluation else {})
+    figures = dotted({key: value for key, value in row.items() if key != "overall_pass_at_1"})
+    if is_evaluation:
+        interval = row.get("overall_pass_at_1") or {}
+        figures["pass_at_1"] = interval.get("value", overall_pass_at_1(row))
+        figures |= {f"pass_at_1_{end}": interval.get(end) for end in ("low", "high")}
     prefix = "eval" if is_evaluation else "train"
     numbers = {key: value for key, value in figures.items() if isinstance(value, int | float) and key != "step"}
     return {f"{prefix}/{key.replace('.', '/', 1)}": float(value) for key, value in numbers.items()}
@@ -75,7 +78,9 @@ def _sample(session: Session, step: int) -> Table | None:
         [question(group.prompt), _written(each), each.reward, each.advantage, *map(each.rewards.get, names)]
         for each in group.rollouts
     ]
-    return Table(["prompt", "completion", "reward", "advantage", *(f"rewards/{name}" for name in names)], rows)
+    return Table(
+        ["prompt", "completion", "reward", "advantage", *(f"rewards/{name}" for name in names)], without_secrets(rows)
+    )
 
 
 def _written(rollout: Rollout) -> str:

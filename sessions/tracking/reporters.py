@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from engine.core.control import Control
@@ -61,15 +62,19 @@ class Reporters:
         self._children[name] = None
         child.stdin.close()
         try:
-            if child.wait(max(0.0, deadline - time.monotonic())):
-                said = self._log(name).read_text(errors="replace") if self._log(name).exists() else ""
-                self._tell(
-                    name, said.strip().rpartition("\n")[2] or f"its process ended with status {child.returncode}"
-                )
+            status = child.wait(max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
+            status = None
+        said = ""
+        with suppress(OSError):  # Its library may have printed its key.
+            said = without_secrets(self._log(name).read_text("utf-8", "replace"))
+            self._log(name).write_text(said, "utf-8")
+        if status is None:
             self._tell(name, f"it had not finished after {SECONDS_TO_FINISH:g} s")
+        elif status:
+            self._tell(name, said.strip().rpartition("\n")[2] or f"its process ended with status {status}")
 
     def _tell(self, name: str, cause: str) -> None:
         cause = without_secrets(cause).rstrip(".")

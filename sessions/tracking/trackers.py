@@ -16,6 +16,8 @@ class RunInfo:
     id: str
     folder: Path
     settings: dict[str, Any]
+    # The first that has not been sent before.
+    next_step: int
 
 
 class Table(NamedTuple):
@@ -53,6 +55,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """It drops what is logged at a step that it has closed, so each curve has the true step as an axis of its own."""
+
     def __init__(self, run: RunInfo) -> None:
         import wandb
 
@@ -61,11 +65,18 @@ class WeightsAndBiases:
         self._run = wandb.init(
             project=project, name=run.name, id=run.id, resume="allow", dir=folder, config=run.settings
         )
+        for part in ("train", "eval"):
+            self._run.define_metric(f"{part}/*", step_metric=f"{part}/step")
+        self._open_step, self._logged = max(run.next_step, self._run.step), set[str]()
         self.close = self._run.finish
 
     def log(self, step: int, scalars: dict[str, float], sample: Table | None) -> None:
         table = {_SAMPLES: self._table(columns=[*sample.columns], data=sample.rows)} if sample else {}
-        self._run.log(scalars | table, step=step)
+        part = next(iter(scalars)).partition("/")[0]
+        if step > self._open_step or part in self._logged:
+            self._open_step, self._logged = max(step, self._open_step + 1), set()
+        self._logged.add(part)
+        self._run.log(scalars | table | {f"{part}/step": step}, step=self._open_step)
 
     def flush(self) -> None:
         """It sends in the background."""
