@@ -29,12 +29,20 @@ _HARMLESS_NAME = re.compile(
 )
 _RANDOM = re.compile(r"(?=.*\d)[\w+=-]{16,}")
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
+_READ_FROM_VARIABLE = re.compile(r"""(\w+)["']?\s*[:=]\s*(?:os\.)?(?:environ\[|environ\.get\(|getenv\()["'](\w+)""")
 _NAMED_AS_SECRET: set[str] = set()
 
 
 def keep_secret(variable: str) -> None:
     """Its value is hidden from now on, whatever its name."""
     _NAMED_AS_SECRET.add(variable)
+
+
+def keep_secrets_read_by(source: str) -> None:
+    """Code such as `api_key = os.environ["GRADER"]` tells of a secret that its variable's name does not."""
+    for holder, variable in _READ_FROM_VARIABLE.findall(source):
+        if _is_named_as_secret(holder) and _RANDOM.fullmatch(os.environ.get(variable, "").strip()):
+            keep_secret(variable)
 
 
 def without_secrets(value: Plain) -> Plain:

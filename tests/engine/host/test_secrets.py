@@ -4,7 +4,13 @@ from urllib.parse import quote
 import pytest
 
 from engine.core.errors import InputError, RewardError
-from engine.host.secrets import check_has_no_secret, with_references, with_secrets, without_secrets
+from engine.host.secrets import (
+    check_has_no_secret,
+    keep_secrets_read_by,
+    with_references,
+    with_secrets,
+    without_secrets,
+)
 
 KEY = "made-up-9f3a7c1e5b2d8046"
 
@@ -62,3 +68,10 @@ def test_a_reference_gives_the_value_that_the_variable_has_then(monkeypatch):
     monkeypatch.delenv("LONG_KEY")
     with pytest.raises(RewardError, match="the variable LONG_KEY is not set"):
         with_secrets(stored)
+
+
+def test_a_variable_that_code_reads_as_a_key_is_a_secret(monkeypatch):
+    monkeypatch.setenv("GRADER_ACCESS", KEY)
+    monkeypatch.setenv("COMMIT", KEY[::-1])
+    keep_secrets_read_by('Client(api_key=os.getenv("GRADER_ACCESS"))\nrevision = os.environ["COMMIT"]')
+    assert without_secrets(f"{KEY} {KEY[::-1]}") == f"$GRADER_ACCESS {KEY[::-1]}"
