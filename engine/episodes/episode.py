@@ -8,7 +8,16 @@ from engine.core.control import Control
 from engine.core.events import Notice
 from engine.core.randomness import Key
 from engine.core.records import CallError, Finish, Message, Metrics, Rollout
-from engine.rewards.environment.calls import RESPOND, Call, Result, Script, calls_of_turn, reward_call
+from engine.rewards.environment.calls import (
+    RESPOND,
+    Call,
+    Result,
+    Script,
+    calls_of_turn,
+    error_text,
+    reward_call,
+    tool_text,
+)
 from engine.rewards.environment.world import Instance, Offer, World
 from engine.sampling.turns import Turn
 from engine.tokens.between_turns import between_turns
@@ -124,16 +133,15 @@ class Episode:
         for call in calls if "tool_calls" in message else ():
             if call.function not in offer.tool_names:
                 why = f"There is no tool '{call.function:.60}'. Use {', '.join(offer.tool_names)}."
-                replies.append(self._error(len(replies), call.function, "unknown", why))
+                replies.append(self._error(len(replies), call.function, "unknown", error_text(why)))
             elif (result := (yield from self._call(call))).failure:
                 assert result.failure != "unusable"
-                replies.append(
-                    self._error(len(replies), call.function, result.failure, f"{call.function}: {result.brief}")
-                )
+                replies.append(self._error(len(replies), call.function, result.failure, tool_text(call, result)))
             else:
                 replies.append({"role": "tool", "name": call.function, "content": result.value})
         for reason in unparsed:
-            replies.append(self._error(len(replies), _UNNAMED, "unparsed", f"The call cannot be read: {reason}"))
+            text = error_text(f"The call cannot be read: {reason}")
+            replies.append(self._error(len(replies), _UNNAMED, "unparsed", text))
         return replies
 
     def _call(self, call: Call) -> Generator[Call, Result, Result]:
@@ -145,7 +153,7 @@ class Episode:
         self.details["errors"].append({"turn": len(self.turns) - 1, "call": place, "tool": tool, "kind": kind})
         # A name that the model made up may not hold control tokens, since templates write it.
         name = tool if re.fullmatch(r"[\w.-]{1,64}", tool) else _UNNAMED
-        return {"role": "tool", "name": name, "content": str({"error": text})}
+        return {"role": "tool", "name": name, "content": text}
 
     def _go_on(self, replies: list[Message]) -> Finish | None:
         """Replies that would leave the model no room are left out, and end the episode."""

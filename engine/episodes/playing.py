@@ -12,12 +12,13 @@ from engine.methods.base import Sampling
 from engine.models.policy import Policy
 from engine.rewards.environment.calls import RESET
 from engine.rewards.environment.instances import record_of
-from engine.rewards.environment.world import POLL_SECONDS, World
+from engine.rewards.environment.world import World
 from engine.sampling.generation import Generated, gathered
 from engine.sampling.showing import Showing
 from engine.sampling.turns import Turn, decode_turns
 from engine.tokens.calls import CallReader
 from engine.tokens.tasks import Task
+from engine.workers.worker import POLL_SECONDS
 
 # Replies that come this close together go on as one batch, which is faster, and the same from run to run.
 _PATIENCE_SECONDS = 0.25

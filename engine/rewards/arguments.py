@@ -1,9 +1,11 @@
-"""What a user's reward function is called with. Like `child.py`, which loads it, it imports nothing of Tiller's."""
+"""What a user's reward function is called with."""
 
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
+
+from engine.workers.user_files import Unusable
 
 # Likeliest first: a function that has two of these means the earlier one.
 COMPLETION_NAMES = (
@@ -15,14 +17,25 @@ ANSWER_NAMES = (
     "true_answer",
 )
 _NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-
-
-class Unusable(Exception):
-    """The user's code ran, but broke the contract."""
+_OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
 
 
 def takes_batch(function: Callable[..., Any]) -> bool:
-    return not {"prompts", "completions"}.isdisjoint(inspect.signature(function).parameters)
+    """Whether it is in TRL's style, where a function names only what it needs and may read the rest from `**kwargs`."""
+    parameters = inspect.signature(function).parameters
+    if parameters.keys() & {"prompts", "completions"}:
+        return True
+    if next(iter(parameters), None) in COMPLETION_NAMES:
+        return False
+    if parameters.keys() & {"environments", "completion_ids"}:
+        return True
+    if parameters.keys() & COMPLETION_NAMES or all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        return False
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return (code is not None and "completions" in code.co_consts) or all(
+        each.kind is each.VAR_KEYWORD or each.default is not each.empty or name in _OF_THE_RUN
+        for name, each in parameters.items()
+    )
 
 
 def bind_by_name(function: Callable[..., Any], offered: dict[str, Any], columns: list[str]) -> inspect.BoundArguments:
@@ -74,7 +87,7 @@ def completion_parameter(function: Callable[..., Any]) -> str:
         return known
     if not names or names[0] in ("prompt", "question", "data_source", "ground_truth"):
         raise Unusable("it must take (response, ground_truth) or (prompts, completions, **columns)")
-    return names[0]
+    return "completion" if names[0] in ("environment", "turns") else names[0]
 
 
 def _is_spelled(value: Any, answer: Any) -> bool:

@@ -1,47 +1,34 @@
-"""The program that runs one file of the user's rewards. It imports nothing of Tiller's, and starts quickly.
-
-Requests and replies are JSON lines on two pipes, so whatever the user's code prints cannot get among them.
-"""
+"""The program that runs one file of the user's rewards."""
 
 import asyncio
 import inspect
-import json
 import math
 import os
-import random
-import runpy
-import signal
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib import import_module
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from itertools import pairwise
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
-from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import Any
 
-if TYPE_CHECKING:
-    from engine.rewards import arguments
-else:  # By path, so that the name `engine` stays free for the user's own module.
-    arguments = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("arguments.py"))))
+from engine.rewards import arguments
+from engine.workers.child import Parent
+from engine.workers.user_files import Unusable, describe, find, seed, shortened
 
 Request = dict[str, Any]
 
 # Written to the output after each call on one completion, to say which call printed what.
-END_OF_CALL = b"\0\x1e\0"
-_OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
+END_OF_CALL = "\0\x1e\0"
 _BY_COMPLETION = ("places", "completions", "answers", "prompts", "columns", "sources", "token_ids")
 _BY_EPISODE = ("turns", "environments")
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 8.0
-_LONGEST_ERROR, _LONGEST_LOGGED, _MOST_LOGGED_NAMES = 2000, 500, 100
+_LONGEST_LOGGED, _MOST_LOGGED_NAMES = 500, 100
 
 
 class Logbook:
@@ -53,54 +40,40 @@ class Logbook:
 
     def log_metric(self, name: str, value: float) -> None:
         if math.isfinite(value := float(value)):
-            self._metrics.setdefault(str(name)[:_LONGEST_LOGGED], []).append(value)
+            self._metrics.setdefault(_as_logged_text(name), []).append(value)
 
     def log_extra(self, column: str, values: list[Any]) -> None:
         if len(values := list(values)) != len(self._extras):
-            raise arguments.Unusable(
-                f"it logged {len(values)} values of '{column}' for {len(self._extras)} completions"
-            )
-        for extras, value in zip(self._extras, values, strict=True):
-            is_number = isinstance(value, Real) and math.isfinite(value)
-            extras[str(column)[:_LONGEST_LOGGED]] = float(value) if is_number else str(value)[:_LONGEST_LOGGED]
+            raise Unusable(f"it logged {len(values)} values of '{column}' for {len(self._extras)} completions")
+        for place, value in enumerate(values):
+            self.log_for(place, column, value)
+
+    def log_for(self, place: int, name: object, value: Any) -> None:
+        value = value.item() if getattr(value, "shape", None) == () else value  # NumPy's booleans are no `Real`.
+        is_number = isinstance(value, Real) and math.isfinite(value)
+        self._extras[place][_as_logged_text(name)] = float(value) if is_number else _as_logged_text(value)
 
     def by_completion(self) -> list[dict[str, Any]]:
-        if len(self._metrics) + len(self._extras[0]) > _MOST_LOGGED_NAMES:
-            raise arguments.Unusable(f"it logged more than the limit of {_MOST_LOGGED_NAMES} names")
+        if len(self._metrics) + len(set().union(*self._extras)) > _MOST_LOGGED_NAMES:
+            raise Unusable(f"it logged more than the limit of {_MOST_LOGGED_NAMES} names")
         means = {name: fmean(values) for name, values in self._metrics.items()}
         return [extras | means for extras in self._extras]
 
 
-def load(path: Path) -> ModuleType:
-    if taken := [name for name in _OWN_PACKAGES if any((path.parent / each).exists() for each in (name, f"{name}.py"))]:
-        # The user's module has the name of one of Tiller's. `tiller` takes what it needs first, and then gives way.
-        import_module("tiller")
-        for name in [name for name in sys.modules if name.partition(".")[0] in taken]:
-            del sys.modules[name]
-    sys.path.insert(0, str(path.parent))
-    # Its own name lets worker processes import it, unless that would displace a module such as `math`.
-    name = "tiller_user_rewards" if path.stem in sys.stdlib_module_names else path.stem
-    loader = SourceFileLoader(name, str(path))
-    spec = spec_from_loader(loader.name, loader)
-    assert spec is not None
-    sys.modules[loader.name] = module = module_from_spec(spec)
-    loader.exec_module(module)
-    return module
+def _as_logged_text(value: object) -> str:
+    return shortened(str(value), _LONGEST_LOGGED)
 
 
-def find(module: ModuleType, name: str, takes: str = "completions", args: Request | None = None) -> Callable[..., Any]:
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
-        raise arguments.Unusable(f"the file defines no function '{name}' (it has: {', '.join(own) or 'none'})")
+def find_reward(path: Path, name: str, takes: str, args: Request | None) -> Callable[..., Any]:
+    function = find(path, name)
     if args:
         try:
             inspect.signature(function).bind_partial(**args)
         except TypeError as error:
-            raise arguments.Unusable(f"its `args` do not fit it: {error}") from None
+            raise Unusable(f"its `args` do not fit it: {error}") from None
         function = partial(function, **args)
     if takes == "transitions" and not (accepts(function, 3) or accepts(function, 4)):
-        raise arguments.Unusable("it must take (observation, action, reward), and may take next_observation after them")
+        raise Unusable("it must take (observation, action, reward), and may take next_observation after them")
     if takes == "completions" and not arguments.takes_batch(function):
         arguments.completion_parameter(function)
     return function
@@ -146,13 +119,20 @@ def call_on_all(function: Callable[..., Any], request: Request, logbook: Logbook
 def as_score(value: Any, completion: object) -> float | None:
     if value is None:
         return None
+    if isinstance(value, Mapping) and "score" in value:  # As verl's functions return it.
+        return as_score(value["score"], completion)
     try:
         score = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError):
         score = math.nan
     if not math.isfinite(score):
-        raise arguments.Unusable(f"it returned {value!r:.80} for {completion!r:.80}. Return a finite number or None")
+        advice = "Put the reward under 'score'" if isinstance(value, Mapping) else "Return a finite number or None"
+        raise Unusable(f"it returned {brief(value)} for {brief(completion)}. {advice}")
     return score
+
+
+def brief(value: object) -> str:
+    return shortened(repr(value), 80)
 
 
 def parts_of(request: Request, function: Callable[..., Any]) -> list[Request]:
@@ -160,8 +140,18 @@ def parts_of(request: Request, function: Callable[..., Any]) -> list[Request]:
     count = len(request["completions"])
     calls = min(count, request["concurrency"]) if arguments.takes_batch(function) else count
     stretches = pairwise(count * index // calls for index in range(calls + 1)) if calls else ()
+    if arguments.takes_batch(function):
+        request = request | {"prompts": of_one_kind(request["prompts"], request["system"])}
     divided = [key for key in (*_BY_COMPLETION, *_BY_EPISODE) if key in request]
     return [request | {key: request[key][start:end] for key in divided} for start, end in stretches]
+
+
+def of_one_kind(prompts: list[Any], system: str | None) -> list[Any]:
+    """Where some are conversations, a text becomes one too. The completions follow the prompts."""
+    if all(isinstance(prompt, str) for prompt in prompts):
+        return prompts
+    opening = [{"role": "system", "content": system}] if system else []
+    return [[*opening, {"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
 
 
 def begin_call(function: Callable[..., Any], part: Request, logbook: Logbook) -> Any:
@@ -176,13 +166,16 @@ def begin_call(function: Callable[..., Any], part: Request, logbook: Logbook) ->
     )
 
 
-def as_scores(result: Any, function: Callable[..., Any], completions: list[str]) -> list[float | None]:
-    if not arguments.takes_batch(function):
-        return [as_score(result, completions[0])]
-    if isinstance(result, str | dict) or not hasattr(result, "__iter__"):
-        raise arguments.Unusable(f"it returned {result!r:.80}. Return a list with one score per completion")
-    if len(values := list(result)) != len(completions):
-        raise arguments.Unusable(f"it returned {len(values)} scores for {len(completions)} completions")
+def as_scores(values: Any, completions: list[str], logbook: Logbook) -> list[float | None]:
+    """What a dictionary has beside its score is logged."""
+    if isinstance(values, str | Mapping) or not hasattr(values, "__iter__"):
+        raise Unusable(f"it returned {brief(values)}. Return a list with one score per completion")
+    if len(values := list(values)) != len(completions):
+        raise Unusable(f"it returned {len(values)} scores for {len(completions)} completions")
+    for place, value in enumerate(values):
+        for name, extra in value.items() if isinstance(value, Mapping) else ():
+            if name != "score":
+                logbook.log_for(place, name, extra)
     return list(map(as_score, values, completions))
 
 
@@ -191,7 +184,7 @@ def call(attempt: Callable[[], Any], request: Request, send: Callable[[Request],
     for number in range(request["retries"]):
         try:
             return attempt()
-        except arguments.Unusable:
+        except Unusable:
             raise
         except Exception:
             send({})
@@ -217,7 +210,8 @@ def answer(
 
     def score(part: Request) -> Request:
         logbook = Logbook(len(part["completions"]))
-        scores = as_scores(awaited(begin_call(function, part, logbook)), function, part["completions"])
+        result = awaited(begin_call(function, part, logbook))
+        scores = as_scores(result if arguments.takes_batch(function) else [result], part["completions"], logbook)
         return {"scores": scores, "logged": logbook.by_completion()}
 
     async def at_once(parts: list[Request]) -> None:
@@ -238,23 +232,6 @@ def answer(
             send(call(partial(score, part), request, send), ends_a_call=not arguments.takes_batch(function))
 
 
-def describe(error: BaseException, folder: Path) -> str:
-    if isinstance(error, arguments.Unusable):
-        return str(error)[:_LONGEST_ERROR]
-    if isinstance(error, SyntaxError) and error.filename:
-        return f"SyntaxError: {error.msg} ({Path(error.filename).name}, line {error.lineno})"
-    text = f"it called exit({error.code!r})" if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}"
-    text = text[:_LONGEST_ERROR] + "…" * (len(text) > _LONGEST_ERROR)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if folder in Path(frame.filename).parents]
-    if frames:
-        text += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
-    if isinstance(error, ModuleNotFoundError):
-        text += f". Add its package to Tiller's environment: uv pip install --python {sys.executable} PACKAGE"
-    if isinstance(error, FileNotFoundError):
-        text += ". A data file beside the reward file goes in the reward's `include`, and is found from __file__"
-    return text
-
-
 def hint_on_text(error: BaseException, request: Request) -> str:
     """A reward written for conversations, as `completion[0]["content"]` is, fails like this on text."""
     is_misread = "string indices" in str(error) or "'str' object has no attribute 'get'" in str(error)
@@ -266,64 +243,31 @@ def hint_on_text(error: BaseException, request: Request) -> str:
     return ". The prompts are text, so the completions are too. For lists of messages, set data.conversational = true"
 
 
-def seed(value: int) -> None:
-    """A reward that draws random numbers then repeats itself when a step is repeated."""
-    random.seed(value)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(value % 2**32)
-
-
-def exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
-
-
 class Server:
-    def __init__(self, path: Path, requests: int, replies: int) -> None:
-        threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
-        for descriptor in (requests, replies):
-            os.set_inheritable(descriptor, False)
-        self.path, self._reader, self._writer = path, os.fdopen(requests), os.fdopen(replies, "w", buffering=1)
-        self._output, self._lock, self._modules = os.dup(sys.stdout.fileno()), threading.Lock(), dict[Path, Any]()
+    def __init__(self) -> None:
+        self.parent, self._output = Parent(), os.dup(sys.stdout.fileno())
         # One for the life of the process, since a semaphore or a client belongs to the loop that first used it.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
 
     def serve(self) -> None:
-        for line in self._reader:
-            request = json.loads(line)
-            try:
-                self.handle(request)
-            except BaseException as error:
-                folder = Path(request.get("file", self.path)).parent
-                self.send({"error": describe(error, folder) + hint_on_text(error, request)})
+        self.parent.serve(self.handle, self.explain)
 
-    def handle(self, request: Request) -> None:
+    def handle(self, request: Request) -> Request | None:
         seed(request["seed"])
-        module = self.module(Path(request.get("file", self.path)))
-        function = find(module, request["function"], request["takes"], request["args"])
+        function = find_reward(Path(request["file"]), request["function"], request["takes"], request["args"])
         if request["takes"] in request:
-            answer(request, function, self._loop, self.send)
-        self.send({"takes_one": not arguments.takes_batch(function) and request["concurrency"] == 1})
+            answer(request, function, self._loop, self._send)
+        return {"takes_one": not arguments.takes_batch(function) and request["concurrency"] == 1}
 
-    def module(self, path: Path) -> ModuleType:
-        """One of several files may have imported another already."""
-        if path not in self._modules:
-            known = sys.modules.get(path.stem)
-            self._modules[path] = known if getattr(known, "__file__", None) == str(path) else load(path)
-        module: ModuleType = self._modules[path]
-        return module
+    def explain(self, error: BaseException, request: Request) -> str:
+        return describe(error, Path(request["file"]).parent) + hint_on_text(error, request)
 
-    def send(self, reply: Request, ends_a_call: bool = False) -> None:
-        with self._lock:
-            os.write(self._output, END_OF_CALL * ends_a_call)
-            self._writer.write(json.dumps(reply) + "\n")
+    def _send(self, part: Request, ends_a_call: bool = False) -> None:
+        if ends_a_call:
+            os.write(self._output, END_OF_CALL.encode())
+        self.parent.send(part)
 
 
-def serve(path: Path, requests: int, replies: int) -> None:
-    Server(path, requests, replies).serve()
-
-
-if __name__ == "__main__":
-    serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+def main() -> None:
+    Server().serve()

@@ -1,5 +1,6 @@
 """Scores groups with a run's weighted rewards."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,14 +15,20 @@ from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Metrics, Rollout
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
-from engine.rewards.environment.instances import Episodes, instances_of, own_rewards, replay
+from engine.rewards.environment.instances import Episodes, divergence_of, instances_of, own_rewards, replay
 from engine.rewards.environment.world import World
 from engine.rewards.judge.panel import Panel
-from engine.rewards.process import ProcessLost, RewardProcess
+from engine.rewards.process import RewardProcess
 from engine.settings import RewardSettings, Settings
 from engine.settings.environment import OWN_REWARD, is_own_reward
+from engine.workers.worker import WorkerError, WorkerLost
 
 _MOST_CHARACTERS_PER_TOKEN = 64
+_FIRST_TRAINER_STATE: dict[str, Any] = {
+    **{"logging_steps": 1, "num_input_tokens_seen": 0, "total_flos": 0.0, "log_history": [], "stateful_callbacks": {}},
+    **{"is_local_process_zero": True, "is_world_process_zero": True, "is_hyper_param_search": False},
+    **dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint", "trial_name", "trial_params")),
+}
 
 
 class Outcome(NamedTuple):
@@ -111,6 +118,22 @@ class Scorer:
             ]
         )
 
+    def rescore(self, groups: list[Group], control: Control, known: Known | None = None) -> list[Group]:
+        """As `score`, for stored groups.
+
+        An episode whose replay differs from its stored turns is left unscored, and `episode["diverged"]` names the
+        function that answered otherwise.
+        """
+        scored = self.score(groups, control, known)
+        if not (world := self.world):
+            return scored
+        for group in scored:
+            for rollout in group.rollouts:
+                if function := divergence_of(world, group, rollout):
+                    rollout.rewards, rollout.reward = dict.fromkeys(rollout.rewards), 0.0
+                    rollout.episode = rollout.episode | {"diverged": function}
+        return self.with_advantages(scored)
+
     def with_advantages(self, groups: list[Group]) -> list[Group]:
         """Copies. Under some settings, each depends on all of a step's groups."""
         weights = dict(self._settings.reward_weights)
@@ -179,17 +202,31 @@ class Scorer:
         return sum((weight * score for name, weight in self._settings.reward_weights if (score := scores[name])), 0.0)
 
     def _request(self, step: int, first_group: int, finished: list[Finished]) -> dict[str, Any]:
-        data, train, done = self._settings.data, self._settings.train, max(step - 1, 0)
-        epoch = done * train.batch_size / self.rows if self.rows else 0.0
+        data = self._settings.data
         return {
             "seed": self._seed(step, first_group),
             "sources": [data.source if isinstance(data.source, str) else each.group.bucket for each in finished],
-            "trainer_state": {"global_step": done, "max_steps": train.steps, "epoch": epoch},
+            "trainer_state": self._trainer_state(max(step - 1, 0)),
+            "system": data.system,
             "places": [each.place for each in finished],
             "completions": [each.completion for each in finished],
             "prompts": [each.group.prompt for each in finished],
             "answers": [each.group.answer for each in finished],
             "columns": [each.group.columns for each in finished],
+        }
+
+    def _trainer_state(self, done: int) -> dict[str, Any]:
+        """The fields of transformers' `TrainerState`. What a rescored step could not know keeps its first value."""
+        train, sampling = self._settings.train, self._settings.method.sampling
+        epochs_per_step = train.batch_size / self.rows if self.rows else 0.0
+        return _FIRST_TRAINER_STATE | {
+            "global_step": done,
+            "max_steps": train.steps,
+            "epoch": done * epochs_per_step,
+            "num_train_epochs": math.ceil(train.epochs or round(train.steps * epochs_per_step, 9)),
+            "eval_steps": train.eval_every,
+            "save_steps": train.checkpoint_every,
+            "train_batch_size": train.batch_size * (sampling.copies if sampling else 1),
         }
 
     def _seed(self, step: int, group: int) -> int:
@@ -199,7 +236,7 @@ class Scorer:
         if self.world:
             self._processes[file] = self.world.process(control)
         elif file not in self._processes or not self._processes[file].alive:
-            self._processes[file] = RewardProcess(Path(file), self._settings.method.reward_input)
+            self._processes[file] = RewardProcess(self._settings.method.reward_input)
             self._processes[file].load(reward, control)
         return self._processes[file]
 
@@ -233,7 +270,7 @@ class Scorer:
         request["instances"] = [instance.number for instance in instances]
         for _ in range(reward.retries + 2):
             scores = self._call(reward, request, control)
-            if not world.process(control).last_reply.get("needs_instances"):
+            if not world.process(control).answer.get("needs_instances"):
                 return scores
             replay(world, instances, control)
         raise RewardError("its process was lost each time that the episodes were replayed for it")
@@ -241,7 +278,7 @@ class Scorer:
     def _call(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
         """The child makes a call again if it raises. One that hangs or crashes needs a new process."""
         for _ in range(reward.retries):
-            with suppress(ProcessLost):
+            with suppress(WorkerLost):
                 return self._process(reward, reward.file or "", control).score(reward, request, control)
         return self._process(reward, reward.file or "", control).score(reward, request, control)
 
@@ -256,6 +293,6 @@ def _outcomes(scores: list[float | None], process: RewardProcess | None) -> list
 def blaming(reward: RewardSettings) -> Iterator[None]:
     try:
         yield
-    except (RewardError, ValueError, TypeError, TimeoutError) as error:
+    except (RewardError, WorkerError, ValueError, TypeError, TimeoutError) as error:
         where = f" in {Path(reward.file).name}" if reward.file else ""
         raise RewardError(f"Reward '{reward.name}'{where} failed: {str(error).rstrip('.')}.") from error

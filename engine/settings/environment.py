@@ -26,11 +26,11 @@ class EnvironmentSettings(Table):
     )
     max_turns: int = setting(8, "Most turns", "最多轮数", "How many turns the model gets in an episode.", ge=1, le=1000)
     timeout: float = setting(30.0, "Time limit", "时间限制", "Seconds that one call may take.", gt=0, le=86400)
-    concurrency: int = setting(
-        128,
+    concurrency: int | None = setting(
+        None,
         "Concurrency",
         "并发数",
-        "Calls that may run at once, each episode's in a thread of its own. At 1, all run in the main thread.",
+        "Calls that may run at once, in threads. Unset, plain functions run one at a time, and `async` ones overlap.",
         ge=1,
         le=1024,
     )

@@ -20,7 +20,7 @@ class Parent:
         replies, requests = int(sys.argv.pop()), int(sys.argv.pop())
         for descriptor in (requests, replies):
             os.set_inheritable(descriptor, False)
-        self._reader, self._writer = os.fdopen(requests), os.fdopen(replies, "w", buffering=1)
+        self._reader, self._writer = os.fdopen(requests), os.fdopen(replies, "wb")
         self._lock = threading.Lock()
         atexit.register(_flush_files)  # First, so that it runs after the user's own.
 
@@ -44,8 +44,11 @@ class Parent:
         self._write({"part": part})
 
     def _write(self, message: Message) -> None:
+        # Half of a surrogate pair is replaced, since it can be neither tokenised nor stored.
+        line = json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
         with self._lock:
-            self._writer.write(json.dumps(message) + "\n")
+            self._writer.write(line)
+            self._writer.flush()
 
 
 def _exit_despite_threads() -> None:

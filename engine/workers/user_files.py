@@ -87,8 +87,8 @@ def describe(error: BaseException, folder: Path, include: str = "`include`") -> 
     return text
 
 
-def shortened(text: str, most: int) -> str:
+def shortened(text: str, most: int, mark: str = "…") -> str:
     """Secrets are hidden first, since the half of one that a cut leaves would not be recognised."""
     if len(text) <= most:
         return text
-    return without_secrets(text)[:most] + "…"
+    return without_secrets(text)[:most] + mark

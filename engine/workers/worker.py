@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import TillerError
@@ -102,7 +101,7 @@ class Worker:
         if b"\n" not in chunk:
             return []
         *lines, self._unread = self._unread.split(b"\n")
-        messages = [_storable(json.loads(line)) for line in lines]
+        messages = without_secrets([json.loads(line) for line in lines])
         for message in messages:
             if "error" in message:
                 raise WorkerError(message["error"])
@@ -171,12 +170,3 @@ class Worker:
             chunk = os.read(self._printed, 1 << 20)
             if len(self._output) < _MOST_OUTPUT:
                 self._output += chunk
-
-
-def _storable(value: Any) -> Any:
-    """Without secrets, and without half of a surrogate pair, which can be neither tokenised nor stored."""
-    if isinstance(value, dict):
-        return {_storable(key): _storable(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_storable(each) for each in value]
-    return without_secrets(value.encode(errors="replace").decode()) if isinstance(value, str) else value

@@ -1,7 +1,4 @@
-"""Gives each call its own `random` and `numpy.random`, so that calls which run at once repeat themselves.
-
-Like `child.py`, which loads it, it imports nothing of Tiller's.
-"""
+"""Gives each call its own `random` and `numpy.random`, so that calls which run at once repeat themselves."""
 
 import random
 from collections.abc import Callable

@@ -18,13 +18,20 @@ def record_of(group: Group, rollout: Rollout) -> str:
 
 def instances_of(world: World, episodes: Episodes, control: Control) -> list[Instance]:
     """Nothing is replayed yet."""
-    functions, records = world.offer(control).functions, [record_of(*each) for each in episodes]
+    offer, records = world.offer(control), [record_of(*each) for each in episodes]
     if world.kept.keys().isdisjoint(records):
         world.forget()
-    return [
-        world.kept.setdefault(record, Instance(stored_calls(*episode, functions)))
-        for record, episode in zip(records, episodes, strict=True)
-    ]
+    for record, episode in zip(records, episodes, strict=True):
+        if record not in world.kept:
+            stored = list(stored_calls(*episode, offer.tool_names, offer.responds))
+            world.kept[record] = Instance([call for call, _ in stored], {call.seed: check for call, check in stored})
+    return [world.kept[record] for record in records]
+
+
+def divergence_of(world: World, group: Group, rollout: Rollout) -> str:
+    """The function that answered otherwise in the episode's replay than in its stored turns, if any did."""
+    instance = world.kept.get(record_of(group, rollout))
+    return instance.divergence if instance else ""
 
 
 def replay(world: World, instances: list[Instance], control: Control) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.events import Notice
-from engine.host.secrets import without_secrets
-from engine.rewards.environment.calls import RESPOND, Call, Result, Script
-from engine.rewards.environment.process import EnvironmentProcess
-from engine.rewards.process import ProcessLost
-from engine.settings.environment import EnvironmentSettings
+from engine.rewards.environment.calls import RESET, RESPOND, Call, Check, Result, Script
+from engine.rewards.process import LEAST_SECONDS_TO_LOAD, RewardProcess
+from engine.settings.environment import OWN_REWARD, EnvironmentSettings
+from engine.workers.worker import POLL_SECONDS, SECONDS_TO_ABANDON, SECONDS_TO_CLOSE, WorkerError, WorkerLost
 
-POLL_SECONDS = 0.05
+_MOST_ASYNC_CALLS = 128
 # The child keeps the time limits itself. One that is silent for this much longer is frozen.
 _GRACE_SECONDS = 2.0
 _NUMBERS = count()
@@ -30,24 +29,28 @@ class Offer(NamedTuple):
     tools: list[dict[str, Any]]
     responds: bool
     rewards: bool
+    asynchronous: Sequence[str] = ()
 
     @property
     def tool_names(self) -> list[str]:
         return [tool["function"]["name"] for tool in self.tools]
 
-    @property
-    def functions(self) -> set[str]:
-        """Those that answer a turn."""
-        return {*self.tool_names, *[RESPOND] * self.responds}
+    def is_tool(self, function: str) -> bool:
+        return not self.responds if function == RESPOND else function not in (RESET, OWN_REWARD)
 
 
 @dataclass(eq=False)
 class Instance:
-    """One episode's. `process` has run the first `done` calls of its `log`, and any other process none."""
+    """One episode's. `process` has run the first `done` calls of its `log`, and any other process none.
+
+    A stored episode has `checks`, by each call's seed, and `divergence` names the function that first failed one.
+    """
 
     log: list[Call] = field(default_factory=list)
+    checks: dict[int, Check] = field(default_factory=dict)
+    divergence: str = ""
     number: int = field(default_factory=_NUMBERS.__next__)
-    process: EnvironmentProcess | None = None
+    process: RewardProcess | None = None
     done: int = 0
 
 
@@ -74,19 +77,24 @@ class World:
         self.settings, self.most_characters = settings, most_characters
         # The instances of finished episodes, by what was played.
         self.kept: dict[str, Instance] = {}
-        self._process: EnvironmentProcess | None = None
+        self._process: RewardProcess | None = None
         self._offer: Offer | None = None
         self._waiting, self._running = deque[_Job](), dict[int, _Job]()
         self._has_stray_threads = False
 
-    def process(self, control: Control) -> EnvironmentProcess:
+    def process(self, control: Control) -> RewardProcess:
         if not (self._process and self._process.alive):
-            self._process, self._has_stray_threads = EnvironmentProcess(self.settings), False
+            self._process = process = RewardProcess(module="engine.rewards.environment.child")
+            self._has_stray_threads = False
+            # Describing the tools imports transformers, which takes a while.
+            request = {"environment": self.settings.model_dump(), "describe": self._offer is None}
             try:
-                reply = self._process.start(self._offer is None, control)
-            except RewardError as error:
+                answer = process.call(request, max(self.settings.timeout, LEAST_SECONDS_TO_LOAD), control)
+            except WorkerError as error:
                 raise self.fault(None, str(error)) from error
-            self._offer = self._offer or Offer(reply["tools"], reply["responds"], reply["rewards"])
+            finally:
+                process.report_output("environment", control)
+            self._offer = self._offer or Offer(**answer)
         return self._process
 
     def offer(self, control: Control) -> Offer:
@@ -101,10 +109,10 @@ class World:
         try:
             yield
         except BaseException:
-            self.close()
+            self.close(SECONDS_TO_ABANDON)
             raise
-        if self._process and self._process.alive:
-            self._process.report_output(control)
+        if self._process:  # What went past the calls' own streams, as a subprocess's output does.
+            self._process.report_output("environment", control)
 
     def forget(self) -> None:
         """Lets go of every instance."""
@@ -129,16 +137,15 @@ class World:
             return None
         try:
             replies = process.receive(seconds)
-        except ProcessLost as error:
+        except WorkerLost as error:
             return self._lose(Result(failure="crash", brief=str(error), cause=str(error)), control)
-        grace = _GRACE_SECONDS * (self.settings.concurrency > 1)
-        if not replies and time.monotonic() - process.active_at > self.settings.timeout + grace:
+        except WorkerError as error:
+            raise self.fault(None, str(error)) from error
+        if not replies and time.monotonic() - process.active_at > self.settings.timeout + _GRACE_SECONDS:
             return self._lose(Result(failure="timeout"), control)
         for reply in replies:
-            if "error" in reply:
-                raise self.fault(None, reply["error"])
-            job = self._running.pop(reply.pop("instance"))
-            self._take(job, Result(**{key: _as_text(value) for key, value in reply.items()}), control)
+            job = self._running.pop(reply["part"].pop("instance"))
+            self._take(job, Result(**reply["part"]), control)
         return None
 
     def finish(self, control: Control) -> None:
@@ -155,29 +162,47 @@ class World:
         subject = f"'{self.name_of(function)}'" if function else "The environment"
         return RewardError(f"{subject} in {Path(self.settings.file).name} failed: {cause.rstrip('.')}.")
 
-    def close(self) -> None:
+    def close(self, seconds: float = SECONDS_TO_CLOSE) -> None:
         self._waiting.clear()
         self._running.clear()
         if self._process:
-            self._process.close()
+            self._process.close(seconds)
 
     def _send(self, control: Control) -> None:
-        while self._waiting and len(self._running) < self.settings.concurrency:
-            if self._running and any(job.is_suspect for job in (self._waiting[0], *self._running.values())):
-                return
-            process, job = self.process(control), self._waiting.popleft()
-            if job.instance.process is not process:
-                job.instance.process, job.instance.done = process, 0
+        while job := self._next_job(control):
+            self._waiting.remove(job)
             if call := job.next_call:
                 self._running[job.instance.number] = job
-                sizes = {"instance": job.instance.number, "most_characters": self.most_characters}
-                process.send(call._asdict() | sizes)
+                about = {"instance": job.instance.number, "is_tool": self.offer(control).is_tool(call.function)}
+                self.process(control).send(call._asdict() | about | {"most_characters": self.most_characters})
+
+    def _next_job(self, control: Control) -> _Job | None:
+        """Those that run alone go first when nothing runs, so that the async calls which follow them overlap."""
+        running = self._running.values()
+        if not self._waiting or len(running) >= (self.settings.concurrency or _MOST_ASYNC_CALLS):
+            return None
+        if any(map(self._runs_alone, running)):
+            return None
+        process = self.process(control)
+        for job in self._waiting:
+            if job.instance.process is not process:
+                job.instance.process, job.instance.done = process, 0
+            if self._runs_alone(job) != bool(running):
+                return job
+        return None if running else self._waiting[0]
+
+    def _runs_alone(self, job: _Job) -> bool:
+        """A plain function may change what the whole process shares, as `redirect_stdout` and `chdir` do."""
+        assert self._offer
+        call = job.next_call
+        is_async = call is not None and call.function in self._offer.asynchronous
+        return job.is_suspect or not (self.settings.concurrency or is_async)
 
     def _lose(self, result: Result, control: Control) -> None:
         jobs, self._running = list(self._running.values()), {}
         if self._process:
-            self._process.report_output(control)
-            self._process.close()
+            self._process.close(0)
+            self._process.report_output("environment", control)
         if len(jobs) == 1:
             return self._take(jobs[0], result, control)
         for job in reversed(jobs):
@@ -191,8 +216,12 @@ class World:
         if result.failure == "timeout":
             self._has_stray_threads, limit = True, f"it ran past its time limit of {self.settings.timeout:g} s"
             result = result._replace(brief=limit, cause=f"{limit}. Mend it, or raise environment.timeout")
-        if result.failure == "unusable" or (result.failure and not call.is_tool):
+        is_fault = result.failure == "unusable" or (result.failure and not self.offer(control).is_tool(call.function))
+        # Once a replay has taken another course, the stored turns may be ones that the code never expected.
+        if is_fault and not instance.divergence:
             raise self.fault(call.function, result.cause)
+        if not instance.divergence and (check := instance.checks.get(call.seed)) and not check(result):
+            instance.divergence = self.name_of(call.function)
         if is_lost := result.failure in ("timeout", "crash"):
             control.emit(Notice(f"{self.fault(call.function, result.cause)} The model is given an error."))
         # A call that was lost has no part in a replay.
@@ -204,8 +233,3 @@ class World:
             except StopIteration:
                 return
         self._waiting.appendleft(job)
-
-
-def _as_text(value: Any) -> Any:
-    """Half of a surrogate pair can be neither tokenised nor stored."""
-    return without_secrets(value.encode(errors="replace").decode()) if isinstance(value, str) else value

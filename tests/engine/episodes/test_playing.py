@@ -121,7 +121,7 @@ def test_an_episode_that_waits_holds_up_no_other_and_changes_no_sample(tmp_path,
                     flag.touch()
 
     def played(name, code):
-        toml = write_episodes(tmp_path / name, chat_model)
+        toml = write_episodes(tmp_path / name, chat_model, changes={"environment.concurrency": 16})
         toml.with_name("world.py").write_text(code)
         with closing(build_trainer(load_settings(toml), Control())) as trainer:
             return [

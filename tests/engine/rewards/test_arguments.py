@@ -1,15 +1,18 @@
 """What a reward function is given, and what it may give back beside its scores."""
 
+import math
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
+from transformers.trainer_callback import TrainerState
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.events import Printed
-from engine.rewards.arguments import Unusable, call_on_one
+from engine.rewards.arguments import call_on_one, takes_batch
 from engine.rewards.scorer import Scorer
+from engine.workers.user_files import Unusable
 from tests.builders.text import Recorder, bare_settings, group_of, write_project
 from tui.history import History, title_of
 
@@ -28,17 +31,35 @@ ROW = {"question": "Q", "solution": 7, "topic": "sums", "text": "other"}
         (lambda response, topic, /, *, answer: (response, topic, answer), ("said", "sums", "7")),
         (lambda response, scale=2: (response, scale), ("said", 2)),
         (lambda response, **more: (response, more["topic"], more["prompt"]), ("said", "sums", "asked")),
+        (lambda environment: (environment,), ("board",)),
         (lambda *values, **more: values, ("said", "7")),
     ],
 )
 def test_parameters_are_bound_by_name(function, given):
-    assert call_on_one(function, "said", "7", ROW, {"prompt": "asked"}) == given
+    assert call_on_one(function, "said", "7", ROW, {"prompt": "asked", "environment": "board"}) == given
 
 
 @pytest.mark.parametrize("function", [lambda prompt, x: 0, lambda topic, x: 0, lambda response, answer, level: 0])
 def test_a_parameter_that_could_get_the_wrong_value_is_refused(function):
     with pytest.raises(Unusable):
         call_on_one(function, "said", "7", ROW, {"prompt": "asked"})
+
+
+@pytest.mark.parametrize(
+    ("function", "is_trls"),
+    [
+        (lambda environments, **kwargs: 0, True),
+        (lambda completion_ids, text: 0, True),
+        (lambda **kwargs: 0, True),
+        (lambda trainer_state, scale=2, **kwargs: 0, True),
+        (lambda solution, **kwargs: kwargs["completions"], True),
+        (lambda response, environments: 0, False),
+        (lambda said, **kwargs: 0, False),
+        (lambda *values, **kwargs: 0, False),
+    ],
+)
+def test_a_function_in_trls_style_need_not_name_the_completions(function, is_trls):
+    assert takes_batch(function) == is_trls
 
 
 @pytest.fixture
@@ -60,6 +81,35 @@ def test_verls_signature_gets_its_values(scoring):
         "  return solution_str == ground_truth"
     )
     assert [each.reward for each in score(group_of(["a", "b"]))] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def mine(solution_str, ground_truth): return verdict(solution_str)",
+        "def mine(**kwargs): return list(map(verdict, kwargs['completions']))",
+    ],
+)
+def test_a_dictionary_gives_its_score_and_logs_the_rest(scoring, code):
+    score = scoring(f"def verdict(text): return {{'score': len(text) / 2, 'acc': text == 'a', 'pred': text}}\n{code}")
+    assert [(each.reward, each.logged) for each in score(group_of(["a", "bb"]))] == [
+        (0.5, {"acc": 1, "pred": "a"}),
+        (1, {"acc": 0, "pred": "bb"}),
+    ]
+
+
+def test_trainer_state_has_every_field_of_transformers(scoring):
+    score = scoring(
+        "def mine(completions, trainer_state, log_extra):\n"
+        "  for name, value in vars(trainer_state).items(): log_extra(name, [value])\n"
+        "  return [0]",
+        rows=16,
+    )
+    [rollout] = score(group_of(["a"]))
+    train = bare_settings().train
+    assert rollout.logged.keys() == {each.name for each in fields(TrainerState)}
+    assert rollout.logged["num_train_epochs"] == math.ceil(train.steps * train.batch_size / 16)
+    assert rollout.logged["eval_steps"] == train.eval_every
 
 
 def test_an_unscored_completion_has_no_advantage_and_moves_no_other(scoring):

@@ -107,6 +107,8 @@ def test_trl_functions_get_strings_or_messages_as_the_prompt_is(scorer):
     messages = [{"role": "user", "content": "q"}]
     assert scores(mine, group_of(["a", "bb"], "007", "q", {"level": 3})) == [1, 2]
     assert scores(mine, group_of(["a", "bb"], "007", messages, {"level": 3})) == [10, 20]
+    mixed = [group_of(["a"], "007", prompt, {"level": 3}) for prompt in ("q", messages)]
+    assert [group.rollouts[0].reward for group in mine.score(mixed, Control())] == [10, 10]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +137,7 @@ def test_functions_run_as_people_write_them(scorer, code):
         ("import sys\ndef mine(a, b): sys.exit(3)", r"exit\(3\)"),
         ("import os\ndef mine(a, b): os._exit(4)", "status 4"),
         ("def mine(a, b): return float('nan')", "returned nan"),
+        ("def mine(a, b): return {'acc': 1}", "under 'score'"),
         ("def mine(a, b): return '1'", "returned '1'"),
         ("def mine(a, b): return input()", "EOFError"),
         ("def mine(completions): return [1]", "1 scores for 2 completions"),

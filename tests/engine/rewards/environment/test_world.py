@@ -8,14 +8,16 @@ from engine.rewards.environment.calls import Call, reset_call
 from engine.rewards.environment.world import Instance, Offer, World
 from engine.settings.environment import EnvironmentSettings
 from tests.builders.episodes import ADD
+from tests.builders.marks import slow_after
 from tests.builders.text import Recorder
 
 CODE = """
-import asyncio, os, random, re, signal, sqlite3, sys, threading, time
+import asyncio, contextlib, io, os, random, re, signal, sqlite3, sys, threading, time
 from random import randint
 import numpy as np
 
-everyone = threading.Barrier(6)
+LOCK = threading.Lock()
+everyone, waiting = threading.Barrier(6), asyncio.Barrier(6)
 
 class Box:
     def reset(self, start):
@@ -34,7 +36,13 @@ class Box:
 
     async def later(self, code):
         await asyncio.sleep(0)
-        return eval(code)
+        return await result if asyncio.iscoroutine(result := eval(code)) else result
+
+    def hear(self, word):
+        with contextlib.redirect_stdout(io.StringIO()) as heard:
+            time.sleep(0.01)
+            print(word, end="")
+        return heard.getvalue()
 
     def respond(self, message):
         return eval(message)
@@ -49,7 +57,7 @@ def build(tmp_path):
         (tmp_path / "world.py").write_text(code)
         worlds.append(World(EnvironmentSettings(**{"file": str(tmp_path / "world.py"), "name": "Box"} | settings), 100))
         if not described:  # That imports transformers.
-            worlds[-1]._offer = Offer([], True, False)
+            worlds[-1]._offer = Offer([], True, False, ["later"])
         return worlds[-1]
 
     yield building
@@ -79,8 +87,8 @@ COUNT = ("count", {})
 def test_episodes_run_at_once_and_their_chance_is_their_own(build):
     draws = "[random.random(), randint(0, 99), np.random.rand(), np.random.default_rng().integers(99)]"
     calls = [("evaluate", {"code": f"(everyone.wait(30), {draws})[1]"}), ("later", {"code": draws})]
-    together = results(build(), *[calls] * 6)
-    alone = results(build(concurrency=1), *[[("evaluate", {"code": draws}), calls[1]]] * 6)
+    together = results(build(concurrency=6), *[calls] * 6)
+    alone = results(build(), *[[("evaluate", {"code": draws}), calls[1]]] * 6)
     assert together == alone
     assert len({each.value for episode in together for each in episode}) == 12
 
@@ -88,7 +96,9 @@ def test_episodes_run_at_once_and_their_chance_is_their_own(build):
 @pytest.mark.parametrize(
     ("bad", "failure", "concurrency"),
     [
-        (("run", {"code": "time.sleep(999)"}), "timeout", 8),
+        (("run", {"code": "time.sleep(999)"}), "timeout", None),
+        pytest.param(("run", {"code": "time.sleep(999)"}), "timeout", 8, marks=pytest.mark.slow),
+        pytest.param(("later", {"code": "asyncio.sleep(999)"}), "timeout", None, marks=pytest.mark.slow),
         pytest.param(("run", {"code": "while True: print('x' * 999)"}), "timeout", 8, marks=pytest.mark.slow),
         pytest.param(("run", {"code": "while True: os.write(1, b'x' * 999)"}), "timeout", 1, marks=pytest.mark.slow),
         pytest.param(("later", {"code": "time.sleep(999)"}), "timeout", 8, marks=pytest.mark.slow),
@@ -131,9 +141,58 @@ def test_a_result_is_cut_and_made_storable(build):
     assert (large.value, broken.value) == ("x" * 100, "?")
 
 
-def test_with_a_concurrency_of_one_calls_are_in_the_main_thread(build):
-    [[result]] = results(build(concurrency=1), [("run", {"code": "signal.signal(signal.SIGALRM, print)"})])
-    assert result.failure is None
+def test_plain_functions_run_alone_in_the_main_thread_and_async_ones_overlap(build):
+    chatter = ("later", {"code": "[print('noise') or time.sleep(0.001) for _ in range(5)] and waiting.wait()"})
+    alarm = ("run", {"code": "signal.signal(signal.SIGALRM, print)"})
+    episodes = results(build(), *([chatter, ("hear", {"word": str(n)}), alarm, chatter] for n in range(6)))
+    assert [episode[1].value for episode in episodes] == list("012345")
+    assert {each.failure for episode in episodes for each in episode} == {None}
+
+
+@pytest.mark.slow
+def test_a_time_limit_does_not_count_the_wait_for_other_calls(build):
+    episodes = results(build(timeout=1), *[[("run", {"code": "with LOCK: time.sleep(0.03)"})]] * 48)
+    assert {each.failure for [each] in episodes} == {None}
+
+
+def test_text_blocks_reach_the_model_as_text(build):
+    read = {
+        "[{'type': 'text', 'text': 'a '}, {'type': 'text', 'text': 'b'}]": "a b",
+        "{'type': 'text', 'text': 'a'}": "a",
+        "[__import__('types').SimpleNamespace(type='text', text='a')]": "a",
+        "[{'type': 'row', 'text': 'a'}]": "[{'type': 'row', 'text': 'a'}]",
+    }
+    [episode] = results(build(), [("evaluate", {"code": returned}) for returned in read])
+    assert [each.value for each in episode] == list(read.values())
+
+
+def test_an_environment_closes_its_files_at_the_end(build, tmp_path):
+    world = build(f"import tempfile\nLOG = open({str(tmp_path / 'log')!r}, 'w')\n{CODE}")
+    code = f"LOG.write('kept'); self.box = tempfile.TemporaryDirectory('.box', dir={str(tmp_path)!r})"
+    results(world, [("run", {"code": code})])
+    world.close()
+    assert ((tmp_path / "log").read_text(), list(tmp_path.glob("*.box"))) == ("kept", [])
+
+
+@pytest.mark.parametrize(
+    ("signature", "is_tool"),
+    slow_after(
+        1,
+        [
+            ("message: str) -> str", True),
+            ("message: str) -> str | None", False),
+            ("message: str)", False),
+            ("message: str, sure: bool = False) -> str | None", True),
+        ],
+    ),
+)
+def test_respond_is_a_tool_if_it_is_written_as_one(build, signature, is_tool):
+    described = "Says.\n\nArgs:\n    message: What." + ("\n    sure: How." if "sure" in signature else "")
+    world = build(f"class Box:\n    def respond(self, {signature}:\n        {described!r}\n        1 / 0", True)
+    offer = world.offer(Recorder())
+    assert (offer.tool_names, offer.responds) == ((["respond"], False) if is_tool else ([], True))
+    if is_tool:  # Its failure is then the model's, and does not stop the run.
+        assert results(world, [("respond", {"message": "a"})])[0][0].failure == "raised"
 
 
 def test_schemas_are_those_of_transformers_with_plain_functions_first(build):
