@@ -20,7 +20,7 @@ def collect(file: Path, include: list[str]) -> Code:
     pending = [file]
     for pattern in include:
         check_inside(pattern)
-        pending += [path for path in folder.glob(pattern) if path.is_file()]
+        pending += [path for path in folder.glob(pattern) if path.is_file() and not is_litter(path.name)]
     code: Code = {}
     while pending:
         path = pending.pop()
@@ -29,6 +29,11 @@ def collect(file: Path, include: list[str]) -> Code:
             if path == file or path.suffix == ".py":
                 pending += _local_imports(path, folder)
     return code
+
+
+def is_litter(name: str) -> bool:
+    """Whether this relative path is one of those that Finder adds to folders and archives."""
+    return any(part in (".DS_Store", "__MACOSX") or part.startswith("._") for part in name.split("/"))
 
 
 def digest(code: Code) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.core.errors import InputError, nearest
-from engine.data.column_names import EXTRA_NAMES, USUAL_NAMES, cell, dotted_names, plain
+from engine.data.column_names import EXTRA_NAMES, USUAL_NAMES, cell, dotted_names, is_known_name, plain
 from engine.data.formats.text_formats import Row
-from engine.data.images import looks_like_image
+from engine.data.image_columns import image_columns, may_name_images
 from engine.data.messages import read_history
+from engine.data.questions import is_part_of_a_question
 from engine.data.turns import is_turn, with_rounds_split
 from engine.methods.base import Method, RowKind
 from engine.settings.data import DataSettings, OneSource
@@ -37,7 +38,11 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
     mapped = data.columns.model_dump(exclude_none=True)
     roles: Roles = {}
     for role, usual in USUAL_NAMES.items():
-        if role in mapped:
+        if role == "image":
+            chosen = _mapped_column(role, mapped[role], names, data) if role in mapped else None
+            free = [name for name in names if name not in mapped.values()]
+            roles[role] = (chosen or next(iter(image_columns(free, sample, data, None)), None)) if data.images else None
+        elif role in mapped:
             roles[role] = _mapped_column(role, mapped[role], names, data)
         else:
             usual += _ANSWERS_BESIDE_AN_IMAGE if role == "answer" and roles["image"] else ()
@@ -45,9 +50,7 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
             extra = [by_plain_name[name] for name in _extra_names(role, roles, data) if name in by_plain_name]
             free += [name for name in extra if _can_play(role, name, roles, sample)]
             free = [name for name in free if name not in mapped.values()]
-            roles[role] = _image_column(free, names, sample) if role == "image" else next(iter(free), None)
-        if not data.images:
-            roles["image"] = None
+            roles[role] = next(iter(free), None)
 
     conversation = next((by_plain_name[name] for name in ("messages", "conversations") if name in by_plain_name), None)
     if need is not RowKind.PROMPTS and "prompt" not in mapped and conversation and not roles["completion"]:
@@ -62,6 +65,12 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
     if roles["prompt"] or roles["image"] or roles["chosen"] or need is not RowKind.RESPONSES:
         roles["text"] = roles["text"] if "text" in mapped else None
     return roles
+
+
+def may_have_a_role(name: str, data: DataSettings) -> bool:
+    mapped = [plain(each.partition(".")[0]) for each in data.columns.model_dump(exclude_none=True).values()]
+    is_named = plain(name) in (*mapped, *_ANSWERS_BESIDE_AN_IMAGE, "reward_model")
+    return is_named or is_known_name(name) or may_name_images(name) or is_part_of_a_question(name)
 
 
 def column_of(role: str, names: list[str], data: DataSettings) -> str | None:
@@ -141,18 +150,3 @@ def _ends_with_reply(column: str | None, sample: Sequence[Row]) -> bool:
     lists = (turns for row in sample if isinstance(turns := cell(row, column), list))
     lasts = (last for turns in lists for last in with_rounds_split(turns)[-1:])
     return any(is_turn(last) and (last.get("role") or last["from"]) not in ("user", "human") for last in lasts)
-
-
-def _image_column(usually_named: list[str], names: list[str], sample: Sequence[Row]) -> str | None:
-    """Failing a usual name, any column of images as `datasets` embeds them."""
-    for name in usually_named:
-        if any(looks_like_image(row.get(name)) for row in sample):
-            return name
-    embedding = (name for name in names for row in sample if _is_embedded(row.get(name)))
-    return next(embedding, None)
-
-
-def _is_embedded(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(_is_embedded, value))
-    return isinstance(value, dict) and value.keys() == {"bytes", "path"} and looks_like_image(value)

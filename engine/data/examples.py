@@ -4,21 +4,27 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from PIL import Image
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.limits import check_nesting
+from engine.core.progress import watched
 from engine.core.records import Message, RawPrompt, as_turns
+from engine.data.cells import restored
 from engine.data.column_names import cell
+from engine.data.columns import may_have_a_role
 from engine.data.formats.text_formats import Row, WrittenNumber
-from engine.data.images import without_pixels
+from engine.data.image_columns import may_name_images
+from engine.data.images import image_source, looks_like_image, without_pixels
+from engine.data.mapping import MappedRows
 from engine.data.messages import text_length, with_image_places
 from engine.data.pixels import bounded
 from engine.data.prompt_keys import prompt_key
@@ -52,14 +58,19 @@ class Examples:
         self.size = min(len(rows), limit or len(rows))
         if not self.size:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
-        stated = getattr(rows, "column_names", None)
-        self.column_names = stated or list(dict.fromkeys(name for row in rows for name in row))
-        self._sample = list(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE))
-        for index, row in enumerate(self._sample):
+        control = control or Control()
+        self.column_names, sample = _columns_and_sample(rows, self.size, control)
+        self._with_roles = {name for name in self.column_names if may_have_a_role(name, data)}
+        self._sample: list[Row] = []
+        for index, row in sample.items():
             with self.naming_row(index):
                 check_nesting(row)
+                self._sample.append(restored(row, self._with_roles))
         # Only Arrow's rows state their columns, and only there are objects padded with nulls.
-        self._shape = recognise(self.column_names, data, self._sample, method, getattr(rows, "is_padded", bool(stated)))
+        is_padded, made_by_map = hasattr(rows, "column_names"), set[str]()
+        if isinstance(rows, MappedRows):
+            is_padded, made_by_map = rows.is_padded, set(self.column_names) - rows.given_names
+        self._shape = recognise(self.column_names, data, self._sample, method, is_padded, made_by_map)
         self.has_images = False
         self.buckets: list[str | None] = []
         self.prompt_keys: list[str] = []
@@ -69,7 +80,7 @@ class Examples:
         self.unwanted: set[int] = set()
         imitates = self._shape.need in (RowKind.RESPONSES, RowKind.PROMPTS)
         answer_types, of_rows, of_images = set(), hashlib.sha256(), hashlib.sha256()
-        for index, row in enumerate(islice(rows, self.size)):
+        for index, row in enumerate(watched(islice(rows, self.size), control, "checking the rows", self.size)):
             with self.naming_row(index):
                 example = self._read_within_limits(row)
                 for image in example.images:
@@ -78,10 +89,8 @@ class Examples:
                 of_rows.update(_as_digested(row))
                 self.prompt_keys.append(prompt_key(example))
             self.has_images |= bool(example.images)
-            if control and example.images:
-                control.poll()
             self.buckets.append(example.bucket and sys.intern(example.bucket))
-            answer_types.add(type(cell(row, self._shape.answer)))
+            answer_types.add(type(cell(example.columns, self._shape.answer)))
             if example.answer is None and self.first_without_answer is None:
                 self.first_without_answer = index
             if not example.responses and self.first_without_response is None:
@@ -93,13 +102,13 @@ class Examples:
         self._answers_as_text = bool(answer_types & {str, WrittenNumber})
 
     def __getitem__(self, index: int) -> Example:
-        row = self._rows[index]
+        row = restored(self._rows[index], self._with_roles)
         example = self._shape.read(row)
         columns = {name: row.get(name) for name in self.column_names}
         if self._shape.answer in columns and self._answers_as_text:
             columns[self._shape.answer] = example.answer
         if self.has_images:
-            columns = without_pixels(columns) | self._image_paths(example, row)
+            columns = without_pixels(columns) | self._image_paths(row)
         # These go to reward processes and logs as JSON, so dates and decimals become text.
         answer, columns = json.loads(json.dumps([example.answer, columns], default=str))
         example = replace(example, answer=answer, columns=columns)
@@ -109,17 +118,15 @@ class Examples:
 
     @property
     def roles(self) -> dict[str, str]:
-        """The column that plays each role which the method reads."""
-        shape = self._shape
-        given = ("completion", "chosen", "rejected", "label", "text") if shape.need else ()
-        roles = ["prompt", "alpaca_input", "history", "context", "image", *given, "system", "tools", "bucket"]
-        roles += ["answer"] * (not shape.need or not (shape.completion or shape.chosen))
-        return {role.removeprefix("alpaca_"): column for role in roles if (column := getattr(shape, role))}
+        """The columns that play each role which the method reads."""
+        return {role: ", ".join(columns) for role, columns in self._columns_by_role().items()}
 
     @property
     def unused_columns(self) -> dict[str, float]:
         """Each with the mean length of its text in the first rows."""
-        used = {name for column in self.roles.values() for name in (column, column.partition(".")[0])}
+        used = {
+            name for column in chain(*self._columns_by_role().values()) for name in (column, column.partition(".")[0])
+        }
         unused = [name for name in self.column_names if name not in used]
         return {name: fmean(text_length(row.get(name)) for row in self._sample) for name in unused}
 
@@ -153,6 +160,23 @@ class Examples:
         except ValueError as error:
             raise InputError(f"{self.describe_row(index)}: {error}. Mend or remove the row.") from error
 
+    def _columns_by_role(self) -> dict[str, list[str]]:
+        shape, question = self._shape, self._shape.question
+        roles = {
+            "prompt": [shape.prompt],
+            "input": [question.input],
+            "history": [shape.history],
+            "context": [*question.passages, shape.context],
+            "choices": question.choices,
+            "image": shape.images,
+        }
+        others = ["completion", "chosen", "rejected", "label", "text"] if shape.need else []
+        others += ["system", "tools", "bucket"]
+        if not shape.need or not (shape.completion or shape.chosen):
+            others.append("answer")
+        roles |= {role: [getattr(shape, role)] for role in others}
+        return {role: list(filter(None, columns)) for role, columns in roles.items() if any(columns)}
+
     def _with_system(self, turns: list[Message], example: Example) -> list[Message]:
         system = cell(example.columns, self._shape.system) or self._data.system
         if not system or turns[0]["role"] in ("system", "developer"):
@@ -161,19 +185,48 @@ class Examples:
 
     def _read_within_limits(self, row: Row) -> Example:
         check_nesting(row)
+        row = restored(row, self._with_roles)
         example, most = self._shape.read(row), self._data.max_characters
         system = cell(row, self._shape.system)
         if text_length([example.prompt, system, example.tools, [each.turns for each in example.responses]]) > most:
             raise ValueError(f"its text is longer than the limit of {most:,} characters (data.max_characters)")
         return example
 
-    def _image_paths(self, example: Example, row: Row) -> Row:
-        """The image column with whole paths, which a reward can open."""
-        name = self._shape.image
-        paths = [str(source.content) for source in example.images if isinstance(source.content, Path)]
-        if not name or not paths or len(paths) < len(example.images):
-            return {}
-        return {name: paths if isinstance(row.get(name), list) else paths[0]}
+    def _image_paths(self, row: Row) -> Row:
+        """The image columns with whole paths, which a reward can open."""
+
+        def whole(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(whole, value))
+            content = image_source(value, self._shape.folder).content if value else None
+            return str(content) if isinstance(content, Path) else without_pixels(value)
+
+        paths = {}
+        for name in self._shape.images:
+            with suppress(ValueError):  # The row's messages have their own images, and the column was never read.
+                paths[name] = whole(cell(row, name))
+        return paths
+
+
+def _columns_and_sample(rows: Rows, size: int, control: Control) -> tuple[list[str], dict[int, Row]]:
+    """The first rows show the shape, together with each later one in which a column first holds a new kind of value."""
+    stated = getattr(rows, "column_names", None)
+    names = {name: may_name_images(name) for name in stated or ()}
+    count, sample = size if stated else len(rows), {}
+    filled, kinds = set[str](), set[tuple[str, type, bool]]()
+    for index, row in enumerate(watched(islice(rows, count), control, "finding the columns", count)):
+        if index >= _ROWS_THAT_SHOW_THE_SHAPE and stated and len(filled) == len(stated):
+            break
+        known = len(kinds)
+        for name, value in row.items():
+            if name not in names:
+                names[name] = may_name_images(name)
+            if value and value == value:
+                filled.add(name)
+                kinds.add((name, type(value), names[name] and looks_like_image(value)))
+        if index < _ROWS_THAT_SHOW_THE_SHAPE or (len(kinds) > known and index < size):
+            sample[index] = row
+    return list(names), sample
 
 
 def _as_digested(row: Row) -> bytes:

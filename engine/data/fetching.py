@@ -85,8 +85,10 @@ def _through_datasets(data: OneSource, splits: set[str]) -> LocalCopy:
     if builder.name not in ("csv", "json"):
         builder.download_and_prepare()
         return LocalCopy(commit, prepared={"folder": builder.cache_dir, "name": builder.dataset_name})
+    # It would go on reading what it unpacked first, however the user's archive has changed since.
+    downloads = datasets.DownloadManager(download_config=datasets.DownloadConfig(force_extract=path.is_absolute()))
     files = {}
     for name, listed in builder.config.data_files.items():
         urls = [str(url) for url in listed if name in splits]
-        files[str(name)] = dict(zip(urls, map(str, datasets.DownloadManager().download_and_extract(urls)), strict=True))
+        files[str(name)] = dict(zip(urls, map(str, downloads.download_and_extract(urls)), strict=True))
     return LocalCopy(commit, builder.name == "csv", files)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import json
 from collections.abc import Sequence
 from contextlib import closing
@@ -86,7 +87,7 @@ def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> 
 
 def _keep(result: Path, link: Path, control: Control) -> None:
     """Sessions that got the same rows share one file."""
-    with WatchedFile(result, control) as file:
+    with io.BufferedReader(WatchedFile(result, control)) as file:
         name = f"{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}.jsonl"
     result.replace(link.with_name(name))
     result.symlink_to(name)

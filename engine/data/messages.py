@@ -1,11 +1,11 @@
 """Chat messages, whose content is text or a list of text and image parts."""
 
-import contextlib
 import json
 import re
 from typing import Any
 
 from engine.core.records import Message, RawPrompt, as_turns
+from engine.data.cells import parsed
 from engine.data.turns import in_standard_form, with_calls_gathered, with_rounds_split
 
 IMAGE_TAG = "<image>"
@@ -43,9 +43,8 @@ def read_messages(turns: list[Any], keep_images: bool = False) -> list[Message]:
 
 
 def read_history(rounds: Any) -> list[Message]:
-    """The rounds or messages before a text prompt. A CSV cell holds them as JSON."""
-    with contextlib.suppress(json.JSONDecodeError):
-        rounds = json.loads(rounds) if isinstance(rounds, str) else rounds
+    """The rounds or messages before a text prompt. A CSV cell holds them as text."""
+    rounds = parsed(rounds)
     if rounds and not isinstance(rounds, list):
         raise ValueError(f"its history is {rounds!r:.40}, where a list of [question, reply] is needed")
     return read_messages(rounds or [])
@@ -63,12 +62,35 @@ def text_length(value: Any) -> int:
 
 def with_instruction(turns: list[Message], instruction: str) -> list[Message]:
     """Added to a last message that shows an image and asks nothing."""
-    *earlier, last = turns
     if any(text_of(turn["content"]).replace(IMAGE_TAG, "").strip() for turn in turns if turn["role"] == "user"):
         return turns
-    if isinstance(last["content"], str):
-        return [*earlier, last | {"content": last["content"] + instruction}]
-    return [*earlier, last | {"content": [*last["content"], {"type": "text", "text": instruction}]}]
+    return with_text_after(turns, instruction, len(turns) - 1)
+
+
+def with_text_after(turns: list[Message], text: str, index: int) -> list[Message]:
+    content = turns[index]["content"]
+    content = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
+    return [*turns[:index], turns[index] | {"content": content}, *turns[index + 1 :]]
+
+
+def has_image_tags(prompt: Any) -> bool:
+    turns = prompt if isinstance(prompt, list) else [prompt]
+    texts = (turn.get("content", turn.get("value")) if isinstance(turn, dict) else turn for turn in turns)
+    return any(isinstance(text, str) and IMAGE_TAG in text for text in texts)
+
+
+def with_places_repeated(prompt: RawPrompt, counts: list[int]) -> RawPrompt:
+    """Each image's tag or part becomes that many, one for each of its pages."""
+    left, has_parts = iter(counts), bool(image_parts(prompt))
+
+    def repeated(content: Any) -> Any:
+        if isinstance(content, list):
+            return [each for part in content for each in [part] * (next(left, 1) if part["type"] == "image" else 1)]
+        return content if has_parts else re.sub(IMAGE_TAG, lambda _: IMAGE_TAG * next(left, 1), content)
+
+    if isinstance(prompt, str):
+        return str(repeated(prompt))
+    return [turn | {"content": repeated(turn["content"])} if turn["role"] == "user" else turn for turn in prompt]
 
 
 def with_image_places(prompt: RawPrompt, count: int) -> list[Message]:

@@ -1,25 +1,41 @@
 """Reads a row by the roles of its columns. Problems are raised as ValueError, for the caller to name the row."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from string import ascii_letters, digits
 from typing import Any
 
+from engine.core.control import Control
 from engine.core.prefixes import common_length
 from engine.core.records import Message, RawPrompt, as_turns
 from engine.data.column_names import CONVERSATION_NAMES, cell, plain
 from engine.data.columns import check_roles, find_roles, read_label
+from engine.data.formats.archives import unpacked
 from engine.data.formats.text_formats import Row
+from engine.data.image_columns import image_columns
 from engine.data.images import ImageSource, image_source
-from engine.data.messages import as_text, image_parts, read_history, read_messages, with_image_places, with_instruction
+from engine.data.messages import (
+    IMAGE_TAG,
+    as_text,
+    has_image_tags,
+    image_parts,
+    read_history,
+    read_messages,
+    with_image_places,
+    with_instruction,
+    with_places_repeated,
+    with_text_after,
+)
+from engine.data.questions import QuestionParts, find_parts
 from engine.data.turns import is_turn, read_tools, reply_text, weight_of, without_padding
 from engine.methods.base import Method, RowKind
 from engine.settings.data import OneSource
 
 DEFAULT_IMAGE_INSTRUCTION = "Transcribe the text in this image."
+_NUMBERED_TAG = re.compile(r"<image[ _]?(\d+)>")
 
 
 @dataclass(frozen=True)
@@ -55,7 +71,6 @@ class Shape:
     answer: str | None
     bucket: str | None
     system: str | None
-    alpaca_input: str | None
     instruction: str | None
     image: str | None = None
     completion: str | None = None
@@ -66,6 +81,11 @@ class Shape:
     tools: str | None = None
     history: str | None = None
     context: str | None = None
+    question: QuestionParts = field(default_factory=QuestionParts)
+    # All the columns that hold images, of which `image` is one.
+    images: tuple[str, ...] = ()
+    # Whether the prompts mark the places of their images, so that one with no mark is of text alone.
+    has_image_tags: bool = False
     is_padded: bool = False
     reads_images: bool = True
     folder: Path | None = None
@@ -95,8 +115,20 @@ class Shape:
         if not example.prompt or (isinstance(example.prompt, str) and not example.prompt.strip()):
             raise ValueError(f"its prompt (column '{self.prompt or self.chosen}') is empty")
         if images:
-            with_image_places(example.prompt, len(images))
+            example = self._with_images_placed(example)
+        elif self.image and has_image_tags(example.prompt):
+            raise ValueError(f"its prompt has an {IMAGE_TAG} tag, but its image (column '{self.image}') is missing")
         return replace(example, bucket=self._bucket(row), tools=self._tools(row))
+
+    def _with_images_placed(self, example: Example) -> Example:
+        prompt, images = example.prompt, list(example.images)
+        if isinstance(prompt, str) and IMAGE_TAG not in prompt and _NUMBERED_TAG.search(prompt):
+            prompt, images = _in_order_of_tags(prompt, images)
+        with_image_places(prompt, len(images))
+        pages = [image.pages() for image in images]
+        if any(len(each) > 1 for each in pages):
+            prompt = with_places_repeated(prompt, [len(each) for each in pages])
+        return replace(example, prompt=prompt, images=tuple(chain(*pages)))
 
     def _value(self, row: Row, column: str | None) -> Any:
         return _without_padded_calls(cell(row, column)) if self.is_padded else cell(row, column)
@@ -120,13 +152,16 @@ class Shape:
                 raise ValueError("its prompt is a list of messages, and a context or history goes only with text")
             turns = read_messages(written, self.reads_images)
             reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
+            users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+            if users and (choices := self.question.text_of_choices(row)):
+                turns = with_text_after(turns, f"\n\n{choices}", users[-1])
             instruction = self.instruction or DEFAULT_IMAGE_INSTRUCTION
             return with_instruction(turns, instruction) if turns and has_images else turns, reply
-        context = cell(row, self.context)
-        passages = context if isinstance(context, list) else [context]
+        contexts = [cell(row, name) for name in (*self.question.passages, self.context)]
+        passages = [each for context in contexts for each in _as_list(context)]
         # An instruction speaks of what follows it, and a question of what came before.
         asked = [written, *passages] if plain(self.prompt or "") == "instruction" else [*passages, written]
-        parts = (self.instruction, *asked, cell(row, self.alpaca_input))
+        parts = (self.instruction, *asked, cell(row, self.question.input), self.question.text_of_choices(row))
         text = "\n\n".join(as_text(part, "prompt") for part in parts if part not in (None, ""))
         text = DEFAULT_IMAGE_INSTRUCTION if has_images and not text.strip() else text
         earlier = read_history(cell(row, self.history))
@@ -183,13 +218,15 @@ class Shape:
 
     def _images(self, row: Row, prompt: Any) -> tuple[ImageSource, ...]:
         """An image part holds its own image, or takes the column's next."""
-        parts, given = image_parts(prompt), cell(row, self.image) if self.image else []
-        listed = given if isinstance(given, list) else [given]
+        parts, cells = image_parts(prompt), [cell(row, name) for name in self.images]
+        listed = [each for given in cells if given not in (None, "") for each in _as_list(given)]
         if not parts:
-            # A list of images may be empty, for a row of text alone. An empty cell is more likely a mistake.
-            listed = [] if given is None and plain(self.image or "").endswith("s") else listed
-            if self.image and (listed in ([None], [""]) or not (listed or prompt)):
-                raise ValueError(f"its image (column '{self.image}') is missing")
+            # A blank cell beside a plain question is more likely a mistake than a null or an empty list is.
+            may_be_text = self.has_image_tags or isinstance(prompt, list) or "" not in cells
+            if self.image and not listed and not (prompt and may_be_text):
+                raise ValueError(
+                    f"its image (column '{self.image}') is missing. A row of text alone has a prompt, and [] there"
+                )
             return tuple(image_source(value, self.folder) for value in listed)
         waiting = iter(listed)
         values = [part if _holds_image(part) else next(waiting, None) for part in parts]
@@ -204,20 +241,53 @@ def recognise(
     sample: Sequence[Row] = (),
     method: Method | None = None,
     is_padded: bool = False,
+    made_by_map: Collection[str] = (),
 ) -> Shape:
     roles = find_roles(names, data, sample, method.needs.rows if method else RowKind.PROMPTS)
     check_roles(roles, names, data, sample, method)
-    by_plain_name, source = {plain(name): name for name in reversed(names)}, Path(data.source)
-    is_alpaca = plain(roles["prompt"] or "") == "instruction"
+    prompt, image, source = roles["prompt"], roles["image"], unpacked(data.source, Control())
+    free = [name for name in names if name not in roles.values()]
+    # A map leaves behind the columns that it made its own from.
+    images = [image] if image else []
+    if image and image not in made_by_map:
+        images = image_columns([image, *free], sample, data, image if data.columns.image else None)
+    question = QuestionParts()
+    if data.extra_columns and (prompt or image or data.instruction):
+        question = find_parts(free, sample, prompt, roles["answer"] or roles["label"], bool(data.map))
+    if prompt in made_by_map:
+        question = replace(question, passages=(), input=None)
+    if plain(prompt or "") == "instruction":
+        question = replace(question, input=next((name for name in names if plain(name) == "input"), None))
     return Shape(
         **roles,
-        alpaca_input=by_plain_name.get("input") if is_alpaca else None,
+        question=question,
+        images=tuple(images),
+        has_image_tags=bool(image) and any(has_image_tags(cell(row, prompt)) for row in sample),
         is_padded=is_padded,
         instruction=data.instruction,
         reads_images=data.images,
         folder=(source if source.is_dir() else source.parent) if source.is_absolute() else None,
         need=None if method is None or method.scores_samples else method.needs.rows,
     )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _in_order_of_tags(prompt: str, images: list[ImageSource]) -> tuple[str, list[ImageSource]]:
+    """Each is shown where its `<image 1>` first stands. Those that no tag names come first."""
+    first = 0 if re.search(r"<image[ _]?0>", prompt) else 1
+    named = list(dict.fromkeys(int(number) - first for number in _NUMBERED_TAG.findall(prompt)))
+    if max(named) >= len(images):
+        raise ValueError(f"its prompt speaks of <image {max(named) + first}>, but it has {len(images)}")
+    others = [index for index in range(len(images)) if index not in named]
+    for index in named:
+        # A later mention needs the number to have been said.
+        tag = rf"<image[ _]?0*{index + first}>"
+        shown = f"<image {index + first}>: {IMAGE_TAG}" if len(re.findall(tag, prompt)) > 1 else IMAGE_TAG
+        prompt = re.sub(tag, shown, prompt, count=1)
+    return IMAGE_TAG * len(others) + prompt, [images[index] for index in others + named]
 
 
 def _without_padded_calls(turns: Any) -> Any:

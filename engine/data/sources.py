@@ -3,17 +3,29 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Progress
+from engine.core.progress import watched
 from engine.core.text_files import encoding_of
+from engine.core.user_code import is_litter
 from engine.data import addition, formulas
-from engine.data.fetching import fetch
+from engine.data.fetching import LocalCopy, fetch
+from engine.data.formats.archives import unpacked
 from engine.data.formats.image_folders import image_folder_splits
-from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES, StoredRows, row_texts
+from engine.data.formats.text_formats import (
+    CSV_SUFFIXES,
+    DATA_SUFFIXES,
+    JSON_SUFFIXES,
+    StoredRows,
+    row_texts,
+    suffix_of,
+)
 from engine.data.formats.text_formats import Rows as Rows
 from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
@@ -32,18 +44,18 @@ _VALIDATION = r"\b(validation|valid|val|dev)\b"
 
 def has_validation_file(data: OneSource) -> bool:
     """As in mlx-lm's layout: a folder with `valid.jsonl` beside `train.jsonl`."""
-    folder = Path(data.source)
+    folder = unpacked(data.source, Control())
     if not (folder.is_absolute() and folder.is_dir()) or re.search(rf"{_VALIDATION}|\ball\b", data.split):
         return False
-    files = (file for file in folder.iterdir() if file.suffix in (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet"))
-    return any(re.fullmatch(_VALIDATION, file.stem) and file.stat().st_size for file in files)
+    files = (file for file in folder.iterdir() if suffix_of(file) in DATA_SUFFIXES)
+    return any(re.fullmatch(_VALIDATION, file.name.partition(".")[0]) and file.stat().st_size for file in files)
 
 
 def encodings_of(data: OneSource) -> list[str]:
     """Those that the source's own JSON and CSV files are read in."""
-    path = Path(data.source)
+    path = unpacked(data.source, Control())
     files = [] if not path.is_absolute() else sorted(path.iterdir()) if path.is_dir() else [path]
-    texts = (file for file in files if file.suffix.lower() in JSON_SUFFIXES + CSV_SUFFIXES and file.is_file())
+    texts = (file for file in files if suffix_of(file) in JSON_SUFFIXES + CSV_SUFFIXES and not is_litter(file.name))
     names = set()
     for file in texts:
         with contextlib.suppress(InputError):  # Not every file of a folder is read.
@@ -57,47 +69,53 @@ def open_split(data: OneSource, split: str, control: Control) -> Rows:
 
 def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple[Rows, str | None]:
     """With the commit that the rows are of, if they are from the hub."""
-    path = Path(data.source)
+    path = unpacked(data.source, control)
     if data.revision and (data.source in TASKS or path.is_absolute()):
         raise InputError(f"data.revision: {data.source} is not on the hub, so it has no revisions. Unset it.")
     if data.source in TASKS:
-        return _sliced(TASKS[data.source](), split, data.source), None
+        return _sliced(TASKS[data.source](), split, data.source, control), None
     if path.is_absolute() and not path.exists():
         raise InputError(f"data.source: {path} does not exist. Check the path.")
     if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
-        return _sliced({"train": _read_text_file(path, data.encoding)}, split, data.source), None
-    if path.is_absolute() and path.is_dir() and data.images and (splits := image_folder_splits(path, data.encoding)):
-        return _sliced(splits, split, data.source), None
+        return _sliced({"train": _read_text_file(path, data, control)}, split, data.source, control), None
+    may_hold_images = path.is_absolute() and path.is_dir() and data.images
+    if may_hold_images and (splits := image_folder_splits(path, data.encoding, control)):
+        return _sliced(splits, split, data.source, control), None
     if path.is_absolute() and not (path / "README.md").exists():  # A card may name its splits as it likes.
         split = re.sub(_VALIDATION, "validation", split)
-    progress = Progress(f"loading {path.name if path.is_absolute() else data.source}")
-    return in_background(lambda: _open_with_datasets(data, split), lambda: progress, control)
+    progress = Progress(f"loading {Path(data.source).name if path.is_absolute() else data.source}")
+    copy, prepared = in_background(lambda: _fetched(data, path, split), lambda: progress, control)
+    if copy.prepared:
+        return prepared, copy.commit
+    texts = {name: StoredRows(_texts(files, copy.is_csv, data, control)) for name, files in copy.files.items()}
+    return _sliced(texts, split, data.source, control), copy.commit
 
 
-def _read_text_file(path: Path, encoding: str) -> Rows:
-    if path.suffix.lower() in JSON_SUFFIXES + CSV_SUFFIXES:
-        return StoredRows(row_texts(path, str(path), path.suffix.lower() in CSV_SUFFIXES, encoding))
+def _read_text_file(path: Path, data: OneSource, control: Control) -> Rows:
+    if suffix_of(path) in JSON_SUFFIXES + CSV_SUFFIXES:
+        return StoredRows(row_texts(path, data.source, suffix_of(path) in CSV_SUFFIXES, data.encoding, control))
     raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
 
 
-def _open_with_datasets(data: OneSource, split: str) -> tuple[Rows, str | None]:
+def _fetched(data: OneSource, path: Path, split: str) -> tuple[LocalCopy, Any]:
+    """With the split itself, if it is prepared as Arrow."""
     import datasets  # Takes seconds, and text files do without it.
 
     datasets.disable_progress_bars()
     try:
-        copy = fetch(data, {part.split("[")[0].strip() for part in split.split("+")})
+        names = {part.split("[")[0].strip() for part in split.split("+")}
+        copy = fetch(data.reading(str(path)) if path.is_absolute() else data, names)
         if copy.prepared is None:
-            texts = {name: StoredRows(_texts(files, copy.is_csv, data)) for name, files in copy.files.items()}
-            return _sliced(texts, split, data.source), copy.commit
+            return copy, None
         dataset = copy.open_prepared(split)
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        if isinstance(error, OSError) and not Path(data.source).is_absolute():
+        if isinstance(error, OSError) and not path.is_absolute():
             raise unreachable("data.source", data.source, error) from error
         raise InputError(
             f"{data.source}: {error.__cause__ or error}\nCheck data.source, data.subset and data.split."
         ) from error
     _leave_images_encoded(dataset.info.features)
-    return dataset, copy.commit
+    return copy, dataset
 
 
 def _leave_images_encoded(feature: Any) -> None:
@@ -113,25 +131,26 @@ def _leave_images_encoded(feature: Any) -> None:
         _leave_images_encoded(feature.feature)
 
 
-def _texts(files: dict[str, str], is_csv: bool, data: OneSource) -> Iterator[str]:
-    """`datasets` has fetched the files, and their values are read as written."""
+def _texts(files: dict[str, str], is_csv: bool, data: OneSource, control: Control) -> Iterator[str]:
+    """`datasets` has fetched the files and unpacked any archives, and their values are read as written."""
     for url, fetched in files.items():
-        for file in sorted(Path(fetched).rglob("*.*")) if Path(fetched).is_dir() else [Path(fetched)]:
-            yield from row_texts(file, f"{data.source} ({Path(url).name})", is_csv, data.encoding)
+        inside = sorted(file for file in Path(fetched).rglob("*.*") if file.is_file() and not is_litter(file.name))
+        for file in inside if Path(fetched).is_dir() else [Path(fetched)]:
+            yield from row_texts(file, f"{data.source} ({Path(url).name})", is_csv, data.encoding, control)
 
 
-def _sliced(splits: Mapping[str, Rows], split: str, source: str) -> Rows:
+def _sliced(splits: Mapping[str, Rows], split: str, source: str, control: Control) -> Rows:
     if split in splits:
         return splits[split]
-    from datasets import ReadInstruction
-
+    datasets = in_background(lambda: import_module("datasets"), lambda: Progress("reading the data"), control)
     try:
-        parts = ReadInstruction.from_spec(split).to_absolute({name: len(rows) for name, rows in splits.items()})
+        parts = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(splits[name]) for name in splits})
     except ValueError as error:
         raise InputError(
             f"{source}: there is no split '{split}'. In data.split and data.eval_split, "
             f"use {' or '.join(splits)}, or a slice such as train[:100]."
         ) from error
     pieces = [splits[part.splitname][part.from_ : part.to] for part in parts]
-    stored = [piece for piece in pieces if isinstance(piece, StoredRows)]
-    return StoredRows.joined(stored) if stored else [row for piece in pieces for row in piece]
+    if stored := [piece.texts() for piece in pieces if isinstance(piece, StoredRows)]:
+        return StoredRows(watched(chain(*stored), control, "storing the rows", sum(map(len, pieces))))
+    return list(chain(*pieces))

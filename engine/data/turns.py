@@ -25,6 +25,12 @@ def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.get("role") or value.get("from"))
 
 
+def is_chat_turn(value: Any) -> bool:
+    """As opposed to any object that has a `role`."""
+    is_spoken = is_turn(value) and str(value.get("role") or value["from"]).lower() in _ROLES
+    return is_spoken and bool(value.keys() & {"content", "value", "tool_calls"})
+
+
 def in_standard_form(turn: Any) -> Message:
     """With `role` and `content`. Keys that Parquet filled in with nulls, because other turns have them, are gone."""
     if not is_turn(turn):

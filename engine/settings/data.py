@@ -219,7 +219,7 @@ class OneSource(DataSettings):
 
 def _names(sources: list[Source]) -> list[str]:
     """A file's stem; or, where those are alike, its folder's name, or a data set's subset."""
-    paths = [PurePath(each.source) for each in sources]
+    paths = [PurePath(each.source.removesuffix(".gz")) for each in sources]
     stems = [path.stem if path.is_absolute() or path.suffix[1:].isalpha() else path.name for path in paths]
     return [
         each.name

@@ -35,9 +35,10 @@ def changed_originals(session: Session) -> Offer:
             code = collect(Path(origin.path), includes[name])
         except InputError:
             continue  # The original may go: the session has its own copy.
-        if digest(code) != origin.digest:
+        files = under(PurePosixPath(name).parent, code)
+        if digest(code) != origin.digest and not files.items() <= session.reward_code().items():
             paths.append(Path(origin.path))
-            edit |= Edit(code=under(PurePosixPath(name).parent, code), taken={name: digest(code)})
+            edit |= Edit(code=files, taken={name: digest(code)})
     return Offer(paths, edit)
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from engine.core.user_code import Code as Code
-from engine.core.user_code import check_inside, read_source
+from engine.core.user_code import check_inside, is_litter, read_source
 from engine.core.user_code import collect as collect
 from engine.core.user_code import digest as digest
 from engine.host.home import home
@@ -14,9 +14,8 @@ from sessions.store.atomic import write_file
 
 
 def read_folder(folder: Path) -> Code:
-    return {
-        path.relative_to(folder).as_posix(): read_source(path) for path in sorted(folder.rglob("*")) if path.is_file()
-    }
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and not is_litter(path.name))
+    return {path.relative_to(folder).as_posix(): read_source(path) for path in files}
 
 
 def write_folder(folder: Path, code: Code) -> None:

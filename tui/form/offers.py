@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from engine.data.formats.text_formats import CSV_SUFFIXES, JSON_SUFFIXES
+from engine.data.formats.text_formats import DATA_SUFFIXES, suffix_of
 from engine.data.survey import Fit
 from engine.settings import RewardSettings, Settings
 from engine.settings.keys import Changes, with_changes
@@ -38,7 +38,7 @@ REWARD_SUMMARIES = {
     "latex": "As cer, for formulas.",
     "length": "1 for up to 100 characters, and less beyond.",
 }
-_DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
+_DATA_SUFFIXES = (*DATA_SUFFIXES, ".zip")
 _MOST_LISTED = 500
 
 
@@ -68,7 +68,7 @@ def paths_like(typed: str) -> list[str]:
             each for each in Path(folder + slash).expanduser().iterdir() if each.name.lower().startswith(start.lower())
         )
         shown = (each for each in inside if start.startswith(".") or not each.name.startswith("."))
-        kept = islice((each for each in shown if each.suffix.lower() in _DATA_SUFFIXES or each.is_dir()), _MOST_LISTED)
+        kept = islice((each for each in shown if suffix_of(each) in _DATA_SUFFIXES or each.is_dir()), _MOST_LISTED)
         return sorted(
             (f"{folder}{slash}{each.name}{'/' * each.is_dir()}" for each in kept),
             key=lambda name: (name.endswith("/"), name),

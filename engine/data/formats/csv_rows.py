@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from engine.core import limits
+from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.text_files import open_text
 from engine.data.column_names import is_known_name
@@ -18,9 +19,11 @@ _DELIMITERS = ",\t;|"
 _SAMPLE_CHARACTERS = 65536
 _MOST_TITLE_LINES = 10
 
+csv.field_size_limit(limits.MOST_ROW_CHARACTERS)
 
-def csv_rows(path: Path, label: str, encoding: str = "auto") -> Iterator[dict[str, str]]:
-    with open_text(path, encoding) as file:
+
+def csv_rows(path: Path, label: str, encoding: str, control: Control) -> Iterator[dict[str, str]]:
+    with open_text(path, encoding, control) as file:
         sample = file.read(_SAMPLE_CHARACTERS)
         file.seek(0)
         declared = re.match(r"sep=(.)\r?\n", sample)  # Excel's way of naming the delimiter.
@@ -55,7 +58,6 @@ def _records(file: TextIO, label: str, delimiter: str, is_spaced: bool) -> Itera
                 raise InputError(f"{label}, line {reader.line_num + 1}: {limits.ROW_TOO_LARGE}. Check its quotes.")
             yield line
 
-    csv.field_size_limit(max(csv.field_size_limit(), room))
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from engine.core import limits
+from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.text_files import open_text
 
@@ -43,9 +44,9 @@ def parse_row(text: str) -> dict[str, Any]:
     return row
 
 
-def json_row_texts(path: Path, label: str, encoding: str = "auto") -> Iterator[str]:
+def json_row_texts(path: Path, label: str, encoding: str, control: Control) -> Iterator[str]:
     """Objects one after another, an array of them, or `{"data": [...]}`, whatever the file's suffix."""
-    with open_text(path, encoding) as file:
+    with open_text(path, encoding, control) as file:
         wrapper = _Reader(file, label).wrapper()
         for number, text in enumerate(_Reader(file, label).rows(wrapper), 1):
             if not text.startswith("{"):

@@ -11,10 +11,10 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
-from itertools import chain
 from pathlib import Path
 from typing import Any, overload
 
+from engine.core.control import Control
 from engine.data.formats.csv_rows import csv_rows
 from engine.data.formats.json_rows import WrittenNumber as WrittenNumber
 from engine.data.formats.json_rows import json_row_texts, parse_row
@@ -23,19 +23,19 @@ Row = dict[str, Any]
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
 
 
-def read_json_rows(path: Path, label: str, encoding: str = "auto") -> list[Row]:
-    return list(map(parse_row, json_row_texts(path, label, encoding)))
+def suffix_of(path: Path) -> str:
+    """That of what is inside, if it is gzipped."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_csv_rows(path: Path, label: str, encoding: str = "auto") -> list[Row]:
-    return list(csv_rows(path, label, encoding))
-
-
-def row_texts(path: Path, label: str, is_csv: bool, encoding: str) -> Iterator[str]:
+def row_texts(path: Path, label: str, is_csv: bool, encoding: str, control: Control) -> Iterator[str]:
     """Each row as a JSON object."""
-    return map(json.dumps, csv_rows(path, label, encoding)) if is_csv else json_row_texts(path, label, encoding)
+    if is_csv:
+        return map(json.dumps, csv_rows(path, label, encoding, control))
+    return json_row_texts(path, label, encoding, control)
 
 
 Rows = Sequence[Row]
@@ -64,9 +64,8 @@ class StoredRows(Sequence[Row]):
         part._chosen = self._chosen[index]
         return part
 
-    @classmethod
-    def joined(cls, parts: Sequence["StoredRows"]) -> "StoredRows":
-        return cls(chain.from_iterable(map(part._store.text, part._chosen) for part in parts))
+    def texts(self) -> Iterator[str]:
+        return map(self._store.text, self._chosen)
 
 
 class _Store:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.core.records import as_turns
 from engine.data import examples as examples_module
 from engine.data import formulas
 from engine.data.dataset import load_dataset
@@ -16,7 +17,7 @@ from engine.data.images import ImageSource
 from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION
 from engine.settings import DataSettings
 from tests.builders.pictures import PICTURE, SAVED_AS, as_transparent, encoded
-from tests.builders.text import write_rows
+from tests.builders.text import FIXTURES, write_rows
 from tests.builders.vision import write_image_folder, writing
 
 IMAGE, READ = {"type": "image"}, {"type": "text", "text": "Read."}
@@ -45,7 +46,11 @@ URI = "data:image/png;base64," + base64.b64encode(encoded(PICTURE)).decode()
         ({"image": "pages/a.png", "text": "007"}, user("Read.")),
         ({"Image Path": r"pages\a.png", "LaTeX": "007"}, user("Read.")),
         ({"image": URI, "answer": "007"}, user("Read.")),
-        ({"image": URI.partition(",")[2], "answer": "007"}, user("Read.")),
+        *[
+            ({"scan": base64.b64encode(encoded(PICTURE, kind, lossless=True)).decode(), "text": "007"}, user("Read."))
+            for kind in ("PNG", "BMP", "TIFF", "WEBP")
+        ],
+        ({"images": "['pages/a.png']", "answer": "007"}, user("Read.")),
         ({"images": ["pages/a.png"], "messages": [user("<image>Read.")], "solution": "007"}, user(IMAGE, READ)),
         ({"images": ["pages/a.png"], "messages": [user(READ, IMAGE), REPLY]}, user(READ, IMAGE)),
         ({"image": "pages/a.png", "prompt": [user("Read.")], "answer": "007"}, user("Read.")),
@@ -113,6 +118,9 @@ def test_a_column_that_is_only_named_like_an_image_is_not_one(tmp_path):
         ({"image": "cut.jpg"}, "cut.jpg cannot be read"),
         ({"image": None}, "column 'image'\\) is missing"),
         ({"image": "", "prompt": "Read."}, "column 'image'\\) is missing"),
+        ({"image": "moving.gif"}, "animation"),
+        ({"prompt": "<image>Read."}, "has an <image> tag, but its image"),
+        ({"image": "a.png", "prompt": "<image 1> or <image 2>?"}, "speaks of <image 2>, but it has 1"),
         ({"image": 7}, "not a path"),
         ({"image": "https://example.invalid/a.png"}, "does not fetch"),
         ({"image": "a.png", "prompt": "<image> and <image>"}, "places for 2 images, but it has 1"),
@@ -123,6 +131,7 @@ def test_a_missing_or_broken_image_names_its_row(tmp_path, second, cause):
     noise = Image.effect_noise((200, 200), 64)
     files = {"a.png": encoded(PICTURE), "words.png": b"not an image"}
     files |= {"cut.png": encoded(noise)[:5000], "cut.jpg": encoded(noise, "JPEG")[:5000]}
+    files["moving.gif"] = encoded(PICTURE, "GIF", save_all=True, append_images=[writing("8")])
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=f"rows.jsonl, row 2: .*{cause}"):
@@ -164,3 +173,74 @@ def test_the_formulas_are_distinct_balanced_and_never_change():
     assert hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16] == "e71fe0e68a079e18"
     for row in splits["test"]:
         assert row["image"].load().convert("L").getextrema() == (0, 255)
+
+
+def shown(folder, rows, **settings):
+    """For each row, its text with a number in the place of each image. An image is told by its width."""
+    for width in range(1, 4):
+        Image.new("RGB", (width, 1)).save(folder / f"{width}.png")
+    source = write_rows(folder / "rows.jsonl", rows) if isinstance(rows, list) else rows
+    examples, texts = load(source, **settings).train.examples, []
+    for example in map(examples.__getitem__, range(examples.size)):
+        widths = (str(image.width) for image in examples.load_images(example))
+        content = as_turns(examples.model_input(example))[0]["content"]
+        placed = content if isinstance(content, str) else "".join(part.get("text") or next(widths) for part in content)
+        texts.append("".join(widths) + placed)
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"image": "1.png", "image2": "2.png"}, "12?"),
+        ({"img_10": "3.png", "img_2": "2.png", "img_1": "1.png", "img_3": None}, "123?"),
+        ({"right_image": "2.png", "left_image": "1.png"}, "12?"),
+        ({"file_name": "1.png", "file_name_2": "2.png"}, "12?"),
+        ({"image_1": "1.png", "image_2": "2.png", "question": "<image 2> or <image 1>?"}, "2 or 1?"),
+        ({"image_1": "1.png", "image_2": "2.png", "options": "['<image 2>', 'no']"}, "1?\n\nA. 2\nB. no"),
+        ({"image": "1.png", "file_name": "1.png", "solution_image_1": "2.png"}, "1?"),
+    ],
+)
+def test_every_image_column_of_the_question_is_shown(tmp_path, row, text):
+    assert shown(tmp_path, [{"question": "?"} | row]) == [text]
+
+
+def test_images_in_a_column_of_unknown_purpose_are_refused_until_one_is_chosen(tmp_path):
+    rows = [{"question": "?", "image": "1.png", "depth": URI}]
+    with pytest.raises(InputError, match="both 'image' and 'depth' hold images"):
+        shown(tmp_path, rows)
+    assert shown(tmp_path, rows, columns={"image": "image"}) == ["1?"]
+
+
+@pytest.mark.parametrize("blank", [{}, {"images": []}, {"images": None}, {"images": float("nan")}, {"images": ""}])
+def test_images_are_found_after_any_number_of_text_rows(tmp_path, blank):
+    rows = [{"prompt": "a"} | blank] * 120 + [{"prompt": "b<image>", "images": ["2.png"]}]
+    assert shown(tmp_path, rows) == ["a"] * 120 + ["b2"]
+
+
+def test_images_are_found_after_the_nulls_of_parquet(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = [{"prompt": "a", "image": None}] * 120 + [{"prompt": "b", "image": "2.png"}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert shown(tmp_path, tmp_path / "rows.parquet") == ["a"] * 120 + ["2b"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"),
+    [("a", "321a"), ("a<image>b<image>", "a32b1"), ([user(READ, IMAGE, READ, IMAGE)], "Read.32Read.1")],
+)
+def test_every_page_of_a_tiff_is_shown(tmp_path, prompt, text):
+    Image.new("L", (3, 1)).save(tmp_path / "scan.tif", save_all=True, append_images=[Image.new("L", (2, 1))])
+    assert shown(tmp_path, [{"prompt": prompt, "images": ["scan.tif", "1.png"]}]) == [text]
+
+
+def test_a_jpeg_in_base64_needs_no_jfif_header(tmp_path):
+    whole = encoded(Image.new("RGB", (3, 1)), "JPEG")
+    bare = base64.b64encode(whole[:2] + whole[20:]).decode().rstrip("=")
+    assert shown(tmp_path, [{"prompt": "a", "image": bare}]) == ["3a"]
+
+
+def test_an_iphones_photo_is_read(tmp_path):
+    assert shown(tmp_path, [{"prompt": "a", "image": str(FIXTURES / "photo.heic")}]) == ["64a"]

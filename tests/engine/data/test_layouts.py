@@ -120,15 +120,15 @@ def test_check_names_the_encoding_and_long_text_that_goes_unused(tmp_path, chat_
     toml = write_project(tmp_path, chat_model, {"data.holdout": 0})
     row = {
         "prompt": "Сколько будет два плюс два?",
-        "passage": "Два плюс два равно четырём. " * 5,
+        "notes": "Два плюс два равно четырём. " * 5,
         "bucket": "x",
         "id": 1,
     }
     (tmp_path / "rows.jsonl").write_bytes(json.dumps(row, ensure_ascii=False).encode("cp1251"))
     said = tiller("check", toml).stdout
     assert "Read as cp1251." in said
-    assert "! The model never sees the long text in passage." in said
-    assert "never sees" not in tiller("check", toml, set=["data.columns.context=passage"]).stdout
+    assert "! The model never sees the long text in notes." in said
+    assert "never sees" not in tiller("check", toml, set=["data.columns.context=notes"]).stdout
 
 
 def test_a_bucket_of_rows_that_are_too_long_gives_way_and_a_resume_goes_the_same_way(tmp_path, build_method):

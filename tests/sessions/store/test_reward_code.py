@@ -22,3 +22,9 @@ def test_nothing_is_written_outside_the_folder(tmp_path):
     with pytest.raises(InputError, match="not inside"):
         write_folder(tmp_path / "inner", {"../out.py": ""})
     assert read_folder(tmp_path) == {}
+
+
+def test_what_finder_leaves_in_a_folder_is_no_part_of_the_code(tmp_path):
+    code = {"main.py": "", "lists/words.txt": "a\n"}
+    write_folder(tmp_path, code | {"lists/.DS_Store": "\0", "lists/._words.txt": "\0"})
+    assert collect(tmp_path / "main.py", ["lists/*"]) == read_folder(tmp_path) == code
