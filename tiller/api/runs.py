@@ -145,9 +145,12 @@ class Run:
         *,
         step: int | None = None,
         dtype: str | None = None,
+        trust_remote_code: bool = False,
     ) -> Metrics:
         """Write a checkpoint to a new folder, and check it by loading it back. It gives what `--json` prints."""
-        return export_as(self._session, kind, step, Path(to).expanduser(), Printer(sys.stderr), dtype)
+        return export_as(
+            self._session, kind, step, Path(to).expanduser(), Printer(sys.stderr), dtype, trust_remote_code
+        )
 
     @contextmanager
     def _changes(

@@ -23,6 +23,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.user_code import Code, collect
@@ -64,7 +66,7 @@ class _Writer:
     def __init__(self) -> None:
         self.imports: list[str] = []
         self.assignments: dict[str, str] = {}
-        self._definitions: list[str] = []
+        self._definitions: dict[str, str] = {}
         self._modules: Code = {}
         # By the name, or the expression, that gives each in the file.
         self._values: dict[str, Any] = {}
@@ -73,7 +75,7 @@ class _Writer:
     def code(self, file: str) -> Code:
         imports = sorted(set(self.imports), key=lambda line: (not line.startswith("from __future__"), line))
         assignments = [f"{path} = {text}" for path, text in self.assignments.items()]
-        blocks = ["\n".join(imports), *self._definitions, "\n".join(assignments)]
+        blocks = ["\n".join(imports), *map(self._definition, self._definitions), "\n".join(assignments)]
         return self._modules | {file: "\n\n\n".join(filter(None, blocks)) + "\n"}
 
     def add(self, name: str, value: Any) -> None:
@@ -92,7 +94,7 @@ class _Writer:
         elif _has_source(value):
             self._add_source(name, value)
         else:
-            self._definitions.append(f"{name} = {self.spelled(name, value)}")
+            self._definitions[name] = f"{name} = {self.spelled(name, value)}"
 
     def match_the_script(self, file: str) -> None:
         """Assigns whatever a fresh import gives otherwise, and refuses if that does not make them the same."""
@@ -121,6 +123,19 @@ class _Writer:
             )
         return text
 
+    def _definition(self, name: str) -> str:
+        """A class of a module that is copied is imported from it, since a second class would not equal the first."""
+        if inspect.isclass(value := self._values[name]):
+            module = self._copied_modules().get(value.__module__)
+            if getattr(module, value.__name__, None) is value:
+                return _named(f"from {value.__module__} import {value.__name__}", value.__name__, name)
+        return self._definitions[name]
+
+    def _copied_modules(self) -> dict[str, ModuleType]:
+        """Those that the script has imported."""
+        names = (file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in self._modules)
+        return {name: sys.modules[name] for name in names if name in sys.modules}
+
     def _spelled_whole(self, name: str, value: Any, holder: str) -> str:
         if type(value) is str:
             return self._without_secrets(value, holder) or repr(value)
@@ -136,6 +151,9 @@ class _Writer:
         if isinstance(value, Path):
             self.add("pathlib", pathlib)
             return f"pathlib.Path({self.spelled(name, str(value.absolute()))})"
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            self.add("numpy", np)
+            return f"numpy.{value.dtype.name}({self.spelled(name, value.tolist())})"
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             return f"{self.spelled(name, type(value))}.{value.name}"
         if (as_import(value) or _has_source(value)) and value.__name__.isidentifier():
@@ -176,14 +194,12 @@ class _Writer:
     def _parts(self) -> Iterator[tuple[str, Any]]:
         for name, value in self._values.items():
             yield from state.parts(name, value, self._flattened, set())
-        for file in self._modules:
-            name = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-            if module := sys.modules.get(name):
-                path = name if self._values.get(name) is module else f"importlib.import_module({name!r})"
-                seen = set[int]()
-                for key, value in state.attributes(module).items():
-                    if value is not sys.modules.get(f"{name}.{key}", module):
-                        yield from state.parts(f"{path}.{key}", value, self._flattened, seen)
+        for name, module in self._copied_modules().items():
+            path = name if self._values.get(name) is module else f"importlib.import_module({name!r})"
+            seen = set[int]()
+            for key, value in state.attributes(module).items():
+                if value is not sys.modules.get(f"{name}.{key}", module):
+                    yield from state.parts(f"{path}.{key}", value, self._flattened, seen)
 
     def _add_source(self, name: str, value: Any) -> None:
         inner = value if inspect.isclass(value) else inspect.unwrap(value)
@@ -194,7 +210,8 @@ class _Writer:
         node: Any = ast.parse(source).body[0]
         if value is not inner and not node.decorator_list:
             raise Unstorable(f"{name} was wrapped by a call. Write the wrapper as a decorator, with @")
-        self._values.setdefault(node.name, value)
+        if node.name in _free_names(source, name):
+            self._values.setdefault(node.name, value)
         functions = _functions_of(inner)
         self._flattened.update(functions)
         known = dict(vars(sys.modules[inner.__module__])) if inner.__module__ in sys.modules else {}
@@ -217,7 +234,7 @@ class _Writer:
                     self._take_module(module)
             elif isinstance(each, ast.Attribute) and isinstance(each.value, ast.Name):
                 self._note_attribute(each.value.id, each.attr)
-        self._definitions.append(source if name == node.name else f"{source}\n\n\n{name} = {node.name}")
+        self._definitions[name] = source if name == node.name else f"{source}\n\n\n{name} = {node.name}"
 
     def _with_defaults(self, source: str, node: ast.FunctionDef, function: FunctionType, known: dict[str, Any]) -> str:
         """A default has the value that its expression had when the function was defined, as in `target=target`."""
@@ -284,7 +301,7 @@ def _has_source(value: Any) -> bool:
 
 def _functions_of(definition: Any) -> list[FunctionType]:
     members = vars(definition).values() if inspect.isclass(definition) else [definition]
-    unwrapped = (inspect.unwrap(each.fget if isinstance(each, property) else each) for each in members)
+    unwrapped = (inspect.unwrap(getattr(each, "fget", each)) for each in members)
     return [each for each in unwrapped if inspect.isfunction(each) and each.__module__ == definition.__module__]
 
 

@@ -33,9 +33,10 @@ class Client(httpx2.AsyncClient):
             del request.headers[name]
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
+        options["stream"] = False  # So that the body is read within the limit.
         try:
             async with asyncio.timeout(self._seconds):
-                response = await super().send(request, **options | {"stream": False})
+                response = await super().send(request, **options)
         except TimeoutError:
             raise httpx2.ReadTimeout("timed out", request=request) from None
         if response.is_success and (status := _status_of_error_in(response)):

@@ -14,11 +14,17 @@ from tiller.api.storing import stored_function
 
 KEY = "made-up-9f3a7c1e5b2d8046"
 MODULE = """
-import dataclasses, logging, pathlib, threading
+import collections, dataclasses, enum, logging, pathlib, threading
 import numpy as np
 
 TARGET, TABLE, LOCK, LOG, HERE = 1, {"a": 1}, threading.Lock(), logging.getLogger(__name__), pathlib.Path("here")
 WEIGHTS, halve = np.ones(2), lambda x: x / 2
+COUNTS = collections.Counter()
+
+class Mode(enum.Enum):
+    A, B = 1, 2
+
+MODE = Mode.A
 
 @dataclasses.dataclass
 class Options:
@@ -83,14 +89,17 @@ SET_BY_THE_SCRIPT = """
         def of(k=0): return k + own.TABLE["a"]
     def other(x): return -x
     def f():
-        return [own.TARGET, own.bonus(), bonus(), own.OPTIONS.scale, own.halve(4), Config.scale, Config.of(), f.top]
+        of_own = [own.TARGET, own.bonus(), bonus(), own.OPTIONS.scale, own.halve(4), own.WEIGHTS.tolist()]
+        return [*of_own, own.MODE is own.Mode.B, Config.scale, Config.of(), f.top]
     own.TARGET, own.TABLE["a"], own.OPTIONS.scale, own.halve = 7, 2, 3.0, other
+    own.WEIGHTS[0], own.MODE = 5, own.Mode.B
     Config.scale, Config.of.__defaults__, f.top = 9.0, (10,), 4
 """
 
 
 @pytest.mark.parametrize(
-    ("text", "result"), [(DEFINED_IN_A_LOOP, [4, 6, 4, 6]), (SET_BY_THE_SCRIPT, [7, 7, 7, 3.0, -4, 9.0, 12, 4])]
+    ("text", "result"),
+    [(DEFINED_IN_A_LOOP, [4, 6, 4, 6]), (SET_BY_THE_SCRIPT, [7, 7, 7, 3.0, -4, [5.0, 1.0], True, 9.0, 12, 4])],
 )
 def test_the_stored_function_has_the_values_that_the_script_gave_it(script, tmp_path, text, result):
     function = script(text)
@@ -111,8 +120,8 @@ def test_a_module_that_the_script_left_alone_is_only_copied(script):
 
 @pytest.mark.slow
 def test_a_change_that_has_no_source_is_refused(script):
-    with pytest.raises(InputError, match=r"own\.WEIGHTS, which holds a ndarray"):
-        stored_function(script("import own\nown.WEIGHTS[0] = 5\ndef f(): return own.WEIGHTS[0]"), "reward")
+    with pytest.raises(InputError, match=r"own\.COUNTS, which holds a Counter"):
+        stored_function(script("import own\nown.COUNTS[0] = 5\ndef f(): return own.COUNTS[0]"), "reward")
 
 
 @pytest.mark.slow
@@ -128,7 +137,7 @@ def test_a_function_edited_since_its_import_is_refused(script, tmp_path, file, o
 def test_other_edits_since_the_import_change_nothing(script, tmp_path):
     function = script("import own\ndef f(k=10): return own.bonus() + k")
     (tmp_path / "script.py").write_text("import own\ndef g(): return 0\n\ndef f(k=20): return own.bonus() + k")
-    (tmp_path / "own.py").write_text(MODULE.replace("= 1,", "= 500,").replace("extra=0", "extra=600"))
+    (tmp_path / "own.py").write_text(MODULE.replace("HERE = 1,", "HERE = 500,").replace("extra=0", "extra=600"))
     assert stored_result(function, tmp_path) == "11"
 
 
