@@ -46,8 +46,10 @@ def write_companions(policy: Policy, folder: Path) -> None:
 def write_run_settings(policy: Policy, folder: Path) -> None:
     """Where a reply ends and how images are prepared, in the files that the libraries read them from."""
     base, stops = policy.backend.folder, _stop_texts(policy)
-    generation = _read(base / GENERATION_FILE) | _ends(policy) | ({"stop_strings": stops} if stops else {})
-    _write(folder / GENERATION_FILE, generation)
+    # transformers takes these from the model's config only where there is no generation config.
+    usual = {key: value for key, value in policy.backend.config.items() if key in ("bos_token_id", "pad_token_id")}
+    generation = (_read(base / GENERATION_FILE) or usual) | _ends(policy)
+    _write(folder / GENERATION_FILE, generation | ({"stop_strings": stops} if stops else {}))
     of_images, of_processor = policy.backend.image_settings()
     if of_images or of_processor:
         images, processor = (_read(base / name) for name in _PROCESSOR_FILES)

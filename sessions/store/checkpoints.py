@@ -64,7 +64,7 @@ class Checkpoints:
         return dict(json.loads(path.read_text())) if path.exists() else {}
 
     def save(self, step: int, state: State, logged: dict[str, int] | None = None) -> None:
-        with new_folder(self._path(step)) as folder:
+        with new_folder(self._path(step), mode=0o777) as folder:
             state.save(folder)
             (folder / _LOGGED).write_text(json.dumps(logged or {}))
             (folder / _CHECKSUMS).write_text(json.dumps(checksums(folder)))
