@@ -10,6 +10,7 @@ from engine.core.records import Metrics, Question, Rollout, StepResult
 from engine.core.state import State
 from engine.data.fingerprints import Fingerprints
 from engine.settings import Settings
+from engine.settings.partition import Partition
 
 
 class Trainer(Protocol):
@@ -55,6 +56,7 @@ class Fingerprinted(Protocol):
     commits: dict[str, str]
     # How many there are to train on.
     rows: int
+    partition: Partition
 
 
 Build = Callable[[Settings, Control], Trainer]

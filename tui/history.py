@@ -10,8 +10,8 @@ from statistics import fmean
 from engine.core.records import Metrics
 from engine.methods.base import Method
 from engine.methods.group import GroupMethod
+from engine.methods.success import overall_pass_at_1
 from sessions.analysis.comparison_table import equal_stretches
-from sessions.analysis.diagnoses import overall_pass_at_1
 from sessions.analysis.wording import one_line
 
 EVALUATION = "evaluation"
@@ -126,7 +126,7 @@ class History:
             self.usage.setdefault(name, Series()).add(step, count / total)
 
     def add_evaluation(self, figures: Metrics) -> None:
-        if figures.get("success", self.success) != self.success:  # Another reward's share is another figure.
+        if (figures.get("success") or self.success) != self.success:  # Another reward's share is another figure.
             self.success, self.series["pass_at_1"] = figures["success"], Series()
         figures = figures | {"pass_at_1": overall_pass_at_1(figures)}
         for key, (figure, _) in HELD_OUT.items():

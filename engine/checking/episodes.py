@@ -7,7 +7,7 @@ from engine.checking.rows import MeasuredRow, measure_rows
 from engine.core.control import Control
 from engine.core.errors import rewards_as_input
 from engine.core.records import Metrics
-from engine.data.dataset import Selection
+from engine.data.holdout import Selection
 from engine.episodes.starting import check_takes_turns, start
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings

@@ -126,7 +126,7 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[MeasuredRow], cont
         rollouts = [Rollout(text, [], [], "stop") for text in (texts[number], wrong, "")]
         groups.append(Group(1, number, example.prompt, example.answer, example.bucket, example.columns, rollouts))
     with closing(Scorer(settings)) as scorer, rewards_as_input():
-        scored = scorer.score(groups, control)
+        scored = scorer.score(scorer.judges.show(groups, map(dataset.train.examples.load_images, examples)), control)
 
     def of_reward(name: str, weight: float) -> Metrics:
         scores = [[rollout.rewards[name] for rollout in group.rollouts] for group in scored]
@@ -146,9 +146,8 @@ def _score_samples(
     example = dataset.train.examples[row.index]
     rollouts = [Rollout(text, outline.chat.encode_text(text), [], "stop") for text in samples]
     with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
-        [group] = scorer.score(
-            [Group(1, 0, example.prompt, example.answer, example.bucket, example.columns, rollouts)], control
-        )
+        group = Group(1, 0, example.prompt, example.answer, example.bucket, example.columns, rollouts)
+        [group] = scorer.score(scorer.judges.show([group], [dataset.train.examples.load_images(example)]), control)
     return [
         {
             "row": row.index + 1,

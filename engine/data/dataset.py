@@ -1,28 +1,25 @@
 """A run's training and held-out examples, from one source or from several."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import groupby, islice
 from pathlib import Path
 
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
-from engine.core.randomness import stream
 from engine.data.examples import Examples
+from engine.data.formats.archives import unpacked
+from engine.data.holdout import Divider, Selection
 from engine.data.mapping import mapped
 from engine.data.mixture import Mixture
 from engine.data.sources import TASKS, Rows, has_validation_file, open_split, open_split_at_commit
 from engine.methods.base import Method
 from engine.settings.data import DataSettings, OneSource
+from engine.settings.environment import MADE_UP_TASKS
+from engine.settings.partition import Partition
 
 MOST_BUCKETS = 100
-_MOST_HELD_OUT_BY_DEFAULT = 64
-
-
-@dataclass(frozen=True)
-class Selection:
-    examples: Examples
-    indices: list[int]
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,7 @@ class Dataset:
     commits: list[str | None] = field(default_factory=list)
     # By bucket, if each is a source.
     weights: dict[str, float] = field(default_factory=dict)
+    partition: Partition = field(default_factory=Partition)
 
     @property
     def commit(self) -> str | None:
@@ -51,13 +49,34 @@ class Dataset:
         return train.fingerprints | {f"{part} held out": digest for part, digest in others.items()}
 
 
-def load_dataset(data: DataSettings, control: Control, method: Method | None = None) -> Dataset:
-    parts = {name: _load_source(part, control, method) for name, part in data.parts().items()}
-    dataset = parts[""] if isinstance(data.source, str) else _mixed(parts, data)
+@dataclass(frozen=True)
+class _Source:
+    """`tests` are its own rows to evaluate on, if it has a split of them."""
+
+    data: OneSource
+    examples: Examples
+    tests: Examples | None
+    commit: str | None
+
+
+def load_dataset(
+    data: DataSettings, control: Control, method: Method | None = None, earlier: Partition | None = None
+) -> Dataset:
+    earlier = earlier or Partition()
+    sources = {name: _load_source(part, control, method) for name, part in data.parts().items()}
+    divider = Divider([source.examples for source in sources.values()], earlier, control)
+    parts = {name: _divide(source, divider) for name, source in sources.items()}
+    train, held_out = (_joined({name: part[side] for name, part in parts.items()}) for side in (0, 1))
+    buckets = list(data.weights) or _bucket_order(train.examples.buckets + held_out.examples.buckets, data)
     if data.eval_source:
         examples = _test_examples(data.reading(data.eval_source, revision=None), data, control, method)
-        order = list(dict.fromkeys([*dataset.bucket_order, *_bucket_order(examples.buckets, data)]))
-        dataset = replace(dataset, held_out=_first(Selection(examples, examples.usable), data), bucket_order=order)
+        buckets = list(dict.fromkeys([*buckets, *_bucket_order(examples.buckets, data)]))
+        held_out = _all_of(examples)
+    # An environment makes up each task from a seed, and evaluations have seeds of their own.
+    if not earlier.is_test and data.source != MADE_UP_TASKS:
+        train, held_out = divider.separate(train, held_out)
+    commits = [source.commit for source in sources.values()]
+    dataset = Dataset(train, _first(held_out, data), buckets, commits, data.weights, divider.partition)
     if dataset.has_images and method and not method.needs.images:
         raise InputError(
             f"{data.label} has images, which {method.name} does not take. "
@@ -66,7 +85,7 @@ def load_dataset(data: DataSettings, control: Control, method: Method | None = N
     return dataset
 
 
-def _load_source(data: OneSource, control: Control, method: Method | None) -> Dataset:
+def _load_source(data: OneSource, control: Control, method: Method | None) -> _Source:
     rows, commit = open_split_at_commit(data, data.split, control)
     if commit:  # The held-out rows must be of the same one.
         data = data.model_copy(update={"revision": commit})
@@ -82,16 +101,19 @@ def _load_source(data: OneSource, control: Control, method: Method | None) -> Da
         eval_split = eval_split or "test"
     if not eval_split and data.holdout is None and data.use_validation_file and has_validation_file(data):
         eval_split = "validation"
+    if not eval_split or data.eval_source:
+        return _Source(data, examples, None, commit)
+    tests = _examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
+    return _Source(data, examples, tests, commit)
+
+
+def _divide(source: _Source, divider: Divider) -> tuple[Selection, Selection]:
+    data, examples = source.data, source.examples
+    if source.tests:
+        return _all_of(examples), _all_of(source.tests)
     if data.eval_source:
-        train, held_out = Selection(examples, examples.usable), Selection(examples, [])
-    elif eval_split:
-        others = _examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
-        train, held_out = Selection(examples, examples.usable), Selection(others, others.usable)
-    else:
-        train, held_out = _hold_out(examples, data)
-    return Dataset(
-        train, _first(held_out, data), _bucket_order(examples.buckets + held_out.examples.buckets, data), [commit]
-    )
+        return _all_of(examples), Selection(examples, [])
+    return divider.hold_out(examples, data.holdout)
 
 
 def _examples(
@@ -102,7 +124,7 @@ def _examples(
 
 def _test_examples(test: OneSource, data: DataSettings, control: Control, method: Method | None) -> Examples:
     """A file has one split. Of anything else it is `eval_split`, or else `test`."""
-    is_file = Path(test.source).is_absolute() and not Path(test.source).is_dir()
+    is_file = Path(test.source).is_absolute() and not unpacked(test.source, control).is_dir()
     split, test = (
         test.eval_split or ("train" if is_file else "test"),
         test if test.source == data.source else test.reading(test.source, subset=None),
@@ -113,33 +135,24 @@ def _test_examples(test: OneSource, data: DataSettings, control: Control, method
         raise InputError(str(error).replace("data.source", "data.eval_source")) from error
 
 
+def _all_of(examples: Examples) -> Selection:
+    return Selection(examples, examples.usable)
+
+
 def _first(held_out: Selection, data: DataSettings) -> Selection:
-    return Selection(held_out.examples, held_out.indices[: data.eval_limit])
+    """Up to `eval_limit` rows of each source."""
+    buckets = held_out.examples.buckets if isinstance(held_out.examples, Mixture) else None
+    sources = groupby(held_out.indices, buckets.__getitem__) if buckets else [(None, iter(held_out.indices))]
+    return Selection(held_out.examples, [index for _, rows in sources for index in islice(rows, data.eval_limit)])
 
 
-def _mixed(parts: dict[str, Dataset], data: DataSettings) -> Dataset:
-    def joined(selections: list[Selection]) -> Selection:
-        mixture = Mixture(dict(zip(parts, (each.examples for each in selections), strict=True)))
-        return Selection(
-            mixture,
-            [start + index for start, each in zip(mixture.starts, selections, strict=True) for index in each.indices],
-        )
-
-    train, held_out = (
-        joined([each.train for each in parts.values()]),
-        joined([each.held_out for each in parts.values()]),
-    )
-    return Dataset(train, held_out, list(parts), [each.commit for each in parts.values()], data.weights)
-
-
-def _hold_out(examples: Examples, data: DataSettings) -> tuple[Selection, Selection]:
-    rows = examples.usable
-    count = min(len(rows) // 10, _MOST_HELD_OUT_BY_DEFAULT) if data.holdout is None else data.holdout
-    if count >= len(rows):
-        raise InputError(f"data.holdout: keeping {count} of {len(rows)} rows leaves none to train on. Lower it.")
-    # The run's seed plays no part, so that runs which differ in it are judged on the same rows.
-    order: list[int] = stream("holdout").permutation(rows).tolist()
-    return Selection(examples, sorted(order[count:])), Selection(examples, sorted(order[:count]))
+def _joined(parts: dict[str, Selection]) -> Selection:
+    """A single source has no name."""
+    if "" in parts:
+        return parts[""]
+    mixture = Mixture({name: part.examples for name, part in parts.items()})
+    starts = zip(mixture.starts, parts.values(), strict=True)
+    return Selection(mixture, [start + index for start, part in starts for index in part.indices])
 
 
 def _bucket_order(values: Iterable[str | None], data: DataSettings) -> list[str]:

@@ -39,7 +39,7 @@ class LeadingTrainer:
         with self._ordering({"do": "load", "settings": settings.to_document()}, control) as among:
             self._trainer = _load(settings, among)
         self.fingerprints, self.commits = self._trainer.fingerprints, self._trainer.commits
-        self.rows = self._trainer.rows
+        self.rows, self.partition = self._trainer.rows, self._trainer.partition
 
     def step(self, control: Control) -> StepResult:
         with self._working("step", control) as among:

@@ -33,13 +33,16 @@ def arms_of(settings: Settings) -> list[Arm]:
     if (count := math.prod(map(len, varied.values()))) > MOST_RUNS:
         raise InputError(f"sweep: its values make {count} runs, and the limit is {MOST_RUNS}. Vary fewer at once.")
     arms: dict[str, Arm] = {}
+    shared: Changes = {"sweep": None}
+    if "method.temperature" in varied and (sampling := settings.evaluation_sampling):  # Or they would not compare.
+        shared["train.eval_temperature"] = sampling.temperature
     for values in product(*varied.values()):
         # A run's name comes from its values, so a secret among them gives way to its variable's name here.
         changes = {key: with_references(value) for key, value in zip(varied, values, strict=True)}
         name = _name({key: changes[key] for key in reversed(varied) if len(varied[key]) > 1} or changes)
         name += f"-{len(arms) + 1}" * (name.lower() in arms)  # A Mac's disk takes `A` and `a` for the same.
         try:
-            arms[name.lower()] = Arm(name, changed(settings, {"sweep": None} | changes))
+            arms[name.lower()] = Arm(name, changed(settings, shared | changes))
         except InputError as error:
             raise InputError("\n".join(f"sweep: {line}" for line in str(error).splitlines())) from error
     return list(arms.values())

@@ -1,12 +1,13 @@
 """The tables of a session's TOML."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from engine.core.declaration import Change, Table, setting
-from engine.methods.base import REWARD_MODEL, Method
+from engine.methods.base import REWARD_MODEL, Method, Sampling
 from engine.methods.catalogue import METHODS, AnyMethod
 from engine.methods.fields import model_type
 from engine.methods.success import Success
@@ -15,10 +16,12 @@ from engine.settings.data import Columns as Columns
 from engine.settings.data import DataSettings as DataSettings
 from engine.settings.environment import MADE_UP_TASKS, EnvironmentSettings, is_own_reward, with_what_it_implies
 from engine.settings.fields import Name as Name
+from engine.settings.partition import Partition
 from engine.settings.rewards import RewardSettings
 
 FORMAT = 1
 ADDITION_TASK = "addition"
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
 MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 Diagnosis = Literal[
@@ -205,14 +208,15 @@ class TrainSettings(Table):
         None,
         "Success reward",
         "成功指标",
-        "The reward behind pass@1: a completion passes if it scores 1 or more. Unset, the bandit's, or the first.",
+        "The reward behind pass@1: a completion passes if it scores 1 or more. Unset, the bandit's if that is named, "
+        "or else the one that compares with the answer.",
     )
     eval_samples: int = setting(1, "Evaluation samples", "评估采样数", "Completions per held-out row.", ge=1)
     eval_temperature: float | None = setting(
         None,
         "Evaluation temperature",
         "评估温度",
-        "0 is greedy. Unset, it is that of training.",
+        "0 is greedy. Unset, it is the temperature that the run began with.",
         ge=0,
     )
     report_to: Annotated[list[Tracker] | None, BeforeValidator(_unless_none)] = setting(
@@ -303,6 +307,9 @@ class Settings(Table):
     commits: dict[str, str] | None = None
     # Where a judge's verdicts are kept. A session fills this in too.
     session_folder: str | None = None
+    partition: Partition | None = None
+    # The `SAMPLING_KEYS` that the run began with. Evaluations keep to them, so that they compare.
+    first_sampling: dict[str, Any] | None = None
     sweep: dict[str, Any] | None = setting(
         None,
         "Sweep",
@@ -426,13 +433,12 @@ class Settings(Table):
         return self.train.success or (self.curriculum.success if self.curriculum else None)
 
     @property
-    def success(self) -> Success:
-        """What pass@1 counts. Only a method that scores its samples has one."""
-        name, bandits = self.named_success or self.reward_names[0], self.bandit_success
-        success = bandits if name == bandits.reward else Success(name)
-        # A judge's probability never reaches 1, so a completion passes where yes is the likelier.
-        is_judged = success == Success(name) and any(judge.name == name for judge in self.judges)
-        return Success(name, high=0.5) if is_judged else success
+    def evaluation_sampling(self) -> Sampling | None:
+        if (sampling := self.method.sampling) is None:
+            return None
+        sampling = replace(sampling, **self.first_sampling or {})
+        temperature = self.train.eval_temperature
+        return sampling if temperature is None else replace(sampling, temperature=temperature)
 
     @property
     def bandit_success(self) -> Success:

@@ -1,9 +1,11 @@
 """Held-out metrics, from the same pieces as a step. Nothing is differentiated, and no state changes."""
 
 import time
+from collections import Counter
 from dataclasses import replace
 from itertools import chain, islice, repeat
 from pkgutil import resolve_name
+from typing import Any
 
 import mlx.core as mx
 
@@ -13,8 +15,10 @@ from engine.core.records import Group, Metrics, finite
 from engine.data.dataset import Dataset
 from engine.learners.batch import Learner, Update
 from engine.methods.metrics import rollout_metrics
+from engine.methods.success import ALL_ROWS
 from engine.policies.reference import Models
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
+from engine.rewards.success import success_candidates
 from engine.settings import Settings
 from engine.settings.rewards import TRANSCRIPTION_REWARDS, RewardSettings
 from engine.tokens.tasks import TaskEncoder
@@ -57,12 +61,11 @@ def evaluate(
     settings: Settings, models: Models, dataset: Dataset, scoring: Scoring, step: int, control: Control
 ) -> Metrics | None:
     method, train, policy, held_out = settings.method, settings.train, models.policy, dataset.held_out
-    sampling, at_once = method.sampling, _RESPONSES_AT_ONCE
-    if sampling and train.eval_temperature is not None:
-        sampling = replace(sampling, temperature=train.eval_temperature)
+    sampling, at_once, budget = settings.evaluation_sampling, _RESPONSES_AT_ONCE, policy.budget
     if sampling and method.needs.rewards:
         at_once = max(1, train.batch_size * sampling.copies // train.eval_samples)
         sampling = replace(sampling, copies=train.eval_samples)
+        settings = _with_room_for_any_prompt(settings, policy.backend.config, sampling.max_length)
     encoder = TaskEncoder(policy.chat, policy.backend.config, settings, scoring.tools(control))
     # The keys leave out the step, so evaluations differ by the policy and not by luck.
     encoded = (
@@ -74,6 +77,7 @@ def evaluate(
         [min(size, at_once) for size in _FIRST_LOTS] * (dataset.has_images and method.needs.rewards), repeat(at_once)
     )
     try:
+        policy.budget = replace(budget, settings=settings)
         while tasks := list(islice(waiting, next(sizes))):
             streaming.report()
             batch = collect(policy, tasks, step, sampling, streaming, world=scoring.scorer.world)
@@ -84,24 +88,41 @@ def evaluate(
                     summed_loss += loss * len(tasks)
             streaming.done += streaming.numbered(batch.groups)
     finally:
+        policy.budget = budget
         control.emit(HeldOutUpdated([]))
         control.emit(Progress(""))
+    scoring.scorer.judges.check_answers()
     if not (groups := streaming.done):
         return None
     control.emit(HeldOutScored(groups))
-    counts: Metrics = {"rows": len(groups), "skipped_rows": len(held_out.indices) - len(groups)}
+    rows = len(held_out.indices) if method.needs.rewards else len(groups)
+    counts: Metrics = {"rows": rows, "skipped_rows": len(held_out.indices) - len(groups), "prompts": held_out.digest}
     if dataset.weights and not settings.data.eval_source:
         by_source = {name: [group for group in groups if group.bucket == name] for name in dataset.weights}
         figures = rollout_metrics if method.needs.rewards else method.metrics
         counts |= {"sources": {name: figures(own) | {"rows": len(own)} for name, own in by_source.items() if own}}
     if not method.needs.rewards:
         return {"loss": finite(control.ranks.sum(summed_loss) / len(groups))} | method.metrics(groups) | counts
+    sizes_of_buckets = Counter(held_out.examples.buckets[index] or ALL_ROWS for index in held_out.indices)
+    by_bucket = {name: sizes_of_buckets[name] for name in [*dataset.bucket_order, ALL_ROWS] if sizes_of_buckets[name]}
     return (
         rollout_metrics(groups)
         | transcription_metrics(groups, settings.rewards, dataset.has_images)
-        | {"pass_at_1": settings.success.pass_at_1(groups, dataset.bucket_order), "success": settings.success.reward}
+        | success_candidates(settings).figures(groups, by_bucket)
         | counts
+        | {"rows_by_bucket": by_bucket, "temperature": sampling and sampling.temperature}
     )
+
+
+def _with_room_for_any_prompt(settings: Settings, config: dict[str, Any], completion_length: int) -> Settings:
+    """`data.max_prompt_length` bounds the cost of training. A test counts every row that the model can read."""
+    limit = max(settings.data.max_prompt_length, (context_length(config) or 0) - completion_length)
+    return settings.model_copy(update={"data": settings.data.model_copy(update={"max_prompt_length": limit})})
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    of_text = config | (config.get("text_config") or {})
+    return of_text.get("max_position_embeddings") or of_text.get("n_positions")
 
 
 def _losses(learner: Learner, control: Control) -> list[float]:
@@ -128,4 +149,4 @@ def transcription_metrics(groups: list[Group], rewards: list[RewardSettings], ha
     if not pairs:
         return {}
     completions, answers = zip(*pairs, strict=True)
-    return compute_ocr_metrics(completions, answers, any(reward.case_sensitive for reward in rewards))
+    return compute_ocr_metrics(completions, answers, all(each.case_sensitive is not False for each in rewards))

@@ -45,7 +45,7 @@ class LanguageTrainer:
         try:
             # Whatever is quick to check comes before the model, which may be a long download.
             control.emit(Progress("reading the data"))
-            self._dataset = dataset = load_dataset(settings.pinned_data, control, settings.method)
+            self._dataset = dataset = load_dataset(settings.pinned_data, control, settings.method, settings.partition)
             self._feed = Feed(dataset, settings.seed, settings.curriculum)
             check_rows_suffice(settings, dataset)
             self._scoring.load_functions(dataset, control)
@@ -53,7 +53,7 @@ class LanguageTrainer:
             check_takes_turns(settings, self._models.policy.chat)
             self._scoring.load_model(control)
             self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
-            self.rows = len(dataset.train.indices)
+            self.rows, self.partition = len(dataset.train.indices), dataset.partition
             of_data = zip(settings.data.parts().values(), dataset.commits, strict=True)
             self.commits = model_commits(settings) | {part.hub_key: commit for part, commit in of_data if commit}
         except BaseException:
@@ -66,6 +66,8 @@ class LanguageTrainer:
         step, settings, policy, optimizer = self._steps_done + 1, self._settings, self.policy, self.optimizer
         method, sampling = settings.method, settings.method.sampling_at(settings.seed, step)
         batch, sampled, skipped = self._sample(step, sampling, control)
+        if step == settings.train.steps:
+            self._scoring.scorer.judges.check_answers()
         batch = with_sequences(batch, policy.chat, method)
         learner: Learner = resolve_name(method.learner)(method, self._models, batch, control)
         parts, iterations = learner.prepare()

@@ -9,10 +9,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from engine.core.control import Control
+from engine.methods.success import overall_pass_at_1
 from engine.settings import Settings
 from engine.settings.keys import flatten
 from engine.settings.sweeps import describe_values
-from sessions.analysis.diagnoses import overall_pass_at_1
 from sessions.analysis.summary import TRAINING_FIGURES
 from sessions.analysis.yardstick import Yardstick, share_held_out_rows, with_newest_rewards, yardstick_of
 from sessions.store.logs import Row
@@ -154,13 +154,17 @@ def _as_stored(session: Session) -> Iterator[tuple[Row, bool]]:
 def _under(yardstick: Yardstick, arm: Arm) -> Arm:
     """A long run's training reward is scored again at only some of its steps."""
     left_out: set[int] = set()
+    counted = [""]
 
     def restated(session: Session) -> Iterator[tuple[Row, bool]]:
         stride = max(1, max(each.steps_done for each in arm.sessions) // _MOST_STEPS_RESCORED)
         for row, is_evaluation in _as_stored(session):
             if "reward" in row and is_evaluation:
                 figures = yardstick.evaluation(session, row)
-                left_out.update([row["step"]] * (len(figures) < len(row)))
+                if "reward" not in figures or "pass_at_1" not in figures:
+                    left_out.add(row["step"])
+                if figures.get("pass_at_1"):
+                    counted.append(figures["success"])
                 yield figures, True
             elif "reward" in row and not yardstick.agrees_on_total(session, row):
                 is_sampled = (row["step"] - 1) % stride == 0
@@ -173,7 +177,7 @@ def _under(yardstick: Yardstick, arm: Arm) -> Arm:
         arm.caveats["unscored"] = {"steps": ", ".join(map(str, sorted(left_out)))}
     if yardstick.error and (left_out or (TRAINING, "reward") not in curves):
         arm.caveats["failed"] = {"error": yardstick.error}
-    return replace(arm, curves=curves, rewards=yardstick.name, success=yardstick.rewards.settings.success.reward)
+    return replace(arm, curves=curves, rewards=yardstick.name, success=counted[-1])
 
 
 def _curves(rows: Iterable[tuple[Row, bool]]) -> dict[Name, list[Point]]:

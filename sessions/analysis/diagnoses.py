@@ -9,6 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from engine.core.records import Metrics
+from engine.methods.success import overall_pass_at_1
 from sessions.analysis import judge_bias
 from sessions.analysis.wording import pass_at_1_title
 
@@ -310,10 +311,6 @@ class Watch:
             "updates": sum(row.get("updates", 1) for row in rows),
             "rate": rows[-1]["learning_rate"],
         }
-
-
-def overall_pass_at_1(figures: Metrics) -> float | None:
-    return fmean(figures["pass_at_1"].values()) if figures.get("pass_at_1") else None
 
 
 # With whether more is better (1) or worse (-1).

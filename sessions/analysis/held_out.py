@@ -6,7 +6,7 @@ from statistics import fmean
 from engine.core.control import Control
 from engine.core.records import Group
 from engine.methods.metrics import agreement
-from engine.methods.success import Success
+from engine.methods.success import PassRule
 from sessions.store.session import Session
 
 BECAME_RIGHT, BECAME_WRONG, STAYED_WRONG, STAYED_RIGHT, UNJUDGED = CHANGES = (
@@ -30,19 +30,23 @@ class Trail:
         return [[STAYED_WRONG, BECAME_RIGHT], [BECAME_WRONG, STAYED_RIGHT]][then > 0.5][now > 0.5]
 
 
+def pass_rule_of(session: Session) -> PassRule | None:
+    """Among its latest rewards, as its last evaluation shows them."""
+    return session.success_candidates().among(session.held_out_groups(session.held_out.last_step() or 0))
+
+
 def trails_of(session: Session, control: Control) -> list[Trail]:
-    settings, trails = session.settings, dict[tuple[int, str], Trail]()
-    success = settings.success if settings.method.scores_samples else None
+    rule, trails = pass_rule_of(session), dict[tuple[int, str], Trail]()
     for line, offset in session.held_out.lines_between(None, None, poll=control.poll):
         group = Group.from_json(session.held_out.parse(line))
         # A fork may bring other rows, under the same numbers.
         trail = trails.setdefault((group.group, repr(group.identity)), Trail(group))
-        trail.shares[group.step], trail.offsets[group.step] = _share_right(group, success), offset
+        trail.shares[group.step], trail.offsets[group.step] = _share_right(group, rule), offset
     return list(trails.values())
 
 
-def _share_right(group: Group, success: Success | None) -> float | None:
-    """A pair is right if its chosen response is preferred."""
-    if success and (passes := success.passes(group)):
-        return fmean(passes)
+def _share_right(group: Group, rule: PassRule | None) -> float | None:
+    """A pair is right if its chosen response is preferred. A group from before the rule's reward is not judged."""
+    if rule and any(measure.reward in group.rollouts[0].rewards for measure in rule.measures):
+        return fmean(rule.passes(group))
     return agreement(group.rollouts[0].details.get("margin"))

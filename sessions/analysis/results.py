@@ -10,9 +10,10 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.records import Metrics
-from engine.trainer import Trainer, build_trainer, export_state, export_state_for_peft, fuse_state
+from engine.trainer import Fingerprinted, Trainer, build_trainer, export_state, export_state_for_peft, fuse_state
 from sessions.analysis import model_card
-from sessions.editing.inputs import changed_inputs
+from sessions.editing.inputs import changed_inputs, check_models
+from sessions.editing.partitions import with_partition
 from sessions.store.atomic import new_folder, write_file
 from sessions.store.session import Session
 from sessions.store.trust import as_trusted
@@ -21,8 +22,9 @@ from sessions.store.trust import as_trusted
 @contextmanager
 def restored(session: Session, step: int, control: Control) -> Iterator[Trainer]:
     """Under the session's latest rewards and settings, so that any two steps can be compared."""
-    with closing(build_trainer(session.engine_settings(session.revision), control)) as trainer:
-        if changes := changed_inputs(session, trainer):
+    check_models(session)
+    with closing(build_trainer(with_partition(session, session.engine_settings(session.revision)), control)) as trainer:
+        if isinstance(trainer, Fingerprinted) and (changes := changed_inputs(session, trainer.fingerprints)):
             control.emit(Notice(changes))
         trainer.restore(session.checkpoints.load(step))
         yield trainer

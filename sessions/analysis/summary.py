@@ -7,24 +7,16 @@ from pathlib import Path
 from statistics import fmean
 
 from engine.core.errors import InputError
-from engine.core.records import Metrics
-from sessions.analysis.diagnoses import overall_pass_at_1
+from sessions.analysis.wording import number
+from sessions.store.scores import Score, Scores, held_out_scores
 from sessions.store.session import RunState, Session, Status
+from sessions.store.sweep import listed_note
 
 # A run's training curve is the first of these that it has.
 TRAINING_FIGURES = ("reward", "episode_return", "exact_expected_reward", "loss")
 _MOST_POINTS, _STEPS_AVERAGED = 40, 5
 
 Curve = list[tuple[int, float]]
-
-
-@dataclass(frozen=True)
-class Best:
-    figure: str
-    value: float
-    step: int
-    # Whether more is better (1) or worse (-1).
-    sign: int
 
 
 @dataclass(frozen=True)
@@ -40,25 +32,32 @@ class Summary:
     method: str = ""
     model: str = ""
     note: str = ""
-    best: Best | None = None
-    held_out: Curve = field(default_factory=list)
+    held_out: Scores = field(default_factory=lambda: Scores("", 1, []))
+    best: Score | None = None
     training_figure: str = ""
     training: Curve = field(default_factory=list)
     modified: float = 0.0
     size: int = 0
 
+    @property
+    def last(self) -> Score | None:
+        return self.held_out.points[-1] if self.held_out.points else None
+
+    def best_and_last(self, spec: str) -> str:
+        """The best alone would hide a collapse."""
+        return " → ".join(dict.fromkeys(number(each.value, spec) for each in (self.best, self.last) if each))
+
 
 def stamp_of(session: Session) -> object:
     """It changes whenever the summary may have."""
-    files = (session.journal.path, session.metrics.path, session.evaluations.path, session.note_path)
-    return _modified(*files), session.note_path.exists(), _modified(session.checkpoints.folder), session.is_locked()
+    files = (session.journal.path, session.metrics.path, session.evaluations.path)
+    return _modified(*files), listed_note(session), _modified(session.checkpoints.folder), session.is_locked()
 
 
 def summarise(session: Session) -> Summary:
     modified, size = _modified(session.journal.path, session.metrics.path), size_of(session.folder)
     try:
-        settings, (figure, sign, held_out), training = session.settings, _held_out(session), _training(session)
-        step, value = max(held_out, key=lambda point: sign * point[1], default=(0, 0.0))
+        settings, held_out, training = session.settings, held_out_scores(session), _training(session)
         return Summary(
             session,
             status=session.status(),
@@ -67,8 +66,8 @@ def summarise(session: Session) -> Summary:
             steps=settings.train.steps,
             method=settings.method.name,
             model=settings.model.name,
-            note=session.note,
-            best=Best(figure, value, step, sign) if held_out else None,
+            note=listed_note(session),
+            best=held_out.best(session.checkpoints.steps()),
             held_out=held_out,
             training_figure=training[0],
             training=training[1],
@@ -95,22 +94,6 @@ def _modified(*paths: Path) -> float:
         with contextlib.suppress(OSError):
             times.append(path.stat().st_mtime)
     return max(times)
-
-
-def _held_out(session: Session) -> tuple[str, int, Curve]:
-    """pass@1 where a reward was named to measure success, since the total may be of a reward that was exploited."""
-    settings, rows = session.settings, list(session.evaluation_rows())
-    figure, sign = settings.method.best_metric
-    if settings.method.scores_samples and settings.named_success:
-        figure, sign = "pass@1", 1
-        values = [overall_pass_at_1(row) if row.get("success") == settings.named_success else None for row in rows]
-    else:
-        values = [row.get(figure) if _is_like(row, rows[-1]) else None for row in rows]
-    return figure, sign, [(row["step"], value) for row, value in zip(rows, values, strict=True) if value is not None]
-
-
-def _is_like(row: Metrics, last: Metrics) -> bool:
-    return (row.keys(), row.get("reward_version")) == (last.keys(), last.get("reward_version"))
 
 
 def _training(session: Session) -> tuple[str, Curve]:

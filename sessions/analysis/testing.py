@@ -10,13 +10,18 @@ from engine.core.control import Control, HeldOutKeeper
 from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.records import Group, Metrics
+from engine.host.secrets import without_secrets
+from engine.rewards.success import success_candidates
 from engine.settings import Settings
 from engine.settings.keys import Changes
 from engine.settings.loading import anchor_changes, changed
+from engine.settings.partition import Partition
 from engine.settings.sizes import check_sizes
 from engine.trainer import build_trainer
 from sessions.analysis.pass_at_k import gain_at_k, pass_at_k
 from sessions.analysis.rollout_rows import rollout_row
+from sessions.editing.inputs import check_models
+from sessions.editing.partitions import count_trained, with_partition
 from sessions.store.atomic import new_file
 from sessions.store.session import Session
 
@@ -51,11 +56,14 @@ class Trial:
             changes = (
                 {f"data.{key}": None for key in unset} | {"data.eval_limit": None, "data.limit": self.limit} | changes
             )
-            changes |= {"data.source": self.data, "data.eval_source": self.data, "curriculum": None}
-            if own.method.scores_samples and own.success != changed(own, {"curriculum": None}).success:
-                changes |= {"train.success": own.success.reward}
+            changes |= {"data.source": self.data, "data.eval_source": self.data}
+            changes |= {"curriculum": None, "train.success": own.named_success}  # The file need not have buckets.
+        asked = {key.removeprefix("method.") for key in self.changes}
+        changes["first_sampling"] = {key: each for key, each in (own.first_sampling or {}).items() if key not in asked}
         check_sizes(settings := changed(own, anchor_changes(changes | self.changes, Path.cwd())), changes)
-        return settings
+        if self.data:
+            return settings.model_copy(update={"partition": Partition(is_test=True)})
+        return with_partition(session, settings, self.changes)
 
 
 def run_trial(
@@ -65,6 +73,7 @@ def run_trial(
     if target and target.exists():
         raise InputError(f"--to {target}: that already exists. Choose another name.")
     step, settings = session.checkpoints.require(step), trial.settings(session)
+    check_models(session)
     state, outcomes = session.checkpoints.load(step), list[tuple[Metrics, list[Group]]]()
     with closing(build_trainer(settings, control)) as trainer:
         for restored in [None, state][: 1 + bool(step)]:
@@ -77,23 +86,29 @@ def run_trial(
     result = {
         "step": step,
         **figures,
+        "trained_rows": count_trained(session, step, groups),
         "reward_version": session.revision.reward_version,
-        **_about(settings),
+        "data": settings.data.eval_source,
+        **({"samples": settings.train.eval_samples} if settings.method.scores_samples else {}),
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "start": start,
     }
-    if settings.method.scores_samples:
-        success, samples = (
-            session.settings.success if not trial.changes else settings.success,
-            settings.train.eval_samples,
-        )
-        before, after = ([success.passes(group) for group in each] for each in (started, groups))
+    with_range = settings.model_copy(update={"curriculum": settings.curriculum or session.settings.curriculum})
+    if rule := success_candidates(with_range).among(started + groups):
+        samples = settings.train.eval_samples
+        too_long = [[False] * samples] * figures["skipped_rows"]
+        before, after = ([*map(rule.passes, each), *too_long] for each in (started, groups))
+        result |= rule.figures(groups, figures["rows_by_bucket"])
         result |= {"pass_at_k": pass_at_k(after, samples), "gain": gain_at_k(before, after, samples)}
-        result["start"] = start | {"pass_at_k": pass_at_k(before, samples)}
+        result["start"] = start | rule.figures(started, start["rows_by_bucket"])
+        result["start"]["pass_at_k"] = pass_at_k(before, samples)
+    elif settings.method.scores_samples:
+        result |= {"pass_at_k": {}, "gain": {}}
     rows = [rollout_row(group, index, [], is_held_out=True) for group in groups for index in range(len(group.rollouts))]
     if target:
         with new_file(target) as file:
             file.writelines(
-                json.dumps(each) + "\n"
+                json.dumps(without_secrets(each)) + "\n"
                 for each in (rows if target.suffix == ".jsonl" else [result | {"completions": rows}])
             )
     try:
@@ -101,10 +116,3 @@ def run_trial(
     except OSError as error:
         control.emit(Notice(f"The result could not be kept in {session.folder}: {error.strerror}."))
     return result
-
-
-def _about(settings: Settings) -> Metrics:
-    sampling, train = settings.method.sampling, settings.train
-    temperature = sampling.temperature if sampling and train.eval_temperature is None else train.eval_temperature
-    drawn = {"samples": train.eval_samples, "temperature": temperature} if settings.method.scores_samples else {}
-    return {"data": settings.data.eval_source, **drawn, "time": datetime.now(UTC).isoformat(timespec="seconds")}

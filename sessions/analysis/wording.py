@@ -121,8 +121,24 @@ def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str)
     own += episode_figures(figures, translate)
     return (
         f"{translate('held-out reward')} {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
-        f"{own}  {pass_at_1_title(figures)}: {named_figures(figures['pass_at_1']) or 'n/a'}"
+        f"{own}  {_describe_pass_at_1(figures, translate)}"
     )
+
+
+def interval(figure: Metrics, spec: str = ".3f") -> str:
+    return f"{figure['value']:{spec}} [{figure['low']:{spec}}, {figure['high']:{spec}}]"
+
+
+def _describe_pass_at_1(figures: Metrics, translate: Callable[[str], str]) -> str:
+    if not figures.get("success"):
+        return translate("no pass@1: set train.success to the reward that means correct")
+    by_bucket, overall = figures["pass_at_1"], figures.get("overall_pass_at_1")
+    parts = [f"all {interval(overall, '.2f')}"] if overall else []
+    if not overall or by_bucket.keys() != {"all"}:
+        parts.append(named_figures(by_bucket) or "n/a")
+    if overall and figures["skipped_rows"]:
+        parts.append(translate("(rows too long for the model, counted as failed: {skipped_rows})").format(**figures))
+    return f"{pass_at_1_title(figures)}: {'  '.join(parts)}"
 
 
 def _of_source(figures: Metrics, translate: Callable[[str], str]) -> str:
@@ -131,10 +147,6 @@ def _of_source(figures: Metrics, translate: Callable[[str], str]) -> str:
 
 def describe_pass_at_k(result: Metrics) -> list[str]:
     """Of `tiller eval`: a line for each k, with 95% intervals."""
-
-    def interval(figure: Metrics, spec: str = ".3f") -> str:
-        return f"{figure['value']:{spec}} [{figure['low']:{spec}}, {figure['high']:{spec}}]"
-
     start, gain = result["start"].get("pass_at_k", {}), result.get("gain", {})
     return [
         f"pass@{k} ({one_line(result['success'])}) {interval(figure)}, "

@@ -12,7 +12,7 @@ from engine.methods.metrics import rollout_metrics
 from engine.rewards.scorer import Known, Outcome, Scorer
 from engine.settings import Settings
 from sessions.store.logs import Row, StepLog
-from sessions.store.reward_code import digest, has_been_run, read_folder
+from sessions.store.reward_code import has_been_run
 from sessions.store.session import Session
 
 _HELD_OUT_KEYS = ("subset", "split", "limit", "holdout", "eval_split", "eval_limit")
@@ -27,13 +27,7 @@ class Rewards:
 
     @classmethod
     def of(cls, session: Session, version: int | None) -> "Rewards":
-        revision = next((each for each in session.revisions[::-1] if each.reward_version == version), session.revision)
-        code, settings = digest(read_folder(session.reward_folder(revision.reward_version))), revision.settings
-        definitions: dict[str, object] = {
-            reward.name: (reward.model_dump(exclude={"weight", "timeout", "retries"}), reward.file and code)
-            for reward in settings.rewards
-        }
-        return cls(settings, definitions | ({REWARD_MODEL: settings.reward_model} if settings.reward_model else {}))
+        return cls(session.revision_with(version).settings, session.reward_definitions(version))
 
     @property
     def counted(self) -> dict[str, object]:
@@ -47,7 +41,7 @@ class Yardstick:
     def __init__(self, owner: Session, scorer: Scorer, control: Control, may_run_code: bool, may_judge: bool) -> None:
         self.owner, self.rewards, self.error = owner, Rewards.of(owner, None), ""
         self._scorer, self._control, self._may_run_code = scorer, control, may_run_code
-        self._may_judge = may_judge
+        self._may_judge, self._candidates = may_judge, owner.success_candidates()
         self._stored: dict[tuple[object, int | None], Rewards] = {}
 
     @property
@@ -63,13 +57,18 @@ class Yardstick:
 
     def evaluation(self, session: Session, row: Row) -> Metrics:
         """Less the figures that it cannot restate."""
-        stored, success = self._scored_by(session, row), self.rewards.settings.success
-        counts_alike = row.get("success") == success.reward and self._has_same(stored, success.reward)
-        unlike = {"reward": not self.agrees_on_total(session, row), "pass_at_1": not counts_alike}
+        stored, names = self._scored_by(session, row), (row.get("success") or "").split(", ")
+        likeliest = {each.reward for each in self._candidates.likeliest}
+        counts_alike = (
+            bool(likeliest) and likeliest <= set(names) and all(self._has_same(stored, name) for name in names)
+        )
+        unlike = dict.fromkeys(("pass_at_1", "overall_pass_at_1"), not counts_alike)
+        unlike["reward"] = not self.agrees_on_total(session, row)
+        kept = {key: value for key, value in row.items() if not unlike.get(key)}
         if any(unlike.values()) and (groups := self._rescored(session, session.held_out, row)):
-            passed = success.pass_at_1(groups, list(row.get("pass_at_1", ())))
-            return row | {"reward": rollout_metrics(groups)["reward"], "pass_at_1": passed}
-        return {key: value for key, value in row.items() if not unlike.get(key)}
+            passed = self._candidates.figures(groups, row.get("rows_by_bucket"))
+            return kept | passed | {"reward": rollout_metrics(groups)["reward"]}
+        return kept
 
     def _scored_by(self, session: Session, row: Row) -> Rewards:
         if (key := (session.folder, row.get("reward_version"))) not in self._stored:
@@ -100,10 +99,14 @@ class Yardstick:
             self.error = f"the judge of {self.owner.name} would be asked. To allow it: --under {self.owner.name}"
             return []
         try:
-            return self._scorer.score(groups, self._control, _known(groups, kept))
+            groups = self._scorer.rescore(groups, self._control, _known(groups, kept))
         except RewardError as error:
             self.error = str(error)
             return []
+        if any("diverged" in each.episode for group in groups for each in group.rollouts):
+            self.error = f"the environment of {self.owner.name} does not replay the stored episodes as they went"
+            return []
+        return groups
 
 
 @contextmanager
@@ -134,7 +137,14 @@ def share_held_out_rows(first: Session, second: Session) -> bool:
 
     digests = [session.digests.get("data.source") for session in (first, second)]
     is_same_data = digests[0] == digests[1] if all(digests) else named(first) == named(second)
-    return is_same_data and chosen(first) == chosen(second)
+    return is_same_data and chosen(first) == chosen(second) and _were_evaluated_alike(first, second)
+
+
+def _were_evaluated_alike(first: Session, second: Session) -> bool:
+    """What a run had trained on is never held out, so the same data and settings can still give other rows."""
+    groups = (session.held_out_groups(session.held_out.last_step() or 0) for session in (first, second))
+    one, other = ({repr([group.images, group.columns]) for group in each} for each in groups)
+    return not (one and other) or one == other
 
 
 def _known(groups: list[Group], names: list[str]) -> Known:

@@ -20,6 +20,7 @@ from engine.settings.keys import OTHER_MODELS, Changes
 from engine.settings.loading import load_settings, read_document
 from engine.settings.tables import dotted
 from presets import bundled_path
+from sessions.editing.partitions import TRAINED_FILE, trained_keys
 from sessions.store.atomic import new_folder
 from sessions.store.home import all_sessions
 from sessions.store.session import Session
@@ -82,6 +83,7 @@ def adapter_of(session: Session, key: str) -> Path:
             }:
                 save_file(own, folder / f"{head}.safetensors")
         save_file(trained, folder / "adapters.safetensors")
+        (folder / TRAINED_FILE).write_text(json.dumps(sorted(trained_keys(session, step))))
         named = {"model": bundled_path(base["name"])} | ({"revision": base["revision"]} if "revision" in base else {})
         (folder / "adapter_config.json").write_text(json.dumps(named | config, indent=2) + "\n")
     return target.resolve()

@@ -2,14 +2,15 @@
 
 import contextlib
 from dataclasses import dataclass
-from statistics import fmean
 
+from engine.core.commands import assignment, command
 from engine.core.control import Control
 from engine.core.declaration import Change
 from engine.core.errors import InputError, RewardError
 from engine.core.events import Notice
-from engine.core.records import Group
+from engine.core.records import Group, Rollout
 from engine.data.bandit import check_target
+from engine.methods.metrics import mean_of_known
 from engine.rewards.transitions import scorer_for
 from engine.settings import Settings
 from engine.settings.keys import Changes, change_needed, differences
@@ -129,7 +130,7 @@ def _check_allowed(session: Session, proposal: Proposal, allowed: Change, done: 
         if change_needed(key) > allowed:
             raise InputError(
                 f"{key} cannot change in a run that has begun. Put it back as it was, and fork: "
-                f"tiller fork {session.folder} --set {key}={'' if value is None else value}"
+                + command("tiller", "fork", session.folder, "--set", assignment(key, value))
             )
     if proposal.revision.settings.train.steps < done and not proposal.revision.settings.train.epochs:
         raise InputError(f"train.steps: {done} are already done. To go back, use `tiller fork`.")
@@ -141,18 +142,25 @@ def _try_rewards(settings: Settings, rows: int, batches: list[list[Group]], cont
     scorer = scorer_for(settings, rows)
     try:
         scorer.load(control)
-        rescored = [group for batch in batches for group in scorer.score(batch, control)]
+        rescored = [group for batch in batches for group in scorer.rescore(batch, control)]
     except RewardError as error:
         raise InputError(f"{error} The edit was not applied.") from error
     finally:
         scorer.close()
-    pairs = [
-        (before.counted_reward, after.counted_reward)
-        for old, new in zip(groups, rescored, strict=True)
-        for before, after in zip(old.rollouts, new.rollouts, strict=True)
-        if before.counted_reward is not None and after.counted_reward is not None
-    ]
-    if not pairs:
-        return "There were no scored rollouts to compare on."
-    old_mean, new_mean = (fmean(column) for column in zip(*pairs, strict=True))
-    return f"On the last {len(pairs)} rollouts, mean reward {old_mean:.2f} → {new_mean:.2f}."
+    before, after = ([each for group in side for each in group.rollouts] for side in (groups, rescored))
+    return _describe_trial(list(zip(before, after, strict=True)))
+
+
+def _describe_trial(pairs: list[tuple[Rollout, Rollout]]) -> str:
+    """Each is a rollout as it was scored, and as the edit scores it."""
+    totals = [(old.counted_reward, new.counted_reward) for old, new in pairs if "diverged" not in new.episode]
+    sentences = ["There were no scored rollouts to compare on."]
+    if totals:
+        before, after = zip(*totals, strict=True)
+        means = ["n/a" if (mean := mean_of_known(side)) is None else f"{mean:.2f}" for side in (before, after)]
+        sentences = [f"On the last {len(totals)} rollouts, mean reward {means[0]} → {means[1]}."]
+        if None in before + after:
+            sentences.append(f"Unscored, and left out of the means: {before.count(None)} → {after.count(None)}.")
+    if diverged := len(pairs) - len(totals):
+        sentences.append(f"Left out, since their replay differs from their stored turns: {diverged}.")
+    return " ".join(sentences)

@@ -11,10 +11,11 @@ from engine.core.records import Group
 from engine.settings.keys import Changes
 from sessions.editing.edits import check_edit, check_not_varied
 from sessions.editing.inputs import inputs_kept
+from sessions.editing.partitions import partition_after, with_partition
 from sessions.store import map_code
 from sessions.store.atomic import new_folder
 from sessions.store.home import remember
-from sessions.store.revisions import Edit
+from sessions.store.revisions import Edit, Revision
 from sessions.store.reward_code import Code, write_folder
 from sessions.store.session import Session
 from sessions.store.sweep import Sweep
@@ -44,12 +45,18 @@ def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, 
         for session in sessions:
             own = step if step is not None and step <= session.steps_done else None
             stored = session.checkpoints
-            (child := Session(partial / session.folder.name)).folder.mkdir()
+            (child := Session(partial / session.folder.name)).folder.mkdir(0o700)
             own = _copy_checkpoints(session, child, own, stored.require(own)) if stored.steps() else 0
             _fill(child, session, own, Edit(changes), control)
         Sweep(partial).describe(parent.varied, [session.folder.name for session in sessions])
     remember(sweep := Sweep(folder))
     return sweep
+
+
+def revision_for_fork(parent: Session, step: int) -> Revision:
+    """That of the step. A parent that is itself a fork hands on the changes that it was made with, such as a repair."""
+    origin = parent.fork_point
+    return parent.revision_at(max(step, origin[1] + 1) if origin else step)
 
 
 def _copy_checkpoints(parent: Session, child: Session, step: int | None, last: int) -> int:
@@ -66,12 +73,13 @@ def _copy_checkpoints(parent: Session, child: Session, step: int | None, last: i
 
 
 def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Control) -> None:
-    revision = parent.revision_at(step)
+    revision = revision_for_fork(parent, step)
     if revision.settings.train.steps <= step:
         # The parent was extended right here. Without the same extension the fork would have nothing to do.
         edit = Edit({"train.steps": parent.settings.train.steps}) | edit
     with Writer(child) as writer:
-        child.journal.append(entry for entry in parent.entries if "settings" in entry and entry["step"] <= step)
+        inherited = [entry for entry in parent.entries if "settings" in entry and entry["step"] <= revision.first_step]
+        child.journal.append(entry | {"step": min(entry["step"], step + 1)} for entry in inherited)
         for version in range(1, revision.reward_version + 1):
             if parent.reward_folder(version).exists():
                 shutil.copytree(parent.reward_folder(version), child.reward_folder(version))
@@ -87,12 +95,17 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
             shutil.copyfile(parent.verdicts_path, child.verdicts_path)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
-        writer.record("inputs", step=step, digests=parent.digests, commits=parent.commits, rows=parent.training_rows)
+        _record_inputs(writer, parent, step, {}, commits=parent.commits, rows=parent.training_rows)
         if checked := check_edit(child, edit, control, allowed=Change.FORK):
             writer.commit(checked.proposal)
-            writer.record("inputs", step=step, digests=inputs_kept(parent, checked.proposal.changes))
+            _record_inputs(writer, parent, step, checked.proposal.changes)
         if (child.settings.data, child.settings.method.name) != (revision.settings.data, revision.settings.method.name):
             _check_data(child, control)
+
+
+def _record_inputs(writer: Writer, parent: Session, step: int, changes: Changes, **details: object) -> None:
+    partition = partition_after(parent, changes).model_dump(exclude_defaults=True)
+    writer.record("inputs", step=step, digests=inputs_kept(parent, changes), partition=partition, **details)
 
 
 def _copy_images(parent: Session, child: Session) -> None:
@@ -109,5 +122,6 @@ def _check_data(session: Session, control: Control) -> None:
     from engine.data.dataset import load_dataset
     from engine.data.feed import Feed
 
-    settings = session.engine_settings(session.revision)
-    Feed(load_dataset(settings.pinned_data, control, settings.method), settings.seed, settings.curriculum)
+    settings = with_partition(session, session.engine_settings(session.revision))
+    dataset = load_dataset(settings.pinned_data, control, settings.method, settings.partition)
+    Feed(dataset, settings.seed, settings.curriculum)

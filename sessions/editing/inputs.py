@@ -2,21 +2,24 @@
 
 from pathlib import Path
 
+from engine.core.commands import command
 from engine.core.errors import InputError
-from engine.data.fingerprints import Fingerprints
+from engine.data.fingerprints import Fingerprints, folder_fingerprints, stored_folder
+from engine.settings import ModelSettings
 from engine.settings.keys import OTHER_MODELS, Changes, flatten
 from engine.trainer import Fingerprinted, Trainer
+from sessions.editing.partitions import partition_after
 from sessions.store.session import Session
 from sessions.store.writer import Writer
 
 _LOCATIONS = ("model.name", "model.adapter", "data.source", "data.eval_source", *OTHER_MODELS)
 
 
-def changed_inputs(session: Session, trainer: Trainer) -> str:
+def changed_inputs(session: Session, inputs: Fingerprints) -> str:
     """In sentences; empty if nothing has changed."""
     recorded, named, sentences = session.digests, flatten(session.settings.to_document()), []
     named["data.source"] = session.settings.data.label
-    for key, parts in _inputs_of(trainer).items():
+    for key, parts in inputs.items():
         before = recorded.get(key, parts)
         # A file that is only new may be one that another program fetched into the hub's cache.
         if differing := [part for part in before if before[part] != parts.get(part)]:
@@ -27,16 +30,34 @@ def changed_inputs(session: Session, trainer: Trainer) -> str:
 def check_inputs(writer: Writer, trainer: Trainer) -> None:
     """Record those that are new, and refuse those that have changed."""
     session = writer.session
-    if changes := changed_inputs(session, trainer):
-        raise InputError(
-            f"{changes} The run would not go on as it would have. Put it back as it was, or go on all the same with: "
-            f"tiller resume {session.folder} --accept-changes"
-        )
     if not isinstance(trainer, Fingerprinted):
         return
-    digests, commits = trainer.fingerprints, trainer.commits
-    if digests.keys() - session.digests.keys() or commits.keys() - session.commits.keys():
-        writer.record("inputs", step=session.steps_done, digests=digests, commits=commits, rows=trainer.rows)
+    digests, commits, partition = trainer.fingerprints, trainer.commits, trainer.partition
+    if changes := changed_inputs(session, digests):
+        raise InputError(f"{changes} The run would not go on as it would have. {_remedy(session)}")
+    is_new = digests.keys() - session.digests.keys() or commits.keys() - session.commits.keys()
+    if is_new or partition != partition_after(session, {}):
+        writer.record(
+            "inputs",
+            step=session.steps_done,
+            digests=digests,
+            commits=commits,
+            rows=trainer.rows,
+            partition=partition.model_dump(exclude_defaults=True),
+        )
+
+
+def check_models(session: Session) -> None:
+    """Refuses a base model or a starting adapter that is not the one trained on. The hub's are pinned to a commit."""
+    model = session.engine_settings(session.revision).model
+    folders = {"model.name": model.name, "model.adapter": model.adapter}
+    found = {
+        key: folder_fingerprints(stored_folder(ModelSettings(name=name), session.settings))
+        for key, name in folders.items()
+        if name and Path(name).is_absolute() and Path(name).is_dir()
+    }
+    if changes := changed_inputs(session, found):
+        raise InputError(f"{changes} The checkpoints were trained on the earlier one. {_remedy(session)}")
 
 
 def accept_changed_inputs(writer: Writer) -> None:
@@ -59,5 +80,6 @@ def is_relocation(session: Session, key: str, value: object) -> bool:
     )
 
 
-def _inputs_of(trainer: Trainer) -> Fingerprints:
-    return trainer.fingerprints if isinstance(trainer, Fingerprinted) else {}
+def _remedy(session: Session) -> str:
+    resume = command("tiller", "resume", session.folder, "--accept-changes")
+    return f"Put it back as it was, or go on all the same with: {resume}"

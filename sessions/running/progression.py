@@ -12,10 +12,13 @@ from engine.trainer import Answering, Build, Trainer, build_trainer
 from sessions.analysis import model_card
 from sessions.analysis.watching import Onsets
 from sessions.editing.inputs import check_inputs
+from sessions.editing.partitions import with_partition
 from sessions.link.messages import Diagnosed, Evaluated, StepFinished
 from sessions.running.stopwatch import Stopwatch
 from sessions.store.revisions import Edit, Revision, propose
 from sessions.store.reward_code import note_as_run, read_folder
+from sessions.store.scores import best_step
+from sessions.store.trust import note_as_trusted
 from sessions.store.writer import Writer
 from sessions.tracking.reporters import Reporters
 
@@ -80,6 +83,7 @@ class Progression:
         """Between steps only. The same step would give the same completions again."""
         if self._evaluated_step != self.steps_done:
             self._evaluate(*self._ready(control), control)
+            self._reporters.look()
         elif figures := self._session.evaluations.last():
             control.emit(Evaluated(self._session.with_success(figures)))
 
@@ -119,9 +123,10 @@ class Progression:
     def _load(self, revision: Revision, control: Control) -> Trainer:
         control.emit(Progress("starting MLX"))
         note_as_run(read_folder(self._session.reward_folder(revision.reward_version)))
-        trainer = self._build(self._session.engine_settings(revision), control)
+        trainer = self._build(with_partition(self._session, self._session.engine_settings(revision)), control)
         try:
             check_inputs(self._writer, trainer)
+            note_as_trusted(self._session.engine_settings(revision))
             self._count_steps()
             if self._session.checkpoints.steps():
                 trainer.restore(self._session.checkpoints.load(self.steps_done))
@@ -172,7 +177,7 @@ class Progression:
         self._evaluated_step = self.steps_done
         self._control.emit(Evaluated(row))
         self._diagnose(row, is_evaluation=True)
-        if self._session.best_step() == self.steps_done:
+        if best_step(self._session, self.steps_done) == self.steps_done:
             self.checkpoint()
 
     def _step(self, trainer: Trainer, revision: Revision) -> None:

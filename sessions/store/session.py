@@ -11,15 +11,19 @@ from filelock import FileLock, Timeout
 from engine.core.errors import InputError
 from engine.core.records import Group
 from engine.data.fingerprints import Fingerprints, cached_commit_with
+from engine.methods.base import REWARD_MODEL
+from engine.methods.success import Candidates
+from engine.rewards.success import success_candidates
 from engine.settings import FORMAT, ModelSettings, Settings
 from engine.settings.judge import VERDICTS_FILE
 from engine.settings.loading import changed, other_models
+from engine.settings.tables import SAMPLING_KEYS
 from presets import with_bundled_paths
 from sessions.store.checkpoints import Checkpoints
 from sessions.store.logs import Log, Row, StepLog
 from sessions.store.map_code import with_map_in
 from sessions.store.revisions import WORKING_COPY, Revision, with_reward_folder
-from sessions.store.reward_code import Code, read_folder
+from sessions.store.reward_code import Code, digest, read_folder
 
 SWEEP_FILE = "tiller-sweep.json"
 NOTE_FILE = "note.txt"
@@ -72,6 +76,7 @@ class Session:
         self.parent_path = self.folder / ".parent"
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
         self._parsed: tuple[int, list[Row], list[Revision]] = (-1, [], [])
+        self._definitions: dict[int, dict[str, object]] = {}
 
     @property
     def step_logs(self) -> tuple[StepLog, ...]:
@@ -141,7 +146,28 @@ class Session:
         settings = with_map_in(settings, self.folder)
         created = next(entry for entry in self.entries if "settings" in entry)
         date = settings.data.date or created.get("date") or created["time"].partition("T")[0]
-        return changed(settings, {"data.date": date, "commits": self.commits or self._commits_by_digest(settings)})
+        commits = self.commits or self._commits_by_digest(settings)
+        samplings = (each.settings.method.sampling for each in self.revisions if each.settings.method.scores_samples)
+        first = next(({key: getattr(each, key) for key in SAMPLING_KEYS} for each in samplings), {})
+        return changed(settings, {"data.date": date, "commits": commits, "first_sampling": first})
+
+    def success_candidates(self) -> Candidates:
+        """Among its latest rewards."""
+        return success_candidates(with_reward_folder(self.settings, self.reward_folder(self.revision.reward_version)))
+
+    def revision_with(self, reward_version: int | None) -> Revision:
+        return next((each for each in self.revisions[::-1] if each.reward_version == reward_version), self.revision)
+
+    def reward_definitions(self, version: int | None) -> dict[str, object]:
+        """By name. Two are equal only if they give the same scores."""
+        revision = self.revision_with(version)
+        if (version := revision.reward_version) not in self._definitions:
+            code, settings = digest(read_folder(self.reward_folder(version))), revision.settings
+            self._definitions[version] = {
+                reward.name: (reward.model_dump(exclude={"weight", "timeout", "retries"}), reward.file and code)
+                for reward in settings.rewards
+            } | ({REWARD_MODEL: settings.reward_model} if settings.reward_model else {})
+        return self._definitions[version]
 
     def with_verdicts(self, settings: Settings) -> Settings:
         """Settings whose judges use this session's verdicts, and add to them."""
@@ -167,9 +193,8 @@ class Session:
         """An evaluation stored by an earlier release does not say which reward its pass@1 counts."""
         if "pass_at_1" not in figures or "success" in figures:
             return figures
-        alike = (each for each in self.revisions if each.reward_version == figures.get("reward_version"))
-        settings = next(alike, self.revision).settings
-        return figures | {"success": settings.success.reward} if settings.reward_names else figures
+        settings = self.revision_with(figures.get("reward_version")).settings
+        return figures | {"success": settings.named_success or next(iter(settings.reward_names), None)}
 
     def image_paths(self, group: Group) -> list[Path]:
         """Always inside the session, whatever the log of someone else's says."""
@@ -189,15 +214,6 @@ class Session:
         evaluations = {row.pop("step"): row for row in self.evaluation_rows()}
         for row in self.metrics.rows():
             yield row | ({"eval": evaluations[row["step"]]} if row["step"] in evaluations else {})
-
-    def best_step(self) -> int | None:
-        """By the method's held-out figure. Those of other reward versions or methods do not compare with the last."""
-        rows, (figure, sign) = list(self.evaluation_rows()), self.settings.method.best_metric
-        alike = [
-            row for row in rows if (row.keys(), row["reward_version"]) == (rows[-1].keys(), rows[-1]["reward_version"])
-        ]
-        scores = {row["step"]: sign * row[figure] for row in alike if row.get(figure) is not None}
-        return max(scores, key=scores.__getitem__, default=None)
 
     def status(self) -> Status:
         last = next((entry for entry in reversed(self.entries) if "state" in entry), None)

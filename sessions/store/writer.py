@@ -24,6 +24,7 @@ from sessions.store.home import remember
 from sessions.store.recovery import logged_by, recover
 from sessions.store.revisions import Proposal, first_revision
 from sessions.store.reward_code import write_folder
+from sessions.store.scores import best_step
 from sessions.store.session import RunState, Session, Status
 from sessions.store.set_aside import set_aside
 from sessions.store.toml_files import as_toml
@@ -205,7 +206,7 @@ class Writer:
                 sync(log.path)
         session.checkpoints.save(step, state, logged_by(session, step))
         before_edits = [revision.first_step - 1 for revision in reversed(session.revisions)]
-        session.checkpoints.prune([session.best_step() or 0, 0, *before_edits], session.settings.train.keep_checkpoints)
+        session.checkpoints.prune([best_step(session) or 0, 0, *before_edits], session.settings.train.keep_checkpoints)
 
     def _is_edited(self, name: str, proposal: Proposal) -> bool:
         """Whether the working copy of a reward file holds what no version does, nor is about to."""

@@ -11,9 +11,9 @@ from typing import Any
 from engine.core.errors import explain
 from engine.core.records import Metrics, Rollout
 from engine.host.secrets import without_secrets
+from engine.methods.success import overall_pass_at_1
 from engine.settings.keys import flatten
 from engine.settings.tables import dotted
-from sessions.analysis.diagnoses import overall_pass_at_1
 from sessions.analysis.following import Tail
 from sessions.analysis.informative import most_informative
 from sessions.analysis.transcripts import in_lines

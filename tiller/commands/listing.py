@@ -7,14 +7,15 @@ from typing import Any
 
 from presets import all_presets, by_purpose
 from sessions.analysis.summary import Summary, summarise
-from sessions.analysis.wording import describe_size, number
-from sessions.store.home import all_sessions
+from sessions.analysis.wording import describe_size
+from sessions.store.home import all_sessions, clear_leftovers
 from tiller.commands.options import AsJson
 from tiller.output.tables import print_table
 
 
 def list_sessions(as_json: AsJson = False) -> None:
-    """List sessions, latest first, with their state, best held-out score, date, size and note."""
+    """List sessions, latest first, with their state, best and last held-out score, date, size and note."""
+    clear_leftovers()
     summaries = list(map(summarise, all_sessions()))
     if as_json:
         for summary in summaries:
@@ -40,7 +41,7 @@ def list_presets(as_json: AsJson = False) -> None:
 
 
 def _as_json(summary: Summary) -> dict[str, Any]:
-    session, best = summary.session, summary.best
+    session, best, last = summary.session, summary.best, summary.last
     origin = None if summary.error else session.fork_point
     return {
         "name": session.name,
@@ -52,21 +53,23 @@ def _as_json(summary: Summary) -> dict[str, Any]:
         **{key: getattr(summary, key) for key in ("step", "steps", "method", "model", "note", "size")},
         "live": summary.is_live,
         "score": best.value if best else None,
-        "score_name": best.figure if best else None,
+        "score_name": summary.held_out.figure if last else None,
         "score_step": best.step if best else None,
+        "last_score": last.value if last else None,
+        "last_score_step": last.step if last else None,
         "date": datetime.fromtimestamp(summary.modified).astimezone().isoformat(timespec="seconds"),
     }
 
 
 def _cells(summary: Summary) -> list[str]:
-    row, best = _as_json(summary), summary.best
+    row = _as_json(summary)
     origin = None if summary.error else summary.session.fork_point
     return [
         row["name"],
         row["state"],
         f"{summary.step}/{summary.steps}",
         summary.method,
-        f"{best.figure} {number(best.value, '.3g')}" if best else "",
+        f"{summary.held_out.figure} {summary.best_and_last('.3g')}" if summary.last else "",
         row["date"][:16].replace("T", " "),
         describe_size(summary.size),
         summary.note,

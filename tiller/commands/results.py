@@ -69,6 +69,7 @@ def _described(result: Metrics) -> list[str]:
     passes = describe_pass_at_k(result)
     return [
         heading,
+        *([f"{result['trained_rows']} of these rows were trained on."] if "trained_rows" in result else []),
         f"start  {describe_evaluation(result['start'])}",
         own,
         *passes,

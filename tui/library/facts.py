@@ -20,13 +20,16 @@ def session_facts(summary: Summary) -> dict[str, str]:
     facts[say("why")] = retell(status.reason) * (status.state is not RunState.FINISHED)
     if origin := session.fork_point:
         facts[say("fork of")] = say("{name} at step {step}", name=origin[0].name, step=origin[1])
-    if best := summary.best:
-        name = say(FIGURES.get(best.figure, best.figure)) + f" ({session.settings.named_success})" * (
-            best.figure == "pass@1"
-        )
-        (step, value), held_out = summary.held_out[-1], "{name} {value} at step {step}, best {best} at {best_step}"
+    if last := summary.last:
+        scores, best = summary.held_out, summary.best or last
+        name = say(FIGURES.get(scores.figure, scores.figure)) + (f" ({scores.success})" if scores.success else "")
         facts[say("held-out")] = say(
-            held_out, name=name, value=number(value), step=step, best=number(best.value), best_step=best.step
+            "{name} {value} at step {step}, best {best} at {best_step}",
+            name=name,
+            value=number(last.value),
+            step=last.step,
+            best=number(best.value),
+            best_step=best.step,
         )
     facts |= settings_facts(session.settings) | {
         say("size"): describe_size(summary.size),

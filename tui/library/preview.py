@@ -72,11 +72,12 @@ class Preview(Container):
         is_finished = summary.status.state is RunState.FINISHED
         hint = "enter attaches to it · o only looks" if summary.is_live else "enter resumes it · o only looks"
         self.border_subtitle = say("enter opens it") if is_finished else say(hint)
-        trained, held_out = summary.training_figure, summary.best.figure if summary.best else ""
+        trained, held_out = summary.training_figure, summary.held_out.figure
         self._curves.display = bool(summary.training)
         _draw(self._plots[0], say(FIGURES.get(trained, trained)), summary.training, summary.step, False)
         title = f"{say('held-out')} {say(FIGURES.get(held_out, held_out))}"
-        _draw(self._plots[1], title, summary.held_out, summary.step, held_out in ("pass@1", "accuracy"))
+        points = [(point.step, point.value) for point in summary.held_out.points]
+        _draw(self._plots[1], title, points, summary.step, held_out in ("pass@1", "accuracy"))
 
 
 def _draw(plot: CurvePlot, title: str, curve: Curve, last_step: int, is_rate: bool) -> None:

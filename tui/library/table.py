@@ -11,7 +11,7 @@ from rich.text import Text
 
 from sessions.analysis.comparison_table import equal_stretches
 from sessions.analysis.summary import Summary
-from sessions.analysis.wording import age, describe_size, number, one_line, sparkline
+from sessions.analysis.wording import age, describe_size, one_line, sparkline
 from sessions.store.session import RunState
 from sessions.store.sweep import Run, Sweep
 from tui.library.lineage import in_lineage
@@ -19,9 +19,9 @@ from tui.status_lines import STATE_MARKS
 from tui.widgets.columns import fitted
 from tui.widgets.language import say
 
-COLUMNS = ("name", "state", "step", "best", "training", "method", "age", "size", "note")
+COLUMNS = ("name", "state", "step", "best", "trend", "method", "age", "size", "note")
 # Where the name and the note would not fit beside them.
-_DROPPED_IN_TURN = ("method", "size", "training", "age", "best", "step")
+_DROPPED_IN_TURN = ("method", "size", "trend", "age", "best", "step")
 _LEAST_NAME, _LEAST_NOTE, _SPARKLINE_WIDTH = 26, 24, 8
 FIGURES = {"episode_return": "return", "exact_expected_reward": "expected reward"}
 # Each puts first what is most often looked for. Figures of different kinds do not compare, so they stay apart.
@@ -30,7 +30,7 @@ ORDERS: dict[str, Callable[[Summary], Any]] = {
     "name": lambda each: each.session.name.lower(),
     "state": lambda each: each.status.state,
     "step": lambda each: -each.step,
-    "best": lambda each: (0, each.best.figure, -each.best.sign * each.best.value) if each.best else (1,),
+    "best": lambda each: (0, each.held_out.figure, -each.held_out.sign * each.best.value) if each.best else (1,),
     "size": lambda each: -each.size,
     "note": lambda each: (not each.note, each.note.lower()),
 }
@@ -97,11 +97,14 @@ def _cells(row: Row, is_marked: bool) -> dict[str, Text]:
         f"{mark} {say('unreadable' if summary.error else summary.status.state)}", colour + " bold" * summary.is_live
     )
     cells |= {"step": Text(f"{summary.step}/{summary.steps}"), "method": Text(summary.method)}
-    if best := summary.best:
-        name = say(FIGURES.get(best.figure, best.figure))
-        cells["best"] = Text.assemble(
-            number(best.value, ".0f" if abs(best.value) >= 100 else ".2f"), (f" {name}" * (cell_len(name) < 9), "dim")
-        )
-    values = [value for _, value in summary.training]
+    if last := summary.last:
+        name = say(FIGURES.get(summary.held_out.figure, summary.held_out.figure))
+        cells["best"] = Text(summary.best_and_last(".0f" if abs(last.value) >= 100 else ".2f").replace(" ", ""))
+        if cell_len(name) < 9:
+            cells["best"].append(f" {name}", "dim")
+    # The training reward can rise while the model gets worse, so it is drawn only until evaluations can be.
+    values = [point.value for point in summary.held_out.points]
+    if len(values) < 2:
+        values = [value for _, value in summary.training]
     means = [fmean(values[each]) for each in equal_stretches(len(values), _SPARKLINE_WIDTH)]
-    return cells | {"training": Text(sparkline(means), "cyan"), "note": Text(one_line(summary.note), "italic")}
+    return cells | {"trend": Text(sparkline(means), "cyan"), "note": Text(one_line(summary.note), "italic")}

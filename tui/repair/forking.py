@@ -6,12 +6,12 @@ from textual.containers import Vertical
 
 from engine.core.declaration import Change
 from engine.core.errors import InputError
+from engine.methods.success import overall_pass_at_1
 from engine.settings.keys import Changes
 from engine.settings.loading import changed
-from sessions.analysis.diagnoses import overall_pass_at_1
 from sessions.analysis.reward_versions import versions_of
 from sessions.analysis.wording import number, one_line, own_figures, pass_at_1_title, printable
-from sessions.editing.fork import fork_session
+from sessions.editing.fork import fork_session, revision_for_fork
 from sessions.store.home import unused_folder
 from sessions.store.logs import Row
 from sessions.store.revisions import Edit
@@ -69,7 +69,7 @@ class ForkPage(Page[Session]):
     def action_settings(self) -> None:
         try:
             if self._step is not None:
-                start = changed(self._session.revision_at(self._step).settings, self._whole_edit.changes)
+                start = changed(revision_for_fork(self._session, self._step).settings, self._whole_edit.changes)
                 self.app.push_screen(_ForkForm(self._session, Draft(start), self._changes))
         except InputError as error:
             self._problem = str(error)
@@ -97,7 +97,7 @@ class ForkPage(Page[Session]):
         if self._step is None:
             return Text(say("There is no checkpoint yet."))
         version = (
-            self._session.revision if self._takes_latest_rewards else self._session.revision_at(self._step)
+            self._session.revision if self._takes_latest_rewards else revision_for_fork(self._session, self._step)
         ).reward_version
         rewards = say(
             "It trains with rewards v{version} and your edit."

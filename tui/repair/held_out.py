@@ -10,7 +10,7 @@ from textual.containers import Container, VerticalScroll
 from textual.widgets.option_list import Option
 
 from engine.core.records import Group
-from sessions.analysis.held_out import BECAME_RIGHT, BECAME_WRONG, CHANGES, Trail, trails_of
+from sessions.analysis.held_out import BECAME_RIGHT, BECAME_WRONG, CHANGES, Trail, pass_rule_of, trails_of
 from sessions.analysis.transcripts import in_one_line
 from sessions.analysis.wording import number, one_line, printable, question, rollout_scores, standing
 from sessions.store.session import Session
@@ -131,8 +131,7 @@ class HeldOutPage(Page[None]):
                     )
         self._list.set_options(options)
         self._list.highlighted = 1
-        settings = self._session.settings
-        judge = f" ({settings.success.reward})" if settings.method.scores_samples else ""
+        judge = f" ({rule.name})" if (rule := pass_rule_of(self._session)) else ""
         summary = say(
             "step {before} → {after}: {right} became right, {wrong} wrong",
             before=before,

@@ -9,5 +9,5 @@ def latex(response: str, ground_truth: str) -> float:
         raise ValueError('a row has no text as its answer. Name that column under [data.columns]: answer = "…"')
     shared = sum(mark in response and mark in ground_truth for mark in STRUCTURES)
     accuracy = cer_reward(response, ground_truth)
-    is_exact = exact_match_reward(response, ground_truth)
+    is_exact = exact_match_reward(response, ground_truth, case_sensitive=True)
     return min(1.0, 0.8 * accuracy + 0.15 * is_exact + 0.05 * shared)

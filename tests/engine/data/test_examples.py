@@ -92,7 +92,7 @@ def test_a_hub_data_set_with_subsets_and_splits(tmp_path, monkeypatch, suffix):
     hub = {"someone/sums": str(repository)}
     monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, subset, revision: build(hub[name], subset))
     dataset = load("someone/sums", subset="main", eval_split="test[:2]")
-    assert [dataset.train.examples[index].answer for index in dataset.train.indices] == ANSWERS
+    assert [dataset.train.examples[index].answer for index in dataset.train.indices] == ANSWERS[2:]
     assert [dataset.held_out.examples[index].answer for index in dataset.held_out.indices] == ANSWERS[:2]
     with pytest.raises(InputError, match="valid"):
         load("someone/sums", subset="main", split="valid")

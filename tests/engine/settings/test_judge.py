@@ -2,6 +2,7 @@ import pytest
 
 from engine.core.errors import InputError
 from engine.core.records import Rollout
+from engine.rewards.success import success_candidates
 from engine.settings.loading import anchor
 from tests.builders.judges import judged_settings
 from tests.builders.text import bare_settings
@@ -63,5 +64,5 @@ def test_only_a_local_judges_folder_is_a_path(tmp_path):
 
 
 def test_a_completion_passes_where_yes_is_the_likelier():
-    success = judged_settings().success
+    [success] = success_candidates(judged_settings()).likeliest
     assert [success.of(Rollout("", [], [], "stop", {"good": score})) >= 1 for score in (0.4, 0.6)] == [False, True]
