@@ -4,6 +4,7 @@ from sessions.store.session import Session
 from tests.builders.episodes import write_episodes
 from tests.builders.judges import KEY, failing, judge_changes, liking_vowels, saying
 from tests.builders.text import write_project
+from tests.builders.vision import write_vision_project
 
 pytestmark = pytest.mark.slow
 PRINTING = "import os\ndef vowels(response):\n    print(os.environ['JUDGE_KEY'])\n    return 0\n"
@@ -69,3 +70,29 @@ def test_a_judge_reads_whole_episodes(tiller, tmp_path, chat_model, endpoint):
     assert longest.rewards["good"] in (0, 1)
     whole = "".join(f"<{turn['role']}>\n{turn['content']}\n</{turn['role']}>\n" for turn in longest.turns)
     assert any(whole.replace(" ", "") in body["messages"][0]["content"].replace(" ", "") for body in endpoint.bodies)
+
+
+@pytest.mark.parametrize("every", [0, 2])
+def test_a_judge_that_gives_no_verdict_fails_a_run_and_a_test(tiller, tmp_path, chat_model, endpoint, every):
+    changes = judge_changes(url=endpoint.url) | {"train.steps": 2, "train.eval_every": every}
+    toml, run = write_project(tmp_path / "project", chat_model, changes), tmp_path / "run"
+    endpoint.answer = lambda _: saying("Hard to say.")
+    assert "gave no verdict" in tiller("run", toml, "--dir", run, status=1).output
+    assert "gave no verdict" in tiller("eval", run, status=1).output
+    endpoint.answer = liking_vowels
+    tiller("resume", run)
+    assert Session(run).metrics.last()["rewards"]["good"] is not None
+
+
+def test_an_endpoint_sees_images_and_a_local_judge_refuses_them(tiller, tmp_path, vision_model, endpoint):
+    endpoint.answer = lambda _: saying("Verdict: yes")
+    changes = judge_changes(url=endpoint.url) | {"train.steps": 1, "data.system": "read it."}
+    toml, run = write_vision_project(tmp_path / "project", vision_model, changes), tmp_path / "run"
+    tiller("check", toml)
+    tiller("run", toml, "--dir", run)
+    tiller("rescore", run, set=["rewards.good.rubric=is it bad?"])
+    for parts in (body["messages"][0]["content"] for body in endpoint.bodies):
+        assert [part["type"] for part in parts] == ["text", "image_url", "text"]
+        assert parts[2]["text"].startswith("<system>\nread it.\n</system>")
+    assert "is it bad?" in parts[0]["text"]
+    assert "reads only text" in tiller("run", toml, set=["rewards.good.url="], status=2).output
