@@ -1,11 +1,13 @@
 """Calls the user's rewards in a child process, and says which call printed what."""
 
+from pathlib import Path
 from typing import Any
 
 from engine.core.control import Control
 from engine.core.events import Printed
 from engine.core.records import Metrics
-from engine.host.secrets import with_secrets
+from engine.core.user_code import read_source
+from engine.host.secrets import keep_secrets_read_by, with_secrets
 from engine.rewards.child import END_OF_CALL
 from engine.settings import RewardSettings
 from engine.workers.user_files import shortened
@@ -27,6 +29,7 @@ class RewardProcess(Worker):
 
     def load(self, reward: RewardSettings, control: Control) -> None:
         """Import the file, and check that the function is there with a known signature."""
+        keep_secrets_read_by(read_source(Path(reward.file or "")))
         self._score(reward, {"seed": 0}, max(reward.timeout, LEAST_SECONDS_TO_LOAD), control)
         self._takes_one[reward.name] = self.answer["takes_one"]
 

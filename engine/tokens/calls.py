@@ -3,21 +3,27 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
+
+from mlx_lm.tool_parsers import pythonic
 
 from engine.core.limits import check_nesting
 from engine.core.records import Message
 from engine.host.internals import tool_parser
 from engine.tokens.between_turns import stand_in_call
 from engine.tokens.chat import Chat
+from engine.tokens.xml_calls import Tools, parse_as_written
 
-Tools = list[dict[str, Any]]
 _NAME, _QUESTION = "tried_call", {"role": "user", "content": "Hello."}
 _NAME_THEN_JSON = re.compile(r"\s*([\w.-]+)[^{]*")
+_PYTHON_CALL = re.compile(r"\s*\[?\s*[\w.]+\((?!\s*\{)")
+_LLAMA_STARTS = ("<|python_tag|>", "<|python_start|>", "<function=")
+_LLAMA_ENDS = ("<|eom_id|>", "<|python_end|>", "</function>")
 
 
 class Form(NamedTuple):
-    """With no `start`, a call is a turn that begins with JSON. With no `end`, it runs to the next one."""
+    """With no `start`, a call is in one of Llama's forms. With no `end`, it runs to the next one."""
 
     start: str
     end: str
@@ -37,7 +43,8 @@ class CallReader:
         self._form: Form | None = Form("<tool_call>", "</tool_call>", _parse_json)
         if tools and chat.writes_calls:
             if known := tool_parser(chat.tokenizer):
-                self._form = Form(*known)
+                start, end, parse = known
+                self._form = Form(start, end, partial(parse_as_written, parse))
             else:
                 self._form = None if getattr(chat.tokenizer, "response_template", None) else _form_of_template(chat)
 
@@ -58,16 +65,22 @@ class CallReader:
 
         def take(found: re.Match[str]) -> str:
             try:
-                parsed = parse(found[1], self._tools)
-                calls.extend([_checked(each) for each in (parsed if parsed and isinstance(parsed, list) else [parsed])])
+                calls.extend([_checked(each) for each in _as_list(parse(found[1], self._tools))])
             except Exception as error:  # A parser raises whatever it likes.
                 unparsed.append(_reason(error))
                 return found[0]
             return ""
 
-        opening = re.escape(start) or r'\A\s*(?=\[?\s*\{\s*"(?:name|arguments|parameters|type)")'
-        closing = [re.escape(end)] * bool(end) + [f"(?={opening})"] * bool(start) + [r"\Z"]
-        return re.sub(f"{opening}(.*?)(?:{'|'.join(closing)})", take, text, flags=re.DOTALL)
+        openings, closings = [re.escape(start)], [re.escape(end)] if end else []
+        if not start or start.startswith(_LLAMA_STARTS):
+            # Without a tag, a call is a turn that begins with JSON, or with a Python list that calls a tool.
+            names = "|".join(re.escape(tool["function"]["name"]) for tool in self._tools)
+            untagged = rf'\A\s*(?=\[?\s*\{{\s*"(?:name|arguments|parameters|type)"|\[\s*(?:{names})\()'
+            tags = "|".join(re.escape(tag) for tag in (start, *_LLAMA_STARTS) if tag)
+            openings = [f"(?:{tags})+", untagged]
+            closings += map(re.escape, _LLAMA_ENDS)
+        closings += [f"(?={openings[0]})", r"\Z"]
+        return re.sub(f"(?:{'|'.join(openings)})(.*?)(?:{'|'.join(closings)})", take, text, flags=re.DOTALL)
 
     def _read_by_transformers(self, text: str, token_ids: list[int], calls: list[Message], unparsed: list[str]) -> str:
         prefix = self._chat.render([_QUESTION], True)
@@ -93,10 +106,24 @@ def _form_of_template(chat: Chat) -> Form:
 
 
 def _parse_json(text: str, _: Tools) -> Any:
-    """A JSON call or a list of them, or a name and then its arguments."""
+    """JSON calls or lists of them, a name and then its JSON arguments, or calls as Python writes them."""
+    if _PYTHON_CALL.match(text):
+        parsed = pythonic.parse_tool_call(text if text.lstrip().startswith("[") else f"[{text.strip()}]")
+        # Llama calls its built-in tools as `name.call(…)`.
+        return [call | {"name": call["name"].removesuffix(".call")} for call in _as_list(parsed)]
+    decoder = json.JSONDecoder()
     if named := _NAME_THEN_JSON.match(text):
-        return {"name": named[1], "arguments": json.JSONDecoder().raw_decode(text, named.end())[0]}
-    return json.loads(text)
+        return {"name": named[1], "arguments": decoder.raw_decode(text, named.end())[0]}
+    calls, rest = list[Any](), text.lstrip()
+    while rest or not calls:
+        parsed, end = decoder.raw_decode(rest)
+        calls += _as_list(parsed)
+        rest = rest[end:].lstrip(";, \t\r\n")
+    return calls
+
+
+def _as_list(parsed: Any) -> list[Any]:
+    return parsed if parsed and isinstance(parsed, list) else [parsed]
 
 
 def _checked(parsed: Any) -> Message:

@@ -28,6 +28,7 @@ class Habits:
         if form is None:
             turns = with_calls_as_text(turns)
         else:
+            turns = [self._with_calls_it_takes(turn) for turn in turns]
             turns = [_with_calls_as(turn, *form) if turn.get("tool_calls") else turn for turn in turns]
         takes_tools = bool(tools and form and re.search(r"\btools\b", self._source))
         if tools and not takes_tools:
@@ -45,6 +46,20 @@ class Habits:
         if turn["role"] == "developer" and not self._takes_developer:
             return turn | {"role": "system"}
         return turn | dict.fromkeys(REASONING_KEYS, reasoning) if (reasoning := stated_reasoning(turn)) else turn
+
+    def _with_calls_it_takes(self, turn: Message) -> Message:
+        """Where a template refuses several calls in a turn, as Llama 3.1's does, they become a JSON list."""
+        if len(turn.get("tool_calls") or ()) < 2 or self._takes_several_calls:
+            return turn
+        functions = [call["function"] for call in turn["tool_calls"]]
+        calls = [{"name": each["name"], "parameters": each["arguments"]} for each in functions]
+        rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return rest | {"content": json.dumps(calls, ensure_ascii=False)}
+
+    @cached_property
+    def _takes_several_calls(self) -> bool:
+        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL | {"id": "b1b2c3d4e"}]}
+        return bool(self._tried([_QUESTION, _with_calls_as(turn, *self._call_form or (False, ""))]))
 
     @cached_property
     def _takes_system(self) -> bool:

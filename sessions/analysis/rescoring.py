@@ -1,10 +1,11 @@
 """How other rewards would have ranked a run's stored groups. Nothing is written but a judge's new verdicts."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from statistics import fmean
 
 from engine.core.control import Control
@@ -26,7 +27,12 @@ from sessions.store.session import Session
 SENTENCES = (
     "{best_changed} of {groups} groups change their best completion.",
     "{sign_flips} of {rollouts} advantages change sign.",
-    "{ties_broken} ties break, and {ties_made} appear. Mean reward {old:.3g} → {new:.3g}.",
+    "{ties_broken} ties break, and {ties_made} appear. Mean reward {old} → {new}.",
+)
+UNSCORED = "Completions with no score are left out of the means: {unscored_old} before, and {unscored_new} now."
+DIVERGED = (
+    "{left_out} episodes are left out, as their replay differs from the stored turns in {functions}. "
+    "Its replies were edited, or it takes its chance from outside `random` and `numpy.random`."
 )
 STORED_TURNS = (
     "The stored turns are scored again as they were. New replies from the environment come only in new steps."
@@ -57,20 +63,47 @@ class Rescored:
     sign_flips: int = 0
     ties_broken: int = 0
     ties_made: int = 0
-    # Each step's mean reward, as stored and as rescored.
-    means: dict[int, tuple[float, float]] = field(default_factory=dict)
+    unscored_old: int = 0
+    unscored_new: int = 0
+    # Episodes whose replay differs from their stored turns, and those by the function that answered otherwise.
+    left_out: int = 0
+    diverged: Counter[str] = field(default_factory=Counter)
+    # Each step's mean reward, as stored and as rescored. It is None where nothing has a score.
+    means: dict[int, tuple[float | None, float | None]] = field(default_factory=dict)
     pins: list[Verdict] = field(default_factory=list)
     _largest: list[Change] = field(default_factory=list)
+    _sums: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def overall_means(self) -> list[float | None]:
+        """Of the completions that have a score, as stored and as rescored."""
+        counts = self.rollouts - self.unscored_old, self.rollouts - self.unscored_new
+        return [total / count if count else None for total, count in zip(self._sums, counts, strict=True)]
 
     @property
     def largest(self) -> list[Change]:
         return sorted(self._largest, reverse=True)
 
     def add_step(self, stored: list[Group], rescored: list[Group]) -> None:
-        old, new = (mean_of_known(chain(*map(totals, groups))) or 0.0 for groups in (stored, rescored))
-        self.means[stored[0].step] = old, new
-        for pair in zip(stored, rescored, strict=True):
-            self._add(*pair)
+        pairs = [self._comparable(*pair) for pair in zip(stored, rescored, strict=True)]
+        before = [total for old, _ in pairs for total in totals(old)]
+        after = [total for _, new in pairs for total in totals(new)]
+        self.means[stored[0].step] = mean_of_known(before), mean_of_known(after)
+        self.unscored_old += before.count(None)
+        self.unscored_new += after.count(None)
+        self._sums = self._sums[0] + sum(filter(None, before)), self._sums[1] + sum(filter(None, after))
+        for old, new in pairs:
+            if old.rollouts:
+                self._add(old, new)
+
+    def _comparable(self, old: Group, new: Group) -> tuple[Group, Group]:
+        causes = [rollout.episode.get("diverged") for rollout in new.rollouts]
+        self.diverged.update(filter(None, causes))
+        self.left_out, kept = self.diverged.total(), [not cause for cause in causes]
+        return (
+            replace(old, rollouts=list(compress(old.rollouts, kept))),
+            replace(new, rollouts=list(compress(new.rollouts, kept))),
+        )
 
     def _add(self, old: Group, new: Group) -> None:
         before, after = totals(old), totals(new)
@@ -123,7 +156,7 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
             # A fork may begin with the steps of a method that samples nothing.
             if session.revision_at(step).settings.method.needs.rewards and (groups := session.groups(step)):
                 check_answers_are_there(settings, groups)
-                result.add_step(groups, scorer.score(groups, control))
+                result.add_step(groups, scorer.rescore(groups, control))
                 yield result
 
 
@@ -150,5 +183,11 @@ def pin_lines(verdicts: list[Verdict], translate: Callable[[str], str] = str) ->
 
 
 def describe_rescoring(result: Rescored, translate: Callable[[str], str] = str) -> list[str]:
-    means = [fmean(side) for side in zip(*result.means.values(), strict=True)] or [0.0, 0.0]
-    return [translate(sentence).format(**vars(result), old=means[0], new=means[1]) for sentence in SENTENCES]
+    old, new = (number(mean, ".3g") for mean in result.overall_means)
+    sentences = list(SENTENCES) if result.rollouts or not result.left_out else []
+    if result.unscored_old or result.unscored_new:
+        sentences.append(UNSCORED)
+    if result.left_out:
+        sentences.append(DIVERGED)
+    functions = ", ".join(sorted(result.diverged))
+    return [translate(each).format(**vars(result), old=old, new=new, functions=functions) for each in sentences]

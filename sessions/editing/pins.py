@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from engine.core.control import Control
 from engine.core.errors import rewards_as_input
+from engine.core.events import Notice
 from engine.core.records import Group, Metrics
 from engine.methods.advantages import is_tied
 from engine.rewards.scorer import Scorer
@@ -56,9 +57,15 @@ def check_pins(session: Session, settings: Settings, code: Code, control: Contro
         closing(Scorer(with_reward_folder(session.with_verdicts(settings), folder), session.training_rows)) as scorer,
         rewards_as_input(),
     ):
-        scored = [scorer.score(_as_groups(pin), control) for pin in pins]
-    totals = ([each.counted_reward for group in groups for each in group.rollouts] for groups in scored)
-    return [Verdict(number, pin, *pair) for number, (pin, pair) in enumerate(zip(pins, totals, strict=True), 1)]
+        scored = [scorer.rescore(_as_groups(pin), control) for pin in pins]
+    verdicts = []
+    for number, (pin, groups) in enumerate(zip(pins, scored, strict=True), 1):
+        better, worse = (rollout for group in groups for rollout in group.rollouts)
+        if function := better.episode.get("diverged") or worse.episode.get("diverged"):
+            control.emit(Notice(f"Pin {number} is left out: its replay differs from the stored turns in {function}."))
+        else:
+            verdicts.append(Verdict(number, pin, better.counted_reward, worse.counted_reward))
+    return verdicts
 
 
 def describe_pins(verdicts: list[Verdict], translate: Callable[[str], str] = str) -> list[str]:

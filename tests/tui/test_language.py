@@ -103,7 +103,13 @@ def all_english():
             "{name} {value} at step {step}, best {best} at {best_step}",
         ),
         *("Every setting that applies. ctrl+o shows the essentials.", "unreadable"),
-        *(*rescoring.SENTENCES, *check_wording.SENTENCES.values(), *check_wording.HEADINGS),
+        *(
+            *rescoring.SENTENCES,
+            rescoring.UNSCORED,
+            rescoring.DIVERGED,
+            *check_wording.SENTENCES.values(),
+            *check_wording.HEADINGS,
+        ),
         *("printed", "printed for the whole step", "fork of", "step", "weights", "optimiser", "activations", "logits"),
         *(TRAINING, HELD_OUT, USAGE, "seeds", "steps done", "sweep", "reward code"),
     ]

@@ -142,6 +142,7 @@ def rescore_run(
             json.dumps(
                 counts
                 | {
+                    "diverged": result.diverged,
                     "steps": curve,
                     "largest": list(map(_as_json, result.largest)),
                     "pins": [each.to_json() for each in result.pins],
@@ -159,7 +160,10 @@ def rescore_run(
         print_table(
             [
                 ["  OLD", "NEW", ""],
-                *([f"  {number(old.reward)}", number(new.reward), in_one_line(old, 200)] for old, new in pairs),
+                *(
+                    [f"  {number(old.counted_reward)}", number(new.counted_reward), in_one_line(old, 200)]
+                    for old, new in pairs
+                ),
             ]
         )
 
@@ -195,7 +199,7 @@ def list_rewards(
 def _as_json(change: Change) -> dict[str, object]:
     pairs = zip(change.old.rollouts, change.new.rollouts, strict=True)
     rollouts = [
-        {"completion": old.completion, "old": old.reward, "new": new.reward}
+        {"completion": old.completion, "old": old.counted_reward, "new": new.counted_reward}
         | ({"turns": old.turns} if old.turns else {})
         for old, new in pairs
     ]

@@ -55,7 +55,7 @@ class EditPreview(Page[Verdict]):
         self.catch_up()
 
     def situation(self) -> object:
-        return [result.groups for result in self._job.items.copy()], self._job.is_done, self._change
+        return [len(result.means) for result in self._job.items.copy()], self._job.is_done, self._change
 
     def draw(self) -> RenderableType:
         job, is_done = self._job, self._job.is_done
@@ -103,7 +103,7 @@ def _scores(group: records.Group) -> list[Text]:
     best = best_of(totals(group)) if any(group_advantages(totals(group))) else set()
     return [
         Text.assemble(
-            f"{'★' if index in best else ' '}{number(rollout.reward):>7}",
+            f"{'★' if index in best else ' '}{number(rollout.counted_reward):>7}",
             (f" {number(rollout.advantage, '+.2f')}", "green" if rollout.advantage > 0 else "red")
             if rollout.advantage
             else "",

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.events import Notice
+from engine.core.user_code import read_source
+from engine.host.secrets import keep_secrets_read_by
 from engine.rewards.environment.calls import RESET, RESPOND, Call, Check, Result, Script
 from engine.rewards.process import LEAST_SECONDS_TO_LOAD, RewardProcess
 from engine.settings.environment import OWN_REWARD, EnvironmentSettings
@@ -84,6 +86,7 @@ class World:
 
     def process(self, control: Control) -> RewardProcess:
         if not (self._process and self._process.alive):
+            keep_secrets_read_by(read_source(Path(self.settings.file)))
             self._process = process = RewardProcess(module="engine.rewards.environment.child")
             self._has_stray_threads = False
             # Describing the tools imports transformers, which takes a while.

@@ -190,6 +190,8 @@ def last(response, environment):
         assert calls.read_text() == "xx"
         assert [each.reward for each in scorer.score([stored], Control())[0].rollouts] == [31, 55]
         assert calls.read_text() == "xxxx"
+        [again] = scorer.rescore([stored], Control())
+    assert [(each.counted_reward, each.episode["diverged"]) for each in again.rollouts] == [(None, "Counter.bump")] * 2
 
 
 def test_ppo_takes_only_the_models_tokens_for_actions(tmp_path, chat_model, monkeypatch):

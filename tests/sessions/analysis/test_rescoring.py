@@ -1,6 +1,7 @@
 import pytest
 
 from sessions.store.session import Session
+from tests.builders.episodes import ECHO, write_episodes
 from tests.builders.sessions import LENGTH
 from tests.builders.text import VOWELS, write_project
 
@@ -36,6 +37,33 @@ def test_the_largest_changes_and_the_curve_have_old_beside_new(tiller, written):
     assert found["steps"] == [{"step": 3, "old": 2, "new": -4}]
     assert found["largest"][0]["rollouts"][2] == {"completion": "ccc", "old": 3, "new": -6}
     assert "1 of 1 groups change" in tiller("rescore", "run", "--steps", "3", set=["rewards.vowels.weight=-2"]).stdout
+
+
+def test_unscored_completions_are_counted_and_left_out_of_the_means(tiller, written, tmp_path):
+    (tmp_path / "new.py").write_text(
+        "def vowels(response, trainer_state): return 4 if (response, trainer_state.global_step) == ('ccc', 2) else None"
+    )
+    [found] = tiller.json("rescore", "run", "--rewards", tmp_path / "new.py")
+    assert [row["new"] for row in found["steps"]] == [None, None, 4]
+    said = tiller("rescore", "run", "--rewards", tmp_path / "new.py").stdout
+    assert "→ 4." in said
+    assert f"0 before, and {found['rollouts'] - 1} now" in said
+
+
+@pytest.mark.slow
+def test_episodes_whose_replay_differs_are_left_out_with_the_cause(tiller, tmp_path, chat_model):
+    toml = write_episodes(tmp_path / "project", chat_model, changes={"train.steps": 2, "train.eval_every": 0})
+    tiller("run", toml, "--dir", tmp_path / "run")
+    rollouts = tiller.json("rollouts", "run")
+    assert tiller.json("rescore", "run")[0]["left_out"] == 0
+    (tmp_path / "new.py").write_text(ECHO.replace("random.randint(1, 4)", "min(3, random.randint(1, 4))"))
+    changed = sum({"role": "user", "content": "ab" * 4} in row["turns"] for row in rollouts)
+    [found] = tiller.json("rescore", "run", "--rewards", tmp_path / "new.py")
+    assert 0 < changed < len(rollouts)
+    assert (found["diverged"], found["rollouts"]) == ({"Echo.respond": changed}, len(rollouts) - changed)
+    assert [found[key] for key in COUNTS[1:]] == [0] * 4
+    assert all(row["old"] == row["new"] for row in found["steps"])
+    assert f"{changed} episodes are left out" in tiller("rescore", "run", "--rewards", tmp_path / "new.py").stdout
 
 
 @pytest.mark.parametrize(
