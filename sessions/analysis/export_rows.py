@@ -5,6 +5,8 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cache, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,12 +15,14 @@ from engine.core.records import Group, Message, RawPrompt, Rollout, as_turns
 from engine.data.column_names import cell
 from engine.data.columns import column_of
 from engine.data.images import looks_like_image
+from engine.methods.success import PassRule
 from engine.settings.tables import dotted
 from sessions.analysis.rescoring import best_of, totals
 from sessions.analysis.search import has_tied
 from sessions.analysis.transcripts import texts_of
 from sessions.analysis.wording import one_line
 from sessions.store.atomic import new_file, new_folder
+from sessions.store.home import command_on
 from sessions.store.logs import Row
 from sessions.store.session import Session
 
@@ -38,8 +42,8 @@ def export_table(
         rows = _with_images_beside(target, training_rows(session, steps, least, as_pairs=kind == "pairs"))
         if not (count := sum(bool(file.write(json.dumps(row) + "\n")) for row in rows)):
             raise InputError(
-                f"--as {kind}: no group qualifies. One needs a best completion that was not cut, reaches any "
-                "--min-reward and, for a pair, beats another."
+                f"--as {kind}: no group qualifies. One needs a completion that was not cut, reaches any --min-reward, "
+                "and for a pair beats another. For sft it must pass, under the latest rewards or in --steps."
             )
     return count
 
@@ -47,18 +51,23 @@ def export_table(
 def training_rows(
     session: Session, steps: tuple[int | None, int | None], least: float | None, as_pairs: bool
 ) -> Iterator[Row]:
-    """Each group's best completion, and for a pair its worst too. None is given twice.
+    """Each group's best completion that passes, or for a pair its best and its worst. None is given twice.
 
     One that was cut is never the one to imitate, since the row would teach the model to stop there.
     """
-    seen = set()
-    for stored in session.rollouts.between(*steps):
-        group = Group.from_json(stored)
-        # A fork may begin with the steps of a method whose responses are the data's own, good or bad.
-        is_sampled = session.revision_at(group.step).settings.method.scores_samples
-        if not is_sampled or set(totals(group)) == {None} or (as_pairs and has_tied(group)):
+    seen, rule = set(), None if as_pairs else _pass_rule(session, steps, least)
+    was_edited_since = cache(partial(_was_edited_since, session))
+    for group in _scored_groups(session, steps):
+        if rule:
+            passing = compress(group.rollouts, rule.passes(group))
+            best = sorted(passing, key=lambda each: each.reward or 0, reverse=True)
+            # A reward that was mended later may have passed wrong answers.
+            if steps == (None, None) and was_edited_since(rule, group.reward_version):
+                continue
+        elif as_pairs and has_tied(group):
             continue
-        best = [group.rollouts[index] for index in sorted(best_of(totals(group)))]
+        else:
+            best = [group.rollouts[index] for index in sorted(best_of(totals(group)))]
         chosen = next((each for each in best if _is_whole(each, group)), None)
         if chosen is None or (least is not None and (chosen.reward or 0) < least):
             continue
@@ -67,6 +76,34 @@ def training_rows(
         if responses and (key := hash(json.dumps(row))) not in seen:
             seen.add(key)
             yield row | {"step": group.step, "reward": chosen.reward}
+
+
+def _scored_groups(session: Session, steps: tuple[int | None, int | None]) -> Iterator[Group]:
+    for group in map(Group.from_json, session.rollouts.between(*steps)):
+        # A fork may begin with the steps of a method whose responses are the data's own, good or bad.
+        if session.revision_at(group.step).settings.method.scores_samples and set(totals(group)) != {None}:
+            yield group
+
+
+def _pass_rule(session: Session, steps: tuple[int | None, int | None], least: float | None) -> PassRule | None:
+    """Where no reward plainly says what is correct, `least` must."""
+    # The rule depends only on which rewards score the same row, so one group of each kind will do.
+    kinds = {
+        frozenset(name for each in group.rollouts for name, score in each.rewards.items() if score is not None): group
+        for group in _scored_groups(session, steps)
+    }
+    rule = session.success_candidates().among(list(kinds.values()))
+    if rule is None and least is None:
+        raise InputError(
+            "--as sft: it is unclear which reward says that a completion is correct. Choose by total reward with "
+            f"--min-reward, or name that reward: {command_on(session, 'resume', '--set', 'train.success=NAME')}"
+        )
+    return rule
+
+
+def _was_edited_since(session: Session, rule: PassRule, version: int) -> bool:
+    then, now = map(session.reward_definitions, (version, session.revision.reward_version))
+    return any(then.get(each.reward) != now.get(each.reward) for each in rule.measures)
 
 
 def write_metrics_csv(session: Session, file: TextIO) -> None:

@@ -52,6 +52,7 @@ def export_as(
 ) -> Metrics:
     """An export that is one file goes in the folder `target`, or is `target` if that has the file's suffix."""
     _check_kind(session, kind, precision)
+    check_models(session)
     step, settings = session.checkpoints.require(step), session.engine_settings(session.revision)
     settings, name = as_trusted(settings, trust_remote_code), settings.method.export_file
     state = session.checkpoints.load(step)

@@ -43,6 +43,14 @@ def test_an_export_that_does_not_load_back_is_not_left_behind(tiller, run, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+def test_a_base_that_has_changed_is_refused(tiller, tmp_path):
+    model = write_model(tmp_path / "model")
+    tiller("run", write_project(tmp_path, model, {"train.steps": 1, "train.eval_every": 0}))
+    write_model(model, dtype="float16")
+    for kind in ("adapter", "peft", "fused"):
+        assert "has changed" in tiller("export", "run-1", "--as", kind, "--to", tmp_path / "out", status=2).stderr
+
+
 def test_an_untrained_export_says_so(tiller, run, tmp_path):
     assert "learned nothing" in tiller("export", run, "--step", 0, "--to", tmp_path / "out").stdout
 

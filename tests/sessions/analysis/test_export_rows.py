@@ -7,7 +7,12 @@ import mlx_vlm
 import numpy as np
 import pytest
 
-from tests.builders.text import trained_logits, write_model, write_project
+from engine.core.control import Control
+from sessions.analysis.export_rows import training_rows
+from sessions.editing.edits import check_edit
+from sessions.store.revisions import Edit
+from sessions.store.writer import Writer
+from tests.builders.text import group_of, new_session, trained_logits, write_model, write_project
 from tests.builders.vision import write_vision_project
 
 
@@ -23,13 +28,32 @@ def test_pairs_and_best_rows_leave_out_what_would_teach_the_wrong_thing(tiller, 
         **{"prompt": [{"role": "user", "content": "Say c."}], "system": "Be brief.", "bucket": "y"},
         **{"chosen": "ccc", "rejected": "c", "step": 3, "reward": 3},
     }
-    assert [row["completion"] for row in exported(tiller, tmp_path, "sft", "--min-reward", 2, "--steps", "-2")] == [
-        "bbb",
-        "aa",
-    ]
+    assert "train.success=NAME" in tiller("export", "run", "--as", "sft", "--to", tmp_path / "no", status=2).output
+    by_reward = exported(tiller, tmp_path, "sft", "--min-reward", 2, "--steps", "-2")
+    assert [row["completion"] for row in by_reward] == ["bbb", "aa"]
     assert "already exists" in tiller("export", "run", "--as", "sft", "--to", tmp_path / "sft.jsonl", status=2).output
     refused = tiller("export", "run", "--as", "sft", "--min-reward", 99, "--to", tmp_path / "none.jsonl", status=2)
     assert ("no group qualifies" in refused.output, list(tmp_path.glob("none*"))) == (True, [])
+
+
+def test_sft_rows_pass_by_the_reward_that_compares_with_the_answer(tiller, tmp_path, chat_model):
+    code = "def style(response): return 0\ndef right(response, answer): return response == answer\n"
+    rewards = [{"name": name, "file": "rewards.py"} for name in ("style", "right")]
+    session = new_session(tmp_path / "project", chat_model, {"rewards": rewards, "curriculum": None}, code)
+    # Each completion has its scores for style and for being right.
+    scores = [{"wrong": (5, 0), "plain": (0, 1), "neat": (1, 1)}, {"bad": (1, 0), "unscored": (2, None)}]
+    groups = [group_of(list(each)) for each in scores]
+    for group, of_group in zip(groups, scores, strict=True):
+        group.reward_version = 1
+        for rollout, (style, right) in zip(group.rollouts, of_group.values(), strict=True):
+            rollout.rewards, rollout.reward = {"style": style, "right": right}, style + (right or 0)
+    with Writer(session) as writer:
+        writer.append_step({"step": 1}, groups)
+    assert [row["completion"] for row in exported(tiller, tmp_path, "sft", "--min-reward", 0)] == ["neat"]
+    mended = Edit(code={"rewards.py": code.replace("response ==", "response.strip() ==")})
+    with Writer(session) as writer:
+        writer.commit(check_edit(session, mended, Control()).proposal)
+    assert [len(list(training_rows(session, steps, None, False))) for steps in [(None, None), (1, 1)]] == [0, 1]
 
 
 @pytest.mark.slow
@@ -40,8 +64,8 @@ def test_dpo_and_sft_read_them_back_as_the_same_prompts(tiller, tmp_path, chat_m
     toml = (
         write_vision_project(tmp_path, vision_model, changes) if sees else write_project(tmp_path, chat_model, changes)
     )
-    tiller("run", toml, set=["method.num_generations=6", "rewards.vowels.weight=-1"])
-    rows = exported(tiller, tmp_path, kind, run="run-1")
+    tiller("run", toml, set=["method.num_generations=6", "rewards.vowels.weight=-1", *["rewards.cer="] * sees])
+    rows = exported(tiller, tmp_path, kind, "--min-reward", -99, run="run-1")
     originals = [path.read_bytes() for path in tmp_path.glob("images/*.png")]
     assert all((tmp_path / row["images"][0]).read_bytes() in originals for row in rows if sees)
     assert str(tmp_path) not in json.dumps(rows)

@@ -114,7 +114,7 @@ def test_exports_are_whole_conversations_with_their_tools(tiller, played, tmp_pa
         "sft": {"completion": best.turns},
         "pairs": {"chosen": best.turns, "rejected": worst.turns},
     }.items():
-        tiller("export", "run", "--as", kind, "--to", tmp_path / f"{kind}.jsonl")
+        tiller("export", "run", "--as", kind, "--min-reward", 0, "--to", tmp_path / f"{kind}.jsonl")
         assert json.loads((tmp_path / f"{kind}.jsonl").read_text()) == asked | responses
 
 
@@ -124,7 +124,7 @@ def test_only_a_conversation_is_worth_imitating_up_to_the_turn_limit(played, too
     with Writer(played) as writer:
         group = Group(3, 0, "Guess.", None, None, {}, rollouts, 1, environment={"seed": 3, "tools": tools})
         writer.append_step({"step": 3}, [group])
-    assert len(list(training_rows(played, (3, 3), None, as_pairs=False))) == count
+    assert len(list(training_rows(played, (3, 3), 0, as_pairs=False))) == count
 
 
 def test_played_episodes_have_no_history_and_each_empty_prompt_is_another_task():
@@ -148,7 +148,7 @@ def test_sft_and_dpo_read_exported_tool_calls_back(tiller, tmp_path, monkeypatch
     tiller("run", toml)
     asked = {row["model_input"] for row in tiller.json("rollouts", "run-1")}
     for run, (kind, method) in enumerate([("sft", "sft"), ("pairs", "dpo")], 2):
-        tiller("export", "run-1", "--as", kind, "--to", rows := tmp_path / f"{kind}.jsonl")
+        tiller("export", "run-1", "--as", kind, "--min-reward", 0, "--to", rows := tmp_path / f"{kind}.jsonl")
         own = [f"method.name={method}", f"data.source={rows}", "data.holdout=0"]
         tiller("run", toml, set=[*own, "data.max_length=2000"])
         read = tiller.json("rollouts", f"run-{run}")

@@ -174,9 +174,15 @@ def test_rows_exported_after_a_fork_from_kto_are_sampled_ones_with_their_system_
         {"prompt": f"{n}?", "completion": f"given {n}", "label": n % 2 == 0, "System": "be brief"} for n in range(8)
     ]
     tiller("run", toml, "--dir", tmp_path / "kto", set=[f"data.source={write_rows(tmp_path / 'kto.jsonl', rows)}"])
-    changes = ["method.name=grpo", "rewards.cer.function=cer", "train.steps=2", "method.max_completion_length=16"]
+    changes = [
+        "method.name=grpo",
+        "rewards.length.function=length",
+        "rewards.length.min_length=9",
+        "train.steps=2",
+        "method.max_completion_length=16",
+    ]
     tiller("fork", tmp_path / "kto", "--dir", tmp_path / "grpo", set=changes)
     tiller("resume", tmp_path / "grpo")
-    tiller("export", tmp_path / "grpo", "--as", "sft", "--to", tmp_path / "out.jsonl")
+    tiller("export", tmp_path / "grpo", "--as", "sft", "--min-reward", -9, "--to", tmp_path / "out.jsonl")
     exported = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert {(row["step"], row["system"]) for row in exported} == {(2, "be brief")}
