@@ -13,7 +13,7 @@ from engine.core.errors import InputError, RewardError
 Plain = TypeVar("Plain")
 
 REFERENCE = re.compile(r"\$\{env:([^}]+)\}")
-KEY_PREFIX = re.compile(r"\b(?:sk-|sk_|gsk_|hf_|xai-|pplx-|nvapi-|AIza|gh[pousr]_|github_pat_|xox[bp]-)[\w-]{16,}")
+KEY_PREFIX = re.compile(r"\b(?:sk-|sk_|gsk_|hf_|xai-|pplx-|nvapi-|AIza)[\w-]{16,}")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 _SECRET_NAME = re.compile(
     r"(KEYS?|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|[_-](PASS|PWD?|PAT|CREDS)"

@@ -4,12 +4,12 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from engine.host.secrets import KEY_PREFIX, REFERENCE, with_references
+from engine.host.secrets import KEY_PREFIX
 
 JUDGE = "judge"
 VERDICTS_FILE = "verdicts.jsonl"
 # An endpoint is worth asking again, and several times at once.
-JUDGE_DEFAULTS = {"retries": 4, "concurrency": 8}
+JUDGE_DEFAULTS = {"retries": 4, "concurrency": 8, "show_images": True}
 
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]{0,63}")
 # No word of a name is this long, or this long with a digit in it.
@@ -51,8 +51,7 @@ def check_judge(rubric: str | None, model: str | None, url: str | None, api_key_
         raise ValueError(
             f"`{'api_key_env' if api_key_env else 'args'}` is for a judge with a `url`. Set one, or remove it"
         )
-    written = with_references(f"{rubric} {model} {args}")
-    if KEY_PREFIX.search(written) or REFERENCE.search(written) or any(map(_SECRET_FIELD.search, args or ())):
+    if KEY_PREFIX.search(f"{rubric} {model} {args}") or any(map(_SECRET_FIELD.search, args or ())):
         raise ValueError(f"a key among its settings would be stored in the session. {_ADVICE}")
     if taken := [name for name in _OUR_FIELDS if name in (args or ())]:
         raise ValueError(f"`args` cannot set `{taken[0]}`. Remove it")

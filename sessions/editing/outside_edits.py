@@ -56,7 +56,8 @@ def written_settings(session: Session) -> Settings:
     if not session.toml_path.exists():
         return session.settings
     unchanged = {name: getattr(session.settings.data, name) for name in DATA_SETTINGS_OF_OLDER_SESSIONS}
-    written = validate(assuming(read_document(session.toml_path), unchanged), str(session.toml_path))
+    of_text = [judge.name for judge in session.settings.rewards if judge.show_images is False]
+    written = validate(assuming(read_document(session.toml_path), unchanged, of_text), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {key: file for key, (file, _) in written.code_files.items() if file in stored}
     kept |= {"data.map": written.data.map} if is_stored(written) and written.data.map else {}

@@ -57,14 +57,23 @@ class Revision:
     @classmethod
     def from_entry(cls, entry: Row, source: str) -> "Revision":
         origins = {name: Origin(**origin) for name, origin in entry["origins"].items()}
-        settings = validate(assuming(entry["settings"], DATA_SETTINGS_OF_OLDER_SESSIONS), source)
+        names = [each["name"] for each in entry["settings"].get("rewards", [])]
+        settings = validate(assuming(entry["settings"], DATA_SETTINGS_OF_OLDER_SESSIONS, names), source)
         settings = validate(as_chosen(settings, entry.get("chosen_defaults", [])), source)
         return cls(entry["step"], settings, entry["reward_version"], origins)
 
 
-def assuming(document: Document, data_settings: Document) -> Document:
-    """With those `[data]` settings, unless the document has its own."""
-    data = document.get("data")
+def assuming(document: Document, data_settings: Document, judges_of_text: list[str]) -> Document:
+    """With those `[data]` settings, and no images for those judges, unless the document says otherwise."""
+    data, rewards = document.get("data"), document.get("rewards")
+    if isinstance(rewards, list):
+        rewards = [
+            {"show_images": False} | each
+            if isinstance(each, dict) and "rubric" in each and each.get("name") in judges_of_text
+            else each
+            for each in rewards
+        ]
+        document = document | {"rewards": rewards}
     return document | {"data": data_settings | data} if isinstance(data, dict) else document
 
 

@@ -125,10 +125,11 @@ class _Writer:
 
     def _definition(self, name: str) -> str:
         """A class of a module that is copied is imported from it, since a second class would not equal the first."""
-        if inspect.isclass(value := self._values[name]):
+        value: Any = self._values[name]
+        if inspect.isclass(value):
             module = self._copied_modules().get(value.__module__)
-            if getattr(module, value.__name__, None) is value:
-                return _named(f"from {value.__module__} import {value.__name__}", value.__name__, name)
+            if module and vars(module).get(own := value.__name__) is value:
+                return _named(f"from {module.__name__} import {own}", own, name)
         return self._definitions[name]
 
     def _copied_modules(self) -> dict[str, ModuleType]:
@@ -156,9 +157,10 @@ class _Writer:
             return f"numpy.{value.dtype.name}({self.spelled(name, value.tolist())})"
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             return f"{self.spelled(name, type(value))}.{value.name}"
-        if (as_import(value) or _has_source(value)) and value.__name__.isidentifier():
-            self.add(value.__name__, value)
-            return str(value.__name__)
+        own_name: str = getattr(value, "__name__", "")
+        if own_name.isidentifier() and (as_import(value) or _has_source(value)):
+            self.add(own_name, value)
+            return own_name
         raise Unstorable(
             f"it uses {name}, which holds a {type(value).__name__} and has no source. "
             "Make that inside a function, under functools.cache if it is costly"

@@ -51,7 +51,7 @@ class Panel:
 
     def show(self, groups: list[Group], images: Iterable[Iterable[Image.Image]]) -> list[Group]:
         """The groups with their images named. Judges see those until the next call, and any that the session has."""
-        if not any(judge.show_images is not False for judge in self._settings.judges):
+        if not any(judge.show_images for judge in self._settings.judges):
             return groups
         files = [[preview(image) for image in own] for own in images]
         self._shown = dict(chain(*files))
@@ -61,7 +61,7 @@ class Panel:
         judge, kept = self._judge(reward), self._verdicts
         digests, asked = [], {}
         for group in groups:
-            names = [] if reward.show_images is False else group.images
+            names = group.images if reward.show_images else []
             for rollout in group.rollouts:
                 question = question_about(reward, self._settings.data, group, rollout)
                 digests.append(digest_of([judge.identity, question, *names]))

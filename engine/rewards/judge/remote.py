@@ -10,7 +10,7 @@ from typing import Any
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import RewardError
-from engine.host.secrets import keep_secret, without_secrets
+from engine.host.secrets import keep_secret, with_secrets, without_secrets
 from engine.rewards.judge.questions import Images, Question, Unfinished, Verdict, read_verdict, shortened
 from engine.settings import RewardSettings
 
@@ -41,7 +41,7 @@ class RemoteJudge:
 
         options = self._options
         try:
-            response = asyncio.run(self._post(_content(question, images), options))
+            response = asyncio.run(self._post(_content(question, images), with_secrets(options)))
         except openai.APIStatusError as error:
             failure = _error_in(_body_of(error.response))
             status, said = error.status_code, shortened(self._hidden(_message_of(failure)))

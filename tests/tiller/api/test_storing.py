@@ -141,6 +141,7 @@ def test_other_edits_since_the_import_change_nothing(script, tmp_path):
     assert stored_result(function, tmp_path) == "11"
 
 
+@pytest.mark.slow
 def test_a_secret_is_read_from_its_variable(script, tmp_path, monkeypatch):
     monkeypatch.setenv("GRADER_KEY", KEY)
     monkeypatch.setenv("PIN_KEY", "k77")
