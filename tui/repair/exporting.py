@@ -11,6 +11,8 @@ from textual.widgets import Input
 from engine.core.control import Control
 from sessions.analysis.wording import printable
 from sessions.store.session import Session
+from sessions.store.trust import needs_consent
+from tui.widgets.asking import Confirm
 from tui.widgets.children import last_json_of
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
@@ -21,7 +23,7 @@ KINDS = {
     "peft": "The adapter, for transformers with PEFT.",
     "fused": "A whole model, with the adapter merged in.",
     "pairs": "The best and worst completions, as rows for dpo.",
-    "sft": "The best completions, as rows for sft.",
+    "sft": "The completions that pass, as rows for sft.",
     "csv": "The metrics, as a table.",
 }
 
@@ -46,6 +48,16 @@ class ExportPage(Page[None]):
         self._entry.value = self._suggested if was_suggested else self._entry.value
 
     def action_export(self) -> None:
+        settings = self._session.engine_settings(self._session.revision)
+        if self._kind in ("adapter", "peft", "fused") and needs_consent(settings):
+            asked = say("{name} has code of its own, which you have not run. Let it run?", name=settings.model.name)
+            self.app.push_screen(
+                Confirm(asked, {"y": say("run it")}), lambda yes: self._export("--trust-remote-code") if yes else None
+            )
+        else:
+            self._export()
+
+    def _export(self, *flags: str) -> None:
         def export(control: Control) -> Iterator[list[str]]:
             report, warnings = last_json_of("tiller", arguments, control)
             yield [say("Exported to {path}.", path=report.get("file") or report["folder"]), *warnings]
@@ -59,6 +71,7 @@ class ExportPage(Page[None]):
                 "--as",
                 self._kind,
                 "--json",
+                *flags,
             ]
             self._job = Job(self, export)
 
