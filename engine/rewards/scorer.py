@@ -15,7 +15,14 @@ from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Metrics, Rollout
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
-from engine.rewards.environment.instances import Episodes, divergence_of, instances_of, own_rewards, replay
+from engine.rewards.environment.instances import (
+    Episodes,
+    divergence_of,
+    instances_of,
+    own_rewards,
+    replay,
+    rewards_repeat,
+)
 from engine.rewards.environment.world import World
 from engine.rewards.judge.panel import Panel
 from engine.rewards.process import RewardProcess
@@ -127,11 +134,17 @@ class Scorer:
         scored = self.score(groups, control, known)
         if not (world := self.world):
             return scored
-        for group in scored:
-            for rollout in group.rollouts:
-                if function := divergence_of(world, group, rollout):
-                    rollout.rewards, rollout.reward = dict.fromkeys(rollout.rewards), 0.0
-                    rollout.episode = rollout.episode | {"diverged": function}
+        episodes = [(group, rollout) for group in scored for rollout in group.rollouts]
+        functions = [divergence_of(world, *episode) for episode in episodes]
+        if (own := self._settings.environment_reward) and own.name not in (known or {}):
+            alike = [episode for episode, function in zip(episodes, functions, strict=True) if not function]
+            world.is_erratic = world.is_erratic or not rewards_repeat(world, alike, own.name, control)
+            if world.is_erratic:
+                functions = [function or own.callee for function in functions]
+        for (_, rollout), function in zip(episodes, functions, strict=True):
+            if function:
+                rollout.rewards, rollout.reward = dict.fromkeys(rollout.rewards), 0.0
+                rollout.episode = rollout.episode | {"diverged": function}
         return self.with_advantages(scored)
 
     def with_advantages(self, groups: list[Group]) -> list[Group]:

@@ -91,9 +91,11 @@ class EnvironmentServer(Server):
             load(self._path)
             return self._describe() if request["describe"] else {}
         if "forget" in request:
-            return self._forget()
+            self._forget()
+            return None
         if "instance" in request:
-            return self._begin(_Running(request))
+            self._begin(_Running(request))
+            return None
         if "instances" in request:
             request["environments"] = [self._instances.get(number, Unplayed()) for number in request["instances"]]
         try:

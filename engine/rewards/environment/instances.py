@@ -56,3 +56,16 @@ def own_rewards(world: World, episodes: Episodes, control: Control) -> list[floa
             world.run(instance, asking(instance, *episode))
         world.finish(control)
     return [scores[instance] for instance in instances]
+
+
+def rewards_repeat(world: World, rescored: Episodes, name: str, control: Control) -> bool:
+    """A hidden state may show in no reply. A second replay tells it from an edit, where `get_reward` has changed."""
+    changed = [
+        (group, rollout)
+        for group, rollout in rescored
+        if "reward" in rollout.episode and rollout.episode["reward"] != rollout.rewards[name]
+    ]
+    if not changed:
+        return True
+    world.forget()
+    return own_rewards(world, changed, control) == [rollout.rewards[name] for _, rollout in changed]

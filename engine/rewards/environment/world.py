@@ -79,6 +79,8 @@ class World:
         self.settings, self.most_characters = settings, most_characters
         # The instances of finished episodes, by what was played.
         self.kept: dict[str, Instance] = {}
+        # Whether `get_reward` has scored two replays of one episode differently.
+        self.is_erratic = False
         self._process: RewardProcess | None = None
         self._offer: Offer | None = None
         self._waiting, self._running = deque[_Job](), dict[int, _Job]()
