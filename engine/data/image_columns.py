@@ -15,9 +15,9 @@ _IMAGE_WORD = re.compile("image|img|picture|photo|figure|diagram")
 _ORDER = ("first", "left", "before", "second", "right", "after", "third", "fourth")
 _PLACE = re.compile(rf"(?<![a-z])({'|'.join(_ORDER)}|question|option|choice|[a-h])(?![a-z])|\d+|(?<=image)[a-h]$")
 # The answer, or the same image again.
-_NOT_ASKED = re.compile(
-    "answer|solution|target|output|label|mask|annotation|segmentation|chosen|rejected|decoded|thumbnail|original"
-)
+_NOT_ASKED = re.compile("answer|solution|output|label|mask|annotation|segmentation|chosen|rejected|decoded|thumbnail")
+# As opposed to a name or an address that only says where an image came from.
+_NAME_OF_AN_IMAGE = re.compile(rf".*({_IMAGE_WORD.pattern})s?(_?(path|file)s?)?")
 
 
 def may_name_images(name: str) -> bool:
@@ -30,7 +30,8 @@ def image_columns(names: list[str], sample: Sequence[Row], data: OneSource, chos
     usual = [name for each in USUAL_NAMES["image"] for name in holding if plain(name) == each]
     embedded = [name for name in holding if any(is_embedded(row.get(name)) for row in sample)]
     placed = sorted((name for name in holding if _PLACE.search(plain(name))), key=_place)
-    asked = [name for name in [*placed, *embedded] if not _NOT_ASKED.search(name.lower())]
+    named = [name for name in holding if _NAME_OF_AN_IMAGE.fullmatch(plain(name))]
+    asked = [name for name in [*placed, *embedded, *named] if not _NOT_ASKED.search(name.lower())]
     if not (first := chosen or next(iter([*usual, *asked, *embedded]), None)):
         return []
     if not data.extra_columns:

@@ -30,6 +30,8 @@ def read_messages(turns: list[Any], keep_images: bool = False) -> list[Message]:
     messages = []
     for turn in map(in_standard_form, with_rounds_split(turns)):
         content = turn.get("content")
+        if content is None and turn["role"] == "user":
+            raise ValueError("a user's message has no `content`")
         if turn["role"] in ("tool", "tool_call") and isinstance(content, dict | list) and not _has_parts(content):
             content = json.dumps(content, ensure_ascii=False)
         elif isinstance(content, list):

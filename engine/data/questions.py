@@ -35,7 +35,7 @@ class QuestionParts:
     first_number: int | None = None
 
     def text_of_choices(self, row: Row) -> str:
-        lines = self.labelled_choices(row)
+        lines = self.labelled_choices(row) if self.choices else []
         if all(re.match(rf"{_LABEL}\s|\(\w\)", text) for _, text in lines):
             return "\n".join(text for _, text in lines)
         return "\n".join(f"{label}. {text}" if label else text for label, text in lines)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from typing import Any
 
 from engine.core.records import Message
@@ -27,7 +28,7 @@ def is_turn(value: Any) -> bool:
 
 def is_chat_turn(value: Any) -> bool:
     """As opposed to any object that has a `role`."""
-    is_spoken = is_turn(value) and str(value.get("role") or value["from"]).lower() in _ROLES
+    is_spoken = is_turn(value) and _role_name(value.get("role") or value["from"]) in _ROLES
     return is_spoken and bool(value.keys() & {"content", "value", "tool_calls"})
 
 
@@ -38,13 +39,17 @@ def in_standard_form(turn: Any) -> Message:
     present = {key: value for key, value in turn.items() if value is not None}
     if "role" not in present:
         role = str(present.pop("from"))
-        if role.lower() not in _ROLES:
+        if _role_name(role) not in _ROLES:
             raise ValueError(f"a message is from '{role}', which is none of human, gpt, function_call and observation")
         present |= {"role": role, "content": present.pop("value", None)}
     if "function_call" in present and not present.get("tool_calls"):
         present["tool_calls"] = present.pop("function_call")
     weight_of(present)
-    return present | {"role": _ROLES.get(str(present["role"]).lower(), present["role"])}
+    return present | {"role": _ROLES.get(_role_name(present["role"]), present["role"])}
+
+
+def _role_name(role: Any) -> str:
+    return unicodedata.normalize("NFKC", str(role)).strip(" .:").lower()
 
 
 def weight_of(turn: Message) -> float:

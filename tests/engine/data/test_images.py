@@ -205,9 +205,10 @@ def test_every_image_column_of_the_question_is_shown(tmp_path, row, text):
     assert shown(tmp_path, [{"question": "?"} | row]) == [text]
 
 
-def test_images_in_a_column_of_unknown_purpose_are_refused_until_one_is_chosen(tmp_path):
-    rows = [{"question": "?", "image": "1.png", "depth": URI}]
-    with pytest.raises(InputError, match="both 'image' and 'depth' hold images"):
+@pytest.mark.parametrize(("name", "value"), [("depth", URI), ("reference_image", "2.png")], ids=["embedded", "path"])
+def test_images_in_a_column_of_unknown_purpose_are_refused_until_one_is_chosen(tmp_path, name, value):
+    rows = [{"question": "?", "image": "1.png", name: value}]
+    with pytest.raises(InputError, match=f"both 'image' and '{name}' hold images"):
         shown(tmp_path, rows)
     assert shown(tmp_path, rows, columns={"image": "image"}) == ["1?"]
 

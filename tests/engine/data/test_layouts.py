@@ -103,6 +103,7 @@ def test_a_csv_of_one_column_keeps_its_text_whole(tmp_path, header, texts):
     ("row", "cause"),
     [
         ({"prompt": "", "history": [["?", "!"]]}, "its prompt .* is empty"),
+        ({"prompt": [{"role": "user", "text": "?"}]}, "has no `content`"),
         ({"bucket": " "}, "its bucket .* is empty"),
         ({"prompt": "x" * 3_000_001}, "limit of 3,000,000 characters"),
         ({"more": json.loads("[" * 101 + "]" * 101)}, "'more' is nested deeper than the limit of 100"),

@@ -19,6 +19,7 @@ RESPONSES = [
     {"prompt": "Q", "answer": "good"},
     {"question": "Q", "answer": "good"},
     {"messages": [USER, GOOD]},
+    {"messages": [USER | {"role": " User:"}, GOOD]},
     {"messages": [USER], "solution": "good"},
     {"messages": [{"role": "user", "content": [{"type": "text", "text": "Q"}]}, GOOD]},
     {"instruction": "Q", "input": "", "output": "good"},
