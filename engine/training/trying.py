@@ -78,9 +78,9 @@ def _task(policy: Policy, settings: Settings, question: Question, tools: Tools =
     history = question.history if policy.chat.has_turns else []
     asked = [*history, *as_turns(text)] if history else text
     try:
-        sources = [image_source(str(Path(question.image).expanduser()), Path.cwd())] if question.image else []
+        sources = image_source(str(Path(question.image).expanduser()), Path.cwd()).pages() if question.image else []
         images = [bounded(source.load(), data.max_pixels) for source in sources]
-        turns = _turns(settings, with_image_places(asked, 1) if images else asked)
+        turns = _turns(settings, with_image_places(asked, len(images)) if images else asked)
         prompt = policy.chat.encode(turns, images, tools)
     except ValueError as error:
         raise InputError(f"That prompt cannot be tried: {error}.") from error
