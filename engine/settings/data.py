@@ -100,7 +100,11 @@ class DataSettings(Table):
         None, "Map's extra files", "映射附带文件", "Patterns for data files beside the map's file that it reads."
     )
     holdout: int | None = setting(
-        None, "Held-out rows", "留出行数", "Rows kept for evaluation. Unset, a tenth, up to 64.", ge=0
+        None,
+        "Held-out rows",
+        "留出行数",
+        "Rows kept for evaluation. Unset, a fifth of the prompts, up to 400, or a tenth of fewer than 500.",
+        ge=0,
     )
     eval_source: str | None = setting(
         None,
@@ -125,7 +129,7 @@ class DataSettings(Table):
         "Of JSON and CSV: `auto`, `western` (Unicode or Windows-1252), or a name: `gbk`.",
     )
     extra_columns: bool = setting(
-        True, "Extra columns", "附加列", "Recognise `history`, `context`, `system_prompt` and their like by name."
+        True, "Extra columns", "附加列", "Recognise `choices`, `context`, `history`, `image2` and their like by name."
     )
     system: str | None = setting(None, "System prompt", "系统提示", "Used for rows that have none.")
     conversational: bool = setting(
