@@ -53,9 +53,9 @@ def splitting(processor: Any, allowed: bool) -> Iterator[None]:
 def changed_settings(processor: Any, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
     """The entries of the image processor's config, and of the processor's, that prepare images as the run does."""
     image_processor: Any = getattr(processor, "image_processor", None)
-    of_images: dict[str, Any]
+    unsplit: dict[str, Any] = {} if data.image_splitting else _UNSPLIT
     of_images, of_processor = (
-        {name: value for name, value in _UNSPLIT.items() if hasattr(owner, name) and not data.image_splitting}
+        {name: value for name, value in unsplit.items() if hasattr(owner, name)}
         for owner in (image_processor, processor)
     )
     if data.max_pixels and (most := getattr(image_processor, "max_pixels", None)):
