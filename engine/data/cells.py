@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.data.column_names import USUAL_NAMES, plain
 from engine.data.formats.text_formats import Row
+from engine.data.image_columns import may_name_images
 from engine.data.images import looks_like_image
 from engine.data.turns import is_chat_turn
 
@@ -19,6 +20,10 @@ _BEGINS_AS_MESSAGES = re.compile(
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[]}\d])(\s+(?=['"[{\d-]))?""")
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def parsed(value: Any) -> Any:
     """A list or an object from its JSON or its Python text. Anything else stays as it is."""
     if not (isinstance(value, str) and (text := value.strip())[:1] + text[-1:] in ("[]", "{}")):
@@ -26,8 +31,7 @@ def parsed(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        literal = ast.literal_eval(_ITEM_END.sub(lambda end: f"{end[1]}, " if end[2] else end[1], text))
-        return json.loads(json.dumps(literal))
+        return ast.literal_eval(_ITEM_END.sub(lambda end: f"{end[1]}, " if end[2] else end[1], text))
     return value
 
 
@@ -48,9 +52,8 @@ def _restored(value: Any, column: str) -> Any:
         if _BEGINS_AS_MESSAGES.match(value):
             raise ValueError(f"its column '{column}' holds messages as text that is neither JSON nor a Python list")
         return value
-    items = inner if isinstance(inner, list) else [inner]
-    is_list_of_images = isinstance(inner, list) and re.search("image|img|file", column, re.IGNORECASE)
-    if is_list_of_images and all(map(looks_like_image, items)):
+    items = as_list(inner)
+    if may_name_images(column) and all(map(looks_like_image, items)):
         return inner
     return _without_nan(inner) if items and all(map(is_chat_turn, items)) else value
 

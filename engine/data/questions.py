@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Any
 
-from engine.data.cells import parsed
+from engine.core.errors import InputError
+from engine.data.cells import as_list, parsed
 from engine.data.column_names import cell, plain
 from engine.data.formats.text_formats import Row
 from engine.data.images import looks_like_image
@@ -15,9 +16,11 @@ from engine.data.messages import as_text
 
 _LIST_OF_CHOICES = re.compile(r"(answer_|multiple_)?(choices|options)|candidates|alternatives|endings")
 _ONE_CHOICE = re.compile(r"(option|choice|ending|sol)_?([a-j]|\d)|answer_?[a-j]|op[a-e]")
-_PASSAGES = ("instruction", "passage", "passages")
+_PASSAGES = ("passage", "passages", "context", "contexts")
 # Beside a prompt that is not called a question, these may be what the model is to write.
 _PASSAGES_OF_QUESTIONS = ("article", "paragraph", "story", "document", "documents", "table")
+# Beside a prompt that is the same in every row, this is what it asks about.
+_SUBJECTS = ("question", "problem", "query", "text", "sentence")
 _LABEL = r"\(?\w[.):]"
 
 
@@ -57,32 +60,45 @@ class QuestionParts:
         if not labels or None in labels:
             is_lettered = self.first_number is None and len(choices) <= len(ascii_uppercase)
             labels = [ascii_uppercase[n] if is_lettered else n + (self.first_number or 0) for n in range(len(choices))]
-        role = f"choice (column '{self.choices[0]}')" if self.choices else ""
+        role = f"choice (column '{', '.join(self.choices)}')"
         pairs = zip(labels, choices, strict=True)
         return [(str(label), as_text(text, role)) for label, text in pairs if text not in (None, "")]
 
 
-def find_parts(
-    names: list[str], sample: Sequence[Row], prompt: str | None, answer: str | None, is_mapped: bool
-) -> QuestionParts:
+def find_parts(names: list[str], sample: Sequence[Row], roles: dict[str, str | None], is_mapped: bool) -> QuestionParts:
     """`names` are the columns with no other role. What the prompts already say is not added again."""
+    prompt, answer = roles["prompt"], roles["answer"] or roles["label"]
     prompts = [_text_in(cell(row, prompt)) for row in sample]
     names = [name for name in names if not any(looks_like_image(row.get(name)) for row in sample)]
     choices = _choices(names, sample, prompts, answer, is_mapped)
-    if any(isinstance(cell(row, prompt), list) for row in sample):
-        return choices
 
     def is_unsaid(name: str) -> bool:
-        pairs = [(value, text) for row, text in zip(sample, prompts, strict=True) if (value := row.get(name))]
-        texts = [(each, text) for value, text in pairs for each in (value if isinstance(value, list) else [value])]
-        is_text = all(isinstance(each, str) for each, _ in texts)
-        return is_text and 2 * sum(each.strip() in text for each, text in texts) < len(texts)
+        pairs = zip(sample, prompts, strict=True)
+        said = [str(each).strip() in text for row, text in pairs for each in as_list(row.get(name) or [])]
+        return _is_text(name, sample) and 2 * sum(said) < len(said)
 
-    wanted = [*_PASSAGES, *(["hint"] if choices.choices else [])]
-    wanted += _PASSAGES_OF_QUESTIONS if plain(prompt or "") in ("question", "query") else ()
-    passages = tuple(name for each in wanted for name in names if plain(name) == each and is_unsaid(name))
-    inputs = (name for name in names if plain(name) == "input" and is_unsaid(name))
-    return replace(choices, passages=passages, input=next(inputs, None))
+    def unsaid(*wanted: str) -> tuple[str, ...]:
+        return tuple(name for each in wanted for name in names if plain(name) == each and is_unsaid(name))
+
+    if any(isinstance(cell(row, prompt), list) for row in sample):
+        return replace(choices, passages=unsaid(*_PASSAGES))
+    wanted = ["instruction", *_PASSAGES, *(["hint"] if choices.choices else [])]
+    if plain(prompt or "") in ("question", "query"):
+        wanted += _PASSAGES_OF_QUESTIONS
+        nested = (name for name in names if plain(name) in _PASSAGES and not _is_text(name, sample))
+        if not is_mapped and (name := next(nested, None)):
+            raise InputError(
+                f"The column '{name}' belongs to the question, but is not text. Turn it into text with data.map, "
+                "or set data.extra_columns = false to leave it out."
+            )
+    # Without an answer, or beside an image, the row's text may be what a reward compares with.
+    is_constant = prompt and answer and not roles["image"] and len(prompts) > 1 and len(set(prompts)) == 1
+    inputs = unsaid("input", *(_SUBJECTS if is_constant else ()))
+    return replace(choices, passages=unsaid(*wanted), input=next(iter(inputs), None))
+
+
+def _is_text(name: str, sample: Sequence[Row]) -> bool:
+    return all(isinstance(each, str) for row in sample for each in as_list(row.get(name) or []))
 
 
 def _choices(

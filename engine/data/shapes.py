@@ -11,6 +11,7 @@ from typing import Any
 from engine.core.control import Control
 from engine.core.prefixes import common_length
 from engine.core.records import Message, RawPrompt, as_turns
+from engine.data.cells import as_list, parsed
 from engine.data.column_names import CONVERSATION_NAMES, cell, plain
 from engine.data.columns import check_roles, find_roles, read_label
 from engine.data.formats.archives import unpacked
@@ -30,7 +31,7 @@ from engine.data.messages import (
     with_text_after,
 )
 from engine.data.questions import QuestionParts, find_parts
-from engine.data.turns import is_turn, read_tools, reply_text, weight_of, without_padding
+from engine.data.turns import is_turn, read_tools, reply_text, weight_of, with_text_before, without_padding
 from engine.methods.base import Method, RowKind
 from engine.settings.data import OneSource
 
@@ -147,18 +148,20 @@ class Shape:
         return Example(prompt, None, self._bucket(row), row, responses=tuple(given), is_continued=True)
 
     def _prompt_and_reply(self, row: Row, written: Any, has_images: bool) -> tuple[RawPrompt, Message | None]:
+        contexts = [cell(row, name) for name in (*self.question.passages, self.context)]
+        passages = [each for context in contexts for each in as_list(context) if each not in (None, "")]
         if isinstance(written, list):
-            if cell(row, self.context) or cell(row, self.history):
-                raise ValueError("its prompt is a list of messages, and a context or history goes only with text")
+            if cell(row, self.history):
+                raise ValueError("its prompt is a list of messages, and a history goes only with text")
             turns = read_messages(written, self.reads_images)
             reply = turns.pop() if turns and turns[-1]["role"] == "assistant" else None
             users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+            if users and passages:
+                turns[users[0]] = with_text_before(turns[users[0]], "\n\n".join(map(str, passages)))
             if users and (choices := self.question.text_of_choices(row)):
                 turns = with_text_after(turns, f"\n\n{choices}", users[-1])
             instruction = self.instruction or DEFAULT_IMAGE_INSTRUCTION
             return with_instruction(turns, instruction) if turns and has_images else turns, reply
-        contexts = [cell(row, name) for name in (*self.question.passages, self.context)]
-        passages = [each for context in contexts for each in _as_list(context)]
         # An instruction speaks of what follows it, and a question of what came before.
         asked = [written, *passages] if plain(self.prompt or "") == "instruction" else [*passages, written]
         parts = (self.instruction, *asked, cell(row, self.question.input), self.question.text_of_choices(row))
@@ -213,13 +216,13 @@ class Shape:
     def _tools(self, row: Row) -> list[dict[str, Any]]:
         """Beside a text prompt, a column of this name may hold anything."""
         is_conversation = isinstance(cell(row, self.prompt or self.chosen), list)
-        tools = cell(row, self.tools) if is_conversation else None
+        tools = parsed(cell(row, self.tools)) if is_conversation else None
         return read_tools(without_padding(tools) if self.is_padded else tools)
 
     def _images(self, row: Row, prompt: Any) -> tuple[ImageSource, ...]:
         """An image part holds its own image, or takes the column's next."""
         parts, cells = image_parts(prompt), [cell(row, name) for name in self.images]
-        listed = [each for given in cells if given not in (None, "") for each in _as_list(given)]
+        listed = [each for given in cells if given not in (None, "") for each in as_list(given)]
         if not parts:
             # A blank cell beside a plain question is more likely a mistake than a null or an empty list is.
             may_be_text = self.has_image_tags or isinstance(prompt, list) or "" not in cells
@@ -253,11 +256,11 @@ def recognise(
         images = image_columns([image, *free], sample, data, image if data.columns.image else None)
     question = QuestionParts()
     if data.extra_columns and (prompt or image or data.instruction):
-        question = find_parts(free, sample, prompt, roles["answer"] or roles["label"], bool(data.map))
+        question = find_parts(free, sample, roles, bool(data.map))
     if prompt in made_by_map:
         question = replace(question, passages=(), input=None)
     if plain(prompt or "") == "instruction":
-        question = replace(question, input=next((name for name in names if plain(name) == "input"), None))
+        question = replace(question, input=next((name for name in names if plain(name) == "input"), question.input))
     return Shape(
         **roles,
         question=question,
@@ -269,10 +272,6 @@ def recognise(
         folder=(source if source.is_dir() else source.parent) if source.is_absolute() else None,
         need=None if method is None or method.scores_samples else method.needs.rows,
     )
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _in_order_of_tags(prompt: str, images: list[ImageSource]) -> tuple[str, list[ImageSource]]:

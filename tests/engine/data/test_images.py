@@ -50,6 +50,7 @@ URI = "data:image/png;base64," + base64.b64encode(encoded(PICTURE)).decode()
             ({"scan": base64.b64encode(encoded(PICTURE, kind, lossless=True)).decode(), "text": "007"}, user("Read."))
             for kind in ("PNG", "BMP", "TIFF", "WEBP")
         ],
+        ({"image": repr({"bytes": encoded(PICTURE), "path": None}), "answer": "007"}, user("Read.")),
         ({"images": "['pages/a.png']", "answer": "007"}, user("Read.")),
         ({"images": ["pages/a.png"], "messages": [user("<image>Read.")], "solution": "007"}, user(IMAGE, READ)),
         ({"images": ["pages/a.png"], "messages": [user(READ, IMAGE), REPLY]}, user(READ, IMAGE)),

@@ -48,6 +48,22 @@ def test_the_columns_of_a_question_join_it(tmp_path, columns, prompt):
     assert first(tmp_path, row, extra_columns=False).prompt == row["question"]
 
 
+def test_a_prompt_that_every_row_has_is_followed_by_the_rows_own_text(tmp_path):
+    rows = [{"instruction": "Translate.", "text": text, "output": "?"} for text in ("cat", "dog")]
+    assert first(tmp_path, *rows).prompt == "Translate.\n\ncat"
+
+
+def test_a_passage_joins_the_first_message_unless_it_is_there(tmp_path):
+    whole = [USER | {"content": f"Dogs bark.\n\n{USER['content']}"}]
+    for prompt in ([USER], whole):
+        assert first(tmp_path, {"prompt": prompt, "context": "Dogs bark.", "answer": "B"}).prompt == whole
+
+
+def test_a_context_that_is_not_text_is_refused(tmp_path):
+    with pytest.raises(InputError, match="'context' belongs to the question, but is not text"):
+        first(tmp_path, {"question": "Pick.", "context": {"sentences": ["Dogs bark."]}, "answer": "B"})
+
+
 def test_choices_join_the_last_question_of_a_conversation(tmp_path):
     row = {"messages": [USER, REPLY, USER | {"content": "Pick."}, REPLY], "choices": ["cat", "dog"]}
     assert first(tmp_path, row).prompt == [USER, REPLY, USER | {"content": LETTERED}]
