@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -75,7 +76,7 @@ class Divider:
             held = set(order[: min(len(rows) // 10, 64) if count is None else count])
         else:
             chosen = self._choose(examples, count)
-            held = {index for index in rows if keys[index] in chosen}
+            held = {index for index in self._watched(rows) if keys[index] in chosen}
         self._held_out |= {keys[index] for index in held}
         return Selection(examples, [index for index in rows if index not in held]), Selection(examples, sorted(held))
 
@@ -88,9 +89,8 @@ class Divider:
             for index in held_out.indices
             if of_held_out[index] not in spent and not self._was_trained(held_out.examples, index)
         ]
-        self._control.poll()
         tested = {of_held_out[index] for index in fresh}
-        kept = [index for index in train.indices if of_train[index] not in tested]
+        kept = [index for index in self._watched(train.indices) if of_train[index] not in tested]
         if not kept:
             raise InputError(
                 f"Every prompt of {train.examples.label} is also among the held-out rows of "
@@ -105,13 +105,16 @@ class Divider:
     def _choose(self, examples: Examples, count: int | None) -> set[str]:
         """Keys are digests, so their order is a shuffle that the order of the rows cannot change."""
         keys = self._keys(examples)
-        copies = Counter(keys[index] for index in examples.usable)
+        row_of, copies = dict[str, int](), Counter[str]()
+        for index in self._watched(examples.usable):
+            row_of[keys[index]] = index
+            copies[keys[index]] += 1
         chosen = self._pinned & copies.keys()
         # Evaluations compare only on the same prompts, so those stay unless the data now allows twice as many.
         if self._earlier.is_settled or (count is None and 2 * len(chosen) > default_holdout(len(copies))):
             return chosen
         wanted, sizes = (default_holdout(len(copies)), dict.fromkeys(copies, 1)) if count is None else (count, copies)
-        row_of, room = {keys[index]: index for index in examples.usable}, wanted - sum(sizes[key] for key in chosen)
+        room = wanted - sum(sizes[key] for key in chosen)
         self._control.poll()
         heapq.heapify(waiting := list(copies.keys() - chosen))
         while room > 0 and waiting and len(chosen) < len(copies) - 1:
@@ -125,8 +128,10 @@ class Divider:
     def _keys_of(self, examples: Examples) -> list[str]:
         if not self._by_row:
             return examples.prompt_keys
-        indices = watched(range(examples.size), self._control, "dividing the rows", examples.size)
-        return [row_key(examples[index]) for index in indices]
+        return [row_key(examples[index]) for index in self._watched(range(examples.size))]
+
+    def _watched(self, indices: Sequence[int]) -> Iterator[int]:
+        return watched(indices, self._control, "dividing the rows", len(indices))
 
     def _was_trained(self, examples: Examples, index: int, note: bool = True) -> bool:
         if not self._trained:

@@ -70,6 +70,8 @@ class Method(Table):
     # The `[train]` settings that it reads, if not all, and where it has defaults of its own.
     train_keys: ClassVar[tuple[str, ...] | None] = None
     train_defaults: ClassVar[dict[str, Any]] = {}
+    # The default rate, with LoRA and with full weights. docs/results.md has the measurements behind them.
+    learning_rates: ClassVar[tuple[float, float]] = (1e-4, 1e-5)
     # The held-out metric by which a checkpoint is the best, and whether more of it is better (1) or worse (-1).
     best_metric: ClassVar[tuple[str, int]] = ("loss", -1)
     # The name of its export, where that is a single file.
@@ -147,6 +149,12 @@ class Method(Table):
         return {}
 
     @classmethod
+    def default_learning_rate(cls, has_lora: bool) -> float:
+        """An adapter starts at nothing and moves the model less, so it takes a higher rate."""
+        with_lora, with_full_weights = cls.learning_rates
+        return float(cls.train_defaults.get("learning_rate", with_lora if has_lora else with_full_weights))
+
+    @classmethod
     def shares_checkpoints_with(cls, other: type["Method"]) -> bool:
         return cls is other or (cls.needs.model and other.needs.model)
 
@@ -189,6 +197,7 @@ class RewardedMethod(SamplingMethod):
     """It samples completions, and learns from their rewards."""
 
     needs = Needs(rewards=True)
+    learning_rates = (3e-4, 1e-5)
     best_metric = ("reward", 1)
 
     loss_scale: LossScale = fields.loss_scale("last_round", is_sampled=True)

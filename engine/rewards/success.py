@@ -69,6 +69,10 @@ def _definition(file: Path, name: str) -> Function | None:
             match node:
                 case ast.FunctionDef() | ast.AsyncFunctionDef() if node.name == name:
                     return node
+                case ast.Assign(targets=[ast.Name(id=target)], value=ast.Call(args=[ast.Name(id=wrapped), *_])) if (
+                    target == name
+                ):  # A partial, or a decorator applied by hand.
+                    name = wrapped
                 case ast.Assign(targets=[ast.Name(id=target)], value=value) if target == name:
                     return value if isinstance(value, ast.Lambda) else None
                 case ast.ImportFrom(module=str(module), names=aliases):

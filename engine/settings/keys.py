@@ -167,6 +167,8 @@ def as_chosen(settings: Settings, kept: list[str] | None = None) -> Document:
     document, fields = settings.to_document(), type(settings.method).model_fields
     kept = ["name", *(chosen_defaults(settings) if kept is None else kept)]
     chosen = {key: value for key, value in document["method"].items() if key in kept or value != fields[key].default}
+    if "learning_rate" not in settings.train.model_fields_set:
+        del document["train"]["learning_rate"]
     return document | {"method": chosen}
 
 

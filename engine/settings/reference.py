@@ -60,6 +60,7 @@ def _table(fields: dict[str, FieldInfo], related_methods: list[str]) -> list[str
         others = {method: method_fields(method)[key].default for method in related_methods}
         exceptions = [f"{_spelled(value)} for `{method}`" for method, value in others.items() if value != field.default]
         default = "required" if field.is_required() else "; ".join([_spelled(field.default), *exceptions])
+        default = "[by method](methods.md#the-learning-rate)" if key == "train.learning_rate" else default
         cells = [f"`{key.rpartition('.')[2]}`", describe_values(field), default, field.description]
         lines.append(f"| {' | '.join(map(str, cells))} | {_CHANGES[change_needed(key)]} |")
     return [*lines, ""]

@@ -114,7 +114,13 @@ class LoraSettings(Table):
 
 
 class TrainSettings(Table):
-    learning_rate: float = setting(1e-5, "Learning rate", "学习率", "The optimiser's peak rate.", ge=0)
+    learning_rate: float = setting(
+        Method.learning_rates[0],
+        "Learning rate",
+        "学习率",
+        "The optimiser's peak rate. Unset, it follows the method and `lora.rank`.",
+        ge=0,
+    )
     steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", ge=1)
     epochs: float | None = setting(
         None,
@@ -239,8 +245,6 @@ class TrainSettings(Table):
             raise ValueError("set `warmup_steps` or `warmup_ratio`, not both")
         if self.epochs and "steps" in self.model_fields_set:
             raise ValueError("set `steps` or `epochs`, not both")
-        if self.min_learning_rate > self.learning_rate and self.lr_schedule != "constant":
-            raise ValueError("`min_learning_rate` is above `learning_rate`. Lower it")
         return self
 
     def steps_for(self, rows: int) -> int:
@@ -349,6 +353,17 @@ class Settings(Table):
             if len(set(map(repr, values))) < len(values):
                 raise ValueError(f"{key} has a value twice")
         return varied or None
+
+    @model_validator(mode="after")
+    def _settle_learning_rate(self) -> Self:
+        """A rate that was not given stays out of `model_fields_set`, so that it follows a change of method or rank."""
+        train = self.train
+        if "learning_rate" not in train.model_fields_set:
+            values = vars(train) | {"learning_rate": self.method.default_learning_rate(self.lora.rank > 0)}
+            train = vars(self)["train"] = TrainSettings.model_construct(train.model_fields_set, **values)
+        if train.min_learning_rate > train.learning_rate and train.lr_schedule != "constant":
+            raise ValueError("train: `min_learning_rate` is above `learning_rate`. Lower it")
+        return self
 
     @model_validator(mode="after")
     def _check_quantising(self) -> Self:

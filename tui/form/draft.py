@@ -106,6 +106,8 @@ class Draft:
         switch = {key: value for key, value in self.changes().items() if key in ("method.name", *self._added)}
         values = {f"train.{key}": value for key, value in METHODS[self.method].train_defaults.items()}
         values |= flatten(with_changes(self._document, switch | self._beta_reset()))
+        has_lora = parse_value("lora.rank", self._typed.get("lora.rank", str(self.start.lora.rank))) != 0
+        values.setdefault("train.learning_rate", METHODS[self.method].default_learning_rate(has_lora))
         texts: dict[str, str] = {}
         for key in (key for keys in self.sections().values() for key in keys):
             field = self.field(key)

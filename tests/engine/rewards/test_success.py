@@ -23,6 +23,8 @@ def by_key(completions, **kwargs):
 def by_place(text, wanted):
     return text == wanted
 
+partly = functools.partial(by_place, strict=True)
+
 def logging(completions, **kwargs):
     kwargs.get("log_metric")("count", len(completions))
 
@@ -64,6 +66,7 @@ def group(number, bucket=None, **scores):
         ("formatted short logging correct", "correct"),
         ("formatted by_key", "by_key"),
         ("short by_place", "by_place"),
+        ("within partly", "partly"),
         ("packaged imported", "imported"),
         ("within correct", "correct"),
         ("cer exact_match", "exact_match"),

@@ -4,6 +4,7 @@ from engine.core.errors import InputError
 from engine.settings.keys import FIELDS, parse_assignments
 from engine.settings.loading import changed, load_settings
 from engine.settings.reference import reference_page
+from engine.settings.sweeps import arms_of
 from tests.builders.text import CHECKOUT, bare_settings
 
 TOML = """
@@ -149,3 +150,15 @@ def test_the_evaluations_still_to_come_are_counted(tmp_path, every):
     train = load(tmp_path, "train.steps=10", f"train.eval_every={every}").train
     for step in range(1, 13):
         assert train.evaluations_from(step) == sum(map(train.evaluates_after, range(step, 11)))
+
+
+def test_the_default_learning_rate_follows_the_method_and_the_rank_unless_one_was_given():
+    def rates(changes):
+        swept = {"sweep": {"lora.rank": [16, 0], "method.name": ["grpo", "dpo"]}}
+        return [arm.settings.train.learning_rate for arm in arms_of(bare_settings(changes | swept))]
+
+    assert rates({}) == [3e-4, 1e-4, 1e-5, 1e-5]
+    assert rates({"train.learning_rate": 3e-4}) == [3e-4] * 4
+    assert (
+        bare_settings().to_document()["train"]["learning_rate"] == 3e-4
+    )  # A session goes on at the rate it began with.
