@@ -29,7 +29,7 @@ from engine.core.records import Group, Rollout
 from engine.doctor.random_models import chat_template, random_text_network, write_character_tokenizer, write_network
 from engine.host.device import prepare_device
 from engine.settings.loading import validate
-from engine.student import CONFIG
+from engine.tasks.student import CONFIG
 from engine.training.step import LanguageTrainer
 
 GROUPS, EPISODES_IN_A_GROUP, MOST_TURNS = 4, 8, 4

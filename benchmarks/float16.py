@@ -14,7 +14,7 @@ from engine.core.control import Control
 from engine.host.patching import replaced
 from engine.learners.batch import LossOutput
 from engine.models.policy import Policy
-from engine.models.precision import FLOAT_TYPES
+from engine.models.weights.precision import FLOAT_TYPES
 from engine.settings import Settings
 from engine.settings.loading import load_settings
 from engine.tokens.micro_batch import MicroBatch

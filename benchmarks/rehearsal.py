@@ -18,8 +18,8 @@ from engine.core.records import Metrics
 from engine.host.patching import replaced
 from engine.settings.loading import load_settings
 from presets import find_toml
-from sessions.analysis.results import export_as
 from sessions.link.messages import EditAnswered, Resume, StatusChanged, Step, Stop
+from sessions.results.checkpoints import export_as
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState

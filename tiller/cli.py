@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from engine.core.errors import InputError, TillerError, explain
-from sessions.analysis.wording import printable
+from sessions.formatting.wording import printable
 from tiller.commands import (
     chatting,
     comparing,

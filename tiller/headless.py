@@ -12,8 +12,8 @@ from engine.core.commands import command
 from engine.core.errors import InputError, RewardError, TillerError
 from engine.core.events import Printed, Progress
 from engine.trainer import Build, build_trainer
-from sessions.analysis.wording import remark_on_step
 from sessions.editing.outside_edits import changed_originals
+from sessions.formatting.wording import remark_on_step
 from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import Resume, StatusChanged, StepFinished, Stop
 from sessions.running.runner import Runner

@@ -14,8 +14,8 @@ from engine.core.errors import InputError
 from engine.core.events import Event, Notice, Printed
 from engine.settings import Settings
 from presets import Preset, all_presets
-from sessions.analysis.wording import describe_evaluation
 from sessions.editing.earlier_runs import load_run_settings
+from sessions.formatting.wording import describe_evaluation
 from sessions.link.messages import (
     Checkpoint,
     Command,
@@ -41,10 +41,10 @@ from tui.form.new_run import NewRunForm
 from tui.library.pane import LibraryPane
 from tui.repair.tools import Tools
 from tui.rollouts.inspector import Inspector
-from tui.shell.chores import Chores
 from tui.shell.collecting import IdleCollector
 from tui.shell.help import COMMANDS, HelpScreen
 from tui.shell.open_runs import NewRun, OpenRuns
+from tui.shell.run_actions import Chores
 from tui.shell.workbench import Workbench
 from tui.widgets.asking import Confirm
 from tui.widgets.language import LANGUAGES, language, language_of_locale, say, use_language

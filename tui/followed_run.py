@@ -14,9 +14,8 @@ from engine.core.errors import TillerError
 from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, Question
 from engine.settings import Settings
-from sessions.analysis.diagnoses import Finding, Watch
-from sessions.analysis.following import Tail
-from sessions.analysis.watching import in_order
+from sessions.diagnoses.findings import Finding, Watch
+from sessions.diagnoses.watching import in_order
 from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import (
     Answered,
@@ -30,6 +29,7 @@ from sessions.link.messages import (
     StepFinished,
     Stop,
 )
+from sessions.rollouts.following import Tail
 from sessions.running.runner import Runner
 from sessions.running.stopwatch import PHASES
 from sessions.store.revisions import Edit, Revision

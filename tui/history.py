@@ -11,8 +11,8 @@ from engine.core.records import Metrics
 from engine.methods.base import Method
 from engine.methods.group import GroupMethod
 from engine.methods.success import overall_pass_at_1
-from sessions.analysis.comparison_table import equal_stretches
-from sessions.analysis.wording import one_line
+from sessions.compare.comparison_table import equal_stretches
+from sessions.formatting.wording import one_line
 
 EVALUATION = "evaluation"
 # A step's figures, by key, with their titles.

@@ -10,8 +10,8 @@ from textual.widgets import Static
 
 from engine.core.errors import InputError
 from engine.core.events import STEP_PHASES
-from sessions.analysis.wording import duration, one_line, printable, remark_on_step
 from sessions.editing.outside_edits import changed_originals, changed_working_copy
+from sessions.formatting.wording import duration, one_line, printable, remark_on_step
 from sessions.store.session import CUT_OFF, RunState
 from tui.followed_run import FollowedRun
 from tui.widgets.language import retell, say

@@ -25,10 +25,10 @@ from engine.data.dataset import load_dataset
 from engine.experiments.disco.agent import new_agent
 from engine.experiments.disco.weights import LIFETIME, SHAPES
 from engine.host.arrays import in_quicker_library
-from engine.models.costs import LANGUAGE, linear_shapes
+from engine.models.load import load_policy
+from engine.models.memory.costs import LANGUAGE, linear_shapes
+from engine.models.passes.common_prefix import common_stem
 from engine.models.policy import Policy
-from engine.models.stems import common_stem
-from engine.policies.choice import load_policy
 from engine.tokens.micro_batch import MicroBatch
 
 _SIDE, _TRIES = 2048, 5

@@ -148,7 +148,7 @@ def _text_row(work: Work, number: int) -> dict[str, Any]:
 
 
 def _image_rows(numbers: range, folder: Path) -> list[dict[str, Any]]:
-    from engine.data import formulas
+    from engine.tasks import formulas
 
     # The last of the buckets, which take turns, has the longest formulas.
     rows = formulas.splits()["train"]

@@ -15,15 +15,15 @@ from engine.core.records import Rollout
 from engine.host.device import compute_dtype
 from engine.learners.planning import pass_sizes, plan_passes
 from engine.methods.base import Sampling
-from engine.models.adapters import chosen_layers
-from engine.models.budget import CHUNK_COPIES, Budget
-from engine.models.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision_side
-from engine.models.measuring import measured_costs
-from engine.models.output_head import find_output_head
-from engine.models.packed_rows import has_only_attention
-from engine.models.packing_check import may_pack, why_rows_cannot_be_packed
-from engine.models.precision import FLOAT_TYPES, cloned
-from engine.models.sharing_check import Trial, require_gradient
+from engine.models.memory.budget import CHUNK_COPIES, Budget
+from engine.models.memory.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision_side
+from engine.models.memory.measuring import measured_costs
+from engine.models.passes.output_head import find_output_head
+from engine.models.passes.packing import has_only_attention
+from engine.models.text.packing_check import may_pack, why_rows_cannot_be_packed
+from engine.models.text.sharing_check import Trial, require_gradient
+from engine.models.weights.adapters import chosen_layers
+from engine.models.weights.precision import FLOAT_TYPES, cloned
 from engine.settings import Settings
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.prompt import Prompt

@@ -8,9 +8,9 @@ from mlx import nn
 
 from engine.core.control import Control
 from engine.host.internals import text_model_classes
-from engine.models.loading import unloadable
-from engine.models.text_backend import TextBackend
-from engine.policies.choice import choose_backend, read_config
+from engine.models.load import choose_backend, read_config
+from engine.models.text.backend import TextBackend
+from engine.models.text.loading import unloadable
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 
@@ -34,7 +34,7 @@ def outline_of(settings: Settings, with_images: bool, control: Control, trains: 
         raise unloadable(backend.library, settings.model, error) from error
     if not sees:
         return Outline(network, config, Chat(folder, config, settings), folder, backend)
-    from engine.vision.chat import VisionChat
+    from engine.models.vision.chat import VisionChat
 
     return Outline(network, config, VisionChat(folder, network.config, settings), folder, backend)
 

@@ -19,10 +19,10 @@ from engine.data.feed import Feed
 from engine.data.sources import encodings_of
 from engine.host.device import memory_limit_bytes
 from engine.methods.base import REWARD_MODEL
-from engine.models.adapters import chosen_layers
-from engine.models.loading import check_adapter_shape
-from engine.policies.frozen import naming, settings_for
-from engine.policies.judge import judge_settings
+from engine.models.frozen import naming, settings_for
+from engine.models.judge import judge_settings
+from engine.models.text.loading import check_adapter_shape
+from engine.models.weights.adapters import chosen_layers
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.settings.loading import read_adapter_config, validate

@@ -18,19 +18,19 @@ from engine.core.errors import InputError
 from engine.core.limits import check_nesting
 from engine.core.progress import watched
 from engine.core.records import Message, RawPrompt, as_turns
-from engine.data.cells import restored
-from engine.data.column_names import cell
-from engine.data.columns import may_have_a_role
 from engine.data.formats.text_formats import Row, WrittenNumber
-from engine.data.image_columns import may_name_images
 from engine.data.images import image_source, looks_like_image, without_pixels
 from engine.data.mapping import MappedRows
-from engine.data.messages import text_length, with_image_places
 from engine.data.pixels import bounded
 from engine.data.prompt_keys import prompt_key
-from engine.data.shapes import Example, recognise
+from engine.data.rows.cells import restored
+from engine.data.rows.column_names import cell
+from engine.data.rows.columns import may_have_a_role
+from engine.data.rows.image_columns import may_name_images
+from engine.data.rows.messages import text_length, with_image_places
+from engine.data.rows.shapes import Example, recognise
+from engine.data.rows.turns import CONTINUED
 from engine.data.sources import Rows
-from engine.data.turns import CONTINUED
 from engine.methods.base import Method, RowKind
 from engine.settings.data import OneSource
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from engine.core.records import RawPrompt
 from engine.data.examples import Examples
-from engine.data.shapes import Example
+from engine.data.rows.shapes import Example
 
 
 class Mixture(Examples):

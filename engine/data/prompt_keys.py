@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from engine.core.records import Group, RawPrompt, as_turns
 from engine.data.images import ImageSource
-from engine.data.messages import IMAGE_TAG, text_of
-from engine.data.shapes import Example
+from engine.data.rows.messages import IMAGE_TAG, text_of
+from engine.data.rows.shapes import Example
 
 
 class LoggedKeys(NamedTuple):

@@ -14,7 +14,6 @@ from engine.core.events import Progress
 from engine.core.progress import watched
 from engine.core.text_files import encoding_of
 from engine.core.user_code import is_litter
-from engine.data import addition, formulas
 from engine.data.fetching import LocalCopy, fetch
 from engine.data.formats.archives import unpacked
 from engine.data.formats.image_folders import image_folder_splits
@@ -31,6 +30,7 @@ from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
 from engine.settings.environment import MADE_UP_TASKS
 from engine.settings.tables import ADDITION_TASK
+from engine.tasks import addition, formulas
 
 _BLANK_ROWS = [{"prompt": [{"role": "user", "content": ""}]}] * 1024
 TASKS: dict[str, Callable[[], Mapping[str, Rows]]] = {

@@ -14,7 +14,7 @@ from PIL import Image
 from engine.core.records import Group
 from engine.host.device import on_plain_cpu
 from engine.models.policy import Policy, Weights
-from engine.models.precision import in_float32
+from engine.models.weights.precision import in_float32
 from engine.tokens.prompt import Prompt
 
 _DPO_BETA = 0.1

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from engine.host.internals import text_model_classes
-from engine.models.precision import FLOAT_TYPES
+from engine.models.weights.precision import FLOAT_TYPES
 
 Config = dict[str, Any]
 

@@ -14,7 +14,7 @@ from engine.core.records import Metrics
 from engine.data.dataset import load_dataset
 from engine.host.device import peak_bytes_of
 from engine.learners.batch import LossOutput
-from engine.models.precision import precision_name
+from engine.models.weights.precision import precision_name
 from engine.settings import Settings
 from engine.settings.sweeps import arms_of
 from engine.tokens.micro_batch import MicroBatch

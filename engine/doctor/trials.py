@@ -19,9 +19,9 @@ from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture,
 from engine.host import cpu_math
 from engine.host.device import float32_tolerance
 from engine.host.patching import replaced
-from engine.models.budget import Budget
-from engine.models.packing_check import may_pack
-from engine.models.text_backend import TextBackend
+from engine.models.memory.budget import Budget
+from engine.models.text.backend import TextBackend
+from engine.models.text.packing_check import may_pack
 from engine.settings import Settings
 from engine.trainer import build_trainer, fuse_state
 from engine.training.step import LanguageTrainer

@@ -8,7 +8,7 @@ from engine.core.control import Control
 from engine.core.events import Notice
 from engine.core.randomness import Key
 from engine.core.records import CallError, Finish, Message, Metrics, Rollout
-from engine.rewards.environment.calls import (
+from engine.environments.calls import (
     RESPOND,
     Call,
     Result,
@@ -18,7 +18,7 @@ from engine.rewards.environment.calls import (
     reward_call,
     tool_text,
 )
-from engine.rewards.environment.world import Instance, Offer, World
+from engine.environments.pool import Instance, Offer, World
 from engine.sampling.turns import Turn
 from engine.tokens.between_turns import between_turns
 from engine.tokens.calls import CallReader

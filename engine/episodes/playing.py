@@ -6,13 +6,13 @@ from dataclasses import replace
 from engine.core.control import Control
 from engine.core.events import GroupsUpdated, Notice, Printed
 from engine.core.records import Group
+from engine.environments.calls import RESET
+from engine.environments.instances import record_of
+from engine.environments.pool import World
 from engine.episodes.episode import Episode, Game
 from engine.episodes.starting import seed_of, start
 from engine.methods.base import Sampling
 from engine.models.policy import Policy
-from engine.rewards.environment.calls import RESET
-from engine.rewards.environment.instances import record_of
-from engine.rewards.environment.world import World
 from engine.sampling.generation import Generated, gathered
 from engine.sampling.showing import Showing
 from engine.sampling.turns import Turn, decode_turns

@@ -7,8 +7,8 @@ from engine.core.errors import InputError
 from engine.core.events import Progress
 from engine.core.randomness import derive_seed
 from engine.core.records import Message, RawPrompt
-from engine.rewards.environment.calls import RESET, Result, Script, reset_call
-from engine.rewards.environment.world import Instance, World
+from engine.environments.calls import RESET, Result, Script, reset_call
+from engine.environments.pool import Instance, World
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 from engine.tokens.tasks import Task

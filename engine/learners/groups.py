@@ -11,8 +11,8 @@ from engine.learners.batch import Batch, LossOutput, Update
 from engine.learners.planning import plan_passes
 from engine.learners.without_gradient import fix_reference_logprobs
 from engine.methods.group import GroupMethod
+from engine.models.reference import Models
 from engine.objectives.group import GroupInputs, TokenCounts, kl_estimate
-from engine.policies.reference import Models
 from engine.tokens.micro_batch import MicroBatch, per_token
 from engine.tokens.sequences import TokenSequence
 

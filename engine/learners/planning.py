@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import groupby
 
-from engine.models.budget import Budget
-from engine.models.costs import PassSize
+from engine.models.memory.budget import Budget
+from engine.models.memory.costs import PassSize
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.packing import common_length
 from engine.tokens.prompt import Prompt

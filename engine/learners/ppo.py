@@ -15,8 +15,8 @@ from engine.learners.batch import Batch, LossOutput, Update
 from engine.learners.planning import plan_passes
 from engine.learners.without_gradient import fix_reference_logprobs, with_prefixes
 from engine.methods.ppo import Ppo
+from engine.models.reference import Models
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
-from engine.policies.reference import Models
 from engine.tokens.micro_batch import MicroBatch, per_token
 from engine.tokens.sequences import TokenSequence
 

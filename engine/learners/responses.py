@@ -11,7 +11,7 @@ from engine.learners.batch import Batch, Update
 from engine.learners.planning import plan_passes
 from engine.learners.without_gradient import fix_reference_logprobs
 from engine.methods.base import Method
-from engine.policies.reference import Models
+from engine.models.reference import Models
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.sequences import TokenSequence
 

@@ -9,7 +9,7 @@ from engine.core.control import Control
 from engine.core.events import Progress
 from engine.learners.planning import by_divided_prompt
 from engine.models.policy import Policy
-from engine.policies.reference import Models
+from engine.models.reference import Models
 from engine.tokens.micro_batch import MicroBatch
 
 

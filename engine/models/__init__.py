@@ -1,1 +1,1 @@
-"""Language models from mlx-lm: loading, prompting, sampling, scoring tokens and exporting."""
+"""Language and vision models: loading them, and running their passes."""

@@ -16,18 +16,18 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
-from engine.models.adapters import AdapterDropout
-from engine.models.array_trees import floats_in, same_shapes
-from engine.models.bodies import hidden_states
-from engine.models.budget import Budget
-from engine.models.chunks import PerToken, in_chunks
-from engine.models.costs import Costs, TowerSize
-from engine.models.logprobs import token_logprobs
-from engine.models.measuring import measured_costs
-from engine.models.packed_rows import of_targets
-from engine.models.precision import FLOAT_TYPES, float_type
-from engine.models.shared_prompt import Stem, repadded, unpadded
-from engine.models.text_backend import TextBackend
+from engine.models.memory.budget import Budget
+from engine.models.memory.costs import Costs, TowerSize
+from engine.models.memory.measuring import measured_costs
+from engine.models.passes.array_trees import floats_in, same_shapes
+from engine.models.passes.bodies import hidden_states
+from engine.models.passes.chunks import PerToken, in_chunks
+from engine.models.passes.logprobs import token_logprobs
+from engine.models.passes.packing import of_targets
+from engine.models.passes.shared_prompt import Stem, repadded, unpadded
+from engine.models.text.backend import TextBackend
+from engine.models.weights.adapters import AdapterDropout
+from engine.models.weights.precision import FLOAT_TYPES, float_type
 from engine.settings import Settings
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
 from engine.tokens.prompt import Prompt

@@ -13,9 +13,7 @@ from engine.core.errors import RewardError
 from engine.core.limits import LARGEST_SCORE
 from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Metrics, Rollout
-from engine.methods.base import REWARD_MODEL
-from engine.rewards.built_in import built_in, soft_overlong_reward
-from engine.rewards.environment.instances import (
+from engine.environments.instances import (
     Episodes,
     divergence_of,
     instances_of,
@@ -23,7 +21,9 @@ from engine.rewards.environment.instances import (
     replay,
     rewards_repeat,
 )
-from engine.rewards.environment.world import World
+from engine.environments.pool import World
+from engine.methods.base import REWARD_MODEL
+from engine.rewards.built_in import built_in, soft_overlong_reward
 from engine.rewards.judge.panel import Panel
 from engine.rewards.process import RewardProcess
 from engine.settings import RewardSettings, Settings

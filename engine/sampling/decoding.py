@@ -14,7 +14,7 @@ from engine.core.errors import TillerError
 from engine.core.randomness import Key, stream
 from engine.core.records import Finish
 from engine.methods.base import Sampling
-from engine.models.decoders import Decoder, Parked, Prefixes
+from engine.models.passes.decoding import Decoder, Parked, Prefixes
 from engine.models.policy import Policy
 from engine.sampling.waves import plan_decoding, refills, waves
 from engine.tokens.chat import Chat

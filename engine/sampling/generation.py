@@ -8,7 +8,7 @@ from engine.core.control import Control
 from engine.core.events import GroupsUpdated
 from engine.core.records import Finished, Group, Rollout
 from engine.methods.base import Sampling
-from engine.models.decoders import Prefixes
+from engine.models.passes.decoding import Prefixes
 from engine.models.policy import Policy
 from engine.sampling.decoding import Sample, decode
 from engine.sampling.showing import Showing

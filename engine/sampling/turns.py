@@ -8,8 +8,8 @@ from typing import Protocol
 import mlx.core as mx
 
 from engine.methods.base import Sampling
-from engine.models.array_trees import floats_in
-from engine.models.decoders import Decoder, Parked, Prefixes, ResumedAlone
+from engine.models.passes.array_trees import floats_in
+from engine.models.passes.decoding import Decoder, Parked, Prefixes, ResumedAlone
 from engine.models.policy import Policy
 from engine.sampling.decoding import RESERVED_TOKENS, Sample, decode_batch
 from engine.sampling.waves import plan_decoding, waves

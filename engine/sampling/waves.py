@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.models.decoders import Sharing
+from engine.models.passes.decoding import Sharing
 from engine.models.policy import Policy
 from engine.tokens.prompt import Prompt
 

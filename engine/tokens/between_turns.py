@@ -6,7 +6,7 @@ The real one is never rendered again: a template drops earlier reasoning, respac
 import re
 
 from engine.core.records import Message
-from engine.data.turns import with_calls_as_text
+from engine.data.rows.turns import with_calls_as_text
 from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
 

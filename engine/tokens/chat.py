@@ -14,12 +14,12 @@ from PIL import Image
 
 from engine.core.errors import InputError
 from engine.core.records import Message, RawPrompt, as_turns
-from engine.data.turns import CONTINUED, reply_text
+from engine.data.rows.turns import CONTINUED, reply_text
 from engine.host.internals import template_renderer, templates_dated
 from engine.settings import Settings
-from engine.tokens.habits import Habits
 from engine.tokens.prompt import Prompt
 from engine.tokens.reasoning import ThinkTags
+from engine.tokens.template_traits import Habits
 from engine.tokens.transcript import Transcript
 
 Tools = Sequence[dict[str, Any]]

@@ -9,8 +9,8 @@ from PIL import Image
 
 from engine.core.records import Message, Rollout
 from engine.data.examples import Examples
-from engine.data.shapes import Example
-from engine.data.turns import weight_of
+from engine.data.rows.shapes import Example
+from engine.data.rows.turns import weight_of
 from engine.methods.base import Method
 from engine.tokens.chat import Chat
 from engine.tokens.loss_scale import modifier_weights

@@ -9,8 +9,8 @@ from engine.core.prefixes import common_length
 from engine.core.randomness import Key
 from engine.core.records import Message, Rollout, as_turns
 from engine.data.examples import Examples
-from engine.data.messages import text_length
-from engine.data.shapes import Example
+from engine.data.rows.messages import text_length
+from engine.data.rows.shapes import Example
 from engine.methods.reward import SCORE_HEAD
 from engine.settings import Settings
 from engine.tokens.chat import Chat

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from engine.core.prefixes import common_length
 from engine.core.records import Message
-from engine.data.turns import call_text
+from engine.data.rows.turns import call_text
 from engine.tokens.layout import Layout, is_marked, position_map, with_marks
 from engine.tokens.reasoning import ThinkTags
 

@@ -10,11 +10,11 @@ from engine.core.control import Control
 from engine.core.events import GroupsUpdated, ImageShown
 from engine.core.records import Group, Rollout
 from engine.data.previews import preview
+from engine.environments.pool import World
 from engine.episodes.playing import play
 from engine.learners.batch import Batch
 from engine.methods.base import Method, Sampling
 from engine.models.policy import Policy
-from engine.rewards.environment.world import World
 from engine.sampling.generation import OnFinished, generate
 from engine.tokens.chat import Chat
 from engine.tokens.sequences import TokenSequence, reply_weights

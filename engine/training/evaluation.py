@@ -16,7 +16,7 @@ from engine.data.dataset import Dataset
 from engine.learners.batch import Learner, Update
 from engine.methods.metrics import rollout_metrics
 from engine.methods.success import ALL_ROWS
-from engine.policies.reference import Models
+from engine.models.reference import Models
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
 from engine.rewards.success import success_candidates
 from engine.settings import Settings

@@ -13,12 +13,12 @@ from engine.core.events import Progress
 from engine.host.device import at_peak_memory
 from engine.learners.batch import Arrays, LossOutput
 from engine.learners.planning import by_divided_prompt, pass_sizes
-from engine.models.array_trees import floats_in, with_floats
-from engine.models.costs import PassSize
-from engine.models.decoders import Prefixes
+from engine.models.memory.costs import PassSize
+from engine.models.passes.array_trees import floats_in, with_floats
+from engine.models.passes.common_prefix import read_stem
+from engine.models.passes.decoding import Prefixes
+from engine.models.passes.training_mode import training_mode
 from engine.models.policy import Policy, Weights
-from engine.models.stems import read_stem
-from engine.models.training_mode import training_mode
 from engine.tokens.micro_batch import MicroBatch
 from engine.training.loss_scaler import LossScaler
 

@@ -12,7 +12,7 @@ from engine.core.records import finite
 from engine.core.state import State
 from engine.learners.batch import Update
 from engine.models.policy import Policy, Weights, is_head
-from engine.models.precision import float_type
+from engine.models.weights.precision import float_type
 from engine.settings import TrainSettings
 from engine.training.gradients import Gradient
 from engine.training.loss_scaler import LossScaler

@@ -13,7 +13,7 @@ from engine.data.dataset import Dataset
 from engine.data.examples import Examples
 from engine.learners.batch import Batch
 from engine.methods.base import REWARD_MODEL
-from engine.policies.reward_model import RewardModel
+from engine.models.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
 from engine.rewards.judge.local import READS_NO_IMAGES
 from engine.rewards.scorer import Outcome, Scorer, blaming

@@ -17,14 +17,14 @@ from engine.data.dataset import load_dataset
 from engine.data.feed import Feed
 from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
+from engine.export.writing import Export
 from engine.host.cpu_math import quicker_cpu_math
 from engine.learners.batch import Batch, Learner, Update
 from engine.methods.base import Sampling
 from engine.methods.metrics import judge_metrics
-from engine.policies.choice import load_policy
-from engine.policies.export import Export
-from engine.policies.frozen import model_commits
-from engine.policies.reference import Models
+from engine.models.frozen import model_commits
+from engine.models.load import load_policy
+from engine.models.reference import Models
 from engine.settings import Settings
 from engine.tokens.tasks import Task, TaskEncoder
 from engine.training.collect import collect, with_sequences

@@ -9,9 +9,9 @@ from engine.core.errors import InputError
 from engine.core.records import Message, Question, RawPrompt, Rollout, as_turns
 from engine.data.dataset import Dataset
 from engine.data.images import image_source
-from engine.data.messages import with_image_places
 from engine.data.pixels import bounded
-from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
+from engine.data.rows.messages import with_image_places
+from engine.data.rows.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
 from engine.methods.base import Sampling
 from engine.models.policy import Policy
 from engine.settings import Settings

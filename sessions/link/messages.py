@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Metrics, Question, Rollout
-from sessions.analysis.diagnoses import Finding
+from sessions.diagnoses.findings import Finding
 from sessions.store.revisions import Edit
 from sessions.store.session import Status
 

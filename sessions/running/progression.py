@@ -9,11 +9,11 @@ from engine.core.events import Notice, Progress
 from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
 from engine.trainer import Answering, Build, Trainer, build_trainer
-from sessions.analysis import model_card
-from sessions.analysis.watching import Onsets
+from sessions.diagnoses.watching import Onsets
 from sessions.editing.inputs import check_inputs
 from sessions.editing.partitions import with_partition
 from sessions.link.messages import Diagnosed, Evaluated, StepFinished
+from sessions.results import model_card
 from sessions.running.stopwatch import Stopwatch
 from sessions.store.revisions import Edit, Revision, propose
 from sessions.store.reward_code import note_as_run, read_folder

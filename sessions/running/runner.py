@@ -14,7 +14,7 @@ from engine.core.events import Event, GroupsUpdated, ImageShown, Notice, Printed
 from engine.core.records import Group, Question
 from engine.host.secrets import without_secrets
 from engine.trainer import Build, build_trainer
-from sessions.analysis.diagnoses import Finding
+from sessions.diagnoses.findings import Finding
 from sessions.editing.edits import CheckedEdit, check_edit, commit_live, reopen
 from sessions.link.messages import (
     Answered,

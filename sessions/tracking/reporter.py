@@ -14,11 +14,11 @@ from engine.host.secrets import without_secrets
 from engine.methods.success import overall_pass_at_1
 from engine.settings.keys import flatten
 from engine.settings.tables import dotted
-from sessions.analysis.following import Tail
-from sessions.analysis.informative import most_informative
-from sessions.analysis.transcripts import in_lines
-from sessions.analysis.watching import in_order
-from sessions.analysis.wording import question
+from sessions.diagnoses.watching import in_order
+from sessions.formatting.transcripts import in_lines
+from sessions.formatting.wording import question
+from sessions.rollouts.following import Tail
+from sessions.rollouts.informative import most_informative
 from sessions.store.atomic import write_file
 from sessions.store.session import Session
 from sessions.tracking.reporters import FOLDER

@@ -6,9 +6,9 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from engine.core.control import Control
+from engine.models.vision.features import embed
+from engine.models.vision.plain_path import plain_logits
 from engine.training import step as step_module
-from engine.vision.features import embed
-from engine.vision.plain_path import plain_logits
 
 
 def step_with_gradient(trainer, monkeypatch):

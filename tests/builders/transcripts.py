@@ -1,7 +1,7 @@
 """Episodes that are written by hand, so that what each screen and command should make of them is known."""
 
 from engine.core.records import Group, Rollout
-from engine.data.turns import reply_text
+from engine.data.rows.turns import reply_text
 from engine.methods.advantages import group_advantages
 from engine.methods.metrics import rollout_metrics
 from engine.settings.loading import load_settings

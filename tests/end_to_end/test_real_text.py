@@ -15,9 +15,9 @@ from engine.core.control import Control
 from engine.core.events import Progress
 from engine.host.device import compute_dtype
 from engine.host.hub import download_model
-from engine.models.logprobs import plain_logprobs, shared_prompt_logprobs
-from engine.models.training_mode import training_mode
-from engine.policies.choice import load_policy
+from engine.models.load import load_policy
+from engine.models.passes.logprobs import plain_logprobs, shared_prompt_logprobs
+from engine.models.passes.training_mode import training_mode
 from tests.builders.text import Recorder, bare_settings, trained_logits
 
 pytestmark = pytest.mark.slow

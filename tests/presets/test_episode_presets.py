@@ -6,10 +6,10 @@ import pytest
 from mlx_lm.utils import load_model
 
 import presets
-from engine import guesser
 from engine.core.control import Control
 from engine.data.dataset import load_dataset
 from engine.settings.loading import load_settings
+from engine.tasks import guesser
 from presets.environments import guess
 from presets.environments.calculator import calculator
 from sessions.store.session import Session

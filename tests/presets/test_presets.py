@@ -8,10 +8,10 @@ from mlx_lm.utils import load_model
 
 import presets
 from engine.core.control import Control
-from engine.data.addition import BUCKETS, splits
 from engine.rewards.scorer import Scorer
 from engine.settings.loading import load_settings
-from engine.student import answer_logprobs, build_tokenizer, train_student
+from engine.tasks.addition import BUCKETS, splits
+from engine.tasks.student import answer_logprobs, build_tokenizer, train_student
 from sessions.store.home import find_session
 from tests.builders.responses import NAMES
 from tests.builders.text import group_of

@@ -8,7 +8,7 @@ from textual.widgets import TextArea
 
 from engine.methods.metrics import rollout_metrics
 from engine.settings.loading import load_settings
-from sessions.analysis.reward_versions import versions_of
+from sessions.rollouts.reward_versions import versions_of
 from sessions.store.writer import create_session
 from tests.builders.episodes import ECHO, write_episodes
 from tests.builders.text import project_settings

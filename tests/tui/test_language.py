@@ -6,31 +6,26 @@ import pytest
 
 import tui
 from engine.core.events import STEP_PHASES
-from engine.data.column_names import USUAL_NAMES
+from engine.data.rows.column_names import USUAL_NAMES
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
 from presets import all_presets
-from sessions.analysis import (
-    check_wording,
-    comparison,
-    diagnoses,
-    explain_wording,
-    held_out,
-    phrases,
-    rescoring,
-    transcripts,
-)
-from sessions.analysis.comparison import HELD_OUT, TRAINING, USAGE
+from sessions.compare import comparison
+from sessions.compare.comparison import HELD_OUT, TRAINING, USAGE
+from sessions.diagnoses import explain_wording, phrases
+from sessions.diagnoses import findings as diagnoses
 from sessions.editing import pins
+from sessions.formatting import check_wording, transcripts
+from sessions.rollouts import held_out, rescoring
 from sessions.running.stopwatch import PHASES
 from sessions.store.session import RunState
 from tests.builders.text import bare_settings
 from tests.tui.driving import screen_text, using
 from tui import history as series
 from tui import status_lines
+from tui.control.pane import LOSS_TERMS
 from tui.curves import plot
-from tui.episodes.pane import LOSS_TERMS
 from tui.form import from_data, offers, rows
 from tui.form.draft import NAME_FIELD, Draft
 from tui.library import preview, table

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sessions.analysis.diagnoses import overall_pass_at_1
+from sessions.diagnoses.findings import overall_pass_at_1
 from sessions.store.home import find_session
 from sessions.store.session import Session
 from tests.builders.sessions import LENGTH, written_session

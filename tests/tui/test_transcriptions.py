@@ -11,7 +11,7 @@ from engine.data.previews import preview
 from engine.methods.advantages import group_advantages
 from engine.settings.loading import load_settings
 from presets import find_toml
-from sessions.analysis.wording import printable
+from sessions.formatting.wording import printable
 from sessions.store.session import RunState, Status
 from sessions.store.writer import Writer, create_session
 from tests.builders.text import group_of

@@ -18,17 +18,17 @@ from engine.settings.keys import Changes
 from engine.settings.loading import anchor_changes, read_document
 from engine.settings.tables import dotted
 from presets import find_toml
-from sessions.analysis.explaining import explain_behaviour
-from sessions.analysis.query_words import parse_query
-from sessions.analysis.results import evaluate_checkpoint, export_as
-from sessions.analysis.rollout_rows import rollout_row
-from sessions.analysis.search import search
-from sessions.analysis.testing import Trial, run_trial
+from sessions.diagnoses.explaining import explain_behaviour
 from sessions.editing.earlier_runs import load_run_settings, with_sessions_as_adapters
 from sessions.editing.edits import reopen
 from sessions.editing.fork import fork_session
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
+from sessions.results.checkpoints import evaluate_checkpoint, export_as
+from sessions.results.testing import Trial, run_trial
+from sessions.rollouts.query_words import parse_query
+from sessions.rollouts.rollout_rows import rollout_row
+from sessions.rollouts.search import search
 from sessions.store.home import find_session, remember, unused_folder
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState, Session

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from engine.core.errors import InputError
-from sessions.analysis.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
-from sessions.analysis.comparison_table import caveat_lines, comparison_rows
-from sessions.analysis.wording import one_line
+from sessions.compare.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
+from sessions.compare.comparison_table import caveat_lines, comparison_rows
+from sessions.formatting.wording import one_line
 from sessions.store.atomic import write_file
 from sessions.store.home import find_run, find_session
 from sessions.store.sweep import sessions_of

@@ -15,7 +15,7 @@ import typer
 from engine.core.errors import InputError
 from engine.host.blas import INSTALL_HINT, load_openblas
 from engine.host.home import home
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 from tiller.commands.options import AsJson, Assignments
 from tiller.commands.training_doctor import train_real_model, train_tiny_models
 

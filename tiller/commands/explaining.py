@@ -8,9 +8,9 @@ import typer
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from sessions.analysis.explain_wording import SENTENCES, describe_explanation, payment_rows, phrase_label, phrase_rows
-from sessions.analysis.explaining import Explanation, explain_behaviour, explain_growth
-from sessions.analysis.query_words import parse_query
+from sessions.diagnoses.explain_wording import SENTENCES, describe_explanation, payment_rows, phrase_label, phrase_rows
+from sessions.diagnoses.explaining import Explanation, explain_behaviour, explain_growth
+from sessions.rollouts.query_words import parse_query
 from sessions.store.home import find_session
 from tiller.commands.options import AsJson, Run
 from tiller.output.chart import column_chart

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from engine.core.errors import InputError, TillerError
-from sessions.analysis.summary import size_of
-from sessions.analysis.wording import describe_size, one_line, printable
+from sessions.compare.summary import size_of
 from sessions.editing.housekeeping import check_not_live, dependants_of, remove_run, rename_run, set_note
+from sessions.formatting.wording import describe_size, one_line, printable
 from sessions.link.messages import Pause, Stop
 from sessions.link.steering import steer
 from sessions.store.home import command_on, find_run, live_sessions

@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from presets import all_presets, by_purpose
-from sessions.analysis.summary import Summary, summarise
-from sessions.analysis.wording import describe_size
+from sessions.compare.summary import Summary, summarise
+from sessions.formatting.wording import describe_size
 from sessions.store.home import all_sessions, clear_leftovers
 from tiller.commands.options import AsJson
 from tiller.output.tables import print_table

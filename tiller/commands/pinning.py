@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from engine.core.errors import InputError
-from sessions.analysis.query_words import parse_rollout_id
-from sessions.analysis.rescoring import pin_lines
-from sessions.analysis.transcripts import in_one_line
-from sessions.analysis.wording import number, one_line, question
 from sessions.editing.pins import check_pins
+from sessions.formatting.transcripts import in_one_line
+from sessions.formatting.wording import number, one_line, question
+from sessions.rollouts.query_words import parse_rollout_id
+from sessions.rollouts.rescoring import pin_lines
 from sessions.store.home import command_on, find_session
 from sessions.store.pins import Pin, Pinned, add_pin, remove_pin
 from sessions.store.session import Session

@@ -13,13 +13,8 @@ import typer
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import Group
-from sessions.analysis.export_rows import write_metrics_csv
-from sessions.analysis.following import follow_metrics
-from sessions.analysis.query_words import parse_group_id, parse_query, parse_steps
-from sessions.analysis.rollout_rows import rollout_row
-from sessions.analysis.search import Query, search
-from sessions.analysis.transcripts import ENDING_MARKS, in_lines
-from sessions.analysis.wording import (
+from sessions.formatting.transcripts import ENDING_MARKS, in_lines
+from sessions.formatting.wording import (
     describe_evaluation,
     named_figures,
     number,
@@ -28,6 +23,11 @@ from sessions.analysis.wording import (
     rollout_scores,
     standing,
 )
+from sessions.results.export_rows import write_metrics_csv
+from sessions.rollouts.following import follow_metrics
+from sessions.rollouts.query_words import parse_group_id, parse_query, parse_steps
+from sessions.rollouts.rollout_rows import rollout_row
+from sessions.rollouts.search import Query, search
 from sessions.store.home import find_session
 from sessions.store.session import Session
 from tiller.commands.options import AsJson, MinReward, Run, Steps

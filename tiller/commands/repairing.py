@@ -13,16 +13,16 @@ from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes
 from presets import find_toml, with_bundled_paths
-from sessions.analysis.check_wording import Line, describe_check
-from sessions.analysis.query_words import parse_steps
-from sessions.analysis.rescoring import Change, Rescored, describe_rescoring, pin_lines, rescore, rewards_after
-from sessions.analysis.reward_versions import difference, find_version, redefining, versions_of
-from sessions.analysis.transcripts import in_one_line
-from sessions.analysis.watching import Onsets
-from sessions.analysis.wording import number, one_line, printable, question
+from sessions.diagnoses.watching import Onsets
 from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.outside_edits import hand_edits
 from sessions.editing.pins import check_pins
+from sessions.formatting.check_wording import Line, describe_check
+from sessions.formatting.transcripts import in_one_line
+from sessions.formatting.wording import number, one_line, printable, question
+from sessions.rollouts.query_words import parse_steps
+from sessions.rollouts.rescoring import Change, Rescored, describe_rescoring, pin_lines, rescore, rewards_after
+from sessions.rollouts.reward_versions import difference, find_version, redefining, versions_of
 from sessions.store.home import find_session
 from sessions.store.map_code import with_map_in
 from sessions.store.revisions import Edit, with_reward_folder

@@ -12,12 +12,12 @@ from engine.core.errors import InputError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
 from engine.methods.reward import SCORE_HEAD
 from engine.settings.keys import parse_assignments
-from sessions.analysis.export_rows import export_table
-from sessions.analysis.model_card import describe_images, system_prompt_of
-from sessions.analysis.query_words import parse_steps
-from sessions.analysis.results import evaluate_checkpoint, export_as
-from sessions.analysis.testing import Trial, run_trial
-from sessions.analysis.wording import describe_evaluation, describe_pass_at_k, one_line
+from sessions.formatting.wording import describe_evaluation, describe_pass_at_k, one_line
+from sessions.results.checkpoints import evaluate_checkpoint, export_as
+from sessions.results.export_rows import export_table
+from sessions.results.model_card import describe_images, system_prompt_of
+from sessions.results.testing import Trial, run_trial
+from sessions.rollouts.query_words import parse_steps
 from sessions.store.home import find_session
 from sessions.store.session import Session
 from tiller.commands.options import AsJson, Assignments, CheckpointStep, MinReward, Run, Steps

@@ -12,8 +12,6 @@ from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes
 from engine.trainer import Build, build_trainer
 from presets import find_toml
-from sessions.analysis.reward_versions import find_version
-from sessions.analysis.wording import one_line, printable
 from sessions.editing.earlier_runs import load_run_settings, with_sessions_as_adapters
 from sessions.editing.edits import check_edit, check_not_varied, reopen
 from sessions.editing.fork import fork_session, fork_sweep
@@ -21,9 +19,11 @@ from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.inputs import accept_changed_inputs
 from sessions.editing.outside_edits import changed_originals
 from sessions.editing.starting import create_run, discard_unstarted_run
+from sessions.formatting.wording import one_line, printable
 from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import Resume
 from sessions.link.steering import live_session, steer
+from sessions.rollouts.reward_versions import find_version
 from sessions.running.background import LOG_NAME, relaunch
 from sessions.store.home import command_on, find_run, find_session, remember, unused_folder
 from sessions.store.revisions import Edit

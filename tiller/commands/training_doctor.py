@@ -10,8 +10,8 @@ import typer
 from engine.core.records import finite
 from engine.settings.keys import parse_assignments
 from presets import find_toml, with_bundled_paths
-from sessions.analysis.wording import describe_size, number, one_line
 from sessions.editing.earlier_runs import load_run_settings
+from sessions.formatting.wording import describe_size, number, one_line
 from tiller.output.printing import Printer
 
 _HEADINGS = ("precision", "model", "method", "log-probs", "gradient", "resume", "export", "result")

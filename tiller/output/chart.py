@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from sessions.analysis.comparison_table import equal_stretches
+from sessions.compare.comparison_table import equal_stretches
 
 _WIDTH, _HEIGHT = 70, 6
 _EIGHTHS = " ▁▂▃▄▅▆▇█"

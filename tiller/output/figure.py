@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sessions.analysis.comparison import (
+from sessions.compare.comparison import (
     HELD_OUT,
     PASS_AT_1,
     TRAINING,
@@ -21,8 +21,8 @@ from sessions.analysis.comparison import (
     last_step_of,
     title_of,
 )
-from sessions.analysis.comparison_table import caveat_lines
-from sessions.analysis.wording import one_line
+from sessions.compare.comparison_table import caveat_lines
+from sessions.formatting.wording import one_line
 
 _MOST_ACROSS = 5
 _MOST_PANELS = 60

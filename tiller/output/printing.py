@@ -8,7 +8,7 @@ from typing import TextIO
 from engine.core.control import Control
 from engine.core.events import Event, Notice, Progress
 from engine.core.records import Metrics
-from sessions.analysis.wording import (
+from sessions.formatting.wording import (
     describe_evaluation,
     duration,
     episode_figures,

@@ -2,7 +2,7 @@
 
 from rich.cells import cell_len, set_cell_size
 
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 
 
 def print_table(rows: list[list[str]]) -> None:

@@ -10,7 +10,7 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from engine.core.records import Metrics
-from sessions.analysis.wording import number, one_line, pass_at_1_title, sparkline
+from sessions.formatting.wording import number, one_line, pass_at_1_title, sparkline
 from tui.curves.plot import COLOURS, Curve, CurvePlot, Marks
 from tui.followed_run import FollowedRun
 from tui.history import Series

@@ -4,8 +4,8 @@ from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
-from sessions.analysis.comparison import Point
-from sessions.analysis.comparison_table import thinned
+from sessions.compare.comparison import Point
+from sessions.compare.comparison_table import thinned
 from tui.curves.plot import COLOURS, axis_range
 
 

@@ -10,7 +10,7 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Static
 
-from sessions.analysis.comparison import (
+from sessions.compare.comparison import (
     HELD_OUT,
     PASS_AT_1,
     TRAINING,
@@ -22,8 +22,8 @@ from sessions.analysis.comparison import (
     last_step_of,
     title_of,
 )
-from sessions.analysis.comparison_table import caveat_lines, comparison_rows
-from sessions.analysis.wording import one_line, printable
+from sessions.compare.comparison_table import caveat_lines, comparison_rows
+from sessions.formatting.wording import one_line, printable
 from sessions.store.session import Session
 from tui.compare.plot import ArmsPlot
 from tui.curves.plot import COLOURS

@@ -12,7 +12,7 @@ from textual.containers import Grid
 from textual.events import Click
 from textual.message import Message
 
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 from tui.curves.plot import WHY_EMPTY, Curve, CurvePlot, Marks
 from tui.curves.redrawn import Redrawn
 from tui.followed_run import FollowedRun

@@ -2,7 +2,7 @@
 
 from textual.dom import DOMNode
 
-from sessions.analysis.rescoring import Rescored, rescore
+from sessions.rollouts.rescoring import Rescored, rescore
 from sessions.store.revisions import Edit
 from tui.followed_run import FollowedRun
 from tui.history import EVALUATION, Series

@@ -7,7 +7,7 @@ from textual.binding import Binding
 from textual.widgets import Input, Static
 
 from engine.settings.keys import parse_value
-from sessions.analysis.wording import printable
+from sessions.formatting.wording import printable
 from sessions.link.messages import EditAnswered
 from sessions.store.revisions import Edit
 from tui.followed_run import FollowedRun

@@ -9,7 +9,9 @@ from textual.binding import Binding
 
 from engine.core import records
 from engine.methods.advantages import group_advantages
-from sessions.analysis.rescoring import (
+from sessions.formatting.transcripts import in_one_line
+from sessions.formatting.wording import number, one_line, printable, question
+from sessions.rollouts.rescoring import (
     STORED_TURNS,
     Change,
     Rescored,
@@ -19,8 +21,6 @@ from sessions.analysis.rescoring import (
     rescore,
     totals,
 )
-from sessions.analysis.transcripts import in_one_line
-from sessions.analysis.wording import number, one_line, printable, question
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.widgets.jobs import Job

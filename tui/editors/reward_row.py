@@ -8,7 +8,7 @@ from textual.widgets import Label, TextArea
 from engine.settings import RewardSettings
 from engine.settings.keys import Changes
 from engine.settings.rewards import BUILT_IN_OPTIONS
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 from sessions.store.revisions import WORKING_COPY
 from tui.editors.dialog import SettingInput
 from tui.widgets.language import say

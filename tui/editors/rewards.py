@@ -14,8 +14,8 @@ from engine.core.errors import InputError
 from engine.settings import RewardSettings
 from engine.settings.loading import changed
 from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
-from sessions.analysis.wording import one_line
 from sessions.editing.outside_edits import changed_originals, changed_working_copy
+from sessions.formatting.wording import one_line
 from sessions.store.revisions import WORKING_COPY, Edit, stored_files
 from tui.editors.dialog import EditDialog, SettingInput
 from tui.editors.external import edit_externally

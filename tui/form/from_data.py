@@ -13,7 +13,7 @@ from engine.data.survey import Fit, Survey, survey
 from engine.methods.catalogue import METHODS
 from engine.settings import Settings
 from engine.settings.loading import anchor_changes
-from sessions.analysis.wording import one_line, printable, question
+from sessions.formatting.wording import one_line, printable, question
 from tui.form.offers import METHOD_SUMMARIES, REWARD_SUMMARIES, Answers, models_for, paths_like, rewards_for
 from tui.widgets.columns import fitted
 from tui.widgets.jobs import Job

@@ -8,7 +8,7 @@ from rich.text import Text
 from engine.core.declaration import Change
 from engine.settings.keys import change_needed
 from engine.settings.ranges import bounds, extra
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 from tui.form.draft import ADD_REWARD, ENVIRONMENT_FILE, TYPE_KEYS, Draft
 from tui.widgets.columns import fitted
 from tui.widgets.language import label_of, say

@@ -8,8 +8,8 @@ from textual.widgets import Input, Static
 
 from engine.core.errors import InputError
 from engine.settings import Settings
-from sessions.analysis.wording import printable
 from sessions.editing.own_presets import own_preset_path, save_preset
+from sessions.formatting.wording import printable
 from sessions.store.session import Session
 from tui.widgets.language import KeyHints, say
 from tui.widgets.modal import Modal

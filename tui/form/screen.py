@@ -16,7 +16,7 @@ from textual.widgets import Input, Static
 from engine.core.declaration import Change
 from engine.core.errors import InputError
 from engine.settings.keys import change_needed
-from sessions.analysis.wording import one_line, printable
+from sessions.formatting.wording import one_line, printable
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.editors.dialog import Dialog

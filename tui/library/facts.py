@@ -2,8 +2,8 @@
 
 from engine.settings import Settings
 from engine.settings.loading import other_models
-from sessions.analysis.summary import Summary
-from sessions.analysis.wording import describe_size, number
+from sessions.compare.summary import Summary
+from sessions.formatting.wording import describe_size, number
 from sessions.store.session import RunState, Session
 from tui.library.table import FIGURES
 from tui.widgets.language import retell, say

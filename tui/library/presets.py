@@ -8,7 +8,7 @@ from textual.binding import Binding
 from textual.widgets.option_list import Option
 
 from presets import Preset, all_presets, by_purpose
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 from tui.widgets.columns import fitted
 from tui.widgets.language import language, say
 from tui.widgets.options import Options

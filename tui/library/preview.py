@@ -9,9 +9,9 @@ from textual.widgets import Static
 
 from engine.core.errors import InputError
 from presets import Preset
-from sessions.analysis.summary import Curve, Summary
-from sessions.analysis.wording import one_line, printable
+from sessions.compare.summary import Curve, Summary
 from sessions.editing.earlier_runs import load_run_settings
+from sessions.formatting.wording import one_line, printable
 from sessions.store.session import RunState
 from sessions.store.sweep import Sweep
 from tui.curves import plot as plots

@@ -10,7 +10,7 @@ from textual.containers import Vertical
 from textual.widgets import Input, Static
 from textual.widgets.option_list import Option
 
-from sessions.analysis.summary import Summary, stamp_of, summarise
+from sessions.compare.summary import Summary, stamp_of, summarise
 from sessions.store.home import all_sessions
 from sessions.store.sweep import Run
 from tui.library.table import ORDERS, Row, draw_table, rows_of

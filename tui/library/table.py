@@ -9,9 +9,9 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from sessions.analysis.comparison_table import equal_stretches
-from sessions.analysis.summary import Summary
-from sessions.analysis.wording import age, describe_size, one_line, sparkline
+from sessions.compare.comparison_table import equal_stretches
+from sessions.compare.summary import Summary
+from sessions.formatting.wording import age, describe_size, one_line, sparkline
 from sessions.store.session import RunState
 from sessions.store.sweep import Run, Sweep
 from tui.library.lineage import in_lineage

@@ -8,9 +8,9 @@ from textual.binding import Binding
 from textual.containers import Vertical
 from textual.widgets import Input, OptionList
 
-from sessions.analysis.query_words import parse_query
-from sessions.analysis.search import Hit, has_episodes, has_tied, search
-from sessions.analysis.wording import number, one_line, question
+from sessions.formatting.wording import number, one_line, question
+from sessions.rollouts.query_words import parse_query
+from sessions.rollouts.search import Hit, has_episodes, has_tied, search
 from sessions.store.session import Session
 from tui.repair.explaining import ExplainPage
 from tui.rollouts.transcript import ending_mark, in_a_line

@@ -2,9 +2,9 @@
 
 from rich.text import Text
 
-from sessions.analysis.diagnoses import Finding
-from sessions.analysis.watching import Onsets
-from sessions.analysis.wording import printable
+from sessions.diagnoses.findings import Finding
+from sessions.diagnoses.watching import Onsets
+from sessions.formatting.wording import printable
 from tui.followed_run import FollowedRun
 from tui.widgets.jobs import Job
 from tui.widgets.language import say

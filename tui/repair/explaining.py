@@ -4,10 +4,10 @@ from rich.text import Text
 from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 
-from sessions.analysis.explain_wording import SENTENCES, describe_explanation, payment_rows, phrase_label, phrase_rows
-from sessions.analysis.explaining import Explanation, explain_behaviour, explain_growth
-from sessions.analysis.query_words import parse_query
-from sessions.analysis.wording import one_line, printable
+from sessions.diagnoses.explain_wording import SENTENCES, describe_explanation, payment_rows, phrase_label, phrase_rows
+from sessions.diagnoses.explaining import Explanation, explain_behaviour, explain_growth
+from sessions.formatting.wording import one_line, printable
+from sessions.rollouts.query_words import parse_query
 from sessions.store.session import Session
 from tui.curves.plot import Curve, CurvePlot, Marks
 from tui.history import Series

@@ -9,7 +9,7 @@ from textual.containers import Vertical
 from textual.widgets import Input
 
 from engine.core.control import Control
-from sessions.analysis.wording import printable
+from sessions.formatting.wording import printable
 from sessions.store.session import Session
 from sessions.store.trust import needs_consent
 from tui.widgets.asking import Confirm

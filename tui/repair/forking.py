@@ -9,9 +9,9 @@ from engine.core.errors import InputError
 from engine.methods.success import overall_pass_at_1
 from engine.settings.keys import Changes
 from engine.settings.loading import changed
-from sessions.analysis.reward_versions import versions_of
-from sessions.analysis.wording import number, one_line, own_figures, pass_at_1_title, printable
 from sessions.editing.fork import fork_session, revision_for_fork
+from sessions.formatting.wording import number, one_line, own_figures, pass_at_1_title, printable
+from sessions.rollouts.reward_versions import versions_of
 from sessions.store.home import unused_folder
 from sessions.store.logs import Row
 from sessions.store.revisions import Edit

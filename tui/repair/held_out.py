@@ -10,9 +10,9 @@ from textual.containers import Container, VerticalScroll
 from textual.widgets.option_list import Option
 
 from engine.core.records import Group
-from sessions.analysis.held_out import BECAME_RIGHT, BECAME_WRONG, CHANGES, Trail, pass_rule_of, trails_of
-from sessions.analysis.transcripts import in_one_line
-from sessions.analysis.wording import number, one_line, printable, question, rollout_scores, standing
+from sessions.formatting.transcripts import in_one_line
+from sessions.formatting.wording import number, one_line, printable, question, rollout_scores, standing
+from sessions.rollouts.held_out import BECAME_RIGHT, BECAME_WRONG, CHANGES, Trail, pass_rule_of, trails_of
 from sessions.store.session import Session
 from tui.rollouts.cards import View
 from tui.rollouts.inspector import Inspector

@@ -4,9 +4,9 @@ from rich.text import Text
 from textual.binding import Binding
 
 from engine.core.errors import InputError
-from sessions.analysis.transcripts import in_one_line
-from sessions.analysis.wording import number, one_line, printable, question
 from sessions.editing.pins import Verdict, check_pins, describe_pins
+from sessions.formatting.transcripts import in_one_line
+from sessions.formatting.wording import number, one_line, printable, question
 from sessions.store.pins import Pin, read_pins, remove_pin
 from sessions.store.session import Session
 from tui.widgets.asking import Confirm

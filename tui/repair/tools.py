@@ -6,10 +6,10 @@ from functools import partial
 from textual.app import App
 
 from engine.core.errors import InputError
-from sessions.analysis.conversation import Conversation
-from sessions.analysis.query_words import parse_query
-from sessions.analysis.search import Hit
 from sessions.link.messages import Checkpoint, Pause
+from sessions.results.conversation import Conversation
+from sessions.rollouts.query_words import parse_query
+from sessions.rollouts.search import Hit
 from sessions.store.pins import Pin, Pinned, add_pin
 from sessions.store.revisions import Edit
 from sessions.store.session import Session

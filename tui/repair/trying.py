@@ -8,9 +8,9 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Input
 
 from engine.core.records import Question, Rollout
-from sessions.analysis.conversation import Conversation
-from sessions.analysis.transcripts import task_of
-from sessions.analysis.wording import describe_scores, printable
+from sessions.formatting.transcripts import task_of
+from sessions.formatting.wording import describe_scores, printable
+from sessions.results.conversation import Conversation
 from tui.followed_run import FollowedRun
 from tui.rollouts.transcript import ending_mark, in_full
 from tui.widgets.language import retell, say

@@ -3,8 +3,8 @@
 from rich.text import Text
 from textual.binding import Binding
 
-from sessions.analysis.reward_versions import difference, versions_of
-from sessions.analysis.wording import one_line, printable
+from sessions.formatting.wording import one_line, printable
+from sessions.rollouts.reward_versions import difference, versions_of
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.widgets.language import say

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group
-from sessions.analysis.wording import brief, one_line, printable
+from sessions.formatting.wording import brief, one_line, printable
 from tui.rollouts.contents import Card, card_count, cards_of
 from tui.rollouts.contents import headline as headline
 from tui.rollouts.diff import Diff, with_marks_beneath

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from engine.core.records import Group, Rollout
-from sessions.analysis.wording import number, one_line, rollout_scores, standing
+from sessions.formatting.wording import number, one_line, rollout_scores, standing
 from tui.rollouts import transcript
 from tui.rollouts.diff import Diff, with_edits
 from tui.rollouts.episode_steps import actions_of, observation_names, spelled_observation

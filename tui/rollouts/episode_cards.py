@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group, Rollout
-from sessions.analysis.wording import number, one_line
+from sessions.formatting.wording import number, one_line
 from tui.rollouts.cards import View, framed
 from tui.rollouts.cart import draw_cart
 from tui.rollouts.episode_steps import actions_of, spelled_observation

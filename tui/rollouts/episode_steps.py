@@ -1,7 +1,7 @@
 """An agent's observations and actions as text."""
 
 from engine.core.records import Rollout
-from sessions.analysis.wording import number
+from sessions.formatting.wording import number
 from tui.widgets.language import say
 
 OBSERVATIONS = {"CartPole": ("position", "velocity", "angle", "spin"), "MountainCar": ("position", "velocity")}

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group
-from sessions.analysis.wording import one_line, question
+from sessions.formatting.wording import one_line, question
 from tui.rollouts.picture import draw_picture
 from tui.widgets.language import say
 

@@ -7,9 +7,9 @@ from textual.containers import VerticalScroll
 from textual.widgets import Static
 
 from engine.core.records import Group, Rollout
-from engine.data.turns import reply_text
-from sessions.analysis.transcripts import turn_count
-from sessions.analysis.wording import content_text, named_figures, one_line, printable
+from engine.data.rows.turns import reply_text
+from sessions.formatting.transcripts import turn_count
+from sessions.formatting.wording import content_text, named_figures, one_line, printable
 from tui.rollouts.cards import View
 from tui.rollouts.contents import Card, cards_of
 from tui.rollouts.diff import Diff, legend, with_marks_beneath

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group, Metrics
-from sessions.analysis.wording import number, one_line
+from sessions.formatting.wording import number, one_line
 from tui.rollouts.cards import View
 from tui.widgets.language import say
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from sessions.analysis.wording import brief, number
+from sessions.formatting.wording import brief, number
 from tui.rollouts.contents import Card
 from tui.rollouts.diff import Diff, with_marks_beneath
 from tui.widgets.columns import fitted

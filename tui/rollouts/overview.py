@@ -10,8 +10,8 @@ from textual.widget import Widget
 
 from engine.core.records import Group
 from engine.methods.metrics import mean_of_known
-from sessions.analysis.search import has_tied
-from sessions.analysis.wording import number, one_line, question, sparkline
+from sessions.formatting.wording import number, one_line, question, sparkline
+from sessions.rollouts.search import has_tied
 from tui.rollouts.cursor import Cursor
 from tui.widgets.columns import fitted
 from tui.widgets.language import language, say

@@ -6,7 +6,7 @@ from textual.binding import Binding
 from textual.widget import Widget
 
 from engine.core.records import Group
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 from tui.followed_run import FollowedRun
 from tui.rollouts.cards import View
 from tui.rollouts.contents import card_count

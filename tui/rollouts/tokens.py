@@ -8,8 +8,8 @@ from rich.text import Text
 from textual.binding import Binding
 
 from engine.core.records import Group, Rollout
-from sessions.analysis.transcripts import in_lines
-from sessions.analysis.wording import number, one_line, printable, question, rollout_scores
+from sessions.formatting.transcripts import in_lines
+from sessions.formatting.wording import number, one_line, printable, question, rollout_scores
 from tui.rollouts.contents import headline
 from tui.rollouts.inspector import length_and_ending
 from tui.rollouts.transcript import in_full

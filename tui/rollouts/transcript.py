@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from engine.core.records import Rollout
-from sessions.analysis.transcripts import (
+from sessions.formatting.transcripts import (
     BRIEF,
     ENDING_MARKS,
     IN_FULL,
@@ -19,7 +19,7 @@ from sessions.analysis.transcripts import (
     separator,
     turn_count,
 )
-from sessions.analysis.wording import one_line, printable
+from sessions.formatting.wording import one_line, printable
 from tui.widgets.language import say
 
 _STYLES = {Kind.WORDS: "", Kind.CALL: "cyan", Kind.ANSWER: "dim", Kind.ERROR: "red"}

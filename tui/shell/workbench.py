@@ -5,8 +5,8 @@ from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 
 from tui.buckets.pane import BucketsPane
+from tui.control.pane import ActionsPane
 from tui.curves.pane import CurvesPane
-from tui.episodes.pane import ActionsPane
 from tui.followed_run import FollowedRun
 from tui.library.pane import LibraryPane
 from tui.rollouts.overview import StepPane

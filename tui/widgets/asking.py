@@ -10,7 +10,7 @@ from textual.containers import Vertical
 from textual.widgets import Input, Static
 
 from engine.core.errors import InputError
-from sessions.analysis.wording import one_line, printable
+from sessions.formatting.wording import one_line, printable
 from tui.widgets.language import KeyHints, retell
 from tui.widgets.modal import Modal
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 from rich.text import Text
 
-from sessions.analysis.wording import one_line
+from sessions.formatting.wording import one_line
 
 
 def fitted(text: Text | str, width: int) -> Text:

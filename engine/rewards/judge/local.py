@@ -27,7 +27,7 @@ class ModelProcess(Control):
     def __init__(self, model: ModelSettings, verdicts: Verdicts) -> None:
         self.users = 0
         self._model, self._verdicts = model, verdicts
-        self._worker, self._lock = Worker("engine.policies.judge"), threading.Lock()
+        self._worker, self._lock = Worker("engine.models.judge"), threading.Lock()
 
     def request(self, question: Question | None, control: Control) -> dict[str, Any]:
         """With no question, it only loads the model."""

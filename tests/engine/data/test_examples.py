@@ -5,9 +5,9 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.data import addition
 from engine.data.dataset import load_dataset
 from engine.settings import DataSettings
+from engine.tasks import addition
 from tests.builders.text import write_rows
 
 ANSWERS = ["007", "1.50", "NA", "2024-01-02", "true", 'é, "x"\ny']

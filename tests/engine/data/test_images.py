@@ -11,11 +11,11 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import as_turns
 from engine.data import examples as examples_module
-from engine.data import formulas
 from engine.data.dataset import load_dataset
 from engine.data.images import ImageSource
-from engine.data.shapes import DEFAULT_IMAGE_INSTRUCTION
+from engine.data.rows.shapes import DEFAULT_IMAGE_INSTRUCTION
 from engine.settings import DataSettings
+from engine.tasks import formulas
 from tests.builders.pictures import PICTURE, SAVED_AS, as_transparent, encoded
 from tests.builders.text import FIXTURES, write_rows
 from tests.builders.vision import write_image_folder, writing

@@ -9,10 +9,10 @@ import pytest
 from engine.core.control import Control
 from engine.doctor.real_step import try_real_step
 from engine.host.device import on_cpu, peak_bytes_of
-from engine.models import costs
-from engine.policies.choice import load_policy
+from engine.models.load import load_policy
+from engine.models.memory import costs
+from engine.models.vision.features import embed
 from engine.settings.loading import load_settings
-from engine.vision.features import embed
 from tests.builders import text
 from tests.builders.text import PRECISIONS, bare_settings, write_model_in, write_project
 from tests.builders.vision import VISION_ARCHITECTURES, write_vision_model, writing

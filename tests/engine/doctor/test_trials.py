@@ -5,7 +5,9 @@ import pytest
 
 from engine.doctor import trials
 from engine.doctor.tiny_runs import PRECISIONS
-from engine.models import packed_rows, policy, text_backend
+from engine.models import policy
+from engine.models.passes import packing as packed_rows
+from engine.models.text import backend as text_backend
 from engine.sampling import decoding
 from engine.training import gradients, optimizer
 from tests.builders.marks import slow_after

@@ -12,11 +12,11 @@ from engine.methods.catalogue import METHODS
 from engine.methods.gkd import Gkd
 from engine.methods.kto import Kto
 from engine.methods.ppo import Ppo
+from engine.models.reference import Models
 from engine.objectives.kto import kto_loss, reference_point
 from engine.objectives.likelihood import Likelihood
 from engine.objectives.pairs import PairCounts, PairInputs, ranking_loss
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
-from engine.policies.reference import Models
 from tests.builders.text import FIXTURES, GROUP_METHODS
 
 REFERENCE = json.loads((FIXTURES / "objectives.json").read_text())

@@ -7,10 +7,10 @@ import pytest
 
 from engine.core.control import Control
 from engine.methods.base import Sampling
-from engine.models.array_trees import floats_in
-from engine.models.budget import Budget
-from engine.models.decoders import Sharing
-from engine.policies.choice import load_policy
+from engine.models.load import load_policy
+from engine.models.memory.budget import Budget
+from engine.models.passes.array_trees import floats_in
+from engine.models.passes.decoding import Sharing
 from engine.sampling import decoding
 from engine.sampling.decoding import Sample, decode, draw_tokens
 from engine.tokens.prompt import Prompt

@@ -8,7 +8,7 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.data.shapes import Example, Response
+from engine.data.rows.shapes import Example, Response
 from engine.methods.sft import Sft
 from engine.tokens.chat import Chat
 from engine.tokens.loss_scale import modifier_weights

@@ -13,16 +13,16 @@ from engine.host.device import prepare_device
 from engine.learners.batch import LossOutput
 from engine.learners.planning import plan_passes
 from engine.methods.base import Sampling
-from engine.models import budget
-from engine.models.training_mode import training_mode
-from engine.policies.choice import load_policy
+from engine.models.load import load_policy
+from engine.models.memory import budget
+from engine.models.passes.training_mode import training_mode
+from engine.models.vision.features import embed
+from engine.models.vision.plain_path import plain_logits
 from engine.sampling.decoding import Sample, decode
 from engine.settings.loading import changed
 from engine.tokens.micro_batch import per_token
 from engine.trainer import build_trainer
 from engine.training.gradients import accumulate
-from engine.vision.features import embed
-from engine.vision.plain_path import plain_logits
 from tests.builders import text as builders
 from tests.builders import vision as vision_builders
 from tests.builders.passes import micro_batch, sequences_of

@@ -7,8 +7,8 @@ import pytest
 
 from engine.core.control import Control
 from engine.host import cpu_math
-from engine.models import stems
-from engine.models.one_copy import OneCopyCache
+from engine.models.passes import common_prefix as stems
+from engine.models.passes.shared_cache import OneCopyCache
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
 from tests.builders.episodes import ECHO, STOPS, write_episodes

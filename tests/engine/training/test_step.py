@@ -10,8 +10,8 @@ from engine.core.errors import InputError
 from engine.core.events import GroupsUpdated, Notice
 from engine.learners.groups import GroupLearner
 from engine.learners.planning import pack_groups
+from engine.models.load import load_policy
 from engine.models.policy import Policy
-from engine.policies.choice import load_policy
 from engine.sampling import showing
 from engine.settings import TrainSettings
 from engine.trainer import build_trainer

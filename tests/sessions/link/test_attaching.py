@@ -14,7 +14,7 @@ import pytest
 from engine.core.errors import InputError
 from engine.core.events import GroupsUpdated
 from engine.core.records import Question
-from sessions.analysis.diagnoses import Finding
+from sessions.diagnoses.findings import Finding
 from sessions.link import serving
 from sessions.link.attaching import attach
 from sessions.link.messages import Answered, Diagnosed, Left, Pause, Resume, StatusChanged, Step, Stop

@@ -3,7 +3,7 @@ import pytest
 from engine.core.control import Control
 from engine.core.intervals import wilson_interval
 from engine.core.state import State
-from sessions.analysis.summary import summarise
+from sessions.compare.summary import summarise
 from sessions.editing.edits import check_edit
 from sessions.store.revisions import Edit
 from sessions.store.scores import best_step, held_out_scores

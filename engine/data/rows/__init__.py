@@ -1,0 +1,1 @@
+"""Finds the roles of a file's columns, and reads each row by them."""

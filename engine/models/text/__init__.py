@@ -1,0 +1,1 @@
+"""What only mlx-lm's models need."""

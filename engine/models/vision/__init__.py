@@ -1,0 +1,1 @@
+"""What only mlx-vlm's models need."""

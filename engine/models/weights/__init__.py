@@ -1,0 +1,1 @@
+"""Adapters, number formats and quantising."""

@@ -1,0 +1,1 @@
+"""The bundled tasks, and the code that makes their students."""

@@ -1,0 +1,1 @@
+"""Runs in a list, and side by side."""

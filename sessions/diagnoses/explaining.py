@@ -1,0 +1,162 @@
+"""Why did it learn that? When a behaviour spread, and which reward paid for it. It reads only what is stored."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Metrics, Rollout
+from engine.methods.metrics import mean_of_known
+from sessions.diagnoses.onset import Onset, find_onset
+from sessions.diagnoses.phrases import Phrase, grown_phrases
+from sessions.formatting.transcripts import in_one_line
+from sessions.rollouts.outlines import GroupOutline, RolloutOutline, outline_of
+from sessions.rollouts.search import Matcher, Query
+from sessions.store.session import Session
+
+
+@dataclass(frozen=True)
+class Payment:
+    """What a reward gave the matching completions above their rivals, as it scored and times its weight."""
+
+    reward: str
+    difference: float | None
+    weighted: float
+    groups: int
+
+
+@dataclass(frozen=True)
+class PriorEdit:
+    step: int
+    changes: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`counts` has each step's matching completions and all of them. `payments` has the largest first."""
+
+    counts: dict[int, tuple[int, int]]
+    payments: list[Payment]
+    onset: Onset | None
+    edit: PriorEdit | None
+    example: str | None
+    phrase: Phrase | None = None
+
+    @property
+    def shares(self) -> dict[int, float]:
+        return {step: matching / total for step, (matching, total) in self.counts.items()}
+
+    @property
+    def payer(self) -> Payment | None:
+        return next((payment for payment in self.payments[:1] if payment.weighted > 0), None)
+
+    def to_json(self) -> Metrics:
+        return {
+            "steps": [
+                {"step": step, "share": matching / total, "matching": matching, "completions": total}
+                for step, (matching, total) in self.counts.items()
+            ],
+            "rewards": {payment.reward: payment.difference for payment in self.payments},
+            "weighted": {payment.reward: payment.weighted for payment in self.payments},
+            "groups": max((payment.groups for payment in self.payments), default=0),
+            "took_off": self.onset.step if self.onset else None,
+            "edit": vars(self.edit) if self.edit else None,
+        }
+
+
+@dataclass
+class _Tally:
+    matcher: Matcher
+    matching: Counter[int] = field(default_factory=Counter)
+    # By reward: the sum of its differences, their sum times its weight, and their count.
+    sums: dict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0, 0]))
+    example: RolloutOutline | None = None
+
+    def add(self, group: GroupOutline, weights: dict[str, float]) -> None:
+        chosen = set(self.matcher.indices(group))
+        self.matching[group.step] += len(chosen)
+        self.example = group.rollouts[min(chosen)] if chosen else self.example
+        for name, weight in weights.items() if 0 < len(chosen) < len(group.rollouts) else ():
+            scores = [rollout.rewards.get(name) for rollout in group.rollouts]
+            with_it, without = (
+                mean_of_known(score for index, score in enumerate(scores) if (index in chosen) is side)
+                for side in (True, False)
+            )
+            if with_it is not None and without is not None:
+                parts = (with_it - without, weight * (with_it - without), 1)
+                self.sums[name] = [total + part for total, part in zip(self.sums[name], parts, strict=True)]
+
+    def payment(self, name: str) -> Payment:
+        difference, weighted, groups = self.sums[name]
+        return Payment(name, difference / groups if groups else None, weighted / max(1, groups), int(groups))
+
+
+def explain_behaviour(session: Session, query: Query, control: Control) -> Explanation:
+    """Text and patterns are looked for in what follows the prompt: a prompt is not the model's behaviour."""
+    _check_it_samples(session)
+    return _explain_each(session, [query], control)[0]
+
+
+def explain_growth(session: Session, control: Control) -> list[Explanation]:
+    """Of each of the phrases that grew most."""
+    _check_it_samples(session)
+    phrases = grown_phrases(session, control)
+    explained = (
+        _explain_each(session, [Query(pattern=phrase.pattern) for phrase in phrases], control) if phrases else []
+    )
+    return [replace(each, phrase=phrase) for each, phrase in zip(explained, phrases, strict=True)]
+
+
+def _check_it_samples(session: Session) -> None:
+    if not session.settings.method.scores_samples:
+        raise InputError(f"{session.name} is a run of {session.settings.method.name}, which rewards no completions.")
+    if not session.rollouts.size():
+        raise InputError(f"{session.name} has no stored completions yet, so there is nothing to explain.")
+
+
+def _explain_each(session: Session, queries: list[Query], control: Control) -> list[Explanation]:
+    tallies = [_Tally(Matcher(session, replace(query, completion_only=True))) for query in queries]
+    totals, step, weights = Counter[int](), None, dict[str, float]()
+    for line, _ in session.rollouts.lines_between(*queries[0].steps, poll=control.poll):
+        group = outline_of(line, session.rollouts)
+        if group.step != step:
+            step, weights = group.step, dict(session.revision_at(group.step).settings.reward_weights)
+        if weights:  # A fork may begin with the steps of a method that samples nothing.
+            totals[group.step] += len(group.rollouts)
+            for tally in tallies:
+                tally.add(group, weights)
+    return [_explanation(session, tally, totals) for tally in tallies]
+
+
+def _explanation(session: Session, tally: _Tally, totals: Counter[int]) -> Explanation:
+    steps, names = (
+        list(totals),
+        dict.fromkeys(name for each in session.revisions for name in each.settings.reward_names),
+    )
+    payments = sorted(map(tally.payment, names), key=lambda each: (-each.weighted, -(each.difference or 0)))
+    onset = find_onset(steps, [tally.matching[step] for step in steps], list(totals.values()))
+    edit = _edit_before(session, round(fmean([onset.step, onset.half_way]))) if onset else None
+    if onset and edit and edit.step > onset.step:  # Noise can put the knee a little early.
+        onset = replace(onset, step=edit.step)
+    counts = {step: (tally.matching[step], totals[step]) for step in steps}
+    return Explanation(counts, payments, onset, edit, _as_text(tally.example) if tally.example else None)
+
+
+def _as_text(example: RolloutOutline) -> str:
+    if not example.turns:
+        return example.completion
+    return in_one_line(Rollout("", [], [], None, turns=example.turns, episode=example.episode))
+
+
+def _edit_before(session: Session, step: int) -> PriorEdit | None:
+    """More steps to train change nothing that is learned."""
+    edits = [entry for entry in session.entries if entry["event"] == "edit" and 0 < entry["step"] <= step]
+    for last in sorted({entry["step"] for entry in edits}, reverse=True):
+        entries = [entry for entry in edits if entry["step"] == last]
+        changes = {key: value for entry in entries for key, value in entry["changes"].items() if key != "train.steps"}
+        parts = [*dict.fromkeys(name for entry in entries for name in entry["files"])]
+        parts += [f"{key} unset" if value is None else f"{key} = {value}" for key, value in changes.items()]
+        if parts:
+            return PriorEdit(last, ", ".join(parts))
+    return None

@@ -1,0 +1,1 @@
+"""Figures, episodes and reports as the text that the app and the command line both show."""

@@ -1,0 +1,1 @@
+"""Tests and exports a checkpoint."""

@@ -1,0 +1,1 @@
+"""Searches, follows and rescores the completions that a session has stored."""
