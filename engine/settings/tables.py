@@ -43,6 +43,7 @@ Diagnosis = Literal[
 ]
 
 
+FastPath = Literal["prompt_sharing", "common_prefix", "shared_cache", "refilling", "packing", "cpu_math"]
 Tracker = Literal["tensorboard", "wandb", "trackio"]
 
 
@@ -172,6 +173,13 @@ class TrainSettings(Table):
         "Gradient checkpointing",
         "梯度检查点",
         "Run each block again in the backward pass, to save memory. Unset, only where a pass is too large.",
+    )
+    fast_paths: Annotated[list[FastPath] | None, BeforeValidator(fields.as_list)] = setting(
+        None,
+        "Fast paths",
+        "加速路径",
+        "Those that may be used: `cpu_math`, `prompt_sharing`, and with that `common_prefix`, `shared_cache`, "
+        "`refilling`, `packing`. Unset, all that work on the model. `[]` is the plain path.",
     )
     image_cache_mb: int = setting(
         1024, "Image cache", "图像缓存", "Megabytes of a frozen vision tower's features to keep for later steps.", ge=0
