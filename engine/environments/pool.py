@@ -141,7 +141,7 @@ class World:
         if not (self._running and (process := self._process)):
             return None
         try:
-            replies = process.receive(seconds)
+            replies = list(process.receive(seconds))
         except WorkerLost as error:
             return self._lose(Result(failure="crash", brief=str(error), cause=str(error)), control)
         except WorkerError as error:

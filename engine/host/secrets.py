@@ -27,10 +27,17 @@ _HARMLESS_NAME = re.compile(
     r"|_(FILE|PATH|DIR|SOCK|NAME|ENV|TYPE|MODE|METHOD|PROVIDER|HOST|USER|USERNAME|COLUMN|FIELD)$",
     re.IGNORECASE,
 )
+# Narrower, since a game's code may well hold a `secret` that its tools must tell.
+_KEY_NAME = re.compile(r"\w+_(KEY|TOKEN|PASSWORD)", re.IGNORECASE)
 _RANDOM = re.compile(r"(?=.*\d)[\w+=-]{16,}")
 _URL_PASSWORD = re.compile(r"://[^/@:\s]*:([^/@\s]+)@")
 _READ_FROM_VARIABLE = re.compile(r"""(\w+)["']?\s*[:=]\s*(?:os\.)?(?:environ\[|environ\.get\(|getenv\()["'](\w+)""")
 _NAMED_AS_SECRET: set[str] = set()
+# Variables that code reads into something named as a secret.
+_READ_AS_SECRET: set[str] = set()
+# Names and values that the environment may lack: a child's own, and those since replaced.
+_NOTED: set[tuple[str, str]] = set()
+_WATCHERS: list[Callable[[str, str], None]] = []
 
 
 def keep_secret(variable: str) -> None:
@@ -40,14 +47,43 @@ def keep_secret(variable: str) -> None:
 
 def keep_secrets_read_by(source: str) -> None:
     """Code such as `api_key = os.environ["GRADER"]` tells of a secret that its variable's name does not."""
-    for holder, variable in _READ_FROM_VARIABLE.findall(source):
-        if _is_named_as_secret(holder) and _RANDOM.fullmatch(os.environ.get(variable, "").strip()):
-            keep_secret(variable)
+    readings = _READ_FROM_VARIABLE.findall(source)
+    _READ_AS_SECRET.update(variable for holder, variable in readings if _is_named_as_secret(holder))
+
+
+def keep_secrets_held_by(names: dict[str, Any], source: str) -> None:
+    """A module may load a key into a global, or into a table as `dotenv_values` does. One in its source is data."""
+    tables = [names, *(each for each in names.values() if isinstance(each, dict))]
+    for name, value in (item for table in tables for item in list(table.items())):
+        is_key = isinstance(value, str) and _RANDOM.fullmatch(value.strip()) and _KEY_NAME.fullmatch(str(name))
+        if is_key and value not in source and without_secrets(value) == value:
+            note_variable(name, value)
+
+
+def note_variable(variable: str, value: str) -> None:
+    """If the value is a secret, it is hidden from now on, whatever becomes of the variable."""
+    if (variable, value) not in _NOTED and _spellings_of(variable, value):
+        _NOTED.add((variable, value))
+        for tell in _WATCHERS:
+            tell(variable, value)
+
+
+def watch_variables(tell: Callable[[str, str], None]) -> None:
+    """`tell` gets each secret that this process comes by, as when `load_dotenv` sets a variable."""
+    putenv = os.putenv
+
+    def noting(variable: Any, value: Any) -> None:
+        putenv(variable, value)
+        note_variable(os.fsdecode(variable), os.fsdecode(value))
+
+    os.putenv = noting  # `os.environ` calls it.
+    _WATCHERS.append(tell)
+    os.register_at_fork(after_in_child=_WATCHERS.clear)
 
 
 def without_secrets(value: Plain) -> Plain:
     """Text, or lists and tables of it, with `$NAME` in the place of each secret. Hide before cutting text short."""
-    spellings = _spellings()
+    spellings = _spellings(*_NOTED)
 
     def hidden(text: str, _: str) -> str:
         for spelling, variable in spellings:
@@ -100,18 +136,20 @@ def check_has_no_secret(text: str, name: str) -> None:
             )
 
 
-def _spellings() -> list[tuple[str, str]]:
+def _spellings(*others: tuple[str, str]) -> list[tuple[str, str]]:
     """Each with its variable. The longest come first, since one secret may hold another."""
-    found = [
-        (spelling, variable)
-        for variable, value in os.environ.items()
-        for spelling in _spellings_of(variable, value.strip(), variable in _NAMED_AS_SECRET)
-    ]
+    variables = [*os.environ.items(), *others]
+    found = [(spelling, variable) for variable, value in variables for spelling in _spellings_of(variable, value)]
     return sorted(found, key=lambda each: (-len(each[0]), each))
 
 
+def _spellings_of(variable: str, value: str) -> frozenset[str]:
+    is_read_as_key = variable in _READ_AS_SECRET and bool(_RANDOM.fullmatch(value.strip()))
+    return _escaped(variable, value.strip(), is_read_as_key or variable in _NAMED_AS_SECRET)
+
+
 @lru_cache(maxsize=4096)
-def _spellings_of(variable: str, value: str, is_known: bool) -> frozenset[str]:
+def _escaped(variable: str, value: str, is_known: bool) -> frozenset[str]:
     """As it is, and as Python, JSON and URLs escape it. A harmless value has none."""
     passwords = _URL_PASSWORD.findall(value)
     is_path = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (never raises)

@@ -1,4 +1,4 @@
-"""A model that answers yes or no, and the child process that serves one."""
+"""A model that answers yes or no, and the functions by which a worker serves one."""
 
 import copy
 import math
@@ -11,13 +11,11 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from engine.core.control import Control
-from engine.core.errors import InputError, RewardError, explain
-from engine.core.events import Event, Progress
+from engine.core.errors import InputError, RewardError
 from engine.models.load import load_policy
 from engine.models.passes.shared_prompt import Cache
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import validate
-from engine.workers.child import Message, Parent
 
 # The most that one call of the network reads, which bounds its memory.
 _TOKENS_AT_ONCE = 512
@@ -111,23 +109,15 @@ class Judge:
         return yes, no
 
 
-class _Server(Control):
-    """The first request has the `model`'s table, and each later one the `parts` of a question."""
-
-    def __init__(self) -> None:
-        self.parent = Parent()
-
-    def handle(self, request: Message) -> Message:
-        if "parts" in request:
-            return self._judge.verdict(request["parts"])
-        self._judge: Judge = Judge(ModelSettings(**request["model"]), self)
-        return {"folder": str(self._judge.backend.folder)}
-
-    def emit(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            self.parent.send(vars(event))
+# The one that this worker serves.
+_LOADED: list[Judge] = []
 
 
-def main() -> None:
-    server = _Server()
-    server.parent.serve(server.handle, lambda error, _: explain(error).replace("model.name:", "`model`:"))
+def load(model: dict[str, Any], control: Control) -> str:
+    """The folder that it was read from."""
+    _LOADED[:] = [Judge(ModelSettings(**model), control)]
+    return str(_LOADED[0].backend.folder)
+
+
+def verdict(parts: list[str], control: Control) -> dict[str, Any]:
+    return _LOADED[0].verdict(parts)

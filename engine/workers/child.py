@@ -9,20 +9,34 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Any
 
+from engine.core.control import Control, Interrupted
+from engine.core.errors import explain
+from engine.core.events import Event, Notice, Printed, Progress
+from engine.host import secrets
+
 Message = dict[str, Any]
+# Those that cross to the parent.
+EVENTS: dict[str, type[Event]] = {kind.__name__: kind for kind in (Notice, Printed, Progress)}
 _SECONDS_FOR_THREADS = 0.3
 
 
-class Parent:
+class Parent(Control):
+    """As a control, it hands events to the parent's, and interrupts once the parent has asked the child to end."""
+
+    is_shown = False
+
     def __init__(self) -> None:
         replies, requests = int(sys.argv.pop()), int(sys.argv.pop())
         for descriptor in (requests, replies):
             os.set_inheritable(descriptor, False)
-        self._reader, self._writer = os.fdopen(requests), os.fdopen(replies, "wb")
-        self._lock = threading.Lock()
+        self._reader, self._writer = io.BufferedReader(io.FileIO(requests)), os.fdopen(replies, "wb")
+        self._lock = threading.RLock()
         atexit.register(_flush_files)  # First, so that it runs after the user's own.
+        # At once, since the child may print a secret and then die.
+        secrets.watch_variables(lambda variable, value: self._write({"secret": [variable, value]}))
 
     def serve(
         self, handle: Callable[[Message], Message | None], describe: Callable[[BaseException, Message], str]
@@ -43,12 +57,33 @@ class Parent:
         """From any thread."""
         self._write({"part": part})
 
+    def emit(self, event: Event) -> None:
+        if (kind := type(event).__name__) in EVENTS:
+            self._write({"event": kind, "fields": vars(event)})
+
+    def poll(self) -> None:
+        os.set_blocking(self._reader.fileno(), False)
+        waiting = self._reader.peek()
+        os.set_blocking(self._reader.fileno(), True)
+        if waiting.startswith(b"\n"):
+            raise Interrupted
+
     def _write(self, message: Message) -> None:
         # Half of a surrogate pair is replaced, since it can be neither tokenised nor stored.
-        line = json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+        line = json.dumps(message, ensure_ascii=False, default=os.fspath).encode(errors="replace") + b"\n"
         with self._lock:
             self._writer.write(line)
             self._writer.flush()
+
+
+def main() -> None:
+    """Serves requests that name a `function`, which is called with their `arguments` and a `control`."""
+    parent = Parent()
+
+    def handle(request: Message) -> Message:
+        return {"result": resolve_name(request["function"])(**request["arguments"], control=parent)}
+
+    parent.serve(handle, lambda error, _: explain(error))
 
 
 def _exit_despite_threads() -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from engine.host.secrets import keep_secrets_read_by, without_secrets
+from engine.host.secrets import keep_secrets_held_by, keep_secrets_read_by, without_secrets
 
 _OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
 # All that `import tiller` needs of them.
@@ -41,7 +41,7 @@ def _import(path: Path) -> ModuleType:
             import_module(name)
         for name in [name for name in sys.modules if name.partition(".")[0] in taken and name not in _PUBLIC_MODULES]:
             del sys.modules[name]
-    keep_secrets_read_by(path.read_text(errors="replace"))  # For `shortened`.
+    keep_secrets_read_by(source := path.read_text(errors="replace"))
     sys.path.insert(0, str(path.parent))
     # Its own name lets worker processes import it, unless that would displace a module such as `math`.
     name = "tiller_user_rewards" if path.stem in sys.stdlib_module_names else path.stem
@@ -49,7 +49,10 @@ def _import(path: Path) -> ModuleType:
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     sys.modules[loader.name] = module = module_from_spec(spec)
-    loader.exec_module(module)
+    try:
+        loader.exec_module(module)
+    finally:
+        keep_secrets_held_by(vars(module), source)
     return module
 
 

@@ -1,19 +1,22 @@
 """Starts, calls, times and ends a child process."""
 
 import json
+import math
 import os
 import select
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import TillerError
-from engine.host.secrets import without_secrets
+from engine.host.secrets import note_variable, without_secrets
 from engine.workers import guard
-from engine.workers.child import Message
+from engine.workers.child import EVENTS, Message
 
 POLL_SECONDS = 0.05
 SECONDS_TO_CLOSE = 5.0
@@ -34,15 +37,27 @@ class WorkerTimeout(WorkerLost):
     pass
 
 
+def call_in_worker(function: str, arguments: Message, control: Control) -> Any:
+    """What `module:name` returns in a process of its own. Its arguments and its result are plain data.
+
+    It is also given a `control`, whose notices and progress come to this one. An interruption here ends the process.
+    """
+    with closing(Worker()) as worker:
+        try:
+            return worker.call({"function": function, "arguments": arguments}, math.inf, control)["result"]
+        except WorkerLost as error:
+            raise TillerError(f"{str(error).capitalize()}.") from error
+
+
 class Worker:
     """The child runs `main()` of `module`. It starts at the first request, and again at the next after it has ended."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str = "engine.workers.child") -> None:
         self._module = module
         self._child: subprocess.Popen[bytes] | None = None
         self._requests = self._replies = self._printed = -1
         self._unsent, self._unread, self._output = bytearray(), bytearray(), b""
-        self._resources = ExitStack()
+        self._messages, self._resources = deque[Message](), ExitStack()
         # When a part of a request or a reply last passed.
         self.active_at = time.monotonic()
 
@@ -53,66 +68,69 @@ class Worker:
     def call(
         self, request: Message, seconds: float, control: Control, on_part: Callable[[Message], object] = bool
     ) -> Message:
+        self.send(request)
+        return self.wait(seconds, control, on_part)
+
+    def send(self, request: Message) -> None:
+        """Without waiting. `receive` passes it on."""
+        if not self.alive:
+            self._start()
+        self._unsent += json.dumps(request, default=os.fspath).encode() + b"\n"
+        self.active_at = time.monotonic()
+
+    def wait(self, seconds: float, control: Control, on_part: Callable[[Message], object] = bool) -> Message:
         """The child's answer. Each part that it sends first goes to `on_part`, and starts the time limit afresh.
 
         Any failure ends the process, since its state is then unknown.
         """
         try:
-            self.send(request)
             remaining = seconds
             while remaining > 0:
                 started = time.monotonic()
-                messages = self.receive(POLL_SECONDS)
-                # Time spent paused in `poll` does not count.
-                remaining = seconds if messages else remaining - (time.monotonic() - started)
-                for message in messages:
+                for message in self.receive(POLL_SECONDS):
                     if "answer" in message:
                         answer: Message = message["answer"]
                         return answer
-                    on_part(message["part"])
+                    if "event" in message:
+                        control.emit(EVENTS[message["event"]](**message["fields"]))
+                    else:
+                        on_part(message["part"])
+                    remaining, started = seconds, time.monotonic()
+                remaining -= time.monotonic() - started  # Time spent paused in `poll` does not count.
                 control.poll()
             raise WorkerTimeout(f"it ran past its time limit of {seconds:g} s")
         except BaseException as error:
             self.close(0 if isinstance(error, WorkerLost) else SECONDS_TO_ABANDON)
             raise
 
-    def send(self, request: Message) -> None:
-        """Without waiting. `receive` passes it on."""
-        if not self.alive:
-            self._start()
-        self._unsent += json.dumps(request).encode() + b"\n"
-        self.active_at = time.monotonic()
-
-    def receive(self, seconds: float) -> list[Message]:
-        """Each `{"part": …}` and `{"answer": …}` that has come. It waits no longer even for a frozen child."""
+    def receive(self, seconds: float) -> Iterator[Message]:
+        """Each part, event and answer that has come. It waits no longer even for a frozen child."""
         assert self._child
         # A process that it forked may keep the pipe open after it has died.
         has_died = self._child.poll() is not None
         self._write()
-        writing = [self._requests] if self._unsent else []
-        ready = select.select([self._replies, self._printed], writing, [], seconds)[0]
-        self._read_output()
-        if self._replies not in ready and not has_died:
-            return []
-        if self._replies not in ready or not (chunk := os.read(self._replies, 1 << 20)):
+        if not self._messages:
+            select.select([self._replies, self._printed], [self._requests] if self._unsent else [], [], seconds)
+        is_open = self._read()
+        if not self._messages and (has_died or not is_open):
             raise WorkerLost(f"its process ended with status {self.close(1)}")
-        self.active_at = time.monotonic()
-        self._unread += chunk
-        if b"\n" not in chunk:
-            return []
-        *lines, self._unread = self._unread.split(b"\n")
-        messages = without_secrets([json.loads(line) for line in lines])
-        for message in messages:
-            if "error" in message:
+        while self._messages:
+            if "error" in (message := self._messages.popleft()):
                 raise WorkerError(message["error"])
-        return messages
+            yield message
 
     def take_output(self) -> str:
         """The beginning of what the child has printed since this was last asked."""
         if self.alive:
-            self._read_output()
+            self._read()
         output, self._output = self._output, b""
         return without_secrets(output.decode(errors="replace"))
+
+    def ask_to_end(self) -> None:
+        """After what has been sent. A call that polls its control is interrupted."""
+        self._unsent += b"\n"
+        if self.alive:
+            self._write()
 
     def close(self, seconds: float = SECONDS_TO_CLOSE) -> int | None:
         """Its exit status. The child has that long to close its files, and then ends with all that it started."""
@@ -121,20 +139,20 @@ class Worker:
         self._child, started = None, guard.descendants(child.pid)
         with self._resources:
             try:
-                self._unsent += b"\n"
+                self.ask_to_end()
                 deadline = time.monotonic() + seconds
                 while time.monotonic() < deadline and child.poll() is None:
                     self._write()
-                    self._read_output()
+                    self._read()
                     time.sleep(0.002)
             finally:
                 guard.end(child.pid, started)
                 child.wait()
-            self._read_output()
+            self._read()
         return child.returncode
 
     def _start(self) -> None:
-        self._unsent, self._unread = bytearray(), bytearray()
+        self._unsent, self._unread, self._messages = bytearray(), bytearray(), deque()
         with ExitStack() as resources, ExitStack() as childs_ends:
             requests, self._requests = os.pipe()
             self._replies, replies = os.pipe()
@@ -164,9 +182,22 @@ class Worker:
                 del self._unsent[: os.write(self._requests, self._unsent)]
                 self.active_at = time.monotonic()
 
-    def _read_output(self) -> None:
-        """What is past the limit is dropped as it comes, so that it fills neither memory nor the disk."""
+    def _read(self) -> bool:
+        """Whether the child may still reply. Replies are read last, so that any secret in the output is known."""
         with suppress(BlockingIOError):
             chunk = os.read(self._printed, 1 << 20)
-            if len(self._output) < _MOST_OUTPUT:
+            if len(self._output) < _MOST_OUTPUT:  # The rest is dropped, so that it fills neither memory nor the disk.
                 self._output += chunk
+        try:
+            self._unread += (chunk := os.read(self._replies, 1 << 20))
+        except BlockingIOError:
+            return True
+        self.active_at = time.monotonic()
+        if b"\n" in chunk:
+            *lines, self._unread = self._unread.split(b"\n")
+            messages = [json.loads(line) for line in lines]
+            for message in messages:
+                if "secret" in message:
+                    note_variable(*message["secret"])
+            self._messages += without_secrets([message for message in messages if "secret" not in message])
+        return bool(chunk)

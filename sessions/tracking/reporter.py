@@ -1,14 +1,13 @@
-"""The process of one tracker: `python -m sessions.tracking.reporter SESSION NAME`."""
+"""What the worker of one tracker runs."""
 
 import json
-import os
-import sys
-import threading
+import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-from engine.core.errors import explain
+from engine.core.control import Control, Interrupted
+from engine.core.errors import TillerError
 from engine.core.records import Metrics, Rollout
 from engine.host.secrets import without_secrets
 from engine.methods.success import overall_pass_at_1
@@ -24,10 +23,19 @@ from sessions.store.session import Session
 from sessions.tracking.reporters import FOLDER
 from sessions.tracking.trackers import TRACKERS, RunInfo, Table
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_POLLS = 1.0, 0.1
 
 
-def report(session: Session, name: str, is_over: threading.Event) -> None:
+def report(folder: str, name: str, control: Control) -> None:
+    """Until it is interrupted, and has then sent the rest."""
+    try:
+        _follow(Session(Path(folder)), name, control)
+    except ModuleNotFoundError as error:
+        advice = f"In Tiller's clone, run: uv tool install '.[{name}]'"
+        raise TillerError(f"{error.name} is not installed. {advice}") from error
+
+
+def _follow(session: Session, name: str, control: Control) -> None:
     """A note of how far it has come lets a resumed run go on in the same curves, with no step sent twice."""
     note = session.folder / FOLDER / f"{name}.json"
     known: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "name": session.name, "sent": [-1, True]}
@@ -39,7 +47,7 @@ def report(session: Session, name: str, is_over: threading.Event) -> None:
     tracker = TRACKERS[name](RunInfo(known["name"], known["id"], session.folder / FOLDER, settings, step + 1))
     metrics, evaluations, is_last = Tail(session.metrics), Tail(session.evaluations), False
     while not is_last:
-        is_last = is_over.wait(_SECONDS_BETWEEN_LOOKS)
+        is_last = _is_interrupted_soon(control)
         if metrics.was_cut() or evaluations.was_cut():
             metrics, evaluations = Tail(session.metrics), Tail(session.evaluations)
         # Evaluations first: one is written after its step, which is then sure to be read too.
@@ -87,17 +95,11 @@ def _written(rollout: Rollout) -> str:
     return in_lines(rollout) if rollout.turns else rollout.completion
 
 
-if __name__ == "__main__":
-    over, chosen = threading.Event(), sys.argv[2]
-
-    def wait_for_the_run() -> None:
-        os.read(0, 1)
-        over.set()
-
-    threading.Thread(target=wait_for_the_run, daemon=True).start()
+def _is_interrupted_soon(control: Control) -> bool:
     try:
-        report(Session(Path(sys.argv[1])), chosen, over)
-    except ModuleNotFoundError as error:
-        sys.exit(f"{error.name} is not installed. In Tiller's clone, run: uv tool install '.[{chosen}]'")
-    except Exception as error:
-        sys.exit(" ".join(explain(error).split()))
+        for _ in range(round(_SECONDS_BETWEEN_LOOKS / _SECONDS_BETWEEN_POLLS)):
+            control.poll()
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+    except Interrupted:
+        return True
+    return False

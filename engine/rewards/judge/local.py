@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import RewardError
-from engine.core.events import Progress
+from engine.core.events import Event, Progress
 from engine.data.fingerprints import folder_fingerprints
 from engine.rewards.judge.questions import Images, Question, Verdict, shortened
 from engine.rewards.judge.verdicts import Verdicts
@@ -27,15 +27,21 @@ class ModelProcess(Control):
     def __init__(self, model: ModelSettings, verdicts: Verdicts) -> None:
         self.users = 0
         self._model, self._verdicts = model, verdicts
-        self._worker, self._lock = Worker("engine.models.judge"), threading.Lock()
+        self._worker, self._lock = Worker(), threading.Lock()
+        self._control = Control()
 
-    def request(self, question: Question | None, control: Control) -> dict[str, Any]:
+    def request(self, question: Question | None, control: Control) -> Any:
         """With no question, it only loads the model."""
         with self._lock:
             self.poll()
+            self._control = control
             if not self._worker.alive:
-                self._load(control)
-            return self._call({"parts": question}, control) if question else {}
+                self._load()
+            return self._call("verdict", parts=question) if question else None
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            self._control.emit(event)
 
     def poll(self) -> None:
         if not self.users:
@@ -46,23 +52,24 @@ class ModelProcess(Control):
         with self._lock:
             self._worker.close(0)
 
-    def _load(self, control: Control) -> None:
+    def _load(self) -> None:
         name = self._model.name
         is_from_hub = not Path(name).is_absolute()
         revision = self._verdicts.commit_of(name) if is_from_hub else None
-        loaded = self._call({"model": self._model.model_dump() | {"revision": revision}}, control)
+        folder = self._call("load", model=self._model.model_dump() | {"revision": revision})
         if is_from_hub:
-            self._verdicts.pin(name, Path(loaded["folder"]).name)
+            self._verdicts.pin(name, Path(folder).name)
 
-    def _call(self, request: dict[str, Any], control: Control) -> dict[str, Any]:
+    def _call(self, function: str, **arguments: object) -> Any:
+        request = {"function": f"engine.models.judge:{function}", "arguments": arguments}
         self._worker.take_output()
         try:
-            return self._worker.call(request, math.inf, self, lambda part: control.emit(Progress(**part)))
+            return self._worker.call(request, math.inf, self)["result"]
         except WorkerLost as error:
             last = shortened(self._worker.take_output().strip().rpartition("\n")[2])
             raise RewardError(f"{error}. {last or 'It may have run out of memory'}") from None
         except WorkerError as error:
-            raise RewardError(str(error)) from None
+            raise RewardError(str(error).replace("model.name:", "`model`:")) from None
 
 
 # Several rubrics, the trial of an edit and a preview share one copy of a model.

@@ -225,3 +225,12 @@ class Box:
 def test_a_file_that_cannot_be_used_says_why(build, code, cause):
     with pytest.raises(RewardError, match=f"The environment in world.py failed: .*{cause}"):
         build(code, described=True).offer(Recorder())
+
+
+def test_a_secret_that_a_tool_loads_is_hidden_in_its_result_its_print_and_its_error(build):
+    key = "'5d2f8b1c9e3a7046-pu-edam'[::-1]"
+    codes = [f"os.environ.update(SEARCH_KEY={key}) or print({key}) or {key}", f"'.' * 90 + {key}", f"int({key})"]
+    [[used, cut, failed]] = results(build(), [("evaluate", {"code": code}) for code in codes])
+    assert (used.value, used.printed, cut.value[90:]) == ("$SEARCH_KEY", "$SEARCH_KEY\n", "$SEARCH_KE")
+    assert "'$SEARCH_KEY'" in failed.brief
+    assert "'$SEARCH_KEY'" in failed.cause

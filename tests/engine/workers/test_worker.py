@@ -7,13 +7,30 @@ from contextlib import closing
 import psutil
 import pytest
 
-from engine.core.control import Control
-from engine.workers.worker import Worker, WorkerError, WorkerLost, WorkerTimeout
-from tests.builders.text import wait_until
+from engine.core.control import Control, Interrupted
+from engine.core.errors import TillerError
+from engine.core.events import Notice, Progress
+from engine.workers.worker import Worker, WorkerError, WorkerLost, WorkerTimeout, call_in_worker
+from tests.builders.text import Recorder, wait_until
 
 PROGRAM = """
 import atexit, os, re, subprocess, tempfile, threading, time
+from engine.core.errors import InputError
+from engine.core.events import Notice, Progress
 from engine.workers.child import Parent
+
+def halve(number, control):
+    control.emit(Progress("halving", 1, 2))
+    control.emit(Notice("It may be odd."))
+    if number % 2:
+        raise InputError("It is odd.")
+    return number // 2 or os._exit(3)
+
+def work(control):
+    with tempfile.TemporaryDirectory(".box", dir="."):
+        control.emit(Progress("working"))
+        while True:
+            control.poll()
 
 def main():
     global parent
@@ -72,6 +89,28 @@ def test_no_secret_comes_back(worker, monkeypatch):
     assert worker.take_output() == "$GRADER_TOKEN\n"
     with pytest.raises(WorkerError, match=r"\$GRADER_TOKEN"):
         value_of(worker, f"int({KEY!r})")
+
+
+@pytest.mark.usefixtures("worker")
+def test_a_named_function_gives_its_events_and_then_its_result_or_its_error():
+    control = Recorder()
+    assert call_in_worker("program:halve", {"number": 4}, control) == 2
+    for number, cause in ((3, r"^It is odd\.$"), (0, r"^Its process ended with status 3\.$")):
+        with pytest.raises(TillerError, match=cause):
+            call_in_worker("program:halve", {"number": number}, control)
+    assert control.events == [Progress("halving", 1, 2), Notice("It may be odd.")] * 3
+
+
+def test_a_named_function_is_interrupted_and_cleans_up(worker, tmp_path, monkeypatch):
+    class Impatient(Recorder):
+        def poll(self):
+            if self.events:
+                raise Interrupted
+
+    monkeypatch.setattr("engine.workers.worker.SECONDS_TO_ABANDON", 60)
+    with pytest.raises(Interrupted):
+        call_in_worker("program:work", {}, Impatient())
+    assert list(tmp_path.glob("*.box")) == []
 
 
 @pytest.mark.parametrize("left", ["None", "threading.Thread(target=time.sleep, args=[999]).start()"])

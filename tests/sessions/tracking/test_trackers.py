@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.builders.text import new_session, write_project
+from engine.core.events import Notice
+from sessions.tracking.reporters import Reporters
+from tests.builders.text import Recorder, new_session, write_project
 
 pytestmark = pytest.mark.slow
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -54,14 +56,16 @@ def wandb_rows(run):
 
 
 def test_evaluations_that_come_after_their_steps_were_sent_are_reported(offline, tmp_path, chat_model):
-    session = new_session(tmp_path / "project", chat_model, {"train.report_groups_every": 0})
-    (session.folder / "trackers").mkdir()
+    session = new_session(
+        tmp_path / "project", chat_model, {"train.report_groups_every": 0, "train.report_to": "wandb"}
+    )
     interval = {"overall_pass_at_1": {"value": 0.5, "low": 0.25, "high": 0.75}}
     for steps, evaluated in (([1, 2], []), ([3], [1, 2, 3])):
         session.metrics.append({"step": step, "reward": step / 10} for step in steps)
         session.evaluations.append({"step": step, "reward": step / 100} | interval for step in evaluated)
-        command = [sys.executable, "-m", "sessions.tracking.reporter", session.folder, "wandb"]
-        subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+        with closing(Reporters(session, control := Recorder())) as reporters:
+            reporters.look()
+        assert control.of(Notice) == []
     rows = wandb_rows(session.folder)
     assert [(row["train/step"], row["train/reward"]) for row in rows if "train/reward" in row] == [
         (step, step / 10) for step in (1, 2, 3)
@@ -94,11 +98,13 @@ def test_trackio_reads_back_every_step_once(reported, tmp_path):
 
 def test_a_tracker_that_fails_is_reported_and_the_run_goes_on(tiller, tmp_path, chat_model, monkeypatch):
     (broken := tmp_path / "broken").mkdir()
-    (broken / "wandb.py").write_text(f"def init(**_):\n    raise OSError('no route for {KEY}')\nTable = None")
+    (broken / "wandb.py").write_text(
+        f"def init(**_):\n    print('{KEY}')\n    raise OSError('no route for {KEY}')\nTable = None"
+    )
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("PYTHONPATH", str(broken))
     said = tiller("run", write_project(tmp_path, chat_model, {"train.report_to": "wandb"}), "--name", "run").output
     assert "Reporting to wandb has stopped" in said
     assert "no route for $WANDB_API_KEY" in said
-    assert KEY not in next(tmp_path.rglob("wandb.log")).read_text()
+    assert next(tmp_path.rglob("wandb.log")).read_text() == "$WANDB_API_KEY\n"
     assert len(tiller.json("metrics", "run")) == 4

@@ -16,7 +16,7 @@ def judge_processes():
     return [
         child
         for child in psutil.Process().children()
-        if child.status() != psutil.STATUS_ZOMBIE and "engine.models.judge" in " ".join(child.cmdline())
+        if child.status() != psutil.STATUS_ZOMBIE and "engine.workers.child" in " ".join(child.cmdline())
     ]
 
 
