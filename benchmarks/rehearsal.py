@@ -19,7 +19,7 @@ from engine.host.patching import replaced
 from engine.settings.loading import load_settings
 from presets import find_toml
 from sessions.link.messages import EditAnswered, Resume, StatusChanged, Step, Stop
-from sessions.results.checkpoints import export_as
+from sessions.results.exporting import export
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState
@@ -59,8 +59,8 @@ def rehearse(name: str, folder: Path) -> Metrics:
     resumed.wait()
     if resumed.error:
         raise resumed.error
-    adapter = export_as(session, "adapter", None, folder / "adapter", Control())
-    fused = export_as(session, "fused", None, folder / "fused", Control())
+    adapter = export(session, folder / "adapter", "adapter", Control())
+    fused = export(session, folder / "fused", "fused", Control())
     steps = list(session.metrics.rows())
     return {
         "state": session.status().state.value,

@@ -14,6 +14,7 @@ from sessions.link.wire import Ended, Greeting, encode, read_messages
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 
+SECONDS_TO_START_LISTENING = 2.0
 _SECONDS_TO_GREET = 5.0
 _SECONDS_BETWEEN_TRIES = 0.1
 

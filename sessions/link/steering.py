@@ -3,12 +3,11 @@
 import time
 
 from engine.core.errors import InputError
-from sessions.link.attaching import attach
+from sessions.link.attaching import SECONDS_TO_START_LISTENING, attach
 from sessions.link.messages import Pause, Resume, Stop
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, sessions_of
 
-_SECONDS_TO_START_LISTENING = 2.0
 _SECONDS_BETWEEN_LOOKS = 0.05
 
 
@@ -20,7 +19,7 @@ def steer(run: Run, command: Pause | Resume | Stop) -> Session:
     """The session that obeyed. A pause or a stop returns once the run is saved."""
     if not (session := live_session(run)):
         raise InputError(f"{run.name} is not running. `tiller list` shows what is.")
-    if not (attachment := attach(session, _SECONDS_TO_START_LISTENING)):
+    if not (attachment := attach(session, SECONDS_TO_START_LISTENING)):
         raise InputError(f"{session.name} is in a process that takes no commands from you. Is it another user's?")
     try:
         attachment.send(command)

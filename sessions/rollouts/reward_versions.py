@@ -56,6 +56,10 @@ def find_version(session: Session, number: int) -> Version:
     raise InputError(f"{session.name} has no rewards v{number}. It has v1 to v{versions[-1].number}.")
 
 
+def edit_to_version(session: Session, number: int | None) -> Edit:
+    return Edit() if number is None else find_version(session, number).restoring()
+
+
 def difference(old: Version, new: Version) -> list[str]:
     """As the lines of a unified diff."""
     before, after = old.as_files(), new.as_files()

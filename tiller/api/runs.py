@@ -7,38 +7,39 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tomli_w
+from tqdm.auto import tqdm
 
 from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.core.events import Event, Progress
 from engine.core.records import Metrics
 from engine.settings.keys import Changes
-from engine.settings.loading import anchor_changes, read_document
+from engine.settings.loading import read_document
 from engine.settings.tables import dotted
 from presets import find_toml
 from sessions.diagnoses.explaining import explain_behaviour
-from sessions.editing.earlier_runs import load_run_settings, with_sessions_as_adapters
-from sessions.editing.edits import reopen
-from sessions.editing.fork import fork_session
+from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
-from sessions.results.checkpoints import evaluate_checkpoint, export_as
-from sessions.results.testing import Trial, run_trial
+from sessions.link.messages import Evaluated, StepFinished, Stop
+from sessions.results import evaluating, exporting
 from sessions.rollouts.query_words import parse_query
 from sessions.rollouts.rollout_rows import rollout_row
 from sessions.rollouts.search import search
-from sessions.store.home import find_session, remember, unused_folder
-from sessions.store.revisions import Edit
+from sessions.running.continuing import follow, fork_run, prepare_resume
+from sessions.running.runner import Runner
+from sessions.store.home import command_on, find_session, unused_folder
 from sessions.store.session import RunState, Session
-from sessions.store.writer import Writer, create_session
+from sessions.store.writer import create_session
 from tiller.api.arguments import Reward, as_changes, reward_tables, rows_as_file
-from tiller.api.progress import train_to_the_end
 from tiller.output.printing import Printer
 
 PathLike = str | os.PathLike[str]
 Rewards = Sequence[Reward] | Reward | None
+_SHOWN = ("reward", "loss", "accuracy", "episode_return")
 
 
 class Run:
@@ -100,11 +101,12 @@ class Run:
         progress: bool = True,
     ) -> "Run":
         """Go on from where it stopped, as `tiller resume --set` does. `rewards` take the place of the run's."""
-        with self._changes(changes, rewards, reward_weights) as edits, Writer(self._session) as writer:
-            reopen(writer, Edit(edits), Printer(sys.stderr))
-        remember(self._session)
-        if self.state != RunState.FINISHED:
-            train_to_the_end(self._session, progress)
+        if (session := self._session).is_locked():
+            raise InputError(f"{self.name} is in use by another process. Stop it first: {command_on(session, 'stop')}")
+        with self._changes(changes, rewards, reward_weights) as edits:
+            has_more = prepare_resume(session, edits, Printer(sys.stderr))
+        if has_more:
+            _train_to_the_end(session, progress)
         return self
 
     def fork(
@@ -118,9 +120,8 @@ class Run:
         folder: PathLike | None = None,
     ) -> "Run":
         """A new run from a checkpoint, by default the last. It trains when it is resumed."""
-        target = chosen_folder(_path(folder), name) or unused_folder(f"{self.name}-fork")
         with self._changes(changes, rewards, reward_weights) as edits:
-            return Run(fork_session(self._session, step, target, edits, Printer(sys.stderr)))
+            return Run(Session(fork_run(self._session, step, edits, Printer(sys.stderr), _path(folder), name).folder))
 
     def evaluate(
         self,
@@ -131,25 +132,36 @@ class Run:
         temperature: float | None = None,
         limit: int | None = None,
         to: PathLike | None = None,
+        changes: Mapping[str, Any] | None = None,
     ) -> Metrics:
-        """As `tiller eval --json`. With no `data`, it is on the run's held-out rows."""
-        trial = Trial(None if data is None else os.fspath(data), samples, temperature, limit)
-        if trial == Trial() and to is None and not self._session.settings.method.needs.model:
-            return evaluate_checkpoint(self._session, step, Control())
-        return run_trial(self._session, step, trial, Printer(sys.stderr), _path(to))
+        """As `tiller eval --json`. Any argument but `step` makes it a test beside the starting model."""
+        with _scratch() as scratch:
+            source = None if data is None else os.fspath(data)
+            trial = evaluating.Trial(source, samples, temperature, limit, as_changes(changes, scratch))
+            return evaluating.evaluate(self._session, Printer(sys.stderr), step, trial, _path(to))
 
     def export(
         self,
         to: PathLike,
-        kind: Literal["adapter", "peft", "fused"] = "adapter",
+        kind: exporting.Kind = "adapter",
         *,
         step: int | None = None,
         dtype: str | None = None,
         trust_remote_code: bool = False,
+        steps: str | None = None,
+        min_reward: float | None = None,
     ) -> Metrics:
-        """Write a checkpoint to a new folder, and check it by loading it back. It gives what `--json` prints."""
-        return export_as(
-            self._session, kind, step, Path(to).expanduser(), Printer(sys.stderr), dtype, trust_remote_code
+        """As `tiller export --json`: a checkpoint in a new folder, or stored rows or the metrics in a new file."""
+        return exporting.export(
+            self._session,
+            Path(to).expanduser(),
+            kind,
+            Printer(sys.stderr),
+            step=step,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            steps=steps,
+            min_reward=min_reward,
         )
 
     @contextmanager
@@ -157,8 +169,7 @@ class Run:
         self, changes: Mapping[str, Any] | None, rewards: Rewards, weights: Sequence[float] | None
     ) -> Iterator[Changes]:
         with _scratch() as scratch:
-            given = _with_rewards(as_changes(changes, scratch), rewards, weights, dotted(self.settings), scratch)
-            yield anchor_changes(with_sessions_as_adapters(given), self.folder)
+            yield _with_rewards(as_changes(changes, scratch), rewards, weights, dotted(self.settings), scratch)
 
 
 def train(
@@ -194,7 +205,7 @@ def train(
         target = chosen_folder(_path(folder), name) or unused_folder(toml.stem)
         was_there, session = target.is_dir(), create_session(loaded, target)
     try:
-        train_to_the_end(session, progress)
+        _train_to_the_end(session, progress)
     except InputError:
         discard_unstarted_run(session, keep_folder=was_there)
         raise
@@ -205,6 +216,46 @@ def open(run: PathLike | None = None) -> Run:
     """By its name or its folder; with neither, the latest. It loads no MLX, and runs none of the session's code."""
     (session := find_session(None if run is None else os.fspath(run))).status()  # Refuses a format that is too new.
     return Run(session)
+
+
+class _ProgressBar(Printer):
+    """What is printed goes above the bar. Without a bar, only notices and diagnoses are."""
+
+    def __init__(self, session: Session, is_shown: bool) -> None:
+        super().__init__(sys.stderr)
+        self._session, steps = session, session.settings.train.steps
+        self.bar = tqdm(desc=session.name, total=steps, initial=session.steps_done, unit="step", disable=not is_shown)
+
+    def say(self, text: str) -> None:
+        with tqdm.external_write_mode(file=sys.stderr):
+            super().say(text)
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, StepFinished):
+            figures = {key: event.metrics[key] for key in _SHOWN if event.metrics.get(key) is not None}
+            self.bar.total = self._session.settings.train.steps
+            self.bar.set_postfix(figures, refresh=False)
+            self.bar.update(event.metrics["step"] - self.bar.n)
+        elif isinstance(event, Progress) and event.is_loading:
+            self.bar.set_postfix_str(event.activity)
+        elif not (self.bar.disable and isinstance(event, Progress | Evaluated)):
+            super().emit(event)
+
+
+def _train_to_the_end(session: Session, shows_progress: bool) -> None:
+    """A stop or pause from elsewhere ends it early. An interrupt saves the run, and is raised again."""
+    runner, printer = Runner(session, attended=False), _ProgressBar(session, shows_progress)
+    with printer.bar:
+        runner.start()
+        try:
+            follow(runner, session, printer)
+        finally:
+            runner.send(Stop("interrupted"))
+            runner.wait()
+    if runner.error:
+        raise runner.error
+    if (status := session.status()).state is not RunState.FINISHED:
+        printer.say(f"{session.name} is {status.state} at step {session.steps_done}. {status.reason}".strip())
 
 
 def _with_rewards(

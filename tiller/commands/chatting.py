@@ -14,8 +14,8 @@ from engine.core.records import Rollout
 from engine.trainer import Answering
 from sessions.formatting.transcripts import ENDING_MARKS, in_lines, task_of
 from sessions.formatting.wording import describe_scores, printable
-from sessions.results.checkpoints import restored
 from sessions.results.conversation import Conversation
+from sessions.results.evaluating import restored
 from sessions.store.home import find_session
 from tiller.commands.options import AsJson, CheckpointStep, Run
 from tiller.output.printing import Printer

@@ -12,7 +12,7 @@ import typer
 from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes
-from presets import find_toml, with_bundled_paths
+from presets import find_toml
 from sessions.diagnoses.watching import Onsets
 from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.outside_edits import hand_edits
@@ -20,9 +20,10 @@ from sessions.editing.pins import check_pins
 from sessions.formatting.check_wording import Line, describe_check
 from sessions.formatting.transcripts import in_one_line
 from sessions.formatting.wording import number, one_line, printable, question
+from sessions.results.checking import check_settings
 from sessions.rollouts.query_words import parse_steps
 from sessions.rollouts.rescoring import Change, Rescored, describe_rescoring, pin_lines, rescore, rewards_after
-from sessions.rollouts.reward_versions import difference, find_version, redefining, versions_of
+from sessions.rollouts.reward_versions import difference, edit_to_version, find_version, redefining, versions_of
 from sessions.store.home import find_session
 from sessions.store.map_code import with_map_in
 from sessions.store.revisions import Edit, with_reward_folder
@@ -59,14 +60,9 @@ def check(
     settings = session.with_verdicts(settings) if session else settings
     owner = find_session(pinned_in) if pinned_in else session
     verdicts = check_pins(owner, settings, code, printer) if owner else []
-    from engine.checking.report import check as checked  # Loads MLX.
-
     with as_folder(code) as folder:
-        report = checked(
-            with_bundled_paths(with_reward_folder(with_map_in(settings, toml.parent.resolve()), folder)),
-            printer,
-            samples or (),
-        )
+        settings = with_reward_folder(with_map_in(settings, toml.parent.resolve()), folder)
+        report = check_settings(settings, printer, samples or ())
     if as_json:
         print(json.dumps(report | ({"pins": [verdict.to_json() for verdict in verdicts]} if owner else {})))
     else:
@@ -125,7 +121,7 @@ def rescore_run(
 ) -> None:
     """Show how other rewards would rank the stored groups. The run does not change."""
     session = find_session(name)
-    edit = Edit() if version is None else find_version(session, version).restoring()
+    edit = edit_to_version(session, version)
     edit |= Edit(redefining(session, file) if file else {})
     edit |= Edit(anchor_changes(parse_assignments(assignments or []), session.folder))
     first, last = parse_steps(steps or "-")

@@ -3,21 +3,17 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from engine.core.commands import command
-from engine.core.errors import InputError
-from engine.core.records import LEAST_UPDATE_KEPT, Metrics
+from engine.core.records import Metrics
 from engine.methods.reward import SCORE_HEAD
 from engine.settings.keys import parse_assignments
 from sessions.formatting.wording import describe_evaluation, describe_pass_at_k, one_line
-from sessions.results.checkpoints import evaluate_checkpoint, export_as
-from sessions.results.export_rows import export_table
-from sessions.results.model_card import describe_images, system_prompt_of
-from sessions.results.testing import Trial, run_trial
-from sessions.rollouts.query_words import parse_steps
+from sessions.results import evaluating, exporting
+from sessions.results.model_card import system_prompt_of
 from sessions.store.home import find_session
 from sessions.store.session import Session
 from tiller.commands.options import AsJson, Assignments, CheckpointStep, MinReward, Run, Steps
@@ -46,14 +42,13 @@ def evaluate(
     ] = False,
 ) -> None:
     """Evaluate a checkpoint on the held-out rows or on a file, or play a saved agent."""
-    session, printer = find_session(name), Printer(sys.stderr)
-    trial = Trial(data, samples, temperature, limit, parse_assignments(assignments or []))
-    if kept:
-        results = list(session.results.rows())
-    elif target or trial != Trial():
-        results = [run_trial(session, step, trial, printer, target)]
-    else:
-        results = [evaluate_checkpoint(session, step, printer)]
+    session, trial = (
+        find_session(name),
+        evaluating.Trial(data, samples, temperature, limit, parse_assignments(assignments or [])),
+    )
+    results = (
+        session.results.rows() if kept else [evaluating.evaluate(session, Printer(sys.stderr), step, trial, target)]
+    )
     for result in results:
         print(json.dumps(result) if as_json else "\n".join(_described(result)))
 
@@ -66,15 +61,13 @@ def _described(result: Metrics) -> list[str]:
         f", {result['samples']} samples each at temperature {result['temperature']:g}" if "samples" in result else ""
     )
     heading = one_line(f"{result['data'] or 'The held-out rows'}: {result['rows']} rows{drawn}")
-    passes = describe_pass_at_k(result)
-    return [
-        heading,
-        *([f"{result['trained_rows']} of these rows were trained on."] if "trained_rows" in result else []),
-        f"start  {describe_evaluation(result['start'])}",
-        own,
-        *passes,
-        *["Intervals are 95%, over the rows."] * bool(passes),
-    ]
+    lines = [heading]
+    if "trained_rows" in result:
+        lines.append(f"{result['trained_rows']} of these rows were trained on.")
+    lines += [f"start  {describe_evaluation(result['start'])}", own]
+    if passes := describe_pass_at_k(result):
+        lines += [*passes, "Intervals are 95%, over the rows."]
+    return lines
 
 
 def export(
@@ -85,13 +78,13 @@ def export(
     step: CheckpointStep = None,
     as_json: AsJson = False,
     kind: Annotated[
-        Literal["adapter", "peft", "fused", "pairs", "sft", "csv"],
+        exporting.Kind,
         typer.Option("--as", help="For PEFT; a whole model; the stored groups as rows for dpo or sft; or the metrics."),
     ] = "adapter",
     steps: Steps = None,
     least: MinReward = None,
-    precision: Annotated[
-        Literal["float32", "bfloat16", "float16", "8-bit", "6-bit", "4-bit", "8bit", "6bit", "4bit"] | None,
+    dtype: Annotated[
+        str | None,
         typer.Option(
             "--dtype",
             metavar="TYPE",
@@ -103,58 +96,35 @@ def export(
     ] = False,
 ) -> None:
     """Write the adapter for mlx-lm or mlx-vlm, checked by loading it back; or an agent, or the lab's report."""
-    session, takes_rows = find_session(name), kind in ("pairs", "sft")
-    if not takes_rows and (steps or least is not None):
-        raise InputError("--steps and --min-reward choose the rows of --as pairs and --as sft only.")
-    if precision and kind != "fused":
-        raise InputError("--dtype chooses the precision of --as fused only.")
-    if takes_rows or kind == "csv":
-        count = export_table(session, kind, target, parse_steps(steps) if steps else (step, step), least)
-        print(
-            json.dumps({"file": str(target), "rows": count})
-            if as_json
-            else one_line(f"Wrote {count} rows to {target}.")
-        )
-        return
-    printer = Printer(sys.stderr)
-    report = export_as(session, kind, step, target, printer, precision, trust_remote_code)
-    if report.get("base_is_for_mlx"):
-        printer.say(
-            "warning: its base was converted for MLX. In transformers, load the model that it was converted from."
-        )
-    if session.settings.model.quantize and not report["whole_model"]:
-        printer.say(
-            "warning: it was trained on a base quantised as it loaded, so on the unquantised one it differs a little."
-        )
-    if (kept := report.get("update_kept")) is not None and kept < LEAST_UPDATE_KEPT:
-        printer.say(
-            f"warning: rounding to {report['dtype']} lost {1 - kept:.1%} of the update, so this is not the model that "
-            "was trained. Leave out --dtype to keep it."
-        )
-    elif precision and report["reload_difference"] > report["change_from_start"] > 0:
-        printer.say(
-            f"warning: rounding to {report['dtype']} moved the logits by {report['reload_difference']:.2g}, and "
-            f"training only by {report['change_from_start']:.2g}. Evaluate this model before you rely on it."
-        )
-    if report.get("library") == "mlx-vlm" and not report["whole_model"] and describe_images(session.settings.data):
-        printer.say(
-            "warning: with an adapter, mlx-vlm prepares images as the base does, and not as the run did. "
-            "--as fused keeps the run's settings."
-        )
-    if as_json:
-        print(json.dumps(report))
-        return
+    session = find_session(name)
+    report = exporting.export(
+        session,
+        target,
+        kind,
+        Printer(sys.stderr),
+        step=step,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        steps=steps,
+        min_reward=least,
+    )
+    print(json.dumps(report) if as_json else "\n".join(map(one_line, _described_export(session, report, target))))
+
+
+def _described_export(session: Session, report: Metrics, target: Path) -> list[str]:
+    if "step" not in report:
+        return [f"Wrote {report['rows']} rows to {target}."]
     if "file" in report:
-        print(one_line(f"Exported step {report['step']} to {report['file']}."))
-        return
-    print(f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}.")
+        return [f"Exported step {report['step']} to {report['file']}."]
+    lines = [f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}."]
     if "dtype" in report:
-        print(f"Its weights are {report['dtype']}" + ("." if kept is None else f", and hold {kept:.1%} of the update."))
+        kept = "" if report.get("update_kept") is None else f", and hold {report['update_kept']:.1%} of the update"
+        lines.append(f"Its weights are {report['dtype']}{kept}.")
     if not report["change_from_base"]:
-        print("They are also the starting model's logits: this checkpoint has learned nothing.")
+        lines.append("They are also the starting model's logits: this checkpoint has learned nothing.")
     elif not report["change_from_start"]:
-        print("It holds what model.adapter held, and this run has not changed that.")
-    print(one_line(_how_to_use(session, report, target)))
+        lines.append("It holds what model.adapter held, and this run has not changed that.")
+    return [*lines, _how_to_use(session, report, target)]
 
 
 def _how_to_use(session: Session, report: Metrics, target: Path) -> str:

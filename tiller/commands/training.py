@@ -9,33 +9,23 @@ import typer
 from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
-from engine.settings.loading import anchor_changes
 from engine.trainer import Build, build_trainer
 from presets import find_toml
-from sessions.editing.earlier_runs import load_run_settings, with_sessions_as_adapters
-from sessions.editing.edits import check_edit, check_not_varied, reopen
-from sessions.editing.fork import fork_session, fork_sweep
+from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.housekeeping import chosen_folder
-from sessions.editing.inputs import accept_changed_inputs
-from sessions.editing.outside_edits import changed_originals
 from sessions.editing.starting import create_run, discard_unstarted_run
 from sessions.formatting.wording import one_line, printable
-from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import Resume
 from sessions.link.steering import live_session, steer
-from sessions.rollouts.reward_versions import find_version
 from sessions.running.background import LOG_NAME, relaunch
-from sessions.store.home import command_on, find_run, find_session, remember, unused_folder
-from sessions.store.revisions import Edit
-from sessions.store.session import RunState, Session
+from sessions.running.continuing import fork_run, prepare_resume
+from sessions.store.home import command_on, find_run, find_session, unused_folder
+from sessions.store.session import Session
 from sessions.store.sweep import Sweep, sessions_of
-from sessions.store.writer import Writer
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
-from tiller.headless import queue_headless, train_headless
+from tiller.headless import train_headless
 from tiller.launched import on_first_rank
 from tiller.output.printing import Printer
-
-_SECONDS_TO_START_LISTENING = 2.0
 
 Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
 Name = Annotated[
@@ -91,23 +81,11 @@ def resume(
 ) -> None:
     """Continue a session or a sweep exactly where it stopped, or attach to it if it is still going."""
     with on_first_rank() as build:
-        waiting = []
-        for stored in {each.folder: each for each in map(find_run, [name, *(queued or [])])}.values():
-            changes = anchor_changes(parse_assignments(assignments or []), stored.folder)
-            edits = [
-                _restoring(each, version) | (changed_originals(each).edit if reload_rewards else Edit()) | Edit(changes)
-                for each in sessions_of(stored)
-            ]
-            if isinstance(stored, Sweep):
-                check_not_varied(stored, changes)
-            _apply(stored, edits, accept_changes)
-            if all(session.status().state is RunState.FINISHED for session in sessions_of(stored)):
-                step = max((session.steps_done for session in sessions_of(stored)), default=0)
-                Printer().say(f"{stored.name} is finished at step {step}. To go on, raise train.steps with --set.")
-            else:
-                remember(stored)
-                waiting.append(stored)
-        if waiting:
+        runs = {each.folder: each for each in map(find_run, [name, *(queued or [])])}.values()
+        changes, printer = parse_assignments(assignments or []), Printer()
+        if waiting := [
+            each for each in runs if prepare_resume(each, changes, printer, version, reload_rewards, accept_changes)
+        ]:
             _train(waiting, headless, detach, language, build)
 
 
@@ -126,13 +104,7 @@ def fork(
 ) -> None:
     """Make a new session from an earlier checkpoint, ready to resume. A sweep gives a new sweep."""
     parent = find_run(name) if version is None else find_session(name)
-    changes = anchor_changes(with_sessions_as_adapters(parse_assignments(assignments or [])), parent.folder)
-    folder, printer = chosen_folder(folder, new_name) or unused_folder(f"{parent.name}-fork"), Printer(sys.stderr)
-    if isinstance(parent, Sweep):
-        child: Session | Sweep = fork_sweep(parent, step, folder, changes, printer)
-    else:
-        edit = _restoring(parent, version) | Edit(changes)
-        child = fork_session(parent, step, folder, edit.changes, printer, edit.code)
+    child = fork_run(parent, step, parse_assignments(assignments or []), Printer(sys.stderr), folder, new_name, version)
     sessions = sessions_of(child)
     is_finished = all(each.steps_done >= each.settings.train.steps for each in sessions)
     going_on = command("tiller", "resume", child.folder, *(["--set", "train.steps=N"] if is_finished else []))
@@ -154,41 +126,6 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
         print(printable(farewell))
 
 
-def _apply(stored: Session | Sweep, edits: list[Edit], accept_changes: bool) -> None:
-    pairs, printer = list(zip(sessions_of(stored), edits, strict=True)), Printer(sys.stdout)
-    for session, edit in pairs:
-        if edit and isinstance(stored, Sweep):  # So that it applies to all of them, or to none.
-            check_edit(session, edit, printer)
-    for session, edit in pairs:
-        if attachment := attach(session, _SECONDS_TO_START_LISTENING):
-            summary = _edit_live(attachment, edit, accept_changes)
-        else:
-            summary = _edit_stored(session, edit, accept_changes, printer)
-        if summary:
-            printer.say(f"{session.name}: " * (session is not stored) + summary)
-
-
-def _edit_stored(session: Session, edit: Edit, accept_changes: bool, printer: Printer) -> str:
-    with Writer(session) as writer:
-        checked = reopen(writer, edit, printer)
-        if accept_changes:
-            accept_changed_inputs(writer)
-    return checked.summary if checked else ""
-
-
-def _edit_live(attachment: Attachment, edit: Edit, accept_changes: bool) -> str:
-    try:
-        if accept_changes:
-            raise InputError("--accept-changes: the run is still going, with what it read at its start. Stop it first.")
-        return attachment.apply(edit) if edit else ""
-    finally:
-        attachment.let_go()
-
-
-def _restoring(session: Session, version: int | None) -> Edit:
-    return Edit() if version is None else find_version(session, version).restoring()
-
-
 def _train(
     runs: list[Session | Sweep], headless: bool, detach: bool, language: str | None, build: Build, is_new: bool = False
 ) -> None:
@@ -197,10 +134,8 @@ def _train(
         _train_in_background(runs, build)
     elif not (headless or queued) and build is build_trainer and _has_terminal():
         show_app(first, train=True, is_new=is_new, language=language)
-    elif queued or isinstance(first, Sweep):
-        queue_headless(runs, build)
     else:
-        train_headless(first, build=build)
+        train_headless(runs, build)
 
 
 def _train_in_background(runs: list[Session | Sweep], build: Build) -> None:

@@ -1,8 +1,6 @@
 """How steps and events read as lines of text."""
 
 import contextlib
-import threading
-from collections import deque
 from typing import TextIO
 
 from engine.core.control import Control
@@ -19,7 +17,6 @@ from sessions.formatting.wording import (
 )
 from sessions.link.messages import Diagnosed, EditAnswered, Evaluated
 
-_MOST_LINES_WAITING = 10_000
 _SECONDS_BETWEEN_REPORTS = 30
 
 
@@ -71,32 +68,3 @@ class Printer(Control):
             case Evaluated(figures):
                 self._reports = 0.0
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
-
-
-class UnhurriedPrinter(Printer):
-    """Prints on a thread of its own, so that a reader who stops reading holds nothing up."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._waiting: deque[str] = deque(maxlen=_MOST_LINES_WAITING)
-        self._wake, self._is_closing = threading.Event(), False
-        self._thread = threading.Thread(target=self._print, daemon=True)
-        self._thread.start()
-
-    def say(self, text: str) -> None:
-        self._waiting.append(text)
-        self._wake.set()
-
-    def close(self, seconds: float | None = None) -> bool:
-        """Whether everything was printed in that time."""
-        self._is_closing = True
-        self._wake.set()
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
-
-    def _print(self) -> None:
-        while self._waiting or not self._is_closing:
-            self._wake.wait()
-            self._wake.clear()
-            while self._waiting:
-                super().say(self._waiting.popleft())

@@ -1,14 +1,18 @@
-"""Evaluates a checkpoint on any data, beside the model that the run began with, and keeps the result."""
+"""Evaluates a checkpoint, alone or beside the model that the run began with. The run may be training meanwhile."""
 
 import json
-from contextlib import closing
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from statistics import fmean
 
 from engine.core.control import Control, HeldOutKeeper
 from engine.core.errors import InputError
 from engine.core.events import Notice
+from engine.core.intervals import paired_interval, wilson_interval
 from engine.core.records import Group, Metrics
 from engine.host.secrets import without_secrets
 from engine.rewards.success import success_candidates
@@ -17,10 +21,9 @@ from engine.settings.keys import Changes
 from engine.settings.loading import anchor_changes, changed
 from engine.settings.partition import Partition
 from engine.settings.sizes import check_sizes
-from engine.trainer import build_trainer
-from sessions.editing.inputs import check_models
+from engine.trainer import Fingerprinted, Trainer, build_trainer
+from sessions.editing.inputs import changed_inputs, check_models
 from sessions.editing.partitions import count_trained, with_partition
-from sessions.results.pass_at_k import gain_at_k, pass_at_k
 from sessions.rollouts.rollout_rows import rollout_row
 from sessions.store.atomic import new_file
 from sessions.store.session import Session
@@ -66,19 +69,46 @@ class Trial:
         return with_partition(session, settings, self.changes)
 
 
-def run_trial(
-    session: Session, step: int | None, trial: Trial, control: Control, target: Path | None = None
+@contextmanager
+def restored(session: Session, step: int, control: Control) -> Iterator[Trainer]:
+    """Under the session's latest rewards and settings, so that any two steps can be compared."""
+    check_models(session)
+    with closing(build_trainer(with_partition(session, session.engine_settings(session.revision)), control)) as trainer:
+        if isinstance(trainer, Fingerprinted) and (changes := changed_inputs(session, trainer.fingerprints)):
+            control.emit(Notice(changes))
+        trainer.restore(session.checkpoints.load(step))
+        yield trainer
+
+
+def evaluate(
+    session: Session, control: Control, step: int | None = None, trial: Trial | None = None, target: Path | None = None
 ) -> Metrics:
-    """`target` gets the result with every completion, or as `.jsonl` the completions alone."""
+    """Repeats the run's own evaluation. With a `trial` or a `target` it is a test beside the start, which is kept.
+
+    `target` gets the result with every completion, or as `.jsonl` the completions alone.
+    """
+    if (trial := trial or Trial()) != Trial() or target:
+        return _run_trial(session, step, trial, control, target)
+    step, revision = session.checkpoints.require(step), session.revision
+    with restored(session, step, control) as trainer:
+        figures = trainer.evaluate(control)
+    if figures is None:
+        raise InputError(
+            f"{session.name} has no held-out rows to evaluate on. Set data.holdout or data.eval_split in a new run."
+        )
+    return {"step": step, **figures, "reward_version": revision.reward_version}
+
+
+def _run_trial(session: Session, step: int | None, trial: Trial, control: Control, target: Path | None) -> Metrics:
     if target and target.exists():
         raise InputError(f"--to {target}: that already exists. Choose another name.")
     step, settings = session.checkpoints.require(step), trial.settings(session)
     check_models(session)
     state, outcomes = session.checkpoints.load(step), list[tuple[Metrics, list[Group]]]()
     with closing(build_trainer(settings, control)) as trainer:
-        for restored in [None, state][: 1 + bool(step)]:
-            if restored:
-                trainer.restore(restored)
+        for weights in [None, state] if step else [None]:
+            if weights:
+                trainer.restore(weights)
             if (figures := trainer.evaluate(keeper := HeldOutKeeper(control))) is None:
                 raise InputError(f"{session.name} has no held-out rows that fit. Give some with --data FILE.")
             outcomes.append((figures, keeper.groups))
@@ -116,3 +146,28 @@ def run_trial(
     except OSError as error:
         control.emit(Notice(f"The result could not be kept in {session.folder}: {error.strerror}."))
     return result
+
+
+def chance_of_a_pass(passes: list[bool], k: int) -> float:
+    """That k of these, drawn without replacement, hold one that passed (Chen et al. 2021)."""
+    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
+
+
+def ks_for(samples: int) -> list[int]:
+    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+
+def pass_at_k(rows: list[list[bool]], samples: int) -> dict[str, Metrics]:
+    """With 95% intervals over the rows, since the samples of one row are not independent."""
+    return {
+        str(k): wilson_interval(fmean(chance_of_a_pass(row, k) for row in rows), len(rows)) for k in ks_for(samples)
+    }
+
+
+def gain_at_k(before: list[list[bool]], after: list[list[bool]], samples: int) -> dict[str, Metrics]:
+    """Row by row, which is far surer than two intervals side by side."""
+    pairs = list(zip(before, after, strict=True))
+    return {
+        str(k): paired_interval([chance_of_a_pass(now, k) - chance_of_a_pass(then, k) for then, now in pairs])
+        for k in ks_for(samples)
+    }

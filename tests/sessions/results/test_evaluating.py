@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from sessions.results.pass_at_k import chance_of_a_pass, gain_at_k, wilson_interval
+from engine.core.intervals import wilson_interval
+from sessions.results.evaluating import chance_of_a_pass, gain_at_k
 from tests.builders.text import write_project, write_rows
 
 HAS_A_VOWEL = "def vowels(response, truth):\n    return float(any(letter in response for letter in 'aeiou'))\n"
