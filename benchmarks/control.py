@@ -1,7 +1,6 @@
 """What an agent reaches, by seed: `python benchmarks/control.py [PRESET_OR_TOML] [--seeds N] [--set KEY=VALUE]`.
 
-It is an ordinary headless sweep over seeds, printed as a Markdown table. With `--against COMMIT` it times the steps of
-that commit and of the working tree instead, in runs that take turns.
+It is an ordinary headless sweep over seeds, printed as a Markdown table.
 """
 
 import argparse
@@ -12,14 +11,11 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.same_results import check_out
 from sessions.store.session import Session
 from sessions.store.sweep import Sweep
 
 # Before this many have ended, `episode_return` is the mean of fewer.
 _EPISODES_AVERAGED = 10
-_CHECKOUT = Path(__file__).resolve().parents[1]
-_TIMED_STEPS, _WARM_UP_STEPS = 50, 5
 
 
 def measure(session: Session) -> dict[str, float]:
@@ -35,26 +31,13 @@ def measure(session: Session) -> dict[str, float]:
     }
 
 
-def run(checkout: Path, source: str, assignments: list[str], home: Path) -> Path:
+def run(source: str, assignments: list[str], home: Path) -> Path:
     """Gives the folder of the session or sweep."""
     folder, options = home / "sessions" / "run", [part for each in assignments for part in ("--set", each)]
     command = [sys.executable, "-P", "-m", "tiller", "run", source, "--dir", str(folder), *options]
-    environment = os.environ | {"TILLER_HOME": str(home), "PYTHONPATH": str(checkout)}
+    environment = os.environ | {"TILLER_HOME": str(home)}
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
     return folder
-
-
-def compare(commit: str, source: str, assignments: list[str], turns: int) -> None:
-    assignments = [f"train.steps={_WARM_UP_STEPS + _TIMED_STEPS}", *assignments]
-    with tempfile.TemporaryDirectory() as scratch:
-        sides = {commit: check_out(commit, Path(scratch) / "source"), "the working tree": _CHECKOUT}
-        seconds: dict[str, list[float]] = {name: [] for name in sides}
-        for turn in range(turns):
-            for number, (name, checkout) in enumerate(sides.items()):
-                folder = run(checkout, source, assignments, Path(scratch) / f"{turn}-{number}")
-                seconds[name] += [row["seconds"] for row in Session(folder).metrics.rows()][_WARM_UP_STEPS:]
-    for name, each in seconds.items():
-        print(f"{name}: {1000 * median(each):.0f} ms a step, {median(seconds[commit]) / median(each):.2f}× as fast")
 
 
 def main() -> None:
@@ -63,15 +46,10 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--set", action="append", default=[], dest="assignments")
-    parser.add_argument("--against", metavar="COMMIT")
-    parser.add_argument("--turns", type=int, default=3, help="Runs of each side, with --against.")
     arguments = parser.parse_args()
-    if arguments.against:
-        compare(arguments.against, arguments.source, arguments.assignments, arguments.turns)
-        return
     seeds = list(range(arguments.first_seed, arguments.first_seed + arguments.seeds))
     with tempfile.TemporaryDirectory() as home:
-        folder = run(_CHECKOUT, arguments.source, [f"sweep.seed={seeds}", *arguments.assignments], Path(home))
+        folder = run(arguments.source, [f"sweep.seed={seeds}", *arguments.assignments], Path(home))
         rows = {session.folder.name: measure(session) for session in Sweep(folder).sessions}
     columns = list(next(iter(rows.values())))
     rows["median"] = {column: median(row[column] for row in rows.values()) for column in columns}

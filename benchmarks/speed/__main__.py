@@ -24,23 +24,23 @@ def report(name: str, ours: Found, peers: dict[str, Found]) -> str:
     work = WORKS[name]
     lines = [f"{name}: {work.title}, on {work.model}", f"  Tiller: {_figures(ours)}"]
     for peer, theirs in peers.items():
-        faster = by_step = theirs["seconds"] / ours["seconds"]
+        by_step = theirs["seconds"] / ours["seconds"]
         ratios = f"{by_step:.2f}× as fast by the step"
         if theirs["tokens"] and work.method == "grpo":
             faster = ours["tokens_a_second"] / theirs["tokens_a_second"]
             ratios += f", {faster:.2f}× by the token"
-        target = f" (target {work.target:g}×{', MISSED' * (faster < work.target)})" * (peer == work.peers[0])
         memory = f"{ours['resident'] / theirs['resident']:.2f}× the resident memory"
-        lines += [f"  {peer} {theirs['version']}: {_figures(theirs)}", f"    {ratios}{target}, {memory}"]
+        lines += [f"  {peer} {theirs['version']}: {_figures(theirs)}", f"    {ratios}, {memory}"]
     return "\n".join(lines)
 
 
 def _figures(found: Found) -> str:
     figures = [f"{found['seconds']:.1f} s a step"]
     figures += [f"{found['tokens']:g} tokens, {found['tokens_a_second']:.1f} a second"] if found["tokens"] else []
-    figures += [f"{found['memory'] / 1e9:.2f} GB at the peak"] if found["memory"] else []
+    figures += [f"{found['memory'] / 1e9:.2f} GB at the peak"]
     phases = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in found["phases"].items() if seconds >= 0.05)
-    return ", ".join([*figures, f"{found['resident'] / 1e9:.2f} GB resident"]) + f" ({phases})" * bool(phases)
+    line = ", ".join([*figures, f"{found['resident'] / 1e9:.2f} GB resident"])
+    return f"{line} ({phases})" if phases else line
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import engine  # noqa: F401 (loads the same BLAS for every side, before MLX)
 from benchmarks.speed.works import WORKS, Work
@@ -41,17 +40,14 @@ def measure(sides: dict[str, Callable[[Trial], None]]) -> None:
     trial = Trial(WORKS[work], Path(rows), int(steps) + 1, dtype)
     sides[side](trial)
     seconds = [later - earlier for earlier, later in pairwise(trial.ends)]
-    found = summary(seconds, trial.tokens[1:], trial.phases[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    found |= {"version": version(side), "memory": mx.get_peak_memory()}
-    trial.rows.with_name("measured.json").write_text(json.dumps(found))
-
-
-def summary(seconds: list[float], tokens: list[float], phases: list[dict[str, float]], resident: int) -> dict[str, Any]:
-    """Medians over the timed steps. `resident` is in the system's own unit."""
-    return {
+    phases, resident = trial.phases[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    found = {
         "seconds": median(seconds),
-        "tokens": median(tokens),
-        "tokens_a_second": median(count / each for count, each in zip(tokens, seconds, strict=True)),
+        "tokens": median(trial.tokens[1:]),
+        "tokens_a_second": median(count / each for count, each in zip(trial.tokens[1:], seconds, strict=True)),
         "resident": resident * (1 if sys.platform == "darwin" else 1024),
         "phases": {name: median(each[name] for each in phases) for first in phases[:1] for name in first},
+        "version": version(side),
+        "memory": mx.get_peak_memory(),
     }
+    trial.rows.with_name("measured.json").write_text(json.dumps(found))

@@ -15,14 +15,10 @@ NAME = "mlx-tiller"
 
 
 def settings_of(trial: Trial) -> Settings:
-    return validate(document_of(trial))
-
-
-def document_of(trial: Trial) -> Document:
     work, samples = trial.work, trial.work.method == "grpo"
     sampling = {"num_generations": work.generations, "max_completion_length": work.completion_tokens}
     reward = {"name": "constant" if work.ties else "by_place", "file": str(Path(works.__file__).resolve())}
-    return {
+    document: Document = {
         "model": {"name": work.model, "dtype": trial.dtype},
         "lora": {"rank": works.RANK, "alpha": works.RANK, "vision": work.vision_lora},
         "data": {"source": str(trial.rows), "holdout": 0, "image_splitting": False},
@@ -37,6 +33,7 @@ def document_of(trial: Trial) -> Document:
         | ({"memory_budget_mb": work.memory_budget_mb} if work.memory_budget_mb else {}),
         "rewards": [reward] if samples else [],
     }
+    return validate(document)
 
 
 def run_tiller(trial: Trial) -> None:

@@ -10,14 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from benchmarks.same_results import check_out
 from benchmarks.speed import ours
-from benchmarks.speed.measuring import Trial, summary
-from benchmarks.speed.works import RELEASE, WORKS, write_rows
+from benchmarks.speed.works import WORKS, write_rows
 from engine.host.home import home
-from sessions.store.session import Session
 
 ROOT = Path(__file__).parents[2]
 _LORA_PEER = "mlx-lm-lora==5.10.2"
@@ -28,8 +23,6 @@ def run_side(side: str, work: str, steps: int, dtype: str, gsm8k: Path | None = 
     module = "benchmarks.speed." + ("ours" if side == ours.NAME else "peers")
     with tempfile.TemporaryDirectory() as folder:
         rows = write_rows(WORKS[work], steps + 1, Path(folder), gsm8k)
-        if side == RELEASE:
-            return _run_release(Trial(WORKS[work], rows, steps + 1, dtype))
         command = [str(python), "-m", module, side, work, str(rows), str(steps), dtype]
         environment = os.environ | {"TILLER_HOME": folder}
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
@@ -37,27 +30,6 @@ def run_side(side: str, work: str, steps: int, dtype: str, gsm8k: Path | None = 
             raise SystemExit(f"{side} failed on {work}:\n{done.stderr[-3000:]}")
         found: dict[str, Any] = json.loads(rows.with_name("measured.json").read_text())
     return found
-
-
-def _run_release(trial: Trial) -> dict[str, Any]:
-    """Through its command line, which does not tell MLX's own peak."""
-    folder = trial.rows.parent
-    (folder / "run.toml").write_text(tomli_w.dumps(ours.document_of(trial)))
-    environment = os.environ | {"TILLER_HOME": str(folder), "PYTHONPATH": str(check_out(RELEASE, folder / "source"))}
-    command = [sys.executable, "-P", "-m", "tiller", "run", str(folder / "run.toml"), "--dir", str(folder / "run")]
-    process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
-        raise SystemExit(f"{RELEASE} failed on {trial.work.title}.")
-    session = Session(folder / "run")
-    rows = list(session.metrics.rows())[1:]
-    tokens: list[float] = [
-        sum(each.length for group in session.groups(row["step"]) for each in group.rollouts) for row in rows
-    ]
-    found = summary(
-        [row["seconds"] for row in rows], tokens, [row["seconds_by_phase"] for row in rows], usage.ru_maxrss
-    )
-    return found | {"version": "(Tiller)", "memory": None}
 
 
 def _peer_python() -> Path:

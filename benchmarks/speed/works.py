@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
-# A side that is Tiller as it was at that commit.
-RELEASE = "c087920"
 RANK, LEARNING_RATE, TEMPERATURE = 16, 1e-6, 1.0
 
 _SYSTEM = "Work through the problem step by step."
@@ -39,8 +37,6 @@ class Work:
     title: str
     method: str
     peers: tuple[str, ...] = ()
-    # How many times faster than its first peer Tiller aims to be.
-    target: float = 1.0
     generations: int = 8
     completion_tokens: int = 32
     has_images: bool = False
@@ -65,18 +61,16 @@ class Work:
         return VISION_MODEL if self.has_images else TEXT_MODEL
 
 
-def _vision(title: str, target: float, generations: int, **options: Any) -> Work:
-    peers = ("mlx-vlm",) if target else ()
-    return Work(title, "grpo", peers, target, generations, completion_tokens=24, has_images=True, **options)
+def _vision(title: str, peers: tuple[str, ...], generations: int, **options: Any) -> Work:
+    return Work(title, "grpo", peers, generations, completion_tokens=24, has_images=True, **options)
 
 
 WORKS = {
-    "text": Work("GRPO, 8 × 32 tokens", "grpo", ("mlx-lm-lora",), 4),
+    "text": Work("GRPO, 8 × 32 tokens", "grpo", ("mlx-lm-lora",)),
     "system": Work(
         "GRPO with KL, 4 prompts after three worked examples, 8 × 32 tokens",
         "grpo",
-        (RELEASE, "mlx-lm-lora"),
-        2.5,
+        ("mlx-lm-lora",),
         system_examples=3,
         prompts=4,
         beta=0.04,
@@ -84,22 +78,21 @@ WORKS = {
     "lengths": Work(
         "GRPO, 4 prompts whose answers differ tenfold, 8 × 160 tokens, in too little memory for all at once",
         "grpo",
-        (RELEASE,),
         completion_tokens=160,
         prompts=4,
         uneven=True,
         memory_budget_mb=200,
     ),
-    "vision": _vision("GRPO, an image, 4 × 24 tokens", 5, 4),
-    "vision-8": _vision("The same, 8 × 24 tokens", 8, 8),
-    "vision-lora": _vision("The same, 4 × 24 tokens, vision LoRA", 3, 4, vision_lora=True),
+    "vision": _vision("GRPO, an image, 4 × 24 tokens", ("mlx-vlm",), 4),
+    "vision-8": _vision("The same, 8 × 24 tokens", ("mlx-vlm",), 8),
+    "vision-lora": _vision("The same, 4 × 24 tokens, vision LoRA", ("mlx-vlm",), 4, vision_lora=True),
     "dpo": Work("DPO", "dpo", ("mlx-lm-lora",)),
     "sft": Work("SFT", "sft", ("mlx-lm-lora", "mlx-lm")),
-    "sft-uneven": Work("SFT, 4 rows whose answers differ tenfold", "sft", ("mlx-lm",), 1.5, uneven=True),
-    "sft-system": Work("The same, after two worked examples", "sft", ("mlx-lm",), 1.5, uneven=True, system_examples=2),
+    "sft-uneven": Work("SFT, 4 rows whose answers differ tenfold", "sft", ("mlx-lm",), uneven=True),
+    "sft-system": Work("The same, after two worked examples", "sft", ("mlx-lm",), uneven=True, system_examples=2),
     "dpo-uneven": Work("DPO, 4 pairs of uneven length", "dpo", ("mlx-lm-lora",), uneven=True),
     "ties": Work("`text`, when the rewards tie", "grpo", ties=True),
-    "repeats": _vision("`vision`, when the image was seen before", 0, 4, one_row=True),
+    "repeats": _vision("`vision`, when the image was seen before", (), 4, one_row=True),
     "group": Work("`text`, 10 times the group", "grpo", generations=80),
     "prompt": Work("`text`, 10 times the prompt", "grpo", story_repeats=15),
     "completion": Work("`text`, 10 times the completion limit", "grpo", completion_tokens=320),
