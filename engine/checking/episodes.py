@@ -24,22 +24,22 @@ def measure_episodes(
     check_takes_turns(settings, chat)
     with closing(Scorer(settings)) as scorer, rewards_as_input():
         scorer.check_environment(control)
-        world = scorer.world
-        assert world
-        offer = world.offer(control)
+        pool = scorer.pool
+        assert pool
+        interface = pool.interface(control)
         measured, encoder = (
-            measure_rows(chat, settings, rows.examples, rows.indices, offer.tools),
-            TaskEncoder(chat, {}, settings, offer.tools),
+            measure_rows(chat, settings, rows.examples, rows.indices, interface.tools),
+            TaskEncoder(chat, {}, settings, interface.tools),
         )
         keys = ((settings.seed, "sample", 1, group) for group in range(_ROWS_RESET))
         encoded = enumerate(
             encoder.encode(rows.examples, row.index, key, True) for row, key in zip(measured, keys, strict=False)
         )
         tasks = {place: task for place, task in encoded if task}
-        with world.calling(control):
-            reset = start(world, chat, list(tasks.values()), _COPIES, settings.data.max_prompt_length, control)[0]
+        with pool.calling(control):
+            reset = start(pool, chat, list(tasks.values()), _COPIES, settings.data.max_prompt_length, control)[0]
     after = [replace(measured[place], prompt=task.prompt) for place, task in zip(tasks, reset, strict=True)]
     # Where `reset` writes the prompt, the rows that were not reset would understate it.
     is_written = any(len(row.prompt) != len(measured[place].prompt) for place, row in zip(tasks, after, strict=True))
-    about = {"tools": offer.tools, "responds": offer.responds, "max_turns": world.settings.max_turns}
+    about = {"tools": interface.tools, "responds": interface.responds, "max_turns": pool.settings.max_turns}
     return after if is_written else measured, about

@@ -1,1 +1,1 @@
-"""Runs the user's tools and environment in a child process, where their rewards run too."""
+"""Runs the user's tools and environment in a child process, and replays stored episodes on them."""

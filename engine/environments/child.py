@@ -1,4 +1,4 @@
-"""The program that runs an environment's calls, and the rewards that may look at its instances."""
+"""Runs an environment's calls, in the child process that holds its instances."""
 
 import asyncio
 import ctypes
@@ -14,13 +14,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO, get_args, get_type_hints
 
-from engine.environments import seeding as chance
-from engine.rewards import arguments
-from engine.rewards.child import Request, Server, as_score, brief
-from engine.workers.user_files import Unusable, describe, find, load, seed, shortened
+from engine.environments import seeding
+from engine.workers.child import Message, Parent
+from engine.workers.user_files import (
+    MOST_KEPT,
+    Unusable,
+    as_score,
+    bind_by_name,
+    brief,
+    describe,
+    find,
+    load,
+    seed,
+    shortened,
+)
 
 _HOOKS = ("reset", "respond", "get_reward")
-_MOST_PRINTED, _LONGEST_ERROR = 2000, 300
+_LONGEST_ERROR = 300
 # Kept past a limit until secrets are hidden, so that none is cut in half.
 _MARGIN = 4096
 _PRINTED: ContextVar[list[str] | None] = ContextVar("printed", default=None)
@@ -46,7 +56,7 @@ class ByCall:
     def write(self, text: str) -> int:
         if (printed := _PRINTED.get()) is None:
             return self._stream.write(text)
-        printed[0] += text[: _MOST_PRINTED + _MARGIN - len(printed[0])]
+        printed[0] += text[: MOST_KEPT + _MARGIN - len(printed[0])]
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -57,7 +67,7 @@ class ByCall:
 class _Running:
     """A call, which is in a `thread` and then, if it is async, `awaited`."""
 
-    request: Request
+    request: Message
     thread: int | None = None
     awaited: Future[Any] | None = None
     is_late: bool = False
@@ -65,58 +75,54 @@ class _Running:
     unanswered: threading.Lock = field(default_factory=threading.Lock)
 
 
-class EnvironmentServer(Server):
-    def __init__(self) -> None:
-        super().__init__()
-        chance.install()
-        sys.stdout, sys.stderr = ByCall(sys.stdout), ByCall(sys.stderr)
-        # Async calls and the time limits share it. So a call that blocks it falls silent, which the parent notices.
-        self._background = asyncio.new_event_loop()
-        threading.Thread(target=self._background.run_forever, daemon=True).start()
+class Environment:
+    """It does nothing until a request has given its `environment` settings."""
+
+    def __init__(self, parent: Parent) -> None:
+        self._parent, self.path = parent, Path()
+        self._settings: Message = {}
         self._instances: dict[int, Any] = {}
         # Under `concurrency`, an instance stays with one thread, as a database connection must.
         self._threads: dict[int, ThreadPoolExecutor] = {}
         self._on_main: _Running | None = None
-        signal.signal(signal.SIGUSR2, self._interrupt)  # SIGALRM is left to the user's code.
-        self._settings: Request = {}
 
-    def serve(self) -> None:
-        super().serve()
-        self._forget()
-
-    def handle(self, request: Request) -> Request | None:
+    def handle(self, request: Message) -> Message | None:
         if "environment" in request:
-            self._settings, self._path = request["environment"], Path(request["environment"]["file"])
-            seed(0)
-            load(self._path)
+            self._load(request["environment"])
             return self._describe() if request["describe"] else {}
         if "forget" in request:
-            self._forget()
-            return None
-        if "instance" in request:
+            self.forget()
+        else:
             self._begin(_Running(request))
-            return None
-        if "instances" in request:
-            request["environments"] = [self._instances.get(number, Unplayed()) for number in request["instances"]]
-        try:
-            return super().handle(request)
-        except InstancesNeeded:
-            return {"takes_one": False, "needs_instances": True}
+        return None
 
-    def explain(self, error: BaseException, request: Request) -> str:
-        return super().explain(error, {"file": self._path} | request)
+    def instances(self, numbers: list[int]) -> list[Any]:
+        return [self._instances.get(number, Unplayed()) for number in numbers]
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self._instances.clear()
         self._threads.clear()
 
-    def _describe(self) -> Request:
+    def _load(self, settings: Message) -> None:
+        self._settings, self.path = settings, Path(settings["file"])
+        seeding.install()
+        sys.stdout, sys.stderr = ByCall(sys.stdout), ByCall(sys.stderr)
+        # Async calls and the time limits share it. So a call that blocks it falls silent, which the parent notices.
+        self._background = asyncio.new_event_loop()
+        threading.Thread(target=self._background.run_forever, daemon=True).start()
+        signal.signal(signal.SIGUSR2, self._interrupt)  # SIGALRM is left to the user's code.
+        seed(0)
+        load(self.path)
+
+    def _describe(self) -> Message:
         instance = self._construct()
-        tools = {name: find(self._path, name) for name in self._settings["tools"] or ()}
+        tools = {name: find(self.path, name) for name in self._settings["tools"] or ()}
         methods = {name: getattr(instance, name) for name in _public_methods(instance)}
         hooks = {name: getattr(instance, name) for name in _HOOKS if callable(getattr(instance, name, None))}
-        if "respond" in hooks and "respond" in methods and _is_written_as_a_tool(hooks["respond"]):
-            del hooks["respond"]
+        if "respond" in hooks and "respond" in methods:
+            role = self._settings.get("respond") or ("tool" if _is_written_as_a_tool(hooks["respond"]) else "hook")
+            if role == "tool":
+                del hooks["respond"]
         if repeated := next((name for name in tools if name in methods), None):
             raise Unusable(f"'{repeated}' is both in `tools` and a method of the class. Rename one")
         tools |= {name: method for name, method in methods.items() if name not in hooks}
@@ -128,7 +134,7 @@ class EnvironmentServer(Server):
         }
 
     def _construct(self) -> Any:
-        return find(self._path, self._settings["name"])() if self._settings["name"] else None
+        return find(self.path, self._settings["name"])() if self._settings["name"] else None
 
     def _begin(self, call: _Running) -> None:
         if (self._settings["concurrency"] or 1) > 1:
@@ -146,7 +152,7 @@ class EnvironmentServer(Server):
                 raise RuntimeError(f"it called exit({error.code!r})") from error
 
         _PRINTED.set(call.printed)
-        chance.seed_this_call(call.request["seed"])
+        seeding.seed_this_call(call.request["seed"])
         outcome = Future[Any]()
         try:
             call.thread = threading.get_ident()
@@ -179,12 +185,12 @@ class EnvironmentServer(Server):
         if (call := self._on_main) and call.is_late and call.thread:
             raise SystemExit
 
-    def _answer(self, call: _Running, reply: Request) -> None:
+    def _answer(self, call: _Running, reply: Message) -> None:
         if call.unanswered.acquire(blocking=False):
-            printed = shortened(call.printed[0], _MOST_PRINTED, "")
-            self.parent.send({"instance": call.request["instance"], "printed": printed} | reply)
+            printed = shortened(call.printed[0], MOST_KEPT, "")
+            self._parent.send({"instance": call.request["instance"], "printed": printed} | reply)
 
-    def _reply(self, call: _Running, outcome: Future[Any]) -> Request:
+    def _reply(self, call: _Running, outcome: Future[Any]) -> Message:
         if call.is_late:
             return {"failure": "timeout"}
         try:
@@ -193,18 +199,18 @@ class EnvironmentServer(Server):
             return {"failure": "unusable", "cause": str(error)}
         except BaseException as error:
             said = f"{type(error).__name__}: {shortened(str(error), _LONGEST_ERROR, '')}"
-            return {"failure": "raised", "brief": said, "cause": describe(error, self._path.parent)}
+            return {"failure": "raised", "brief": said, "cause": describe(error, self.path.parent)}
 
-    def _invoke(self, request: Request) -> Any:
+    def _invoke(self, request: Message) -> Any:
         name, given = request["function"], request["arguments"]
         if name == "reset":
             self._instances[request["instance"]] = instance = self._construct()
             if not hasattr(instance, name):
                 return None
-            bound = arguments.bind_by_name(instance.reset, given, list(given))
+            bound = bind_by_name(instance.reset, given, list(given))
             return instance.reset(*bound.args, **bound.kwargs)
         if name in (self._settings["tools"] or ()):
-            return find(self._path, name)(**given)
+            return find(self.path, name)(**given)
         method = getattr(self._instances[request["instance"]], name)
         return method(**given) if request["is_tool"] else method(*given.values())
 
@@ -231,14 +237,14 @@ def _is_written_as_a_tool(respond: Callable[..., Any]) -> bool:
     return len(taken) != 1 or not may_end
 
 
-def _schema(name: str, tool: Callable[..., Any]) -> Request:
+def _schema(name: str, tool: Callable[..., Any]) -> Message:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is missing.
     from transformers.utils.chat_template_utils import get_json_schema
 
     if name in ("reset", "get_reward"):
         raise Unusable(f"a tool cannot be named '{name}'. Rename it")
     try:
-        schema: Request = get_json_schema(tool)
+        schema: Message = get_json_schema(tool)
     except Exception as error:
         raise Unusable(
             f"the tool '{name}' has no schema: {str(error).rstrip('.!')}. A tool needs type hints, and a docstring "
@@ -247,7 +253,7 @@ def _schema(name: str, tool: Callable[..., Any]) -> Request:
     return schema | {"function": schema["function"] | {"name": name}}
 
 
-def _checked(result: Any, request: Request) -> Any:
+def _checked(result: Any, request: Message) -> Any:
     if request["function"] == "get_reward":
         return as_score(result, "an episode")
     if _holds_an_image(result):
@@ -277,7 +283,3 @@ def _holds_an_image(result: Any) -> bool:
     if isinstance(result, list | tuple):
         return any(map(_holds_an_image, result))
     return type(result).__module__.startswith("PIL.")
-
-
-def main() -> None:
-    EnvironmentServer().serve()

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.events import Notice
-from engine.core.user_code import read_source
 from engine.environments.calls import RESET, RESPOND, Call, Check, Result, Script
-from engine.host.secrets import keep_secrets_read_by
-from engine.rewards.process import LEAST_SECONDS_TO_LOAD, RewardProcess
 from engine.settings.environment import OWN_REWARD, EnvironmentSettings
-from engine.workers.worker import POLL_SECONDS, SECONDS_TO_ABANDON, SECONDS_TO_CLOSE, WorkerError, WorkerLost
+from engine.workers.user_files import LEAST_SECONDS_TO_LOAD, report_printed
+from engine.workers.worker import POLL_SECONDS, SECONDS_TO_ABANDON, SECONDS_TO_CLOSE, Worker, WorkerError, WorkerLost
 
 _MOST_ASYNC_CALLS = 128
 # The child keeps the time limits itself. One that is silent for this much longer is frozen.
@@ -25,8 +23,8 @@ _GRACE_SECONDS = 2.0
 _NUMBERS = count()
 
 
-class Offer(NamedTuple):
-    """What the file has."""
+class Interface(NamedTuple):
+    """What the user's file defines."""
 
     tools: list[dict[str, Any]]
     responds: bool
@@ -52,7 +50,7 @@ class Instance:
     checks: dict[int, Check] = field(default_factory=dict)
     divergence: str = ""
     number: int = field(default_factory=_NUMBERS.__next__)
-    process: RewardProcess | None = None
+    process: Worker | None = None
     done: int = 0
 
 
@@ -73,40 +71,42 @@ class _Job:
         return self.instance.log[self.instance.done] if self.is_replaying else self.call
 
 
-class World:
-    def __init__(self, settings: EnvironmentSettings, most_characters: int) -> None:
-        """A result is cut at `most_characters`, which is more than an episode has room for."""
-        self.settings, self.most_characters = settings, most_characters
+class EnvironmentPool:
+    def __init__(self, settings: EnvironmentSettings, program: str, most_characters: int = 0) -> None:
+        """The worker runs `program`, which serves an `Environment`, and whatever else must be near its instances.
+
+        A result is cut at `most_characters`, which is more than an episode has room for.
+        """
+        self.settings, self._program, self.most_characters = settings, program, most_characters
         # The instances of finished episodes, by what was played.
         self.kept: dict[str, Instance] = {}
         # Whether `get_reward` has scored two replays of one episode differently.
         self.is_erratic = False
-        self._process: RewardProcess | None = None
-        self._offer: Offer | None = None
+        self._process: Worker | None = None
+        self._interface: Interface | None = None
         self._waiting, self._running = deque[_Job](), dict[int, _Job]()
         self._has_stray_threads = False
 
-    def process(self, control: Control) -> RewardProcess:
+    def process(self, control: Control) -> Worker:
         if not (self._process and self._process.alive):
-            keep_secrets_read_by(read_source(Path(self.settings.file)))
-            self._process = process = RewardProcess(module="engine.environments.child")
+            self._process = process = Worker(self._program)
             self._has_stray_threads = False
             # Describing the tools imports transformers, which takes a while.
-            request = {"environment": self.settings.model_dump(), "describe": self._offer is None}
+            request = {"environment": self.settings.model_dump(), "describe": self._interface is None}
             try:
                 answer = process.call(request, max(self.settings.timeout, LEAST_SECONDS_TO_LOAD), control)
             except WorkerError as error:
                 raise self.fault(None, str(error)) from error
             finally:
-                process.report_output("environment", control)
-            self._offer = self._offer or Offer(**answer)
+                self._report_output(control)
+            self._interface = self._interface or Interface(**answer)
         return self._process
 
-    def offer(self, control: Control) -> Offer:
-        if self._offer is None:
+    def interface(self, control: Control) -> Interface:
+        if self._interface is None:
             self.process(control)
-        assert self._offer
-        return self._offer
+        assert self._interface
+        return self._interface
 
     @contextmanager
     def calling(self, control: Control) -> Iterator[None]:
@@ -116,8 +116,7 @@ class World:
         except BaseException:
             self.close(SECONDS_TO_ABANDON)
             raise
-        if self._process:  # What went past the calls' own streams, as a subprocess's output does.
-            self._process.report_output("environment", control)
+        self._report_output(control)
 
     def forget(self) -> None:
         """Lets go of every instance."""
@@ -173,12 +172,17 @@ class World:
         if self._process:
             self._process.close(seconds)
 
+    def _report_output(self, control: Control) -> None:
+        """What went past the calls' own streams, as a subprocess's output does."""
+        if self._process:
+            report_printed("environment", self._process.take_output(), control)
+
     def _send(self, control: Control) -> None:
         while job := self._next_job(control):
             self._waiting.remove(job)
             if call := job.next_call:
                 self._running[job.instance.number] = job
-                about = {"instance": job.instance.number, "is_tool": self.offer(control).is_tool(call.function)}
+                about = {"instance": job.instance.number, "is_tool": self.interface(control).is_tool(call.function)}
                 self.process(control).send(call._asdict() | about | {"most_characters": self.most_characters})
 
     def _next_job(self, control: Control) -> _Job | None:
@@ -198,16 +202,16 @@ class World:
 
     def _runs_alone(self, job: _Job) -> bool:
         """A plain function may change what the whole process shares, as `redirect_stdout` and `chdir` do."""
-        assert self._offer
+        assert self._interface
         call = job.next_call
-        is_async = call is not None and call.function in self._offer.asynchronous
+        is_async = call is not None and call.function in self._interface.asynchronous
         return job.is_suspect or not (self.settings.concurrency or is_async)
 
     def _lose(self, result: Result, control: Control) -> None:
         jobs, self._running = list(self._running.values()), {}
         if self._process:
             self._process.close(0)
-            self._process.report_output("environment", control)
+        self._report_output(control)
         if len(jobs) == 1:
             return self._take(jobs[0], result, control)
         for job in reversed(jobs):
@@ -221,17 +225,20 @@ class World:
         if result.failure == "timeout":
             self._has_stray_threads, limit = True, f"it ran past its time limit of {self.settings.timeout:g} s"
             result = result._replace(brief=limit, cause=f"{limit}. Mend it, or raise environment.timeout")
-        is_fault = result.failure == "unusable" or (result.failure and not self.offer(control).is_tool(call.function))
+        is_fault = result.failure == "unusable" or (
+            result.failure and not self.interface(control).is_tool(call.function)
+        )
         # Once a replay has taken another course, the stored turns may be ones that the code never expected.
         if is_fault and not instance.divergence:
             raise self.fault(call.function, result.cause)
         if not instance.divergence and (check := instance.checks.get(call.seed)) and not check(result):
             instance.divergence = self.name_of(call.function)
-        if is_lost := result.failure in ("timeout", "crash"):
+        if result.failure in ("timeout", "crash"):
             control.emit(Notice(f"{self.fault(call.function, result.cause)} The model is given an error."))
-        # A call that was lost has no part in a replay.
-        instance.log[instance.done : instance.done + 1] = [] if is_lost else [call]
-        instance.done += not is_lost
+            del instance.log[instance.done : instance.done + 1]  # It has no part in a replay.
+        else:
+            instance.log[instance.done : instance.done + 1] = [call]
+            instance.done += 1
         if not was_replaying:
             try:
                 job.call, job.is_suspect = job.script.send(result), False

@@ -18,23 +18,23 @@ from engine.environments.calls import (
     reward_call,
     tool_text,
 )
-from engine.environments.pool import Instance, Offer, World
+from engine.environments.pool import EnvironmentPool, Instance, Interface
 from engine.sampling.turns import Turn
 from engine.tokens.between_turns import between_turns
 from engine.tokens.calls import CallReader
 from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
+from engine.workers.user_files import MOST_KEPT
 
-_MOST_PRINTED = 2000
 _UNNAMED = "unknown"
 
 
 @dataclass(frozen=True)
-class Game:
+class Context:
     """What all of a batch's episodes share."""
 
-    world: World
-    offer: Offer
+    pool: EnvironmentPool
+    interface: Interface
     chat: Chat
     reader: CallReader
     max_length: int
@@ -50,7 +50,7 @@ class Game:
 
 @dataclass(eq=False)
 class Episode:
-    game: Game
+    context: Context
     instance: Instance
     # The last thing that the model read, which may have opened its reasoning.
     asked: Prompt
@@ -63,7 +63,7 @@ class Episode:
     details: Metrics = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.turns = [Turn((*self.key, self.sample), limit=self.game.max_length)]
+        self.turns = [Turn((*self.key, self.sample), limit=self.context.max_length)]
         self.details = {"sample": self.sample, "errors": [], "played": True}
         self._texts: list[str] = []
 
@@ -82,14 +82,14 @@ class Episode:
         return sum(len(turn.unread) + len(turn.token_ids) for turn in self.turns)
 
     def answer(self) -> None:
-        """Once the model has ended a turn. The world carries it on from here."""
-        self._texts.append(self.game.chat.decode(self.asked, self.turns[-1].token_ids))
-        self.game.world.run(self.instance, self._answering())
+        """Once the model has ended a turn. The pool carries it on from here."""
+        self._texts.append(self.context.chat.decode(self.asked, self.turns[-1].token_ids))
+        self.context.pool.run(self.instance, self._answering())
 
     def note_printed(self, function: str, text: str) -> None:
         if text:
-            printed, name = self.details.setdefault("printed", {}), self.game.world.name_of(function)
-            printed[name] = (printed.get(name, "") + text)[:_MOST_PRINTED]
+            printed, name = self.details.setdefault("printed", {}), self.context.pool.name_of(function)
+            printed[name] = (printed.get(name, "") + text)[:MOST_KEPT]
 
     def rollout(self) -> Rollout:
         """As it stands."""
@@ -98,8 +98,8 @@ class Episode:
             token_ids += turn.unread + turn.token_ids
             logprobs += [0.0] * len(turn.unread) + turn.logprobs
             mask += [0] * len(turn.unread) + [1] * len(turn.token_ids)
-        text = self._texts[-1] if self.is_answered else self.game.chat.decode(self.asked, self.turns[-1].token_ids)
-        turns = self.messages + [{"role": "assistant", "content": text}] * (not self.is_answered)
+        text = self._texts[-1] if self.is_answered else self.context.chat.decode(self.asked, self.turns[-1].token_ids)
+        turns = [*self.messages] if self.is_answered else [*self.messages, {"role": "assistant", "content": text}]
         details = self.details | {"errors": [*self.details["errors"]]}
         details |= {"printed": dict(details["printed"])} if "printed" in details else {}
         return Rollout(text, token_ids, logprobs, self.finish, turns=turns, mask=mask, episode=details)
@@ -114,25 +114,25 @@ class Episode:
             replies = yield from self._replies(text, turn)
             finish = "stop" if not replies else "turns" if len(self.turns) == self._most_turns else self._go_on(replies)
         turn.memory = None
-        if finish and self.game.offer.rewards:
+        if finish and self.context.interface.rewards:
             self.details["reward"] = (yield from self._call(reward_call(self.seed, self.sample))).value
         self.finish = finish
 
     @property
     def _most_turns(self) -> int:
-        return self.game.world.settings.max_turns
+        return self.context.pool.settings.max_turns
 
     def _replies(self, text: str, turn: Turn) -> Generator[Call, Result, list[Message]]:
-        (message, unparsed), offer = self.game.reader.read(text, turn.token_ids), self.game.offer
+        (message, unparsed), interface = self.context.reader.read(text, turn.token_ids), self.context.interface
         self.messages.append(message)
         calls = calls_of_turn(self.seed, self.sample, len(self.turns) - 1, message)
         if not ("tool_calls" in message or unparsed):
-            said = (yield from self._call(calls[0])).value if offer.responds else None
+            said = (yield from self._call(calls[0])).value if interface.responds else None
             return [] if said is None else [{"role": "user", "content": said}]
         replies: list[Message] = []
         for call in calls if "tool_calls" in message else ():
-            if call.function not in offer.tool_names:
-                why = f"There is no tool '{call.function:.60}'. Use {', '.join(offer.tool_names)}."
+            if call.function not in interface.tool_names:
+                why = f"There is no tool '{call.function:.60}'. Use {', '.join(interface.tool_names)}."
                 replies.append(self._error(len(replies), call.function, "unknown", error_text(why)))
             elif (result := (yield from self._call(call))).failure:
                 assert result.failure != "unusable"
@@ -146,7 +146,7 @@ class Episode:
 
     def _call(self, call: Call) -> Generator[Call, Result, Result]:
         result = yield call
-        self.note_printed(call.function, result.printed + f"{result.cause}\n" * bool(result.failure))
+        self.note_printed(call.function, f"{result.printed}{result.cause}\n" if result.failure else result.printed)
         return result
 
     def _error(self, place: int, tool: str, kind: CallError, text: str) -> Message:
@@ -157,18 +157,18 @@ class Episode:
 
     def _go_on(self, replies: list[Message]) -> Finish | None:
         """Replies that would leave the model no room are left out, and end the episode."""
-        game, turn, longest = self.game, self.turns[-1], max(replies, key=lambda reply: len(reply["content"]))
-        is_cut = len(longest["content"]) >= game.world.most_characters
-        asked = None if is_cut else game.tokens_of(replies, turn.token_ids[-1] in game.chat.end_tokens)
-        if asked is None or len(asked) >= game.max_length:
-            name = game.world.name_of(longest.get("name", RESPOND))
-            game.control.emit(
+        context, turn, longest = self.context, self.turns[-1], max(replies, key=lambda reply: len(reply["content"]))
+        is_cut = len(longest["content"]) >= context.pool.most_characters
+        asked = None if is_cut else context.tokens_of(replies, turn.token_ids[-1] in context.chat.end_tokens)
+        if asked is None or len(asked) >= context.max_length:
+            name = context.pool.name_of(longest.get("name", RESPOND))
+            context.control.emit(
                 Notice(
                     f"A reply from '{name}' is longer than method.max_completion_length allows a whole episode, "
                     "so it is left out and the episode ends. Return less, or raise the limit."
                 )
             )
-        if asked is None or (room := game.max_length - self.length - len(asked)) < 1:
+        if asked is None or (room := context.max_length - self.length - len(asked)) < 1:
             return "length"
         self.messages += replies
         self.asked, key = asked, (*self.key, self.sample, len(self.turns))

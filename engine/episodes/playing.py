@@ -8,8 +8,8 @@ from engine.core.events import GroupsUpdated, Notice, Printed
 from engine.core.records import Group
 from engine.environments.calls import RESET
 from engine.environments.instances import record_of
-from engine.environments.pool import World
-from engine.episodes.episode import Episode, Game
+from engine.environments.pool import EnvironmentPool
+from engine.episodes.episode import Context, Episode
 from engine.episodes.starting import seed_of, start
 from engine.methods.base import Sampling
 from engine.models.policy import Policy
@@ -27,8 +27,8 @@ _PATIENCE_SECONDS = 0.25
 class _Answering:
     """The sampler's partner."""
 
-    def __init__(self, game: Game, episodes: list[Episode], showing: Showing) -> None:
-        self._game, self._episodes, self._showing = game, episodes, showing
+    def __init__(self, context: Context, episodes: list[Episode], showing: Showing) -> None:
+        self._context, self._episodes, self._showing = context, episodes, showing
         self.between_prompts = showing.between_prompts
 
     def between_tokens(self) -> None:
@@ -38,7 +38,7 @@ class _Answering:
     def next_turns(self) -> list[Turn]:
         self._advance(0.0)
         waiting, since = -1, time.monotonic()
-        while self._game.world.is_busy:
+        while self._context.pool.is_busy:
             if waiting != (waiting := sum(each.is_answered and not each.finish for each in self._episodes)):
                 since = time.monotonic()
             if time.monotonic() - since > _PATIENCE_SECONDS and any(each.is_ready for each in self._episodes):
@@ -51,27 +51,27 @@ class _Answering:
         for episode in self._episodes:
             if episode.turns[-1].finish and not episode.is_answered:
                 episode.answer()
-        self._game.world.advance(self._game.control, seconds)
+        self._context.pool.advance(self._context.control, seconds)
 
 
 def play(
-    policy: Policy, world: World, tasks: list[Task], empty: list[Group], sampling: Sampling, control: Control
+    policy: Policy, pool: EnvironmentPool, tasks: list[Task], empty: list[Group], sampling: Sampling, control: Control
 ) -> tuple[list[Task], Generated]:
     """As `generate`, with the tasks as `reset` has left them."""
-    chat, offer, limit = policy.chat, world.offer(control), sampling.max_length
-    game = Game(world, offer, chat, CallReader(chat, offer.tools), limit, control)
+    chat, interface, limit = policy.chat, pool.interface(control), sampling.max_length
+    context = Context(pool, interface, chat, CallReader(chat, interface.tools), limit, control)
     if policy.backend.shares_prompts and (obstacle := policy.backend.why_turns_run_alone):
         control.emit(
             Notice(f"This model plays its episodes one at a time, as it cannot join them in a batch: {obstacle}")
         )
-    with world.calling(control):
+    with pool.calling(control):
         most_tokens = policy.budget.settings.data.max_prompt_length
-        tasks, started = start(world, chat, tasks, sampling.copies, most_tokens, control)
+        tasks, started = start(pool, chat, tasks, sampling.copies, most_tokens, control)
         own, by_task = control.ranks.own(list(zip(tasks, empty, strict=True))), []
         for (task, _), instances in zip(own, started, strict=True):
             by_task.append(list[Episode]())
             for sample, (instance, result) in enumerate(instances):
-                by_task[-1].append(Episode(game, instance, task.prompt, task.key, seed_of(task), sample))
+                by_task[-1].append(Episode(context, instance, task.prompt, task.key, seed_of(task), sample))
                 by_task[-1][-1].note_printed(RESET, result.printed)
         episodes = [episode for group in by_task for episode in group]
 
@@ -81,20 +81,20 @@ def play(
                     group,
                     prompt=task.example.prompt,
                     rollouts=[episode.rollout() for episode in played],
-                    environment={"seed": seed_of(task), "tools": offer.tools},
+                    environment={"seed": seed_of(task), "tools": interface.tools},
                 )
                 for (task, group), played in zip(own, by_task, strict=True)
             ]
 
         control.emit(GroupsUpdated(groups()))
         partner = _Answering(
-            game, episodes, Showing(control, groups, lambda: max(each.length for each in episodes), limit)
+            context, episodes, Showing(control, groups, lambda: max(each.length for each in episodes), limit)
         )
         prompts, first_turns = [task.prompt for task, _ in own], [each.turns[0] for each in episodes]
         prefixes = decode_turns(policy, prompts, first_turns, sampling, partner) if own else {}
     finished = groups()
     records = (record_of(group, rollout) for group in finished for rollout in group.rollouts)
-    world.kept = dict(zip(records, (episode.instance for episode in episodes), strict=True))
+    pool.kept = dict(zip(records, (episode.instance for episode in episodes), strict=True))
     # The first episode's output stands for the others', each of which keeps its own.
     for name, text in {
         name: text for each in episodes[::-1] for name, text in each.details.get("printed", {}).items()

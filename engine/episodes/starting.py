@@ -8,7 +8,7 @@ from engine.core.events import Progress
 from engine.core.randomness import derive_seed
 from engine.core.records import Message, RawPrompt
 from engine.environments.calls import RESET, Result, Script, reset_call
-from engine.environments.pool import Instance, World
+from engine.environments.pool import EnvironmentPool, Instance
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 from engine.tokens.tasks import Task
@@ -32,7 +32,7 @@ def seed_of(task: Task) -> int:
 
 
 def start(
-    world: World, chat: Chat, tasks: list[Task], copies: int, most_tokens: int, control: Control
+    pool: EnvironmentPool, chat: Chat, tasks: list[Task], copies: int, most_tokens: int, control: Control
 ) -> tuple[list[Task], list[Started]]:
     """Every task as it is after `reset`, and the instances of this rank's own."""
     own, results = control.ranks.own(tasks), dict[Instance, Result]()
@@ -42,29 +42,29 @@ def start(
         results[instance] = yield reset_call(seed_of(task), task.example.columns)
 
     control.emit(Progress("environment"))
-    world.forget()
+    pool.forget()
     for task, group in zip(own, instances, strict=True):
         for instance in group:
-            world.run(instance, resetting(instance, task))
-    world.finish(control)
+            pool.run(instance, resetting(instance, task))
+    pool.finish(control)
     if any(len({results[instance].value for instance in group}) > 1 for group in instances):
-        raise world.fault(
+        raise pool.fault(
             RESET,
-            "it said different things to the episodes of one group, which must start alike. Take its chance from "
-            "`random` or `numpy.random`, and not from the clock, `uuid` or a counter",
+            "it said different things to the episodes of one group, which must start alike. Draw its randomness "
+            "from `random` or `numpy.random`, and not from the clock, `uuid` or a counter",
         )
     said = control.ranks.gather([results[group[0]].value for group in instances])
-    tasks = [_after(world, chat, task, text, most_tokens) for task, text in zip(tasks, said, strict=True)]
+    tasks = [_after(pool, chat, task, text, most_tokens) for task, text in zip(tasks, said, strict=True)]
     return tasks, [[(instance, results[instance]) for instance in group] for group in instances]
 
 
-def _after(world: World, chat: Chat, task: Task, text: str | None, most_tokens: int) -> Task:
+def _after(pool: EnvironmentPool, chat: Chat, task: Task, text: str | None, most_tokens: int) -> Task:
     if not text:
         return task
     turns = _with_text(task.turns, chat.as_text(text))
     prompt = chat.encode(turns, task.images, task.example.tools)
-    if len(prompt) > most_tokens or len(text) >= world.most_characters:
-        raise world.fault(
+    if len(prompt) > most_tokens or len(text) >= pool.most_characters:
+        raise pool.fault(
             RESET,
             f"with its text the prompt is past data.max_prompt_length ({most_tokens}). Return less, or raise that",
         )

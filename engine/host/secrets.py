@@ -47,8 +47,10 @@ def keep_secret(variable: str) -> None:
 
 def keep_secrets_read_by(source: str) -> None:
     """Code such as `api_key = os.environ["GRADER"]` tells of a secret that its variable's name does not."""
-    readings = _READ_FROM_VARIABLE.findall(source)
-    _READ_AS_SECRET.update(variable for holder, variable in readings if _is_named_as_secret(holder))
+    for holder, variable in _READ_FROM_VARIABLE.findall(source):
+        if _is_named_as_secret(holder):
+            _READ_AS_SECRET.add(variable)
+            _note_if_secret(variable, os.environ.get(variable, ""))
 
 
 def keep_secrets_held_by(names: dict[str, Any], source: str) -> None:
@@ -57,15 +59,14 @@ def keep_secrets_held_by(names: dict[str, Any], source: str) -> None:
     for name, value in (item for table in tables for item in list(table.items())):
         is_key = isinstance(value, str) and _RANDOM.fullmatch(value.strip()) and _KEY_NAME.fullmatch(str(name))
         if is_key and value not in source and without_secrets(value) == value:
-            note_variable(name, value)
+            _note_if_secret(name, value)
 
 
-def note_variable(variable: str, value: str) -> None:
-    """If the value is a secret, it is hidden from now on, whatever becomes of the variable."""
-    if (variable, value) not in _NOTED and _spellings_of(variable, value):
-        _NOTED.add((variable, value))
-        for tell in _WATCHERS:
-            tell(variable, value)
+def note_secret(variable: str, value: str) -> None:
+    """The value is hidden from now on, whatever becomes of the variable."""
+    _NOTED.add((variable, value))
+    for tell in _WATCHERS:
+        tell(variable, value)
 
 
 def watch_variables(tell: Callable[[str, str], None]) -> None:
@@ -74,7 +75,7 @@ def watch_variables(tell: Callable[[str, str], None]) -> None:
 
     def noting(variable: Any, value: Any) -> None:
         putenv(variable, value)
-        note_variable(os.fsdecode(variable), os.fsdecode(value))
+        _note_if_secret(os.fsdecode(variable), os.fsdecode(value))
 
     os.putenv = noting  # `os.environ` calls it.
     _WATCHERS.append(tell)
@@ -136,6 +137,11 @@ def check_has_no_secret(text: str, name: str) -> None:
             )
 
 
+def _note_if_secret(variable: str, value: str) -> None:
+    if (variable, value) not in _NOTED and _spellings_of(variable, value):
+        note_secret(variable, value)
+
+
 def _spellings(*others: tuple[str, str]) -> list[tuple[str, str]]:
     """Each with its variable. The longest come first, since one secret may hold another."""
     variables = [*os.environ.items(), *others]
@@ -145,7 +151,9 @@ def _spellings(*others: tuple[str, str]) -> list[tuple[str, str]]:
 
 def _spellings_of(variable: str, value: str) -> frozenset[str]:
     is_read_as_key = variable in _READ_AS_SECRET and bool(_RANDOM.fullmatch(value.strip()))
-    return _escaped(variable, value.strip(), is_read_as_key or variable in _NAMED_AS_SECRET)
+    return _escaped(
+        variable, value.strip(), is_read_as_key or variable in _NAMED_AS_SECRET or (variable, value) in _NOTED
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from engine.workers.user_files import Unusable
+from engine.workers.user_files import NAMED, Unusable, bind_by_name
 
 # Likeliest first: a function that has two of these means the earlier one.
 COMPLETION_NAMES = (
@@ -16,7 +16,6 @@ ANSWER_NAMES = (
     *("ground_truth", "answer", "solution", "target", "reference", "label", "expected", "gold", "truth", "gt"),
     "true_answer",
 )
-_NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
 
 
@@ -38,21 +37,6 @@ def takes_batch(function: Callable[..., Any]) -> bool:
     )
 
 
-def bind_by_name(function: Callable[..., Any], offered: dict[str, Any], columns: list[str]) -> inspect.BoundArguments:
-    """Each parameter gets the value of its name, and `**kwargs` all the others."""
-    signature = inspect.signature(function)
-    bound, rest = signature.bind_partial(), dict(offered)
-    for name, parameter in signature.parameters.items():
-        if parameter.kind is Parameter.VAR_KEYWORD:
-            bound.arguments[name] = rest
-        elif name in rest and parameter.kind in _NAMED:
-            bound.arguments[name] = rest.pop(name)
-        elif parameter.default is Parameter.empty and parameter.kind in _NAMED:
-            raise Unusable(f"it asks for '{name}', but the data's columns are: {', '.join(columns)}")
-    bound.apply_defaults()
-    return bound
-
-
 def call_on_one(
     function: Callable[..., Any], completion: str, answer: Any, row: dict[str, Any], others: dict[str, Any]
 ) -> Any:
@@ -61,7 +45,7 @@ def call_on_one(
     A function that names no completion takes it first, and one that names no answer takes it next.
     """
     parameters = inspect.signature(function).parameters
-    named = [name for name, each in parameters.items() if each.kind in _NAMED]
+    named = [name for name, each in parameters.items() if each.kind in NAMED]
     if len(named) < 2 and any(each.kind is Parameter.VAR_POSITIONAL for each in parameters.values()):
         return function(completion, answer)
     own = completion_parameter(function)

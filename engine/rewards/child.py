@@ -1,4 +1,4 @@
-"""The program that runs one file of the user's rewards."""
+"""The program that runs one file of the user's rewards, or an environment and every file beside it."""
 
 import asyncio
 import inspect
@@ -17,11 +17,10 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+from engine.environments.child import Environment, InstancesNeeded
 from engine.rewards import arguments
-from engine.workers.child import Parent
-from engine.workers.user_files import Unusable, describe, find, seed, shortened
-
-Request = dict[str, Any]
+from engine.workers.child import Message, Parent
+from engine.workers.user_files import Unusable, as_score, bind_by_name, brief, describe, find, seed, shortened
 
 # Written to the output after each call on one completion, to say which call printed what.
 END_OF_CALL = "\0\x1e\0"
@@ -64,7 +63,7 @@ def _as_logged_text(value: object) -> str:
     return shortened(str(value), _LONGEST_LOGGED)
 
 
-def find_reward(path: Path, name: str, takes: str, args: Request | None) -> Callable[..., Any]:
+def find_reward(path: Path, name: str, takes: str, args: Message | None) -> Callable[..., Any]:
     function = find(path, name)
     if args:
         try:
@@ -87,14 +86,14 @@ def accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def of_the_run(request: Request, logbook: Logbook) -> dict[str, Any]:
+def of_the_run(request: Message, logbook: Logbook) -> dict[str, Any]:
     state = SimpleNamespace(**request["trainer_state"])
     return {"trainer_state": state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra} | (
         request["args"] or {}
     )
 
 
-def call_on_all(function: Callable[..., Any], request: Request, logbook: Logbook) -> Any:
+def call_on_all(function: Callable[..., Any], request: Message, logbook: Logbook) -> Any:
     """With what TRL's GRPOTrainer passes, and mlx-lm-lora's `types`."""
     rows, prompts = request["columns"], request["prompts"]
     names = list(dict.fromkeys(name for row in rows for name in row))
@@ -112,30 +111,11 @@ def call_on_all(function: Callable[..., Any], request: Request, logbook: Logbook
         "completion_ids": request["token_ids"],
         **({"environments": request["environments"]} if "environments" in request else {}),
     }
-    bound = arguments.bind_by_name(function, offered | of_the_run(request, logbook), names)
+    bound = bind_by_name(function, offered | of_the_run(request, logbook), names)
     return function(*bound.args, **bound.kwargs)
 
 
-def as_score(value: Any, completion: object) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, Mapping) and "score" in value:  # As verl's functions return it.
-        return as_score(value["score"], completion)
-    try:
-        score = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError):
-        score = math.nan
-    if not math.isfinite(score):
-        advice = "Put the reward under 'score'" if isinstance(value, Mapping) else "Return a finite number or None"
-        raise Unusable(f"it returned {brief(value)} for {brief(completion)}. {advice}")
-    return score
-
-
-def brief(value: object) -> str:
-    return shortened(repr(value), 80)
-
-
-def parts_of(request: Request, function: Callable[..., Any]) -> list[Request]:
+def parts_of(request: Message, function: Callable[..., Any]) -> list[Message]:
     """One for each call."""
     count = len(request["completions"])
     calls = min(count, request["concurrency"]) if arguments.takes_batch(function) else count
@@ -154,7 +134,7 @@ def of_one_kind(prompts: list[Any], system: str | None) -> list[Any]:
     return [[*opening, {"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
 
 
-def begin_call(function: Callable[..., Any], part: Request, logbook: Logbook) -> Any:
+def begin_call(function: Callable[..., Any], part: Message, logbook: Logbook) -> Any:
     if arguments.takes_batch(function):
         return call_on_all(function, part, logbook)
     seed(part["seed"] + part["places"][0])  # They may come in any order, and a few at a time.
@@ -179,7 +159,7 @@ def as_scores(values: Any, completions: list[str], logbook: Logbook) -> list[flo
     return list(map(as_score, values, completions))
 
 
-def call(attempt: Callable[[], Any], request: Request, send: Callable[[Request], None]) -> Any:
+def call(attempt: Callable[[], Any], request: Message, send: Callable[[Message], None]) -> Any:
     """With its retries. Each reply, even an empty one, starts the time limit afresh."""
     for number in range(request["retries"]):
         try:
@@ -194,7 +174,7 @@ def call(attempt: Callable[[], Any], request: Request, send: Callable[[Request],
 
 
 def answer(
-    request: Request, function: Callable[..., Any], loop: asyncio.AbstractEventLoop, send: Callable[..., None]
+    request: Message, function: Callable[..., Any], loop: asyncio.AbstractEventLoop, send: Callable[..., None]
 ) -> None:
     """Each call's scores are sent as they come, in order, since the time limit is for one call."""
 
@@ -208,13 +188,13 @@ def answer(
             return loop.run_until_complete(result)
         return asyncio.run_coroutine_threadsafe(wait_for(result), loop).result()
 
-    def score(part: Request) -> Request:
+    def score(part: Message) -> Message:
         logbook = Logbook(len(part["completions"]))
         result = awaited(begin_call(function, part, logbook))
         scores = as_scores(result if arguments.takes_batch(function) else [result], part["completions"], logbook)
         return {"scores": scores, "logged": logbook.by_completion()}
 
-    async def at_once(parts: list[Request]) -> None:
+    async def at_once(parts: list[Message]) -> None:
         """Threads make the calls, and an async function's all wait on the one loop."""
         pool = ThreadPoolExecutor(request["concurrency"])
         for pending in [loop.run_in_executor(pool, call, partial(score, part), request, send) for part in parts]:
@@ -232,7 +212,7 @@ def answer(
             send(call(partial(score, part), request, send), ends_a_call=not arguments.takes_batch(function))
 
 
-def hint_on_text(error: BaseException, request: Request) -> str:
+def hint_on_text(error: BaseException, request: Message) -> str:
     """A reward written for conversations, as `completion[0]["content"]` is, fails like this on text."""
     is_misread = "string indices" in str(error) or "'str' object has no attribute 'get'" in str(error)
     is_misread |= (
@@ -249,25 +229,32 @@ class Server:
         # One for the life of the process, since a semaphore or a client belongs to the loop that first used it.
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
+        self.environment = Environment(self.parent)
 
-    def serve(self) -> None:
-        self.parent.serve(self.handle, self.explain)
-
-    def handle(self, request: Request) -> Request | None:
+    def handle(self, request: Message) -> Message | None:
+        if "file" not in request:
+            return self.environment.handle(request)
+        if "instances" in request:
+            request["environments"] = self.environment.instances(request["instances"])
         seed(request["seed"])
         function = find_reward(Path(request["file"]), request["function"], request["takes"], request["args"])
-        if request["takes"] in request:
-            answer(request, function, self._loop, self._send)
+        try:
+            if request["takes"] in request:
+                answer(request, function, self._loop, self._send)
+        except InstancesNeeded:
+            return {"needs_instances": True}
         return {"takes_one": not arguments.takes_batch(function) and request["concurrency"] == 1}
 
-    def explain(self, error: BaseException, request: Request) -> str:
-        return describe(error, Path(request["file"]).parent) + hint_on_text(error, request)
+    def explain(self, error: BaseException, request: Message) -> str:
+        return describe(error, Path(request.get("file", self.environment.path)).parent) + hint_on_text(error, request)
 
-    def _send(self, part: Request, ends_a_call: bool = False) -> None:
+    def _send(self, part: Message, ends_a_call: bool = False) -> None:
         if ends_a_call:
             os.write(self._output, END_OF_CALL.encode())
         self.parent.send(part)
 
 
 def main() -> None:
-    Server().serve()
+    server = Server()
+    server.parent.serve(server.handle, server.explain)
+    server.environment.forget()

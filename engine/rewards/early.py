@@ -10,8 +10,7 @@ from engine.core.events import Event
 from engine.core.records import Finished
 from engine.rewards.scorer import Known, Scorer
 from engine.settings import RewardSettings
-
-_POLL_SECONDS = 0.05
+from engine.workers.worker import POLL_SECONDS
 
 
 class EarlyScoring(Control):
@@ -28,7 +27,7 @@ class EarlyScoring(Control):
 
     def results(self) -> Known:
         for job in self._jobs:
-            while wait([job], _POLL_SECONDS).not_done:
+            while wait([job], POLL_SECONDS).not_done:
                 self._control.poll()
             job.result()
         return self._known

@@ -1,68 +1,60 @@
-"""Calls the user's rewards in a child process, and says which call printed what."""
+"""Calls one of the user's rewards in a worker, and says which call printed what."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain, repeat
+from typing import NamedTuple
 
 from engine.core.control import Control
-from engine.core.events import Printed
 from engine.core.records import Metrics
-from engine.core.user_code import read_source
-from engine.host.secrets import keep_secrets_read_by, with_secrets
+from engine.host.secrets import with_secrets
 from engine.rewards.child import END_OF_CALL
 from engine.settings import RewardSettings
-from engine.workers.user_files import shortened
+from engine.workers.child import Message
+from engine.workers.user_files import MOST_KEPT, report_printed, shortened
 from engine.workers.worker import Worker, WorkerTimeout
 
-# Importing a large package takes longer than any sensible limit on one call.
-LEAST_SECONDS_TO_LOAD = 60.0
-_MOST_PRINTED, _MOST_KEPT_WITH_A_ROLLOUT = 1 << 16, 2000
+PROGRAM = "engine.rewards.child"
 
 
-class RewardProcess(Worker):
-    def __init__(self, takes: str = "completions", module: str = "engine.rewards.child") -> None:
-        super().__init__(module)
-        self._takes, self._takes_one = takes, dict[str, bool]()
-        # Of the last request: all that it printed, and that of each call if there was one for each completion.
-        self.printed, self.printed_by_call = "", list[str]()
-        self.logged: list[Metrics] = []
-        self.answer: dict[str, Any] = {}
+class Outcome(NamedTuple):
+    """Of one reward for one completion."""
 
-    def load(self, reward: RewardSettings, control: Control) -> None:
-        """Import the file, and check that the function is there with a known signature."""
-        keep_secrets_read_by(read_source(Path(reward.file or "")))
-        self._score(reward, {"seed": 0}, max(reward.timeout, LEAST_SECONDS_TO_LOAD), control)
-        self._takes_one[reward.name] = self.answer["takes_one"]
+    score: float | None
+    printed: str
+    logged: Metrics
 
-    def takes_one(self, reward: RewardSettings, control: Control) -> bool:
-        """Whether the function takes one completion at a time, and one call follows another."""
-        if reward.name not in self._takes_one:
-            self.load(reward, control)
-        return self._takes_one[reward.name]
 
-    def score(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
-        return self._score(reward, request, reward.timeout, control)
+class Scored(NamedTuple):
+    outcomes: list[Outcome]
+    # By calls on many completions, so that it belongs to none of them.
+    printed: str = ""
+    # Whether the function takes one completion at a time, and one call follows another.
+    takes_one: bool = False
+    needs_instances: bool = False
 
-    def report_output(self, name: str, control: Control, calls: int = 0) -> None:
-        by_call = self.take_output().split(END_OF_CALL)
-        printed = "".join(by_call)
-        self.printed = shortened(printed, _MOST_KEPT_WITH_A_ROLLOUT)
-        by_call = [*by_call, *[""] * calls][:calls]
-        self.printed_by_call = [shortened(each, _MOST_KEPT_WITH_A_ROLLOUT) for each in by_call]
-        if printed:
-            control.emit(Printed(name, shortened(printed, _MOST_PRINTED, "\n[more was printed]")))
+    @classmethod
+    def of(cls, scores: Iterable[float | None]) -> "Scored":
+        return cls([Outcome(score, "", {}) for score in scores])
 
-    def _score(
-        self, reward: RewardSettings, request: dict[str, Any], seconds: float, control: Control
-    ) -> list[float | None]:
-        request = request | reward.model_dump(include={"retries", "concurrency", "timeout", "file"})
-        request |= {"args": with_secrets(reward.args), "function": reward.callee, "takes": self._takes}
-        parts, self.answer = list[dict[str, Any]](), {}
-        try:
-            self.answer = self.call(request, seconds, control, parts.append)
-        except WorkerTimeout as error:
-            raise WorkerTimeout(f"{error}. Mend it, or raise its `timeout`") from None
-        finally:
-            scores = [score for part in parts for score in part.get("scores", ())]
-            self.report_output(reward.name, control, len(scores) if self.answer.get("takes_one") else 0)
-        self.logged = [logged for part in parts for logged in part.get("logged", ())]
-        return scores
+    @property
+    def scores(self) -> list[float | None]:
+        return [outcome.score for outcome in self.outcomes]
+
+
+def call_reward(worker: Worker, reward: RewardSettings, request: Message, seconds: float, control: Control) -> Scored:
+    """A request with nothing to score only imports the file, and checks the function's signature."""
+    request = request | reward.model_dump(include={"retries", "concurrency", "timeout", "file"})
+    request |= {"args": with_secrets(reward.args), "function": reward.callee}
+    parts: list[Message] = []
+    try:
+        answer = worker.call(request, seconds, control, parts.append)
+    except WorkerTimeout as error:
+        raise WorkerTimeout(f"{error}. Mend it, or raise its `timeout`") from None
+    finally:
+        by_call = worker.take_output().split(END_OF_CALL)
+        report_printed(reward.name, "".join(by_call), control)
+    own, shared = (by_call, "") if answer.get("takes_one") else ([], "".join(by_call))
+    scores = (score for part in parts for score in part.get("scores", ()))
+    printed = chain((shortened(each, MOST_KEPT) for each in own), repeat(""))
+    logged = chain((each for part in parts for each in part.get("logged", ())), repeat({}))
+    return Scored(list(map(Outcome, scores, printed, logged)), shortened(shared, MOST_KEPT), **answer)

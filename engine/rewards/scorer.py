@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import islice, repeat
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.limits import LARGEST_SCORE
 from engine.core.randomness import derive_seed
-from engine.core.records import Finished, Group, Metrics, Rollout
+from engine.core.records import Finished, Group, Rollout
 from engine.environments.instances import (
     Episodes,
     divergence_of,
@@ -21,14 +21,15 @@ from engine.environments.instances import (
     replay,
     rewards_repeat,
 )
-from engine.environments.pool import World
+from engine.environments.pool import EnvironmentPool
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
-from engine.rewards.judge.panel import Panel
-from engine.rewards.process import RewardProcess
+from engine.rewards.judge.panel import Judges
+from engine.rewards.process import PROGRAM, Outcome, Scored, call_reward
 from engine.settings import RewardSettings, Settings
 from engine.settings.environment import OWN_REWARD, is_own_reward
-from engine.workers.worker import WorkerError, WorkerLost
+from engine.workers.user_files import LEAST_SECONDS_TO_LOAD
+from engine.workers.worker import Worker, WorkerError, WorkerLost
 
 _MOST_CHARACTERS_PER_TOKEN = 64
 _FIRST_TRAINER_STATE: dict[str, Any] = {
@@ -36,14 +37,6 @@ _FIRST_TRAINER_STATE: dict[str, Any] = {
     **{"is_local_process_zero": True, "is_world_process_zero": True, "is_hyper_param_search": False},
     **dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint", "trial_name", "trial_params")),
 }
-
-
-class Outcome(NamedTuple):
-    """Of one reward for one completion."""
-
-    score: float | None
-    printed: str
-    logged: Metrics
 
 
 # By a reward's name, and then by a completion's place in its step.
@@ -54,19 +47,20 @@ class Scorer:
     def __init__(self, settings: Settings, rows: int = 0) -> None:
         """`rows` is how many there are to train on, from which the epoch follows."""
         self._settings, self.rows = settings, rows
-        self._processes: dict[str, RewardProcess] = {}
-        self._world: World | None = None
-        self.judges = Panel(settings)
+        # By file, and by a reward's name.
+        self._workers, self._takes_one = dict[str | None, Worker](), dict[str, bool]()
+        self._pool: EnvironmentPool | None = None
+        self.judges = Judges(settings)
 
     @property
-    def world(self) -> World | None:
+    def pool(self) -> EnvironmentPool | None:
         """The environment, if there is one. Every reward file runs in its process, where the instances are."""
         settings, sampling = self._settings, self._settings.method.sampling
         if settings.environment and sampling:
-            self._world = self._world or World(settings.environment, 0)
+            self._pool = self._pool or EnvironmentPool(settings.environment, PROGRAM)
             room = max(sampling.max_length, settings.data.max_prompt_length)
-            self._world.most_characters = _MOST_CHARACTERS_PER_TOKEN * room
-        return self._world
+            self._pool.most_characters = _MOST_CHARACTERS_PER_TOKEN * room
+        return self._pool
 
     def configure(self, settings: Settings) -> None:
         if (settings.rewards, settings.environment) != (self._settings.rewards, self._settings.environment):
@@ -80,16 +74,16 @@ class Scorer:
         for reward in self._settings.rewards:
             if reward.file and not is_own_reward(reward.function):
                 with blaming(reward):
-                    self._process(reward, reward.file, control).load(reward, control)
+                    self._load(reward, control)
 
     def check_environment(self, control: Control) -> None:
-        world, entry = self.world, self._settings.environment_reward
-        if not world or world.offer(control).rewards == bool(entry):
+        pool, entry = self.pool, self._settings.environment_reward
+        if not pool or pool.interface(control).rewards == bool(entry):
             return
-        name = world.settings.name
+        name = pool.settings.name
         if entry:
-            raise world.fault(None, f"{name} has no {OWN_REWARD}. Give it one, or add a [[rewards]] entry")
-        raise world.fault(None, f'{name} has a {OWN_REWARD}. To count it, add [[rewards]] with name = "{name}"')
+            raise pool.fault(None, f"{name} has no {OWN_REWARD}. Give it one, or add a [[rewards]] entry")
+        raise pool.fault(None, f'{name} has a {OWN_REWARD}. To count it, add [[rewards]] with name = "{name}"')
 
     def score(self, groups: list[Group], control: Control, known: Known | None = None) -> list[Group]:
         """Copies of the groups, with each reward's score, the weighted total and the advantage."""
@@ -99,21 +93,14 @@ class Scorer:
             if early := (known or {}).get(reward.name):
                 outcomes[reward.name] = [early[place] for place in range(len(rollouts))]
                 continue
-            if reward.is_judge:
-                with blaming(reward):
-                    outcomes[reward.name] = [
-                        Outcome(*each, {}) for each in self.judges.verdicts(reward, groups, control)
-                    ]
-                continue
             with blaming(reward):
-                scores = self.scores_by(reward, groups, control)
-            process = None if is_own_reward(reward.function) else self._processes.get(reward.file or "")
-            outcomes[reward.name] = _outcomes(scores, process)
-            if process and process.printed and len(process.printed_by_call) != len(rollouts):
-                of_step[reward.name] = process.printed
+                scored = self._score_by(reward, groups, control)
+            outcomes[reward.name] = scored.outcomes
+            if scored.printed:
+                of_step[reward.name] = scored.printed
         if self._settings.reward_model:
             # The trainer has put that score in already, so stored groups can be rescored with no model.
-            outcomes[REWARD_MODEL] = _outcomes([rollout.rewards.get(REWARD_MODEL) for rollout in rollouts], None)
+            outcomes[REWARD_MODEL] = Scored.of(rollout.rewards.get(REWARD_MODEL) for rollout in rollouts).outcomes
         copies = (
             self._scored(rollout, {name: each[place] for name, each in outcomes.items()})
             for place, rollout in enumerate(rollouts)
@@ -132,14 +119,14 @@ class Scorer:
         function that answered otherwise.
         """
         scored = self.score(groups, control, known)
-        if not (world := self.world):
+        if not (pool := self.pool):
             return scored
         episodes = [(group, rollout) for group in scored for rollout in group.rollouts]
-        functions = [divergence_of(world, *episode) for episode in episodes]
+        functions = [divergence_of(pool, *episode) for episode in episodes]
         if (own := self._settings.environment_reward) and own.name not in (known or {}):
             alike = [episode for episode, function in zip(episodes, functions, strict=True) if not function]
-            world.is_erratic = world.is_erratic or not rewards_repeat(world, alike, own.name, control)
-            if world.is_erratic:
+            pool.is_erratic = pool.is_erratic or not rewards_repeat(pool, alike, own.name, control)
+            if pool.is_erratic:
                 functions = [function or own.callee for function in functions]
         for (_, rollout), function in zip(episodes, functions, strict=True):
             if function:
@@ -163,24 +150,22 @@ class Scorer:
 
     def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
         """Those in files that are called for each completion by itself."""
-        rewards = []
-        for reward in [] if self.world else self._settings.rewards:
-            with blaming(reward):
-                if reward.file and self._process(reward, reward.file, control).takes_one(reward, control):
-                    rewards.append(reward)
-        return rewards
+        rewards = [] if self.pool else [reward for reward in self._settings.rewards if reward.file]
+        for reward in rewards:
+            if reward.name not in self._takes_one:
+                with blaming(reward):
+                    self._load(reward, control)
+        return [reward for reward in rewards if self._takes_one[reward.name]]
 
     def score_some(
         self, reward: RewardSettings, step: int, finished: list[Finished], control: Control
     ) -> list[Outcome]:
         """As `score` would score the completions at those places."""
         with blaming(reward):
-            scores = self._call(reward, self._request(step, 0, finished), control)
-            return _outcomes(scores, self._processes[reward.file or ""])
+            return self._call(reward, self._request(step, 0, finished), control).outcomes
 
-    def success(self, rollout: Rollout) -> float | None:
-        """The score of the bandit's reward, scaled to 0..1."""
-        return self._settings.bandit_success.of(rollout)
+    def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
+        return self._score_by(reward, groups, control).scores
 
     def mean_success(self, group: Group) -> float | None:
         return self._settings.bandit_success.mean(group)
@@ -190,12 +175,12 @@ class Scorer:
         self.judges.close()
 
     def _end_processes(self) -> None:
-        for process in self._processes.values():
-            process.close()
-        self._processes.clear()
-        if self._world:
-            self._world.close()
-        self._world = None
+        for worker in self._workers.values():
+            worker.close()
+        self._workers, self._takes_one = {}, {}
+        if self._pool:
+            self._pool.close()
+        self._pool = None
 
     def _scored(self, rollout: Rollout, outcomes: dict[str, Outcome]) -> Rollout:
         scores = {name: each.score for name, each in outcomes.items()}
@@ -245,61 +230,69 @@ class Scorer:
     def _seed(self, step: int, group: int) -> int:
         return derive_seed(self._settings.seed, "reward", step, group)
 
-    def _process(self, reward: RewardSettings, file: str, control: Control) -> RewardProcess:
-        if self.world:
-            self._processes[file] = self.world.process(control)
-        elif file not in self._processes or not self._processes[file].alive:
-            self._processes[file] = RewardProcess(self._settings.method.reward_input)
-            self._processes[file].load(reward, control)
-        return self._processes[file]
-
-    def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
+    def _score_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> Scored:
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         if reward.is_judge:
-            return [verdict.score for verdict in self.judges.verdicts(reward, groups, control)]
+            return Scored([Outcome(*verdict, {}) for verdict in self.judges.verdicts(reward, groups, control)])
         if not reward.file and reward.callee == "soft_overlong":
             sampling = self._settings.method.sampling
-            limit = reward.max_completion_len or (sampling.max_length if sampling else 1)
-            return [soft_overlong_reward(len(each.token_ids), limit, reward.soft_punish_cache) for _, each in pairs]
+            limit, ramp = (
+                reward.max_completion_len or (sampling.max_length if sampling else 1),
+                reward.soft_punish_cache,
+            )
+            return Scored.of(soft_overlong_reward(len(each.token_ids), limit, ramp) for _, each in pairs)
         if not reward.file:
             function = built_in(reward)
-            return [function(rollout.completion, group.answer) for group, rollout in pairs]
-        if self.world and is_own_reward(reward.function):
-            return own_rewards(self.world, pairs, control)
+            return Scored.of(function(rollout.completion, group.answer) for group, rollout in pairs)
+        if self.pool and is_own_reward(reward.function):
+            return Scored.of(own_rewards(self.pool, pairs, control))
         finished = [Finished(place, rollout.completion, group) for place, (group, rollout) in enumerate(pairs)]
         request = self._request(groups[0].step, groups[0].group, finished)
         request["token_ids"] = [rollout.token_ids for _, rollout in pairs]
-        if self.world or any(rollout.turns for _, rollout in pairs):
+        if self.pool or any(rollout.turns for _, rollout in pairs):
             request["turns"] = [rollout.messages for _, rollout in pairs]
-        if self.world and self.world.settings.name:
-            return self._call_with_instances(reward, request, self.world, pairs, control)
+        if self.pool and self.pool.settings.name:
+            return self._call_with_instances(reward, request, self.pool, pairs, control)
         return self._call(reward, request, control)
 
     def _call_with_instances(
-        self, reward: RewardSettings, request: dict[str, Any], world: World, episodes: Episodes, control: Control
-    ) -> list[float | None]:
+        self,
+        reward: RewardSettings,
+        request: dict[str, Any],
+        pool: EnvironmentPool,
+        episodes: Episodes,
+        control: Control,
+    ) -> Scored:
         """Stored episodes are replayed only once a reward has reached for an instance."""
-        instances = instances_of(world, episodes, control)
+        instances = instances_of(pool, episodes, control)
         request["instances"] = [instance.number for instance in instances]
         for _ in range(reward.retries + 2):
-            scores = self._call(reward, request, control)
-            if not world.process(control).answer.get("needs_instances"):
-                return scores
-            replay(world, instances, control)
+            if not (scored := self._call(reward, request, control)).needs_instances:
+                return scored
+            replay(pool, instances, control)
         raise RewardError("its process was lost each time that the episodes were replayed for it")
 
-    def _call(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> list[float | None]:
+    def _call(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> Scored:
         """The child makes a call again if it raises. One that hangs or crashes needs a new process."""
+        request = request | {"takes": self._settings.method.reward_input}
+
+        def attempt() -> Scored:
+            if not (worker := self._worker(reward, control)).alive:
+                self._load(reward, control)
+            return call_reward(worker, reward, request, reward.timeout, control)
+
         for _ in range(reward.retries):
             with suppress(WorkerLost):
-                return self._process(reward, reward.file or "", control).score(reward, request, control)
-        return self._process(reward, reward.file or "", control).score(reward, request, control)
+                return attempt()
+        return attempt()
 
+    def _load(self, reward: RewardSettings, control: Control) -> None:
+        worker, seconds = self._worker(reward, control), max(reward.timeout, LEAST_SECONDS_TO_LOAD)
+        request = {"seed": 0, "takes": self._settings.method.reward_input}
+        self._takes_one[reward.name] = call_reward(worker, reward, request, seconds, control).takes_one
 
-def _outcomes(scores: list[float | None], process: RewardProcess | None) -> list[Outcome]:
-    printed = process.printed_by_call if process and len(process.printed_by_call) == len(scores) else repeat("")
-    logged = process.logged if process and process.logged else repeat({})
-    return list(map(Outcome, scores, printed, logged))
+    def _worker(self, reward: RewardSettings, control: Control) -> Worker:
+        return self.pool.process(control) if self.pool else self._workers.setdefault(reward.file, Worker(PROGRAM))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from engine.core.control import Control
 from engine.core.records import Group
+from engine.rewards.process import Scored
 from engine.rewards.scorer import Scorer, blaming
 from engine.settings import RewardSettings, Settings
 
@@ -26,7 +27,7 @@ class TransitionScorer(Scorer):
                 scores[reward.name] = self._of_each(reward, transitions, step, control)
         return [self.total(dict(zip(scores, row, strict=True))) for row in zip(*scores.values(), strict=True)], scores
 
-    def scores_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> list[float | None]:
+    def _score_by(self, reward: RewardSettings, groups: list[Group], control: Control) -> Scored:
         """A stored rollout scores the sum over its steps."""
         sums = []
         for group in groups:
@@ -34,11 +35,11 @@ class TransitionScorer(Scorer):
                 scores = self._of_each(reward, _stored(rollout.token_ids, rollout.details), group.step, control)
                 known = [score for score in scores if score is not None]
                 sums.append(sum(known) if known else None)
-        return sums
+        return Scored.of(sums)
 
     def _of_each(self, reward: RewardSettings, given: Transitions, step: int, control: Control) -> list[float | None]:
         request = {"seed": self._seed(step, 0), "transitions": given._asdict()}
-        return self._call(reward, request, control)
+        return self._call(reward, request, control).scores
 
 
 def scorer_for(settings: Settings, rows: int = 0) -> Scorer:

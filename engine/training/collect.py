@@ -10,7 +10,7 @@ from engine.core.control import Control
 from engine.core.events import GroupsUpdated, ImageShown
 from engine.core.records import Group, Rollout
 from engine.data.previews import preview
-from engine.environments.pool import World
+from engine.environments.pool import EnvironmentPool
 from engine.episodes.playing import play
 from engine.learners.batch import Batch
 from engine.methods.base import Method, Sampling
@@ -28,15 +28,15 @@ def collect(
     sampling: Sampling | None,
     control: Control,
     on_finished: OnFinished | None = None,
-    world: World | None = None,
+    pool: EnvironmentPool | None = None,
 ) -> Batch:
-    """The tasks whose responses are given come first. In a `world`, the others are played as episodes."""
+    """The tasks whose responses are given come first. With a `pool`, the others are played as episodes."""
     method, tasks = policy.settings.method, sorted(tasks, key=lambda task: not task.given)
     batch = Batch(tasks, [_group(task, step, number, method, control) for number, task in enumerate(tasks)])
     given = sum(bool(task.given) for task in tasks)
     if sampling and tasks[given:]:
-        if world:
-            tasks[given:], generated = play(policy, world, tasks[given:], batch.groups[given:], sampling, control)
+        if pool:
+            tasks[given:], generated = play(policy, pool, tasks[given:], batch.groups[given:], sampling, control)
         else:
             generated = generate(policy, tasks[given:], batch.groups[given:], sampling, control, on_finished)
         batch.groups[given:], batch.prefixes, batch.entropy = generated

@@ -80,7 +80,7 @@ def evaluate(
         policy.budget = replace(budget, settings=settings)
         while tasks := list(islice(waiting, next(sizes))):
             streaming.report()
-            batch = collect(policy, tasks, step, sampling, streaming, world=scoring.scorer.world)
+            batch = collect(policy, tasks, step, sampling, streaming, pool=scoring.scorer.pool)
             scoring.score(batch, held_out.examples, streaming)
             if not method.needs.rewards:
                 batch = with_sequences(batch, policy.chat, method)

@@ -16,7 +16,8 @@ from engine.methods.base import REWARD_MODEL
 from engine.models.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
 from engine.rewards.judge.local import READS_NO_IMAGES
-from engine.rewards.scorer import Outcome, Scorer, blaming
+from engine.rewards.process import Outcome
+from engine.rewards.scorer import Scorer, blaming
 from engine.settings import Settings
 from engine.tokens.tasks import Task
 
@@ -42,7 +43,7 @@ class Scoring:
     def tools(self, control: Control) -> list[dict[str, Any]]:
         """The schemas of the environment's."""
         self.scorer.check_environment(control)
-        return world.offer(control).tools if (world := self.scorer.world) else []
+        return pool.interface(control).tools if (pool := self.scorer.pool) else []
 
     def load_model(self, control: Control) -> None:
         self._reward_model = RewardModel(self._settings, control) if self._settings.reward_model else None

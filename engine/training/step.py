@@ -134,8 +134,8 @@ class LanguageTrainer:
             for earlier in rounds:
                 earlier.prefixes.clear()
             with self._scoring.while_decoding(step, control) as early:
-                on_finished, world = early.add if early else None, self._scoring.scorer.world
-                rounds.append(collect(self.policy, tasks, step, sampling, control, on_finished, world))
+                on_finished, pool = early.add if early else None, self._scoring.scorer.pool
+                rounds.append(collect(self.policy, tasks, step, sampling, control, on_finished, pool))
                 self._scoring.score(rounds[-1], self._dataset.train.examples, control, early)
             skipped += passed
             if sum(has_signal(group) for each in rounds for group in each.groups) >= size:

@@ -35,15 +35,15 @@ def answer_both_ways(
     """Both draw the same random numbers, so they differ by what was learned and not by luck."""
     sampling, control = replace(settings.method.sampling or _GREEDY, copies=1), Unshown(control)
     with scoring.apart() as scorer:
-        if (world := scorer.world) and dataset:
-            task = _episode_task(policy, settings, question, dataset, world.offer(control).tools)
+        if (pool := scorer.pool) and dataset:
+            task = _episode_task(policy, settings, question, dataset, pool.interface(control).tools)
         else:
             task = _task(policy, settings, question)
-        current = collect(policy, [task], 0, sampling, control, world=world)
+        current = collect(policy, [task], 0, sampling, control, pool=pool)
         with policy.as_reference():
-            first = collect(policy, [task], 0, sampling, control, world=world)
+            first = collect(policy, [task], 0, sampling, control, pool=pool)
         both = replace(current.groups[0], rollouts=[*current.groups[0].rollouts, *first.groups[0].rollouts])
-        for rollout in both.rollouts if world else ():
+        for rollout in both.rollouts if pool else ():
             rollout.episode["prompt"] = both.prompt
         [both] = scorer.judges.show([both], [task.images])
         return scoring.score_apart(both, current.tasks[0].turns, control, scorer).rollouts

@@ -1,23 +1,33 @@
-"""Imports a user's file in a child process, and says what went wrong in it."""
+"""Imports a user's file in a child process, calls its functions, and says what went wrong in it."""
 
+import inspect
+import math
 import random
 import shlex
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
+from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from engine.core.control import Control
+from engine.core.events import Printed
 from engine.host.secrets import keep_secrets_held_by, keep_secrets_read_by, without_secrets
 
+# Importing a large package takes longer than any sensible limit on one call.
+LEAST_SECONDS_TO_LOAD = 60.0
+# Of what was printed, with each rollout.
+MOST_KEPT = 2000
+NAMED = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
 # All that `import tiller` needs of them.
 _PUBLIC_MODULES = ("engine.core.errors", "engine.rewards.built_in", "engine.rewards.ocr_metrics")
-_LONGEST_ERROR = 2000
+_LONGEST_ERROR, _MOST_PRINTED = 2000, 1 << 16
 _LOADED: dict[Path, ModuleType] = {}
 
 
@@ -65,6 +75,40 @@ def find(path: Path, name: str) -> Callable[..., Any]:
     return function
 
 
+def bind_by_name(function: Callable[..., Any], offered: dict[str, Any], columns: list[str]) -> inspect.BoundArguments:
+    """Each parameter gets the value of its name, and `**kwargs` all the others."""
+    signature = inspect.signature(function)
+    bound, rest = signature.bind_partial(), dict(offered)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            bound.arguments[name] = rest
+        elif name in rest and parameter.kind in NAMED:
+            bound.arguments[name] = rest.pop(name)
+        elif parameter.default is Parameter.empty and parameter.kind in NAMED:
+            raise Unusable(f"it asks for '{name}', but the data's columns are: {', '.join(columns)}")
+    bound.apply_defaults()
+    return bound
+
+
+def as_score(value: Any, completion: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, Mapping) and "score" in value:  # As verl's functions return it.
+        return as_score(value["score"], completion)
+    try:
+        score = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError):
+        score = math.nan
+    if not math.isfinite(score):
+        advice = "Put the reward under 'score'" if isinstance(value, Mapping) else "Return a finite number or None"
+        raise Unusable(f"it returned {brief(value)} for {brief(completion)}. {advice}")
+    return score
+
+
+def brief(value: object) -> str:
+    return shortened(repr(value), 80)
+
+
 def seed(value: int) -> None:
     """Code that draws random numbers then repeats itself when a step is repeated."""
     random.seed(value)
@@ -89,6 +133,11 @@ def describe(error: BaseException, folder: Path, include: str = "`include`") -> 
     if isinstance(error, FileNotFoundError):
         text += f". A data file beside the code goes in {include}, and is found from __file__"
     return text
+
+
+def report_printed(name: str, printed: str, control: Control) -> None:
+    if printed:
+        control.emit(Printed(name, shortened(printed, _MOST_PRINTED, "\n[more was printed]")))
 
 
 def shortened(text: str, most: int, mark: str = "…") -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import TillerError
-from engine.host.secrets import note_variable, without_secrets
+from engine.host.secrets import note_secret, without_secrets
 from engine.workers import guard
 from engine.workers.child import EVENTS, Message
 
@@ -198,6 +198,6 @@ class Worker:
             messages = [json.loads(line) for line in lines]
             for message in messages:
                 if "secret" in message:
-                    note_variable(*message["secret"])
+                    note_secret(*message["secret"])
             self._messages += without_secrets([message for message in messages if "secret" not in message])
         return bool(chunk)

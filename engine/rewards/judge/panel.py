@@ -22,15 +22,14 @@ from engine.rewards.judge.questions import Images, Verdict, question_about
 from engine.rewards.judge.remote import RemoteJudge
 from engine.rewards.judge.verdicts import Verdicts, digest_of
 from engine.settings import RewardSettings, Settings
+from engine.workers.worker import POLL_SECONDS
 
-_POLL_SECONDS = 0.05
 
-
-class Panel:
+class Judges:
     def __init__(self, settings: Settings) -> None:
         self._verdicts = Verdicts(settings.session_folder)
         self._judges: dict[str, LocalJudge | RemoteJudge] = {}
-        self._seats: object = None
+        self._configured: object = None
         self._shown: dict[str, bytes] = {}
         # By a judge's name, why each of its questions had no score. None once one has had.
         self._unanswered: dict[str, dict[str, str] | None] = {}
@@ -39,8 +38,11 @@ class Panel:
     def configure(self, settings: Settings) -> None:
         """A model that still judges stays loaded."""
         self._settings, before = settings, self._judges
-        if self._seats != settings.judges:
-            self._seats, self._judges = settings.judges, {each.name: self._seat(each) for each in settings.judges}
+        if self._configured != settings.judges:
+            self._configured, self._judges = (
+                settings.judges,
+                {each.name: self._new_judge(each) for each in settings.judges},
+            )
             self._unanswered = {}
             for judge in before.values():
                 judge.close()
@@ -90,7 +92,7 @@ class Panel:
                 )
 
     def close(self) -> None:
-        judges, self._judges, self._seats = self._judges, {}, None
+        judges, self._judges, self._configured = self._judges, {}, None
         for judge in judges.values():
             judge.close()
 
@@ -105,7 +107,7 @@ class Panel:
         self.configure(self._settings)  # It may be used again after it was closed.
         return self._judges[reward.name]
 
-    def _seat(self, reward: RewardSettings) -> LocalJudge | RemoteJudge:
+    def _new_judge(self, reward: RewardSettings) -> LocalJudge | RemoteJudge:
         return RemoteJudge(reward) if reward.url else LocalJudge(self._settings.judge_model(reward), self._verdicts)
 
 
@@ -143,7 +145,7 @@ def _run(jobs: list[Callable[[Control], object]], at_once: int, control: Control
         while done < len(jobs):
             control.poll()
             try:
-                report = reports.queue.get(timeout=_POLL_SECONDS)
+                report = reports.queue.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
             if isinstance(report, BaseException):

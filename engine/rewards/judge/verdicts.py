@@ -67,7 +67,8 @@ class Verdicts:
             with self._lock, suppress(OSError), self.path.open("a+b", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
                 is_torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write(b"\n" * is_torn + json.dumps(row, separators=(",", ":")).encode() + b"\n")
+                line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
+                file.write(b"\n" + line if is_torn else line)
 
     def _catch_up(self) -> None:
         if self.path:

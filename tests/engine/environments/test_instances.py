@@ -5,7 +5,7 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.records import Rollout
-from engine.environments.pool import Offer
+from engine.environments.pool import Interface
 from engine.rewards.scorer import Scorer
 from tests.builders.text import bare_settings, group_of
 
@@ -19,6 +19,6 @@ def test_an_edited_reward_is_told_from_a_state_that_no_reply_shows(tmp_path, sec
     group = replace(group_of([]), rollouts=[stored], environment={"seed": 1})
     settings = bare_settings({"environment": {"file": str(file), "name": "Box"}, "rewards": []})
     with closing(Scorer(settings)) as scorer:
-        scorer.world._offer = Offer([], False, True)  # Describing it imports transformers.
+        scorer.pool._interface = Interface([], False, True)  # Describing it imports transformers.
         [rollout] = scorer.rescore([group], Control())[0].rollouts
     assert (rollout.counted_reward, rollout.episode.get("diverged")) == (reward, diverged)

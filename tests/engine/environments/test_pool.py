@@ -5,7 +5,8 @@ import pytest
 from engine.core.errors import RewardError
 from engine.core.events import Notice
 from engine.environments.calls import Call, reset_call
-from engine.environments.pool import Instance, Offer, World
+from engine.environments.pool import EnvironmentPool, Instance, Interface
+from engine.rewards.process import PROGRAM
 from engine.settings.environment import EnvironmentSettings
 from tests.builders.episodes import ADD
 from tests.builders.marks import slow_after
@@ -51,21 +52,25 @@ class Box:
 
 @pytest.fixture
 def build(tmp_path):
-    worlds = []
+    pools = []
 
     def building(code=CODE, described=False, **settings):
         (tmp_path / "world.py").write_text(code)
-        worlds.append(World(EnvironmentSettings(**{"file": str(tmp_path / "world.py"), "name": "Box"} | settings), 100))
+        pools.append(
+            EnvironmentPool(
+                EnvironmentSettings(**{"file": str(tmp_path / "world.py"), "name": "Box"} | settings), PROGRAM, 100
+            )
+        )
         if not described:  # That imports transformers.
-            worlds[-1]._offer = Offer([], True, False, ["later"])
-        return worlds[-1]
+            pools[-1]._interface = Interface([], True, False, ["later"])
+        return pools[-1]
 
     yield building
-    for world in worlds:
-        world.close()
+    for pool in pools:
+        pool.close()
 
 
-def results(world, *episodes, control=None):
+def results(pool, *episodes, control=None):
     """Each episode is a list of (function, arguments), and is played at once with the others."""
     control, gathered = control or Recorder(), [[] for _ in episodes]
 
@@ -74,17 +79,17 @@ def results(world, *episodes, control=None):
         for place, (function, arguments) in enumerate(calls):
             gathered[number].append((yield Call(function, arguments, 100 * number + place)))
 
-    with world.calling(control):
+    with pool.calling(control):
         for number, calls in enumerate(episodes):
-            world.run(Instance(), playing(number, calls))
-        world.finish(control)
+            pool.run(Instance(), playing(number, calls))
+        pool.finish(control)
     return gathered
 
 
 COUNT = ("count", {})
 
 
-def test_episodes_run_at_once_and_their_chance_is_their_own(build):
+def test_episodes_run_at_once_and_their_random_numbers_are_their_own(build):
     draws = "[random.random(), randint(0, 99), np.random.rand(), np.random.default_rng().integers(99)]"
     calls = [("evaluate", {"code": f"(everyone.wait(30), {draws})[1]"}), ("later", {"code": draws})]
     together = results(build(concurrency=6), *[calls] * 6)
@@ -111,9 +116,9 @@ def test_episodes_run_at_once_and_their_chance_is_their_own(build):
     ],
 )
 def test_a_bad_tool_fails_alone_and_every_instance_keeps_its_state(build, bad, failure, concurrency):
-    world, control = build(timeout=1.5, concurrency=concurrency), Recorder()
+    pool, control = build(timeout=1.5, concurrency=concurrency), Recorder()
     read = ("evaluate", {"code": "self.total"})
-    hurt, spared = results(world, [COUNT, bad, read], [COUNT] * 30, control=control)
+    hurt, spared = results(pool, [COUNT, bad, read], [COUNT] * 30, control=control)
     assert [(each.value, each.failure) for each in hurt] == [("1", None), (None, failure), ("1", None)]
     assert [each.value for each in spared] == [str(11 + number) for number in range(30)]
     assert len(hurt[1].printed) <= 2000
@@ -167,10 +172,10 @@ def test_text_blocks_reach_the_model_as_text(build):
 
 
 def test_an_environment_closes_its_files_at_the_end(build, tmp_path):
-    world = build(f"import tempfile\nLOG = open({str(tmp_path / 'log')!r}, 'w')\n{CODE}")
+    pool = build(f"import tempfile\nLOG = open({str(tmp_path / 'log')!r}, 'w')\n{CODE}")
     code = f"LOG.write('kept'); self.box = tempfile.TemporaryDirectory('.box', dir={str(tmp_path)!r})"
-    results(world, [("run", {"code": code})])
-    world.close()
+    results(pool, [("run", {"code": code})])
+    pool.close()
     assert ((tmp_path / "log").read_text(), list(tmp_path.glob("*.box"))) == ("kept", [])
 
 
@@ -188,11 +193,11 @@ def test_an_environment_closes_its_files_at_the_end(build, tmp_path):
 )
 def test_respond_is_a_tool_if_it_is_written_as_one(build, signature, is_tool):
     described = "Says.\n\nArgs:\n    message: What." + ("\n    sure: How." if "sure" in signature else "")
-    world = build(f"class Box:\n    def respond(self, {signature}:\n        {described!r}\n        1 / 0", True)
-    offer = world.offer(Recorder())
-    assert (offer.tool_names, offer.responds) == ((["respond"], False) if is_tool else ([], True))
+    pool = build(f"class Box:\n    def respond(self, {signature}:\n        {described!r}\n        1 / 0", True)
+    interface = pool.interface(Recorder())
+    assert (interface.tool_names, interface.responds) == ((["respond"], False) if is_tool else ([], True))
     if is_tool:  # Its failure is then the model's, and does not stop the run.
-        assert results(world, [("respond", {"message": "a"})])[0][0].failure == "raised"
+        assert results(pool, [("respond", {"message": "a"})])[0][0].failure == "raised"
 
 
 def test_schemas_are_those_of_transformers_with_plain_functions_first(build):
@@ -209,9 +214,9 @@ class Box:
         "Looks."
 """
     )
-    offer = build(code, described=True, tools=["add"]).offer(Recorder())
-    assert (offer.tool_names, offer.responds, offer.rewards) == (["add", "look"], False, True)
-    assert offer.tools[0]["function"]["parameters"]["properties"]["a"] == {"type": "integer", "description": "One."}
+    interface = build(code, described=True, tools=["add"]).interface(Recorder())
+    assert (interface.tool_names, interface.responds, interface.rewards) == (["add", "look"], False, True)
+    assert interface.tools[0]["function"]["parameters"]["properties"]["a"] == {"type": "integer", "description": "One."}
 
 
 @pytest.mark.parametrize(
@@ -224,7 +229,7 @@ class Box:
 )
 def test_a_file_that_cannot_be_used_says_why(build, code, cause):
     with pytest.raises(RewardError, match=f"The environment in world.py failed: .*{cause}"):
-        build(code, described=True).offer(Recorder())
+        build(code, described=True).interface(Recorder())
 
 
 def test_a_secret_that_a_tool_loads_is_hidden_in_its_result_its_print_and_its_error(build):
