@@ -11,19 +11,7 @@ import typer
 
 from engine.core.errors import InputError, TillerError, explain
 from sessions.formatting.wording import printable
-from tiller.commands import (
-    chatting,
-    comparing,
-    doctor,
-    explaining,
-    housekeeping,
-    listing,
-    pinning,
-    reading,
-    repairing,
-    results,
-    training,
-)
+from tiller.commands import doctor, housekeeping, reading, repairing, results, training
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -36,22 +24,22 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "fork": training.fork,
     "pause": housekeeping.pause,
     "stop": housekeeping.stop,
-    "list": listing.list_sessions,
+    "list": housekeeping.list_sessions,
     "rename": housekeeping.rename,
     "note": housekeeping.note,
     "rm": housekeeping.remove,
-    "presets": listing.list_presets,
+    "presets": housekeeping.list_presets,
     "metrics": reading.metrics,
     "rollouts": reading.rollouts,
     "diagnose": repairing.diagnose,
-    "explain": explaining.explain,
-    "pin": pinning.pin,
-    "pins": pinning.list_pins,
-    "unpin": pinning.unpin,
+    "explain": repairing.explain,
+    "pin": repairing.pin,
+    "pins": repairing.list_pins,
+    "unpin": repairing.unpin,
     "rewards": repairing.list_rewards,
     "rescore": repairing.rescore_run,
-    "compare": comparing.compare_runs,
-    "chat": chatting.chat,
+    "compare": reading.compare_runs,
+    "chat": results.chat,
     "eval": results.evaluate,
     "export": results.export,
     "doctor": doctor.doctor,

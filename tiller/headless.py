@@ -1,6 +1,7 @@
 """Training without the app: a line per step."""
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -12,10 +13,10 @@ from engine.core.events import Event, Progress
 from engine.trainer import Build
 from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import Resume, StepFinished, Stop
+from sessions.running.background import on_termination
 from sessions.running.continuing import follow
 from sessions.running.queue import RunQueue
 from sessions.running.runner import Runner
-from sessions.running.signals import on_termination
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run
 from tiller.output.printing import Printer, describe_step
@@ -115,7 +116,7 @@ class _StepPrinter(Printer):
     """Prints on a thread of its own, so that a reader who stops reading holds nothing up."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(sys.stdout)
         self._waiting: deque[str] = deque(maxlen=_MOST_LINES_WAITING)
         self._wake, self._is_closing = threading.Event(), False
         self._thread = threading.Thread(target=self._print, daemon=True)

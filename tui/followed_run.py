@@ -14,8 +14,7 @@ from engine.core.errors import TillerError
 from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, Question
 from engine.settings import Settings
-from sessions.diagnoses.findings import Finding, Watch
-from sessions.diagnoses.watching import in_order
+from sessions.diagnoses.findings import Finding, Watch, in_order
 from sessions.link.attaching import Attachment, attach
 from sessions.link.messages import (
     Answered,

@@ -6,12 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 
 from engine.core.errors import TillerError
-from sessions.link.attaching import Attachment
+from sessions.link.attaching import Attachment, live_session
 from sessions.link.messages import Left, Stop
-from sessions.link.steering import live_session
-from sessions.running.background import relaunch
+from sessions.running.background import on_termination, relaunch
 from sessions.running.runner import Runner
-from sessions.running.signals import on_termination
 from sessions.store.home import command_on, live_sessions
 from sessions.store.session import CUT_OFF, RunState, Session
 from sessions.store.sweep import Run, Sweep, sessions_of

@@ -13,7 +13,7 @@ from engine.methods.success import overall_pass_at_1
 from engine.settings import Settings
 from engine.settings.keys import flatten
 from engine.settings.sweeps import describe_values
-from sessions.compare.rescored_metrics import Yardstick, share_held_out_rows, with_newest_rewards, yardstick_of
+from sessions.compare.rescored_metrics import RescoredMetrics, share_held_out_rows, with_newest_rewards
 from sessions.compare.summary import TRAINING_FIGURES
 from sessions.store.logs import Row
 from sessions.store.reward_code import digest, read_folder
@@ -77,18 +77,19 @@ def compare(sessions: Iterable[Session], under: Session | None = None, control: 
     own = [{key: each.get(key) for key in differing} for each in settings]
     labels = [" ".join(describe_values(each)) for each in own]
     if len(set(labels)) < len(labels) or _REWARD_CODE in differing or not 0 < len(differing) <= _MOST_VALUES_IN_A_LABEL:
-        labels = [pool[0].name + " and others" * (len(pool) > 1) for pool in pools]
+        labels = [f"{pool[0].name} and others" if len(pool) > 1 else pool[0].name for pool in pools]
     firsts, arms = [pool[0] for pool in pools], []
     with ExitStack() as stack:
-        yardsticks: dict[Session, Yardstick] = {}
+        by_owner: dict[Session, RescoredMetrics] = {}
         for label, pool, varied in zip(labels, pools, own, strict=True):
             arm = Arm(label, pool, varied, {}, caveats={} if share_held_out_rows(pool[0], firsts[0]) else {"rows": {}})
             if pool[0].settings.method.scores_samples:
                 alike = [each for each in firsts if share_held_out_rows(each, pool[0])]
                 owner = under or with_newest_rewards([each for each in alike if each.settings.method.scores_samples])
-                if owner not in yardsticks:
-                    yardsticks[owner] = stack.enter_context(yardstick_of(owner, control or Control(), bool(under)))
-                arms.append(_under(yardsticks[owner], arm))
+                if owner not in by_owner:
+                    by_owner[owner] = RescoredMetrics(owner, control or Control(), is_asked_for=bool(under))
+                    stack.callback(by_owner[owner].close)
+                arms.append(_under(by_owner[owner], arm))
             else:
                 if type(pool[0].settings.method) is not type(firsts[0].settings.method):
                     arm.caveats["loss"] = {}
@@ -130,11 +131,8 @@ def _pooled(sessions: Iterable[Session]) -> list[list[Session]]:
 def _history(session: Session) -> object:
     def governing(index: int) -> dict[str, Any]:
         revision = session.revisions[index]
-        return _flat(session, revision.settings, revision.reward_version) | {
-            "seed": None,
-            "train.steps": None,
-            "train.epochs": None,
-        }
+        ignored = dict.fromkeys(("seed", "train.steps", "train.epochs"))
+        return _flat(session, revision.settings, revision.reward_version) | ignored
 
     stretches = groupby(range(len(session.revisions)), governing)
     return [(session.revisions[next(indices)].first_step, settings) for settings, indices in stretches]
@@ -151,7 +149,7 @@ def _as_stored(session: Session) -> Iterator[tuple[Row, bool]]:
     yield from ((row, True) for row in session.evaluation_rows())
 
 
-def _under(yardstick: Yardstick, arm: Arm) -> Arm:
+def _under(rescored: RescoredMetrics, arm: Arm) -> Arm:
     """A long run's training reward is scored again at only some of its steps."""
     left_out: set[int] = set()
     counted = [""]
@@ -160,24 +158,24 @@ def _under(yardstick: Yardstick, arm: Arm) -> Arm:
         stride = max(1, max(each.steps_done for each in arm.sessions) // _MOST_STEPS_RESCORED)
         for row, is_evaluation in _as_stored(session):
             if "reward" in row and is_evaluation:
-                figures = yardstick.evaluation(session, row)
+                figures = rescored.evaluation(session, row)
                 if "reward" not in figures or "pass_at_1" not in figures:
                     left_out.add(row["step"])
                 if figures.get("pass_at_1"):
                     counted.append(figures["success"])
                 yield figures, True
-            elif "reward" in row and not yardstick.agrees_on_total(session, row):
+            elif "reward" in row and not rescored.agrees_on_total(session, row):
                 is_sampled = (row["step"] - 1) % stride == 0
-                yield row | {"reward": yardstick.training_reward(session, row) if is_sampled else None}, False
+                yield row | {"reward": rescored.training_reward(session, row) if is_sampled else None}, False
             else:
                 yield row, is_evaluation
 
     curves = _curves(row for session in arm.sessions for row in restated(session))
     if left_out:
         arm.caveats["unscored"] = {"steps": ", ".join(map(str, sorted(left_out)))}
-    if yardstick.error and (left_out or (TRAINING, "reward") not in curves):
-        arm.caveats["failed"] = {"error": yardstick.error}
-    return replace(arm, curves=curves, rewards=yardstick.name, success=counted[-1])
+    if rescored.error and (left_out or (TRAINING, "reward") not in curves):
+        arm.caveats["failed"] = {"error": rescored.error}
+    return replace(arm, curves=curves, rewards=rescored.name, success=counted[-1])
 
 
 def _curves(rows: Iterable[tuple[Row, bool]]) -> dict[Name, list[Point]]:

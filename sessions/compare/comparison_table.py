@@ -27,15 +27,14 @@ def comparison_rows(
     arms: list[Arm], titled: Callable[[Name], str] = title_of, translate: Callable[[str], str] = str
 ) -> list[list[str]]:
     """Less the arms' labels. A figure is its first value and its last, with the deviation over seeds."""
-    rows = [["session", *(_names(arm) for arm in arms)]] * any(arm.label != _names(arm) for arm in arms)
+    rows = [["session", *map(_names, arms)]] if any(arm.label != _names(arm) for arm in arms) else []
     rows += [[key, *(_setting(arm.settings[key]) for arm in arms)] for key in arms[0].settings]
     rows.append(["seeds", *(", ".join(str(session.settings.seed) for session in arm.sessions) for arm in arms)])
     rows.append(["steps done", *(_steps(arm) for arm in arms)])
-    for title, cells in (
-        ("scored by", [arm.rewards for arm in arms]),
-        ("pass@1 counts", [arm.success for arm in arms]),
-    ):
-        rows += [[title, *cells]] * any(cells)
+    if any(cells := [arm.rewards for arm in arms]):
+        rows.append(["scored by", *cells])
+    if any(cells := [arm.success for arm in arms]):
+        rows.append(["pass@1 counts", *cells])
     for name in curve_names(arms, HELD_OUT, PASS_AT_1, USAGE, TRAINING):
         curves = [arm.curves.get(name, []) for arm in arms]
         if name[0] == TRAINING:
@@ -45,12 +44,8 @@ def comparison_rows(
         else:
             cells = [_change(curve, arm, translate) if curve else "" for curve, arm in zip(curves, arms, strict=True)]
         marks = ("rows" in arm.caveats or ("loss" in arm.caveats and name[1] == "loss") for arm in arms)
-        rows.append(
-            [
-                titled(name),
-                *(f"{cell} {MARK}" if cell and mark else cell for cell, mark in zip(cells, marks, strict=True)),
-            ]
-        )
+        cells = [f"{cell} {MARK}" if cell and mark else cell for cell, mark in zip(cells, marks, strict=True)]
+        rows.append([titled(name), *cells])
     return [[one_line(cell) for cell in row] for row in rows]
 
 
@@ -79,7 +74,8 @@ def _steps(arm: Arm) -> str:
 
 
 def _names(arm: Arm) -> str:
-    return arm.sessions[0].name + f" +{len(arm.sessions) - 1}" * (len(arm.sessions) > 1)
+    first, *others = arm.sessions
+    return f"{first.name} +{len(others)}" if others else first.name
 
 
 def _change(curve: list[Point], arm: Arm, translate: Callable[[str], str]) -> str:
@@ -91,7 +87,8 @@ def _change(curve: list[Point], arm: Arm, translate: Callable[[str], str]) -> st
         step = "" if point.step == usual_step else f" ({translate('step {step}').format(step=point.step)})"
         return number(point.mean, ".0f" if abs(point.mean) >= 20 else ".2f") + spread + step
 
-    return f"{value(first, 0)} → " * (first is not last) + value(last, max(each.steps_done for each in arm.sessions))
+    end = value(last, max(each.steps_done for each in arm.sessions))
+    return end if first is last else f"{value(first, 0)} → {end}"
 
 
 def _usage(curve: list[Point]) -> str:

@@ -1,7 +1,5 @@
 """Restates a session's figures under one set of rewards, so that steps and runs can be compared."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from engine.core.control import Control
@@ -35,14 +33,21 @@ class Rewards:
         return {name: (self.definitions[name], weight) for name, weight in self.settings.reward_weights if weight}
 
 
-class Yardstick:
-    """The latest rewards of `owner`. Their code runs only for a reward that a completion was not scored by."""
+class RescoredMetrics:
+    """Under the latest rewards of `owner`. Their code runs only for a reward that a completion was not scored by.
 
-    def __init__(self, owner: Session, scorer: Scorer, control: Control, may_run_code: bool, may_judge: bool) -> None:
+    Unless that `is_asked_for`, looking at someone else's session must not run its code, nor looking at any ask a judge.
+    """
+
+    def __init__(self, owner: Session, control: Control, is_asked_for: bool) -> None:
         self.owner, self.rewards, self.error = owner, Rewards.of(owner, None), ""
-        self._scorer, self._control, self._may_run_code = scorer, control, may_run_code
-        self._may_judge, self._candidates = may_judge, owner.success_candidates()
+        self._may_run_code, self._may_judge = is_asked_for or has_been_run(owner.reward_code()), is_asked_for
+        self._control, self._candidates = control, owner.success_candidates()
+        self._scorer = Scorer(owner.engine_settings(owner.revision), owner.training_rows)
         self._stored: dict[tuple[object, int | None], Rewards] = {}
+
+    def close(self) -> None:
+        self._scorer.close()
 
     @property
     def name(self) -> str:
@@ -59,9 +64,7 @@ class Yardstick:
         """Less the figures that it cannot restate."""
         stored, names = self._scored_by(session, row), (row.get("success") or "").split(", ")
         likeliest = {each.reward for each in self._candidates.likeliest}
-        counts_alike = (
-            bool(likeliest) and likeliest <= set(names) and all(self._has_same(stored, name) for name in names)
-        )
+        counts_alike = likeliest and likeliest <= set(names) and all(self._has_same(stored, name) for name in names)
         unlike = dict.fromkeys(("pass_at_1", "overall_pass_at_1"), not counts_alike)
         unlike["reward"] = not self.agrees_on_total(session, row)
         kept = {key: value for key, value in row.items() if not unlike.get(key)}
@@ -84,19 +87,15 @@ class Yardstick:
         if self.error or (REWARD_MODEL in names and not self._has_same(stored, REWARD_MODEL)):
             return []
         self._control.poll()
-        groups = [Group.from_json(each) for each in log.at(row["step"])]
-        if not groups:
+        if not (groups := [Group.from_json(each) for each in log.at(row["step"])]):
             return []
-        kept = [name for name in names if self._has_same(stored, name)]
-        if not self._may_run_code and any(
-            each.file and each.name not in kept for each in self.rewards.settings.rewards
-        ):
-            self.error = (
-                f"you have never run the reward code of {self.owner.name}. To allow it: --under {self.owner.name}"
-            )
+        kept, owner = [name for name in names if self._has_same(stored, name)], self.owner.name
+        needs_code = any(each.file and each.name not in kept for each in self.rewards.settings.rewards)
+        if needs_code and not self._may_run_code:
+            self.error = f"you have never run the reward code of {owner}. To allow it: --under {owner}"
             return []
         if not self._may_judge and any(judge.name not in kept for judge in self.rewards.settings.judges):
-            self.error = f"the judge of {self.owner.name} would be asked. To allow it: --under {self.owner.name}"
+            self.error = f"the judge of {owner} would be asked. To allow it: --under {owner}"
             return []
         try:
             groups = self._scorer.rescore(groups, self._control, _known(groups, kept))
@@ -104,16 +103,9 @@ class Yardstick:
             self.error = str(error)
             return []
         if any("diverged" in each.episode for group in groups for each in group.rollouts):
-            self.error = f"the environment of {self.owner.name} does not replay the stored episodes as they went"
+            self.error = f"the environment of {owner} does not replay the stored episodes as they went"
             return []
         return groups
-
-
-@contextmanager
-def yardstick_of(owner: Session, control: Control, is_asked_for: bool) -> Iterator[Yardstick]:
-    """Looking at someone else's session must not run its code, and looking at any must not ask a judge."""
-    with closing(Scorer(owner.engine_settings(owner.revision), owner.training_rows)) as scorer:
-        yield Yardstick(owner, scorer, control, is_asked_for or has_been_run(owner.reward_code()), is_asked_for)
 
 
 def with_newest_rewards(sessions: list[Session]) -> Session:

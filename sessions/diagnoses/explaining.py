@@ -1,6 +1,7 @@
 """Why did it learn that? When a behaviour spread, and which reward paid for it. It reads only what is stored."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -11,9 +12,29 @@ from engine.methods.metrics import mean_of_known
 from sessions.diagnoses.onset import Onset, find_onset
 from sessions.diagnoses.phrases import Phrase, grown_phrases
 from sessions.formatting.transcripts import in_one_line
+from sessions.formatting.wording import number, one_line
 from sessions.rollouts.outlines import GroupOutline, RolloutOutline, outline_of
+from sessions.rollouts.query_words import parse_query
 from sessions.rollouts.search import Matcher, Query
 from sessions.store.session import Session
+
+SENTENCES = {
+    "none": "No completion matches.",
+    "steady": "It matches {share:.0%} of the completions, and never rose by more than chance.",
+    "onset": "It took off at step {step}, from {before:.0%} of the completions to {peak:.0%}.",
+    "edit": "The last edit before that applied from step {step}: {changes}.",
+    "no_edit": "No edit came before that.",
+    "payer": "{reward} pays most for it: {difference} above the other completions of the same group.",
+    "unpaid": "No reward pays for it.",
+    "no_rivals": "No group has completions both with it and without it, so nothing pushes it either way.",
+    "example": "The latest example: {example}",
+    "no_growth": "No phrase has grown by more than chance.",
+}
+PAYMENT_HEADINGS = ("reward", "with − without", "× weight", "groups")
+PHRASE_HEADINGS = ("phrase", "share", "took off", "paid most by")
+_LONGEST_EXAMPLE, _LONGEST_PHRASE = 200, 40
+
+Translate = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -92,27 +113,37 @@ class _Tally:
         return Payment(name, difference / groups if groups else None, weighted / max(1, groups), int(groups))
 
 
-def explain_behaviour(session: Session, query: Query, control: Control) -> Explanation:
-    """Text and patterns are looked for in what follows the prompt: a prompt is not the model's behaviour."""
-    _check_it_samples(session)
-    return _explain_each(session, [query], control)[0]
+def explain(session: Session, search: str, control: Control, pattern: str = "") -> list[Explanation]:
+    """Of the behaviour that the search and the pattern describe. With neither, of each phrase that grew most.
 
-
-def explain_growth(session: Session, control: Control) -> list[Explanation]:
-    """Of each of the phrases that grew most."""
-    _check_it_samples(session)
-    phrases = grown_phrases(session, control)
-    explained = (
-        _explain_each(session, [Query(pattern=phrase.pattern) for phrase in phrases], control) if phrases else []
-    )
-    return [replace(each, phrase=phrase) for each, phrase in zip(explained, phrases, strict=True)]
-
-
-def _check_it_samples(session: Session) -> None:
+    Text and patterns are looked for in what follows the prompt: a prompt is not the model's behaviour.
+    """
+    query = parse_query(search)
+    if query.held_out or (pattern and query.pattern):
+        raise InputError("Give one pattern or search, of the completions that were trained on; or give neither.")
     if not session.settings.method.scores_samples:
         raise InputError(f"{session.name} is a run of {session.settings.method.name}, which rewards no completions.")
     if not session.rollouts.size():
         raise InputError(f"{session.name} has no stored completions yet, so there is nothing to explain.")
+    if pattern or search.strip():
+        return _explain_each(session, [replace(query, pattern=pattern or query.pattern)], control)
+    if not (phrases := grown_phrases(session, control)):
+        return []
+    explained = _explain_each(session, [Query(pattern=phrase.pattern) for phrase in phrases], control)
+    return [replace(each, phrase=phrase) for each, phrase in zip(explained, phrases, strict=True)]
+
+
+def explanations_as_json(explanations: list[Explanation]) -> Metrics:
+    """The fields of the first, and `phrases` if those were looked for."""
+    if not explanations:
+        return {"steps": [], "rewards": {}, "phrases": []}
+    phrases = [
+        {"phrase": phrase.text, "pattern": phrase.pattern, "before": phrase.before, "after": phrase.after}
+        | {key: value for key, value in each.to_json().items() if key != "steps"}
+        for each in explanations
+        if (phrase := each.phrase)
+    ]
+    return explanations[0].to_json() | ({"phrases": phrases} if phrases else {})
 
 
 def _explain_each(session: Session, queries: list[Query], control: Control) -> list[Explanation]:
@@ -130,10 +161,8 @@ def _explain_each(session: Session, queries: list[Query], control: Control) -> l
 
 
 def _explanation(session: Session, tally: _Tally, totals: Counter[int]) -> Explanation:
-    steps, names = (
-        list(totals),
-        dict.fromkeys(name for each in session.revisions for name in each.settings.reward_names),
-    )
+    steps = list(totals)
+    names = dict.fromkeys(name for each in session.revisions for name in each.settings.reward_names)
     payments = sorted(map(tally.payment, names), key=lambda each: (-each.weighted, -(each.difference or 0)))
     onset = find_onset(steps, [tally.matching[step] for step in steps], list(totals.values()))
     edit = _edit_before(session, round(fmean([onset.step, onset.half_way]))) if onset else None
@@ -160,3 +189,47 @@ def _edit_before(session: Session, step: int) -> PriorEdit | None:
         if parts:
             return PriorEdit(last, ", ".join(parts))
     return None
+
+
+def describe_explanation(explanation: Explanation, translate: Translate = str) -> list[str]:
+    def said(key: str, **values: object) -> str:
+        return one_line(translate(SENTENCES[key]).format(**values))
+
+    onset, edit, payer, example = explanation.onset, explanation.edit, explanation.payer, explanation.example
+    if example is None:
+        return [said("none")]
+    matching, total = map(sum, zip(*explanation.counts.values(), strict=True))
+    lines = [said("steady", share=matching / total)]
+    if onset:
+        lines = [said("onset", **vars(onset)), said("edit", **vars(edit)) if edit else said("no_edit")]
+    if payer:
+        lines.append(said("payer", reward=payer.reward, difference=number(payer.difference, "+.3g")))
+    else:
+        lines.append(said("unpaid" if any(payment.groups for payment in explanation.payments) else "no_rivals"))
+    return [*lines, said("example", example=f"‘{example[:_LONGEST_EXAMPLE]}’")]
+
+
+def payment_rows(explanation: Explanation, translate: Translate = str) -> list[list[str]]:
+    rows = [
+        [each.reward, number(each.difference, "+z.3f"), number(each.weighted, "+z.3f"), str(each.groups)]
+        for each in explanation.payments
+    ]
+    return [list(map(translate, PAYMENT_HEADINGS)), *rows]
+
+
+def phrase_rows(explanations: list[Explanation], translate: Translate = str) -> list[list[str]]:
+    rows = [
+        [
+            phrase_label(each.phrase, translate),
+            f"{each.phrase.before:.0%} → {each.phrase.after:.0%}",
+            str(each.onset.step) if each.onset else "",
+            f"{each.payer.reward} {number(each.payer.difference, '+.3g')}" if each.payer else "",
+        ]
+        for each in explanations
+        if each.phrase
+    ]
+    return [list(map(translate, PHRASE_HEADINGS)), *rows]
+
+
+def phrase_label(phrase: Phrase, translate: Translate = str) -> str:
+    return translate(phrase.text) if phrase.is_shape else f"‘{one_line(phrase.text[:_LONGEST_PHRASE])}’"

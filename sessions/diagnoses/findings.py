@@ -1,17 +1,20 @@
 """What can be seen to be going wrong, from a run's metrics alone. Each finding has its evidence and a next step."""
 
+import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from statistics import fmean, median
 from typing import Any
 
 from engine.core.records import Metrics
+from engine.methods.metrics import mean_of_known
 from engine.methods.success import overall_pass_at_1
-from sessions.diagnoses import judge_bias
 from sessions.formatting.wording import pass_at_1_title
+from sessions.store.logs import Row
+from sessions.store.session import Session
 
 WINDOW = 10
 _FEWEST_STEPS = 5
@@ -25,7 +28,7 @@ _MOST_AT_THE_TURN_LIMIT = 0.95
 _COLLAPSED_NATS, _COLLAPSED_SHARE = 0.1, 0.15
 _SOLVED = 0.95
 _KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
-_FOLLOWS_LENGTH, _LONGER = 0.7, 1.2
+_FOLLOWS_LENGTH, _JUDGE_FOLLOWS_LENGTH, _LONGER = 0.7, 0.5, 1.2
 _LEAST_FALL, _STANDARD_ERRORS = 0.05, 3.0
 _STILL = 1e-9
 
@@ -42,7 +45,11 @@ SENTENCES = {
         "Since step {since}, held-out {figure} went from {then:.3g} to {now:.3g}.",
         "Fork from step {since} with a lower train.learning_rate, a larger batch or a higher KL weight.",
     ),
-    "judge_length": judge_bias.SENTENCES,
+    "judge_length": (
+        "The judge favours length.",
+        "In the last {steps} steps, the scores of {reward} followed length within groups (r = {correlation:.2f}).",
+        "See whether the longest are really better. If not, say so in the rubric, or add the built-in length.",
+    ),
     "length": (
         "Reward rises with length alone.",
         "It follows length (r = {correlation:.2f}), and completions grew from {then:.1f} to {now:.1f} tokens.",
@@ -127,6 +134,8 @@ SENTENCES_BY_CAUSE = {
         "Fork from an earlier step with a lower train.learning_rate, or start again in bfloat16 or float32.",
     ),
 }
+# One that has been away for longer has begun again.
+_STEPS_AWAY = 2 * WINDOW
 
 
 @dataclass(frozen=True)
@@ -155,7 +164,8 @@ class Watch:
             self._first_of_version, self._evaluations = [], []
         self._recent.append(metrics)
         for firsts in (self._first, self._first_of_version):
-            firsts += [metrics] * (len(firsts) < _FEWEST_STEPS)
+            if len(firsts) < _FEWEST_STEPS:
+                firsts.append(metrics)
 
     def add_evaluation(self, figures: Metrics) -> None:
         keys = ("reward_version", "success")
@@ -246,17 +256,22 @@ class Watch:
         return None
 
     def _judge_length(self) -> Metrics | None:
-        return judge_bias.favoured_length(self._window)
+        """It does not wait for completions to grow, as the diagnosis `length` does."""
+        by_step = [row.get("judge_length_correlations", {}) for row in self._window]
+        for name in by_step[-1]:
+            known = [each[name] for each in by_step if each.get(name) is not None]
+            if len(known) >= _FEWEST_STEPS and fmean(known) > _JUDGE_FOLLOWS_LENGTH:
+                return {"reward": name, "correlation": fmean(known), "steps": len(by_step)}
+        return None
 
     def _length(self) -> Metrics | None:
         correlation = _mean(self._window, "length_correlation") or 0
         if correlation < _FOLLOWS_LENGTH:
             return None
-        then, now = (
-            [_mean(rows, key) or 0 for key in ("length", "reward")] for rows in (self._first_of_version, self._window)
-        )
-        has_grown = now[0] > _LONGER * then[0] and now[1] > then[1]
-        return {"correlation": correlation, "then": then[0], "now": now[0]} if has_grown else None
+        then, now = (_mean(rows, "length") or 0 for rows in (self._first_of_version, self._window))
+        reward_then, reward_now = (_mean(rows, "reward") or 0 for rows in (self._first_of_version, self._window))
+        has_grown = now > _LONGER * then and reward_now > reward_then
+        return {"correlation": correlation, "then": then, "now": now} if has_grown else None
 
     def _held_out(self) -> Metrics | None:
         fall = self._fall()
@@ -322,5 +337,41 @@ _HELD_OUT: dict[str, tuple[Callable[[Metrics], float | None], int]] = {
 
 
 def _mean(rows: Iterable[Metrics], key: str) -> float | None:
-    known = [row[key] for row in rows if row.get(key) is not None]
-    return fmean(known) if known else None
+    return mean_of_known(row.get(key) for row in rows)
+
+
+class Onsets:
+    """Tells a diagnosis once, when it begins, and not at every step that it lasts."""
+
+    def __init__(self) -> None:
+        self.watch = Watch()
+        self._last_seen: dict[str, int] = {}
+
+    def add(self, row: Row, is_evaluation: bool) -> list[Finding]:
+        (self.watch.add_evaluation if is_evaluation else self.watch.add_step)(row)
+        findings, step = self.watch.findings(), row["step"]
+        begun = [each for each in findings if step - self._last_seen.get(each.name, -_STEPS_AWAY - 1) > _STEPS_AWAY]
+        self._last_seen |= {finding.name: step for finding in findings}
+        return begun
+
+    def replay(
+        self, session: Session, since: int = 0, poll: Callable[[], None] = lambda: None
+    ) -> list[tuple[int, Finding]]:
+        """Each finding that began at `since` or later, with its step."""
+        begun = []
+        for row, is_evaluation in in_order(session.metrics.rows(), session.evaluation_rows()):
+            poll()
+            if row["step"] >= since:
+                begun += [(row["step"], finding) for finding in self.add(row, is_evaluation)]
+            else:
+                (self.watch.add_evaluation if is_evaluation else self.watch.add_step)(row)
+        return begun
+
+    def catch_up(self, session: Session) -> None:
+        self.replay(session, since=session.steps_done - _STEPS_AWAY)
+
+
+def in_order(metrics: Iterator[Row], evaluations: Iterator[Row]) -> Iterator[tuple[Row, bool]]:
+    """Each row, and whether it is an evaluation, which follows its step."""
+    tagged = ((row, False) for row in metrics), ((row, True) for row in evaluations)
+    return heapq.merge(*tagged, key=lambda each: (each[0]["step"], each[1]))

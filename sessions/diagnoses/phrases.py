@@ -18,8 +18,8 @@ _LETTER = regex.compile(r"[^\W\d\p{Han}]")
 _MOST_PIECES, _MOST_CHARACTERS = 4, 2000
 _STRETCHES, _STEPS_PER_STRETCH, _COMPLETIONS_PER_STRETCH = 6, 20, 1000
 _LEAST_GROWTH, _STANDARD_ERRORS = 0.05, 4.0
-_CANDIDATES, _MOST_OVERLAP = 300, 0.75
-# Habits that no one phrase stands for.
+_CANDIDATES, _MOST_PHRASES, _MOST_OVERLAP = 300, 8, 0.75
+# Behaviours that no one phrase stands for.
 SHAPES = {
     **{rf"\d{{{digits},}}": f"a number of {digits} or more digits" for digits in (3, 4, 6, 10)},
     r"(?s)(.{4,40}?)\1\1": "the same text three times in a row",
@@ -44,7 +44,7 @@ class Phrase:
         return self.pattern in SHAPES
 
 
-def grown_phrases(session: Session, control: Control, most: int = 8) -> list[Phrase]:
+def grown_phrases(session: Session, control: Control) -> list[Phrase]:
     """By growth. Of several that pick out much the same completions, only the first is given."""
     samples = [sample for sample in _samples(session, control) if sample]
     if len(samples) < 2:
@@ -63,20 +63,17 @@ def grown_phrases(session: Session, control: Control, most: int = 8) -> list[Phr
     for *_, feature, _, before, after in sorted(grown)[:_CANDIDATES]:
         is_shape, text = feature
         places = ((at, index, each) for at, sample in enumerate(samples) for index, each in enumerate(sample))
-        holders, pieces = (
-            {(at, index) for at, index, each in places if feature in each},
-            set(_PIECE.findall(text) * (not is_shape)),
-        )
-        # One that shares a word with an earlier one, and is seldom found without it, is part of the same habit.
+        holders = {(at, index) for at, index, each in places if feature in each}
+        pieces = set() if is_shape else set(_PIECE.findall(text))
+        # One that shares a word with an earlier one, and is seldom found without it, is part of the same behaviour.
         if all(
             len(holders & others) < _MOST_OVERLAP * len(holders if pieces & their_pieces else holders | others)
             for others, their_pieces in taken
         ):
-            phrases.append(
-                Phrase(SHAPES[text] if is_shape else text, text if is_shape else _pattern(text), before, after)
-            )
+            label, pattern = (SHAPES[text], text) if is_shape else (text, _pattern(text))
+            phrases.append(Phrase(label, pattern, before, after))
             taken.append((holders, pieces))
-    return phrases[:most]
+    return phrases[:_MOST_PHRASES]
 
 
 def _samples(session: Session, control: Control) -> list[list[set[tuple[bool, str]]]]:
@@ -106,6 +103,6 @@ def _features(text: str) -> set[tuple[bool, str]]:
 
 def _pattern(text: str) -> str:
     """A word matches only whole."""
-    before, after = (bool(_LETTER.match(end)) for end in (text[0], text[-1]))
-    escaped = regex.escape(text, literal_spaces=True).replace("\\\n", r"\n")
-    return f"(?<!{_LETTER.pattern})" * before + escaped + f"(?!{_LETTER.pattern})" * after
+    before = f"(?<!{_LETTER.pattern})" if _LETTER.match(text[0]) else ""
+    after = f"(?!{_LETTER.pattern})" if _LETTER.match(text[-1]) else ""
+    return before + regex.escape(text, literal_spaces=True).replace("\\\n", r"\n") + after

@@ -60,13 +60,9 @@ def age(seconds: float) -> str:
 
 
 def describe_size(count: float) -> str:
-    return (
-        f"{count / 1e9:.1f} GB"
-        if count >= 1e9
-        else f"{count / 1e6:.0f} MB"
-        if count >= 1e6
-        else f"{count / 1e3:.0f} kB"
-    )
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def sparkline(values: Sequence[float | None], low: float | None = None, high: float | None = None) -> str:
@@ -180,7 +176,8 @@ def standing(rollout: Rollout) -> str:
 def describe_scores(reply: Rollout) -> list[str]:
     """Of a reply to a typed prompt, and why any reward could not score it."""
     total = "" if reply.reward is None else f"{number(reply.reward)} = "
-    return [total + named_figures(reply.rewards)] * bool(reply.rewards) + list(map(one_line, reply.printed.values()))
+    scores = [total + named_figures(reply.rewards)] if reply.rewards else []
+    return [*scores, *map(one_line, reply.printed.values())]
 
 
 def rollout_scores(rollout: Rollout) -> dict[str, float | None]:

@@ -8,11 +8,22 @@ from collections.abc import Iterator
 
 from engine.core.errors import InputError, TillerError
 from engine.core.events import Event
-from sessions.link.messages import Command, EditAnswered, Mailbox
+from sessions.link.messages import (
+    Command,
+    EditAnswered,
+    Ended,
+    Greeting,
+    Mailbox,
+    Pause,
+    Resume,
+    Stop,
+    encode,
+    read_messages,
+)
 from sessions.link.sockets import connect
-from sessions.link.wire import Ended, Greeting, encode, read_messages
 from sessions.store.revisions import Edit
-from sessions.store.session import Session
+from sessions.store.session import RunState, Session
+from sessions.store.sweep import Run, sessions_of
 
 SECONDS_TO_START_LISTENING = 2.0
 _SECONDS_TO_GREET = 5.0
@@ -88,3 +99,24 @@ def _greeted(session: Session) -> Attachment | None:
         return None
     connection.settimeout(None)
     return Attachment(connection, messages)
+
+
+def live_session(run: Run) -> Session | None:
+    return next((session for session in sessions_of(run) if session.is_locked()), None)
+
+
+def steer(run: Run, command: Pause | Resume | Stop) -> Session:
+    """The session that obeyed. A pause or a stop returns once the run is saved."""
+    if not (session := live_session(run)):
+        raise InputError(f"{run.name} is not running. `tiller list` shows what is.")
+    if not (attachment := attach(session, SECONDS_TO_START_LISTENING)):
+        raise InputError(f"{session.name} is in a process that takes no commands from you. Is it another user's?")
+    try:
+        attachment.send(command)
+        if isinstance(command, Stop):
+            attachment.wait()
+        while isinstance(command, Pause) and session.status().state is RunState.TRAINING and not attachment.wait(0):
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+    finally:
+        attachment.let_go()
+    return session

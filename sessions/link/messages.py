@@ -1,8 +1,14 @@
-"""What passes between a runner and whoever watches it. All of it is plain data."""
+"""What passes between a runner and whoever watches it. It is plain data, which crosses a socket as lines of JSON."""
 
+import json
 import threading
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import IO, Any, get_args
+
+from pydantic import TypeAdapter
 
 from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Metrics, Question, Rollout
@@ -113,3 +119,42 @@ class Mailbox:
             self._events.clear()
             self._latest.clear()
         return events
+
+
+@dataclass(frozen=True)
+class Greeting(Event):
+    """A runner's first words. Nothing is sent to one that holds another session."""
+
+    folder: str
+
+
+@dataclass(frozen=True)
+class Ended(Event):
+    """Its last words. Without them, its process died."""
+
+    error: str = ""
+    is_bad_input: bool = False
+
+
+def encode(message: Command | Event) -> bytes:
+    fields: Any = message
+    return json.dumps([type(message).__name__, asdict(fields)], default=str).encode() + b"\n"
+
+
+def read_messages(stream: IO[bytes]) -> Iterator[Command | Event]:
+    """Until the other side has gone. What another version of Tiller sends and this one lacks is passed over."""
+    try:
+        for line in stream:
+            try:
+                name, fields = json.loads(line)
+                message = _adapter(name).validate_python(fields)
+            except (ValueError, KeyError, TypeError):
+                continue
+            yield message
+    except OSError:
+        return
+
+
+@cache
+def _adapter(name: str) -> TypeAdapter[Any]:
+    return TypeAdapter({kind.__name__: kind for kind in (*get_args(Command), *Event.__subclasses__())}[name])

@@ -9,9 +9,18 @@ from pathlib import Path
 
 from engine.core.errors import InputError, TillerError
 from engine.core.events import Event
-from sessions.link.messages import Command, Left, Mailbox, StatusChanged, Transient
+from sessions.link.messages import (
+    Command,
+    Ended,
+    Greeting,
+    Left,
+    Mailbox,
+    StatusChanged,
+    Transient,
+    encode,
+    read_messages,
+)
 from sessions.link.sockets import listen, stop_listening
-from sessions.link.wire import Ended, Greeting, encode, read_messages
 from sessions.store.session import Session
 
 _SECONDS_BETWEEN_SENDS = 0.05

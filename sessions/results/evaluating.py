@@ -24,7 +24,7 @@ from engine.settings.sizes import check_sizes
 from engine.trainer import Fingerprinted, Trainer, build_trainer
 from sessions.editing.inputs import changed_inputs, check_models
 from sessions.editing.partitions import count_trained, with_partition
-from sessions.rollouts.rollout_rows import rollout_row
+from sessions.rollouts.search import rollout_row
 from sessions.store.atomic import new_file
 from sessions.store.session import Session
 

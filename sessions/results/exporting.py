@@ -28,7 +28,6 @@ def export(
     target: Path,
     kind: str,
     control: Control,
-    *,
     step: int | None = None,
     dtype: str | None = None,
     trust_remote_code: bool = False,

@@ -14,10 +14,8 @@ FILE = "README.md"
 
 def system_prompt_of(session: Session, step: int) -> str | None:
     """The one that all of a step's prompts had, whether it came from `data.system`, the rows or the map."""
-    usual, prompts = (
-        session.revision_at(step).settings.data.system,
-        [as_turns(group.prompt) for group in session.groups(max(1, step))],
-    )
+    usual = session.revision_at(step).settings.data.system
+    prompts = [as_turns(group.prompt) for group in session.groups(max(1, step))]
     own = {content_text(turns[0]["content"]) if turns and turns[0]["role"] == "system" else usual for turns in prompts}
     return own.pop() if len(own) == 1 else usual
 
@@ -35,15 +33,14 @@ def model_card(session: Session, step: int, library: str = "mlx") -> str:
     about: Metrics = {"library_name": library, "tags": ["tiller", "mlx", method.name]}
     about |= {"base_model": model.name} if _is_on_hub(model.name) else {}
     about |= {"datasets": on_hub} if (on_hub := list(filter(_is_on_hub, sources))) else {}
-    commit = session.commits.get(model.hub_key)
+    at_commit = f" at {commit}" if (commit := session.commits.get(model.hub_key)) else ""
+    quantised = f", quantised to {model.quantize} bits" if model.quantize else ""
     facts = {
-        "Base model": _name(model.name)
-        + f" at {commit}" * bool(commit)
-        + f", quantised to {model.quantize} bits" * bool(model.quantize),
+        "Base model": _name(model.name) + at_commit + quantised,
         "Started from": _name(model.adapter or ""),
         "Method": f"{method.name}, {step} steps of {train.batch_size} rows, learning rate {train.learning_rate:g}",
         "Trained weights": f"LoRA of rank {lora.rank} and alpha {lora.alpha:g}" if lora.rank else "all of them",
-        "Data": ", ".join(map(_name, sources)) + f" ({session.training_rows} rows)" * bool(session.training_rows),
+        "Data": ", ".join(map(_name, sources)) + (f" ({session.training_rows} rows)" if session.training_rows else ""),
         "Map": _name(settings.data.map or ""),
         "Rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
         "Images": describe_images(settings.data),
@@ -64,11 +61,10 @@ def _figures(session: Session, step: int) -> str:
     """Of the start, and of this step or else the last evaluation before it. Each says which it is."""
     rows = [row for row in session.evaluation_rows() if row["step"] <= step]
     is_edited = len({row["reward_version"] for row in rows}) > 1
-    lines = [
-        f"step {row['step']}{f' (rewards v{version})' * is_edited}, {row.get('rows')} rows: {describe_evaluation(row)}"
-        for row in rows[:1] + rows[1:][-1:]
-        if (version := row["reward_version"])
-    ]
+    lines = []
+    for row in rows[:1] + rows[1:][-1:]:
+        version = f" (rewards v{row['reward_version']})" if is_edited else ""
+        lines.append(f"step {row['step']}{version}, {row.get('rows')} rows: {describe_evaluation(row)}")
     for result in (each for each in session.results.rows() if each["step"] == step):
         lines += [f"{_name(result['data'] or 'held-out')}, {result['rows']} rows: {describe_evaluation(result)}"]
         lines += [f"  {line}" for line in describe_pass_at_k(result)]
@@ -88,7 +84,7 @@ def _ticks(text: str, least: int) -> str:
 
 
 def _code(text: str) -> str:
-    ticks, gap = _ticks(text, 1), " " * ("`" in text)
+    ticks, gap = _ticks(text, 1), " " if "`" in text else ""
     return f"{ticks}{gap}{one_line(text)}{gap}{ticks}"
 
 

@@ -1,9 +1,11 @@
-"""Reads a session's logs as they grow."""
+"""Reads a session's logs as they grow, and picks the group of a step that is most worth a look."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
+from statistics import pstdev
 
+from engine.core.records import Group
 from sessions.store.logs import Log, Row
 from sessions.store.session import RunState, Session
 
@@ -43,3 +45,20 @@ def follow_metrics(session: Session) -> Iterator[Row]:
         if not is_going:
             return
         time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def most_informative(groups: list[Group]) -> int:
+    """One that is being written; or else the one whose rewards differ most, or that the model has most wrong."""
+
+    def worth(group: Group) -> tuple[bool, float]:
+        first, rewards = group.rollouts[0], [each.reward for each in group.rollouts if each.reward is not None]
+        if "margin" in first.details:
+            return False, -(first.details["margin"] or 0.0)
+        loss = first.details.get("nll") or first.details.get("divergence") or 0.0
+        return is_being_written(group), pstdev(rewards) if len(rewards) > 1 else loss
+
+    return max(range(len(groups)), key=lambda index: worth(groups[index]), default=0)
+
+
+def is_being_written(group: Group) -> bool:
+    return any(each.finish is None and each.token_ids for each in group.rollouts)

@@ -9,9 +9,8 @@ from engine.methods.metrics import agreement
 from engine.methods.success import PassRule
 from sessions.store.session import Session
 
-BECAME_RIGHT, BECAME_WRONG, STAYED_WRONG, STAYED_RIGHT, UNJUDGED = CHANGES = (
-    *("became right", "became wrong", "stayed wrong", "stayed right", "not judged"),
-)
+CHANGES = ("became right", "became wrong", "stayed wrong", "stayed right", "not judged")
+BECAME_RIGHT, BECAME_WRONG, STAYED_WRONG, STAYED_RIGHT, UNJUDGED = CHANGES
 
 
 @dataclass
@@ -27,7 +26,9 @@ class Trail:
         then, now = self.shares.get(before), self.shares.get(after)
         if then is None or now is None:
             return UNJUDGED
-        return [[STAYED_WRONG, BECAME_RIGHT], [BECAME_WRONG, STAYED_RIGHT]][then > 0.5][now > 0.5]
+        if then > 0.5:
+            return STAYED_RIGHT if now > 0.5 else BECAME_WRONG
+        return BECAME_RIGHT if now > 0.5 else STAYED_WRONG
 
 
 def pass_rule_of(session: Session) -> PassRule | None:

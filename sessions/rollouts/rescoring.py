@@ -10,7 +10,7 @@ from statistics import fmean
 
 from engine.core.control import Control
 from engine.core.errors import InputError, rewards_as_input
-from engine.core.records import Group
+from engine.core.records import Group, Metrics
 from engine.methods.advantages import group_advantages, is_tied
 from engine.methods.metrics import mean_of_known
 from engine.rewards.transitions import scorer_for
@@ -52,6 +52,15 @@ class Change:
     old: Group = field(compare=False)
     new: Group = field(compare=False)
 
+    def to_json(self) -> Metrics:
+        pairs = zip(self.old.rollouts, self.new.rollouts, strict=True)
+        rollouts = [
+            {"completion": old.completion, "old": old.counted_reward, "new": new.counted_reward}
+            | ({"turns": old.turns} if old.turns else {})
+            for old, new in pairs
+        ]
+        return {"step": self.old.step, "group": self.old.group, "prompt": self.old.prompt, "rollouts": rollouts}
+
 
 @dataclass
 class Rescored:
@@ -71,7 +80,7 @@ class Rescored:
     # Each step's mean reward, as stored and as rescored. It is None where nothing has a score.
     means: dict[int, tuple[float | None, float | None]] = field(default_factory=dict)
     pins: list[Verdict] = field(default_factory=list)
-    _largest: list[Change] = field(default_factory=list)
+    largest: list[Change] = field(default_factory=list)
     _sums: tuple[float, float] = (0.0, 0.0)
 
     @property
@@ -80,9 +89,13 @@ class Rescored:
         counts = self.rollouts - self.unscored_old, self.rollouts - self.unscored_new
         return [total / count if count else None for total, count in zip(self._sums, counts, strict=True)]
 
-    @property
-    def largest(self) -> list[Change]:
-        return sorted(self._largest, reverse=True)
+    def to_json(self) -> Metrics:
+        return {key: value for key, value in vars(self).items() if isinstance(value, int)} | {
+            "diverged": self.diverged,
+            "steps": [{"step": step, "old": old, "new": new} for step, (old, new) in self.means.items()],
+            "largest": [change.to_json() for change in self.largest],
+            "pins": [verdict.to_json() for verdict in self.pins],
+        }
 
     def add_step(self, stored: list[Group], rescored: list[Group]) -> None:
         pairs = [self._comparable(*pair) for pair in zip(stored, rescored, strict=True)]
@@ -115,13 +128,11 @@ class Rescored:
         was_tied, is_now_tied = (not any(side) for side in zip(*standings, strict=True))
         self.ties_broken += was_tied and not is_now_tied
         self.ties_made += is_now_tied and not was_tied
-        moves = (
-            standings if len(before) > 1 else [(before[0] or 0.0, after[0] or 0.0)]
-        )  # One alone has only its reward.
+        # One alone has only its reward.
+        moves = standings if len(before) > 1 else [(before[0] or 0.0, after[0] or 0.0)]
         if (size := fmean(abs(first - second) for first, second in moves)) > 1e-6:
-            self._largest = heapq.nlargest(
-                _LARGEST_KEPT, [*self._largest, Change(size, (old.step, old.group), old, new)]
-            )
+            change = Change(size, (old.step, old.group), old, new)
+            self.largest = heapq.nlargest(_LARGEST_KEPT, [*self.largest, change])
 
 
 def totals(group: Group) -> list[float | None]:
@@ -143,11 +154,10 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
     result = Rescored(pins=check_pins(session, settings, code, control))
     if result.pins:
         yield result
+    settings = session.with_verdicts(settings)
     with (
         as_folder(code) as folder,
-        closing(
-            scorer_for(with_reward_folder(session.with_verdicts(settings), folder), session.training_rows)
-        ) as scorer,
+        closing(scorer_for(with_reward_folder(settings, folder), session.training_rows)) as scorer,
         rewards_as_input(),
     ):
         scorer.load(control)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 from typing import get_args
@@ -13,7 +13,7 @@ import regex
 
 from engine.core.control import Control
 from engine.core.errors import InputError, nearest
-from engine.core.records import CallError, Finish, Group, Rollout, as_turns
+from engine.core.records import CallError, Finish, Group, Metrics, Rollout, as_turns
 from engine.methods.advantages import is_tied
 from sessions.formatting.transcripts import calls_of, turn_count
 from sessions.rollouts.outlines import GroupOutline, RolloutOutline, outline_of
@@ -33,7 +33,7 @@ EPISODE_FIGURES: dict[str, Callable[[GroupOutline, RolloutOutline], float | None
     "errors": lambda _, rollout: len(rollout.errors),
 }
 FILTERS = ("step", "bucket", "is", "not", "in", "same", "sort")
-# These came after rewards could have any name, so with a number they still bound the figure of that name.
+# A reward may have one of these names, so with a number they bound the figure of that name.
 WORD_FILTERS = {"finish": "finish", "tool": "tool", "errors": "error"}
 _METHODS_FIGURES = ("margin", "logprob", "nll", "divergence", "kl", "value", "episode_return")
 _SECONDS_FOR_A_MATCH = 2.0
@@ -165,6 +165,29 @@ def search(session: Session, query: Query, control: Control, limit: int | None =
     return (Hit(read_group(offset), index) for offset, index in islice(places, limit))
 
 
+def at_step(session: Session, query: Query, step: int | None) -> Query:
+    """The query for that step alone. It refuses one whose completions are not stored, and not just finds none."""
+    session.status()  # Refuses a format that this version cannot read.
+    if query.held_out:
+        steps = [row["step"] for row in session.evaluations.rows() if any(session.held_out.at(row["step"]))]
+        if not steps:
+            raise InputError(
+                f"--held-out: {session.name} has kept no evaluation's completions. Its next evaluation will."
+            )
+        if step not in (None, *steps):
+            stored = ", ".join(map(str, steps))
+            raise InputError(f"--step {step}: {session.name} has held-out completions at steps {stored}.")
+    elif step is not None and not 1 <= step <= session.steps_done:
+        stored = f"steps 1 to {session.steps_done}" if session.steps_done else "no steps yet"
+        raise InputError(f"--step {step}: {session.name} has {stored}.")
+    return query if step is None else replace(query, steps=(step, step))
+
+
+def rollout_rows(session: Session, query: Query, limit: int | None) -> Iterator[Metrics]:
+    for hit in search(session, query, Control(), limit):
+        yield rollout_row(hit.group, hit.index, list(map(str, session.image_paths(hit.group))), query.held_out)
+
+
 def has_episodes(session: Session) -> bool:
     """At any of its steps."""
     return any(revision.settings.environment for revision in session.revisions)
@@ -233,13 +256,11 @@ def _check_names(session: Session, query: Query) -> None:
     _check_tool(session, query, groups)
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     names = [name for revision in session.revisions for name in revision.settings.reward_names]
-    names += [
-        name
-        for each in (*(row.get("logged", ()) for row in rows), *(each.logged for each in rollouts))
-        for name in each
-    ]
+    names += [name for row in rows for name in row.get("logged", ())]
+    names += [name for rollout in rollouts for name in rollout.logged]
     names += [name for name in _METHODS_FIGURES if any(name in rollout.details for rollout in rollouts)]
-    names += [*EPISODE_FIGURES] * has_episodes(session)
+    if has_episodes(session):
+        names += EPISODE_FIGURES
     figures = list(dict.fromkeys(["reward", "adv", "tokens", *names]))
     if unknown := next((name for name in query.figures if name not in (*figures, *SORT_KEYS)), None):
         raise InputError(
@@ -269,5 +290,21 @@ def _asked(group: Group | GroupOutline) -> list[str]:
 def _group_at(session: Session, query: Query, step: int, number: int) -> Group:
     stored = next((row for row in _log_for(session, query).at(step) if row["group"] == number), None)
     if stored is None:
-        raise InputError(f"{session.name} has no {'held-out ' * query.held_out}group {number} at step {step}.")
+        kind = "held-out group" if query.held_out else "group"
+        raise InputError(f"{session.name} has no {kind} {number} at step {step}.")
     return Group.from_json(stored)
+
+
+def rollout_row(group: Group, index: int, images: list[str], is_held_out: bool) -> Metrics:
+    """A completion as `tiller rollouts --json` and the Python API give it."""
+    rollout = group.rollouts[index]
+    return {
+        "id": group.id_of(index, is_held_out),
+        **{key: getattr(group, key) for key in ("step", "group", "prompt", "answer", "bucket", "reward_version")},
+        **{key: value for key, value in vars(rollout).items() if key != "details"},
+        **rollout.details,
+        "tokens": rollout.length,
+        "images": images,
+        "model_input": group.model_input,
+        **({"environment": group.environment} if group.environment else {}),
+    }

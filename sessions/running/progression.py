@@ -9,7 +9,7 @@ from engine.core.events import Notice, Progress
 from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
 from engine.trainer import Answering, Build, Trainer, build_trainer
-from sessions.diagnoses.watching import Onsets
+from sessions.diagnoses.findings import Onsets
 from sessions.editing.inputs import check_inputs
 from sessions.editing.partitions import with_partition
 from sessions.link.messages import Diagnosed, Evaluated, StepFinished

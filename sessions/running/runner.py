@@ -32,9 +32,8 @@ from sessions.link.messages import (
     Stop,
 )
 from sessions.link.serving import Server
-from sessions.running.awake import Wakefulness
+from sessions.running.machine import Wakefulness, shortage
 from sessions.running.progression import Progression
-from sessions.running.shortages import shortage
 from sessions.store.revisions import Edit
 from sessions.store.session import CUT_OFF, RunState, Session, Status
 from sessions.store.writer import SessionMoved, Writer

@@ -13,11 +13,10 @@ from engine.host.secrets import without_secrets
 from engine.methods.success import overall_pass_at_1
 from engine.settings.keys import flatten
 from engine.settings.tables import dotted
-from sessions.diagnoses.watching import in_order
+from sessions.diagnoses.findings import in_order
 from sessions.formatting.transcripts import in_lines
 from sessions.formatting.wording import question
-from sessions.rollouts.following import Tail
-from sessions.rollouts.informative import most_informative
+from sessions.rollouts.following import Tail, most_informative
 from sessions.store.atomic import write_file
 from sessions.store.session import Session
 from sessions.tracking.reporters import FOLDER

@@ -13,10 +13,11 @@ from engine.settings.keys import FIELDS, method_fields
 from presets import all_presets
 from sessions.compare import comparison
 from sessions.compare.comparison import HELD_OUT, TRAINING, USAGE
-from sessions.diagnoses import explain_wording, phrases
+from sessions.diagnoses import explaining, phrases
 from sessions.diagnoses import findings as diagnoses
 from sessions.editing import pins
-from sessions.formatting import check_wording, transcripts
+from sessions.formatting import transcripts
+from sessions.results import checking
 from sessions.rollouts import held_out, rescoring
 from sessions.running.stopwatch import PHASES
 from sessions.store.session import RunState
@@ -66,7 +67,7 @@ def all_english():
         *LOSS_TERMS.values(),
         *(sentence for sentences in diagnoses.SENTENCES.values() for sentence in sentences),
         *(sentence for sentences in diagnoses.SENTENCES_BY_CAUSE.values() for sentence in sentences),
-        *(*explain_wording.SENTENCES.values(), *explain_wording.PAYMENT_HEADINGS, *explain_wording.PHRASE_HEADINGS),
+        *(*explaining.SENTENCES.values(), *explaining.PAYMENT_HEADINGS, *explaining.PHRASE_HEADINGS),
         *(*phrases.SHAPES.values(), *held_out.CHANGES, *comparison.CAVEATS.values(), *pins.SENTENCES),
         *(
             rescoring.BROKEN_PIN,
@@ -102,8 +103,8 @@ def all_english():
             *rescoring.SENTENCES,
             rescoring.UNSCORED,
             rescoring.DIVERGED,
-            *check_wording.SENTENCES.values(),
-            *check_wording.HEADINGS,
+            *checking.SENTENCES.values(),
+            *checking.HEADINGS,
         ),
         *("printed", "printed for the whole step", "fork of", "step", "weights", "optimiser", "activations", "logits"),
         *(TRAINING, HELD_OUT, USAGE, "seeds", "steps done", "sweep", "reward code"),

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from tqdm.auto import tqdm
 
 from engine.core.control import Control
@@ -20,15 +19,14 @@ from engine.settings.keys import Changes
 from engine.settings.loading import read_document
 from engine.settings.tables import dotted
 from presets import find_toml
-from sessions.diagnoses.explaining import explain_behaviour
+from sessions.diagnoses.explaining import explain, explanations_as_json
 from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
 from sessions.link.messages import Evaluated, StepFinished, Stop
 from sessions.results import evaluating, exporting
 from sessions.rollouts.query_words import parse_query
-from sessions.rollouts.rollout_rows import rollout_row
-from sessions.rollouts.search import search
+from sessions.rollouts.search import at_step, rollout_rows
 from sessions.running.continuing import follow, fork_run, prepare_resume
 from sessions.running.runner import Runner
 from sessions.store.home import command_on, find_session, unused_folder
@@ -78,19 +76,13 @@ class Run:
         self, step: int | None = None, *, held_out: bool = False, where: str = "", limit: int | None = None
     ) -> list[Metrics]:
         """One entry for each completion, as `tiller rollouts --json` prints it. `where` is a search, as in `adv:>1`."""
-        session, query = self._session, parse_query(where)
-        if step is not None and not (not held_out) <= step <= self.step:
-            raise InputError(f"step: {self.name} has done {self.step} steps, and has none numbered {step}.")
-        query = replace(query, steps=query.steps if step is None else (step, step), held_out=held_out or query.held_out)
-        hits = search(session, query, Control(), limit)
-        return [
-            rollout_row(hit.group, hit.index, list(map(str, session.image_paths(hit.group))), query.held_out)
-            for hit in hits
-        ]
+        query = parse_query(where)
+        query = at_step(self._session, replace(query, held_out=held_out or query.held_out), step)
+        return list(rollout_rows(self._session, query, limit))
 
-    def explain(self, search: str) -> Metrics:
+    def explain(self, search: str = "") -> Metrics:
         """As `tiller explain --search`: a behaviour's share by step, and what each reward paid for it."""
-        return explain_behaviour(self._session, parse_query(search), Control()).to_json()
+        return explanations_as_json(explain(self._session, search, Control()))
 
     def resume(
         self,
@@ -104,7 +96,7 @@ class Run:
         if (session := self._session).is_locked():
             raise InputError(f"{self.name} is in use by another process. Stop it first: {command_on(session, 'stop')}")
         with self._changes(changes, rewards, reward_weights) as edits:
-            has_more = prepare_resume(session, edits, Printer(sys.stderr))
+            has_more = prepare_resume(session, edits, Printer())
         if has_more:
             _train_to_the_end(session, progress)
         return self
@@ -121,7 +113,7 @@ class Run:
     ) -> "Run":
         """A new run from a checkpoint, by default the last. It trains when it is resumed."""
         with self._changes(changes, rewards, reward_weights) as edits:
-            return Run(Session(fork_run(self._session, step, edits, Printer(sys.stderr), _path(folder), name).folder))
+            return Run(Session(fork_run(self._session, step, edits, Printer(), _path(folder), name).folder))
 
     def evaluate(
         self,
@@ -138,7 +130,7 @@ class Run:
         with _scratch() as scratch:
             source = None if data is None else os.fspath(data)
             trial = evaluating.Trial(source, samples, temperature, limit, as_changes(changes, scratch))
-            return evaluating.evaluate(self._session, Printer(sys.stderr), step, trial, _path(to))
+            return evaluating.evaluate(self._session, Printer(), step, trial, _path(to))
 
     def export(
         self,
@@ -152,16 +144,9 @@ class Run:
         min_reward: float | None = None,
     ) -> Metrics:
         """As `tiller export --json`: a checkpoint in a new folder, or stored rows or the metrics in a new file."""
+        target = Path(to).expanduser()
         return exporting.export(
-            self._session,
-            Path(to).expanduser(),
-            kind,
-            Printer(sys.stderr),
-            step=step,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            steps=steps,
-            min_reward=min_reward,
+            self._session, target, kind, Printer(), step, dtype, trust_remote_code, steps, min_reward
         )
 
     @contextmanager
@@ -190,7 +175,7 @@ def train(
     """
     with _scratch() as scratch:
         if isinstance(settings, Mapping):
-            (toml := scratch / "run.toml").write_text(tomli_w.dumps({}))
+            (toml := scratch / "run.toml").touch()
             given = as_changes(settings, scratch) | as_changes(changes, scratch)
         else:
             toml, given = find_toml(os.fspath(settings)), as_changes(changes, scratch)
@@ -222,7 +207,7 @@ class _ProgressBar(Printer):
     """What is printed goes above the bar. Without a bar, only notices and diagnoses are."""
 
     def __init__(self, session: Session, is_shown: bool) -> None:
-        super().__init__(sys.stderr)
+        super().__init__()
         self._session, steps = session, session.settings.train.steps
         self.bar = tqdm(desc=session.name, total=steps, initial=session.steps_done, unit="step", disable=not is_shown)
 

@@ -1,4 +1,4 @@
-"""`tiller doctor`: what this machine offers, and what to fix."""
+"""`tiller doctor`: what this machine offers, what to fix, and whether training works on it."""
 
 import json
 import os
@@ -6,30 +6,37 @@ import platform
 import shutil
 import sys
 import time
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated, Any
 
 import psutil
-import typer
+from typer import Argument, Exit, Option
 
 from engine.core.errors import InputError
+from engine.core.records import finite
 from engine.host.blas import INSTALL_HINT, load_openblas
 from engine.host.home import home
-from sessions.formatting.wording import one_line
+from engine.settings.keys import parse_assignments
+from presets import find_toml, with_bundled_paths
+from sessions.editing.earlier_runs import load_run_settings
+from sessions.formatting.wording import describe_size, number, one_line
 from tiller.commands.options import AsJson, Assignments
-from tiller.commands.training_doctor import train_real_model, train_tiny_models
+from tiller.output.printing import Printer
 
 _PACKAGES = ("mlx-tiller", "mlx", "mlx-lm", "mlx-vlm", "transformers", "datasets", "textual")
 _LOW_DISK_GB = 5
 _MATRIX_SIDE = 1024
+_HEADINGS = ("precision", "model", "method", "log-probs", "gradient", "resume", "export", "result")
+_ERRORS = ("logprob_error", "gradient_error", "resume_error", "export_error")
 
 
 def doctor(
     source: Annotated[
-        str | None, typer.Argument(metavar="[PRESET_OR_TOML]", help="With --train, take one step of its real model.")
+        str | None, Argument(metavar="[PRESET_OR_TOML]", help="With --train, take one step of its real model.")
     ] = None,
     train: Annotated[
-        bool, typer.Option("--train", help="Train tiny models in every precision, and check the results.")
+        bool, Option("--train", help="Train tiny models in every precision, and check the results.")
     ] = False,
     assignments: Assignments = None,
     as_json: AsJson = False,
@@ -50,9 +57,9 @@ def doctor(
     if train and report["device"] != "none":
         machine = report | {"python": platform.python_version()}  # A bug report is no place for the user's paths.
         if source:
-            train_real_model(source, assignments or [], machine, as_json)
+            _train_real_model(source, assignments or [], machine, as_json)
         else:
-            train_tiny_models(machine, as_json)
+            _train_tiny_models(machine, as_json)
     elif as_json:
         print(json.dumps(report | {"problems": problems}))
     else:
@@ -60,7 +67,7 @@ def doctor(
             print(one_line(f"{name:<13}{value}"))
         print("\n" + ("\n".join(f"To fix: {one_line(problem)}" for problem in problems) or "Nothing to fix."))
     if report["device"] == "none":
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _device(problems: list[str]) -> dict[str, Any]:
@@ -103,3 +110,56 @@ def _version(package: str, problems: list[str]) -> str:
     except PackageNotFoundError:
         problems.append(f"{package} is not installed. Install Tiller again from its clone.")
         return "missing"
+
+
+def _train_tiny_models(machine: dict[str, Any], as_json: bool) -> None:
+    from engine.doctor.trials import run_trials  # Loads MLX.
+
+    if not as_json:
+        print(f"Training tiny models on the {machine['device']}. Errors are against float32 on the CPU.\n")
+        print(_row(*_HEADINGS))
+    failures: list[str] = []
+    for outcome in run_trials():
+        errors = ("-" if (error := getattr(outcome, name)) is None else f"{error:.2g}" for name in _ERRORS)
+        result = "FAILED" if outcome.problems else "ok"
+        row = _row(outcome.precision, outcome.architecture, outcome.method, *errors, result)
+        print(json.dumps(_without_nan(asdict(outcome))) if as_json else row, flush=True)
+        if outcome.problems:
+            failures += [row, *(f"  {one_line(problem)}" for problem in outcome.problems)]
+    _conclude(machine, [_row(*_HEADINGS), *failures] if failures else [], as_json)
+
+
+def _train_real_model(source: str, assignments: list[str], machine: dict[str, Any], as_json: bool) -> None:
+    settings = with_bundled_paths(load_run_settings(find_toml(source), parse_assignments(assignments)))
+    from engine.doctor.real_step import try_real_step  # Loads MLX.
+
+    report = try_real_step(settings, Printer())
+    sizes = {name: describe_size(report[f"{name}_bytes"]) for name in ("estimated", "step_peak", "peak")}
+    path = "packed" if report["packs_rows"] else "shared-prompt" if report["shares_prompts"] else "plain"
+    lines = [
+        one_line(f"{report['method']} on {report['model']}, in {report['precision']}"),
+        f"One step took {report['seconds']:.1f} s, with loss {number(report['loss'], 'z.4f')} and gradient norm "
+        f"{number(report['grad_norm'], '.3g')}, on the {path} path.",
+        f"Measured memory: {sizes['step_peak']} in that step, and {sizes['peak']} with rows of the longest length.",
+        f"Estimated memory: {sizes['estimated']}, which is {report['ratio']:.2f} of the measured peak.",
+    ]
+    print(json.dumps(report) if as_json else "\n".join(lines))
+    _conclude(machine, [*lines, *report["problems"]] if report["problems"] else [], as_json)
+
+
+def _conclude(machine: dict[str, Any], failures: list[str], as_json: bool) -> None:
+    if not failures:
+        print("\nTraining works on this machine.", file=sys.stderr if as_json else sys.stdout)
+        return
+    facts = [f"{name:<13}{value}" for name, value in machine.items() if name != "sessions"]
+    block = ["\nTraining failed here. Please paste this into a bug report:\n", "```", *facts, "", *failures, "```"]
+    print("\n".join(block), file=sys.stderr if as_json else sys.stdout)
+    raise Exit(1)
+
+
+def _row(precision: str, architecture: str, method: str, *others: str) -> str:
+    return f"{precision:<11}{architecture:<13}{method:<10}{''.join(f'{each:<11}' for each in others)}".rstrip()
+
+
+def _without_nan(outcome: dict[str, Any]) -> dict[str, Any]:
+    return outcome | {name: outcome[name] and finite(outcome[name]) for name in _ERRORS}

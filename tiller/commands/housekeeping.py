@@ -1,24 +1,92 @@
-"""Commands that name, annotate, remove, pause and stop runs."""
+"""Commands that list, name, annotate, remove, pause and stop runs."""
 
+import json
 import sys
-from typing import Annotated
+from datetime import datetime
+from itertools import groupby
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from engine.core.errors import InputError, TillerError
-from sessions.compare.summary import size_of
+from presets import all_presets, by_purpose
+from sessions.compare.summary import Summary, size_of, summarise
 from sessions.editing.housekeeping import check_not_live, dependants_of, remove_run, rename_run, set_note
 from sessions.formatting.wording import describe_size, one_line, printable
+from sessions.link.attaching import steer
 from sessions.link.messages import Pause, Stop
-from sessions.link.steering import steer
-from sessions.store.home import command_on, find_run, live_sessions
+from sessions.store.home import all_sessions, clear_leftovers, command_on, find_run, live_sessions
 from sessions.store.sweep import Run as StoredRun
-from tiller.commands.options import Run
+from tiller.commands.options import AsJson, Run
+from tiller.output.printing import print_table
 
-LiveRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: the one run that is live.")]
+LiveRun = Annotated[str | None, Argument(metavar="[RUN]", help="Default: the one run that is live.")]
 
 
-def rename(name: Run, new_name: Annotated[str, typer.Argument(metavar="NAME")]) -> None:
+def list_sessions(as_json: AsJson = False) -> None:
+    """List sessions, latest first, with their state, best and last held-out score, date, size and note."""
+    clear_leftovers()
+    summaries = list(map(summarise, all_sessions()))
+    if as_json:
+        for summary in summaries:
+            print(json.dumps(_as_json(summary)))
+    elif summaries:
+        headings = ["NAME", "STATE", "STEP", "METHOD", "SCORE", "DATE", "SIZE", "NOTE", "WHY"]
+        print_table([headings, *map(_cells, summaries)])
+    else:
+        print("There are no sessions yet. Start one with `tiller run addition`.")
+
+
+def list_presets(as_json: AsJson = False) -> None:
+    """List the presets by purpose, each with what it shows and what it downloads."""
+    if as_json:
+        for preset in all_presets():
+            about = {key: getattr(preset, key) for key in ("name", "description", "purpose", "download")}
+            print(json.dumps(about | {"path": str(preset.path)}))
+        return
+    for purpose, presets in groupby(by_purpose(all_presets()), lambda preset: preset.purpose):
+        print(purpose)
+        print_table([[f"  {preset.name}", preset.download, preset.summary] for preset in presets])
+
+
+def _as_json(summary: Summary) -> dict[str, Any]:
+    session, best, last = summary.session, summary.best, summary.last
+    origin = None if summary.error else session.fork_point
+    return {
+        "name": session.name,
+        "folder": str(session.folder),
+        "parent": str(origin[0].folder) if origin else None,
+        "forked_at": origin[1] if origin else None,
+        "state": "unreadable" if summary.error else summary.status.state.value,
+        "reason": summary.error or summary.status.reason,
+        **{key: getattr(summary, key) for key in ("step", "steps", "method", "model", "note", "size")},
+        "live": summary.is_live,
+        "score": best.value if best else None,
+        "score_name": summary.held_out.figure if last else None,
+        "score_step": best.step if best else None,
+        "last_score": last.value if last else None,
+        "last_score_step": last.step if last else None,
+        "date": datetime.fromtimestamp(summary.modified).astimezone().isoformat(timespec="seconds"),
+    }
+
+
+def _cells(summary: Summary) -> list[str]:
+    row = _as_json(summary)
+    origin = None if summary.error else summary.session.fork_point
+    return [
+        row["name"],
+        row["state"],
+        f"{summary.step}/{summary.steps}",
+        summary.method,
+        f"{summary.held_out.figure} {summary.best_and_last('.3g')}" if summary.last else "",
+        row["date"][:16].replace("T", " "),
+        describe_size(summary.size),
+        summary.note,
+        f"{row['reason']} {f'(forked from {origin[0].name} at step {origin[1]})' if origin else ''}".strip(),
+    ]
+
+
+def rename(name: Run, new_name: Annotated[str, Argument(metavar="NAME")]) -> None:
     """Give a session or a sweep another name. Its forks still know it as their parent."""
     run = find_run(name, may_be_emptied=True)
     dependants, renamed = dependants_of(run), rename_run(run, new_name)
@@ -29,7 +97,7 @@ def rename(name: Run, new_name: Annotated[str, typer.Argument(metavar="NAME")]) 
 
 
 def note(
-    name: Run, text: Annotated[str | None, typer.Argument(help="'' removes the note. Left out, it is printed.")] = None
+    name: Run, text: Annotated[str | None, Argument(help="'' removes the note. Left out, it is printed.")] = None
 ) -> None:
     """Write a note on a run, for `tiller list` and the home screen."""
     run = find_run(name, may_be_emptied=True)
@@ -40,8 +108,8 @@ def note(
 
 
 def remove(
-    names: Annotated[list[str], typer.Argument(metavar="RUN...", help="Sessions, or sweeps.")],
-    is_confirmed: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    names: Annotated[list[str], Argument(metavar="RUN...", help="Sessions, or sweeps.")],
+    is_confirmed: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Delete runs, with their checkpoints and rollouts. Their forks are not harmed."""
     found = {run.folder: run for run in (find_run(name, may_be_emptied=True) for name in names)}
@@ -52,8 +120,10 @@ def remove(
         print(one_line(f"{run.name}: {describe_size(size_of(run.folder))} in {run.folder}"))
         for session, key in dependants_of(run):
             print(one_line(f"  {session.name} loads {key} from it, and could not go on."))
-    if not (is_confirmed or _asks("Delete for good? [y/N] ")):
-        raise TillerError("Nothing was removed. Answer y, or add --yes.")
+    if not is_confirmed:
+        print("Delete for good? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise TillerError("Nothing was removed. Answer y, or add --yes.")
     for run in runs:
         remove_run(run)
         print(one_line(f"Removed {run.name}."))
@@ -70,11 +140,6 @@ def stop(name: LiveRun = None) -> None:
     """Save and stop a run that is going in another process, and with it the rest of its sweep or queue."""
     session = steer(run := _live(name), Stop("stopped by `tiller stop`"))
     print(one_line(f"{session.name} is saved at step {session.steps_done}. Go on with: {command_on(run, 'resume')}"))
-
-
-def _asks(question: str) -> bool:
-    print(question, end="", flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _live(name: str | None) -> StoredRun:

@@ -2,24 +2,24 @@
 
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Option
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A session's folder, or its name in `tiller list`.")]
+Run = Annotated[str, Argument(metavar="RUN", help="A session's folder, or its name in `tiller list`.")]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.steps=50. Repeatable."),
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.steps=50. Repeatable."),
 ]
-Headless = Annotated[bool, typer.Option("--headless", help="Print progress. Implied without a terminal.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, one object a line.")]
+Headless = Annotated[bool, Option("--headless", help="Print progress. Implied without a terminal.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
 CheckpointStep = Annotated[
     int | None,
-    typer.Option("--step", help="The checkpoint to use; 0 is the starting model. Default: the last."),
+    Option("--step", help="The checkpoint to use; 0 is the starting model. Default: the last."),
 ]
 Language = Annotated[
-    Literal["en", "zh"] | None, typer.Option("--lang", help="The language of the screen. Default: the locale's.")
+    Literal["en", "zh"] | None, Option("--lang", help="The language of the screen. Default: the locale's.")
 ]
-Steps = Annotated[str | None, typer.Option("--steps", metavar="A-B", help="Only these steps: 10-20, 10- or -20.")]
-MinReward = Annotated[float | None, typer.Option("--min-reward", help="Only those with at least this reward.")]
+Steps = Annotated[str | None, Option("--steps", metavar="A-B", help="Only these steps: 10-20, 10- or -20.")]
+MinReward = Annotated[float | None, Option("--min-reward", help="Only those with at least this reward.")]
 RestoredRewards = Annotated[
-    int | None, typer.Option("--reward-version", metavar="N", help="Use that version of the rewards from here on.")
+    int | None, Option("--reward-version", metavar="N", help="Use that version of the rewards from here on.")
 ]

@@ -1,46 +1,39 @@
-"""Commands that print what is stored. None loads MLX or runs a session's code."""
+"""Commands that print what is stored. They load no model, and only `compare` may run a session's reward code."""
 
 import json
 import re
 import sys
 import textwrap
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.core.records import Group
+from sessions.compare.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
+from sessions.compare.comparison_table import caveat_lines, comparison_rows
 from sessions.formatting.transcripts import ENDING_MARKS, in_lines
-from sessions.formatting.wording import (
-    describe_evaluation,
-    named_figures,
-    number,
-    one_line,
-    question,
-    rollout_scores,
-    standing,
-)
+from sessions.formatting.wording import describe_evaluation, named_figures, number, one_line, rollout_scores, standing
 from sessions.results.export_rows import write_metrics_csv
 from sessions.rollouts.following import follow_metrics
 from sessions.rollouts.query_words import parse_group_id, parse_query, parse_steps
-from sessions.rollouts.rollout_rows import rollout_row
-from sessions.rollouts.search import Query, search
-from sessions.store.home import find_session
+from sessions.rollouts.search import Query, at_step, rollout_rows, search
+from sessions.store.atomic import write_file
+from sessions.store.home import find_run, find_session
 from sessions.store.session import Session
+from sessions.store.sweep import sessions_of
 from tiller.commands.options import AsJson, MinReward, Run, Steps
-from tiller.output.printing import describe_step
+from tiller.output.printing import Printer, describe_group, describe_step, print_table
 
 
 def metrics(
     name: Run,
     as_json: AsJson = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print a CSV table.")] = False,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Go on printing for as long as the run is live.")
-    ] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print a CSV table.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on printing for as long as the run is live.")] = False,
 ) -> None:
     """Print each training step's figures."""
     session = find_session(name)
@@ -58,85 +51,123 @@ def metrics(
 
 def rollouts(
     name: Run,
-    step: Annotated[int | None, typer.Option("--step", help="Only this step.")] = None,
+    step: Annotated[int | None, Option(help="Only this step.")] = None,
     as_json: AsJson = False,
     steps: Steps = None,
-    text: Annotated[str, typer.Option("--search", metavar="TEXT", help="In any turn, the prompt or the answer.")] = "",
-    pattern: Annotated[str, typer.Option("--regex", help="As --search, with a regular expression.")] = "",
-    bucket: Annotated[str | None, typer.Option("--bucket", help="Only this bucket.")] = None,
+    text: Annotated[str, Option("--search", metavar="TEXT", help="In any turn, the prompt or the answer.")] = "",
+    pattern: Annotated[str, Option("--regex", help="As --search, with a regular expression.")] = "",
+    bucket: Annotated[str | None, Option(help="Only this bucket.")] = None,
     least: MinReward = None,
-    most: Annotated[float | None, typer.Option("--max-reward", help="Only those with at most this reward.")] = None,
-    cut: Annotated[bool | None, typer.Option("--cut/--not-cut", help="By whether it reached the limit.")] = None,
-    tied: Annotated[bool | None, typer.Option("--tied/--not-tied", help="By whether its group tied.")] = None,
-    same: Annotated[
-        str | None, typer.Option("--same-prompt", metavar="ID", help="Follow that rollout's prompt.")
-    ] = None,
+    most: Annotated[float | None, Option("--max-reward", help="Only those with at most this reward.")] = None,
+    cut: Annotated[bool | None, Option("--cut/--not-cut", help="By whether it reached the limit.")] = None,
+    tied: Annotated[bool | None, Option("--tied/--not-tied", help="By whether its group tied.")] = None,
+    same: Annotated[str | None, Option("--same-prompt", metavar="ID", help="Follow that rollout's prompt.")] = None,
     sort: Annotated[
         str,
-        typer.Option(
-            "--sort", help="step, reward, advantage, length, turns, calls or errors. -reward is highest first."
-        ),
+        Option(help="step, reward, advantage, length, turns, calls or errors. -reward is highest first."),
     ] = "step",
-    limit: Annotated[int | None, typer.Option("--limit", min=1, help="Print at most this many.")] = None,
-    held_out: Annotated[bool, typer.Option("--held-out", help="Print the evaluations' completions instead.")] = False,
+    limit: Annotated[int | None, Option(min=1, help="Print at most this many.")] = None,
+    held_out: Annotated[bool, Option("--held-out", help="Print the evaluations' completions instead.")] = False,
     where: Annotated[
-        str, typer.Option("--where", metavar="QUERY", help="The app's filters, as in 'adv:>2 tokens:<50 bucket:easy'.")
+        str, Option(metavar="QUERY", help="The app's filters, as in 'adv:>2 tokens:<50 bucket:easy'.")
     ] = "",
 ) -> None:
     """Print the completions that were trained on, or those of the evaluations, with their rewards."""
-    session = find_session(name)
-    session.status()  # Refuses a format that this version cannot read.
-    filters = parse_query(where)
-    if held_out := held_out or filters.held_out or (same or "").startswith("h"):
-        _check_held_out_is_stored(session, step)
-    elif step is not None and not 1 <= step <= session.steps_done:
-        stored = f"steps 1 to {session.steps_done}" if session.steps_done else "no steps yet"
-        raise InputError(f"--step {step}: {session.name} has {stored}.")
     if step is not None and steps is not None:
         raise InputError("Give --step or --steps, not both.")
-    wanted = parse_steps(steps) if steps else (step, step)
-    query = Query(text, pattern, wanted, bucket, (least, most), cut, tied, parse_group_id(same) if same else None, sort)
-    given = {key: value for key, value in vars(query).items() if value != getattr(Query(), key)}
-    query, is_empty = replace(filters, **given, held_out=held_out), True
-    for _, together in groupby(search(session, query, Control(), limit), lambda hit: (hit.group.step, hit.group.group)):
-        hits = list(together)
-        images = list(map(str, session.image_paths(hits[0].group)))
-        (_print_group_as_json if as_json else _print_group)(
-            hits[0].group, [hit.index for hit in hits], images, held_out
-        )
-        is_empty = False
-    if is_empty and re.search(r"\w:[<>=\w]", text):
+    session, followed = find_session(name), parse_group_id(same) if same else None
+    flags = Query(text, pattern, parse_steps(steps or "-"), bucket, (least, most), cut, tied, followed, sort)
+    flags = replace(flags, held_out=held_out or (same or "").startswith("h"))
+    given = {key: value for key, value in vars(flags).items() if value != getattr(Query(), key)}
+    query = at_step(session, replace(parse_query(where), **given), step)
+    lines = map(json.dumps, rollout_rows(session, query, limit)) if as_json else _described(session, query, limit)
+    line = None
+    for line in lines:
+        print(line)
+    if line is None and re.search(r"\w:[<>=\w]", text):
         print("--search looks for that very text. To filter, use --where.", file=sys.stderr)
 
 
-def _check_held_out_is_stored(session: Session, step: int | None) -> None:
-    steps = [row["step"] for row in session.evaluations.rows() if any(session.held_out.at(row["step"]))]
-    if not steps:
-        raise InputError(f"--held-out: {session.name} has kept no evaluation's completions. Its next evaluation will.")
-    if step is not None and step not in steps:
-        raise InputError(
-            f"--step {step}: {session.name} has held-out completions at steps {', '.join(map(str, steps))}."
-        )
-
-
-def _print_group_as_json(group: Group, indices: list[int], images: list[str], is_held_out: bool) -> None:
-    for index in indices:
-        print(json.dumps(rollout_row(group, index, images, is_held_out)))
-
-
-def _print_group(group: Group, indices: list[int], images: list[str], is_held_out: bool) -> None:
-    bucket = f" [{group.bucket}]" if group.bucket else ""
-    answer = "" if group.answer is None else f"  answer: {group.answer}"
-    print(one_line(f"step {group.step} group {group.group}{bucket}  {question(group.prompt)}{answer}"))
-    for image in images:
-        print(one_line(f"  image: {image}"))
-    for index, rollout in ((index, group.rollouts[index]) for index in indices):
+def _described(session: Session, query: Query, limit: int | None) -> Iterator[str]:
+    place = None
+    for hit in search(session, query, Control(), limit):
+        group, rollout = hit.group, hit.rollout
+        if place != (group.step, group.group):
+            place = group.step, group.group
+            yield describe_group(group, group.bucket)
+            yield from (one_line(f"  image: {image}") for image in session.image_paths(group))
         cut = f" ({ENDING_MARKS[rollout.finish]})" if rollout.finish in ENDING_MARKS else ""
         reward = "" if rollout.reward is None else number(rollout.reward)
         advantage = "" if rollout.advantage is None else f"adv {number(rollout.advantage, '+.2f')}"
         scores = "  ".join(filter(None, [standing(rollout), reward, advantage, named_figures(rollout_scores(rollout))]))
         if rollout.turns:
-            print(f"  {group.id_of(index, is_held_out)}  {scores}{cut}")
-            print(textwrap.indent(in_lines(rollout), "    | ", lambda _: True))
+            yield f"  {group.id_of(hit.index, query.held_out)}  {scores}{cut}"
+            yield textwrap.indent(in_lines(rollout), "    | ", lambda _: True)
         else:
-            print(f"  {group.id_of(index, is_held_out)}  {scores}  | {one_line(rollout.completion)}{cut}")
+            yield f"  {group.id_of(hit.index, query.held_out)}  {scores}  | {one_line(rollout.completion)}{cut}"
+
+
+def compare_runs(
+    names: Annotated[list[str], Argument(metavar="RUN...", help="Sessions, or sweeps.")],
+    png: Annotated[Path | None, Option(metavar="FILE", help="Save the curves as a picture.")] = None,
+    as_json: AsJson = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Let --png replace a picture.")] = False,
+    under: Annotated[
+        str | None,
+        Option(metavar="RUN", help="Score all by its rewards. Default: the newest rewards."),
+    ] = None,
+) -> None:
+    """Set runs side by side: the settings that differ, their figures, and their use of buckets."""
+    owner = find_session(under) if under else None
+    if owner and not owner.settings.method.scores_samples:
+        raise InputError(f"--under {under}: {owner.settings.method.name} has no rewards to score completions with.")
+    arms = compare((session for name in names for session in sessions_of(find_run(name))), owner, Printer())
+    if not arms:
+        raise InputError(f"{', '.join(names)}: there are no sessions in it.")
+    if png:
+        _save_picture(arms, png, overwrite)
+    if as_json:
+        for arm in arms:
+            print(json.dumps(_as_json(arm)))
+    else:
+        print_table([["", *(arm.label for arm in arms)], *comparison_rows(arms)])
+        for line in caveat_lines(arms):
+            print(line)
+
+
+def _save_picture(arms: list[Arm], path: Path, overwrite: bool) -> None:
+    from tiller.output.figure import comparison_png  # matplotlib is slow to import.
+
+    if not any(arm.curves for arm in arms):
+        raise InputError("--png: these runs have no steps yet, so there is nothing to draw.")
+    if path.exists() and (path.is_dir() or path.suffix.lower() != ".png"):
+        raise InputError(f"--png {path}: that exists, and is not a .png file. Choose another name.")
+    if path.exists() and not overwrite:
+        raise InputError(f"--png {path}: that file already exists. Choose another name, or add --overwrite.")
+    try:
+        write_file(path, comparison_png(arms))
+    except OSError as error:
+        raise InputError(f"--png {path}: it cannot be written: {error.strerror}.") from error
+    print(one_line(f"Saved {path}."), file=sys.stderr)
+
+
+def _as_json(arm: Arm) -> dict[str, Any]:
+    def points(kind: str) -> dict[str, list[dict[str, Any]]]:
+        return {
+            name[1]: [vars(each) | {"mean": each.mean, "deviation": each.deviation} for each in arm.curves[name]]
+            for name in curve_names([arm], kind)
+        }
+
+    return {
+        "arm": arm.label,
+        "runs": [str(session.folder) for session in arm.sessions],
+        "names": [session.name for session in arm.sessions],
+        "scored_by": arm.rewards or None,
+        "success": arm.success or None,
+        "caveats": arm.describe_caveats(),
+        "seeds": [session.settings.seed for session in arm.sessions],
+        "settings": arm.settings,
+        "held_out": points(HELD_OUT),
+        "pass_at_1": points(PASS_AT_1),
+        "usage": {name[1]: arm.curves[name][-1].mean for name in curve_names([arm], USAGE)},
+    }

@@ -1,54 +1,57 @@
-"""Commands that load a checkpoint: to evaluate it, or to take it away."""
+"""Commands that load a checkpoint: to evaluate it, to take it away, or to talk to it."""
 
 import json
 import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from engine.core.commands import command
-from engine.core.records import Metrics
+from engine.core.errors import InputError
+from engine.core.records import Metrics, Rollout
 from engine.methods.reward import SCORE_HEAD
 from engine.settings.keys import parse_assignments
-from sessions.formatting.wording import describe_evaluation, describe_pass_at_k, one_line
+from engine.trainer import Answering
+from sessions.formatting.transcripts import ENDING_MARKS, in_lines, task_of
+from sessions.formatting.wording import describe_evaluation, describe_pass_at_k, describe_scores, one_line, printable
 from sessions.results import evaluating, exporting
+from sessions.results.conversation import Conversation
+from sessions.results.evaluating import restored
 from sessions.results.model_card import system_prompt_of
 from sessions.store.home import find_session
 from sessions.store.session import Session
 from tiller.commands.options import AsJson, Assignments, CheckpointStep, MinReward, Run, Steps
 from tiller.output.printing import Printer
 
+_COMMANDS = "/again draws another reply, /new starts afresh, /answer TEXT and /image PATH go with the next prompt."
+_EPISODES = "Type a task, or an empty line for a held-out one. /again plays anew, and /answer TEXT goes with the next."
+
 
 def evaluate(
     name: Run,
     step: CheckpointStep = None,
     as_json: AsJson = False,
-    data: Annotated[
-        str | None, typer.Option("--data", metavar="FILE", help="Rows like the run's own, to evaluate on.")
-    ] = None,
-    samples: Annotated[
-        int | None, typer.Option("--samples", min=1, help="Completions per row, and the largest k.")
-    ] = None,
-    temperature: Annotated[float | None, typer.Option("--temperature", min=0, help="0 is greedy.")] = None,
-    limit: Annotated[int | None, typer.Option("--limit", min=1, help="Use only the first rows.")] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="Rows like the run's own, to evaluate on.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="Completions per row, and the largest k.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only the first rows.")] = None,
     target: Annotated[
         Path | None,
-        typer.Option("--to", metavar="FILE", help="Write the result and its completions; as .jsonl, only those."),
+        Option("--to", metavar="FILE", help="Write the result and its completions; as .jsonl, only those."),
     ] = None,
     assignments: Assignments = None,
-    kept: Annotated[
-        bool, typer.Option("--kept", help="Print the results that were kept, and evaluate nothing.")
-    ] = False,
+    kept: Annotated[bool, Option("--kept", help="Print the results that were kept, and evaluate nothing.")] = False,
 ) -> None:
     """Evaluate a checkpoint on the held-out rows or on a file, or play a saved agent."""
     session, trial = (
         find_session(name),
         evaluating.Trial(data, samples, temperature, limit, parse_assignments(assignments or [])),
     )
-    results = (
-        session.results.rows() if kept else [evaluating.evaluate(session, Printer(sys.stderr), step, trial, target)]
-    )
+    results = session.results.rows() if kept else [evaluating.evaluate(session, Printer(), step, trial, target)]
     for result in results:
         print(json.dumps(result) if as_json else "\n".join(_described(result)))
 
@@ -57,11 +60,9 @@ def _described(result: Metrics) -> list[str]:
     own = f"step {result['step']}  {describe_evaluation(result)}"
     if "start" not in result:
         return [own]
-    drawn = (
-        f", {result['samples']} samples each at temperature {result['temperature']:g}" if "samples" in result else ""
-    )
-    heading = one_line(f"{result['data'] or 'The held-out rows'}: {result['rows']} rows{drawn}")
-    lines = [heading]
+    lines = [one_line(f"{result['data'] or 'The held-out rows'}: {result['rows']} rows")]
+    if "samples" in result:
+        lines[0] += f", {result['samples']} samples each at temperature {result['temperature']:g}"
     if "trained_rows" in result:
         lines.append(f"{result['trained_rows']} of these rows were trained on.")
     lines += [f"start  {describe_evaluation(result['start'])}", own]
@@ -73,41 +74,30 @@ def _described(result: Metrics) -> list[str]:
 def export(
     name: Run,
     target: Annotated[
-        Path, typer.Option("--to", metavar="DIR", help="A new or empty folder; for rows or a table, a new file.")
+        Path, Option("--to", metavar="DIR", help="A new or empty folder; for rows or a table, a new file.")
     ],
     step: CheckpointStep = None,
     as_json: AsJson = False,
     kind: Annotated[
         exporting.Kind,
-        typer.Option("--as", help="For PEFT; a whole model; the stored groups as rows for dpo or sft; or the metrics."),
+        Option("--as", help="For PEFT; a whole model; the stored groups as rows for dpo or sft; or the metrics."),
     ] = "adapter",
     steps: Steps = None,
     least: MinReward = None,
     dtype: Annotated[
         str | None,
-        typer.Option(
-            "--dtype",
+        Option(
             metavar="TYPE",
             help="For --as fused: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit. Default: what keeps the update.",
         ),
     ] = None,
     trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Let the model's own code run, though the session is not yours.")
+        bool, Option("--trust-remote-code", help="Let the model's own code run, though the session is not yours.")
     ] = False,
 ) -> None:
     """Write the adapter for mlx-lm or mlx-vlm, checked by loading it back; or an agent, or the lab's report."""
     session = find_session(name)
-    report = exporting.export(
-        session,
-        target,
-        kind,
-        Printer(sys.stderr),
-        step=step,
-        dtype=dtype,
-        trust_remote_code=trust_remote_code,
-        steps=steps,
-        min_reward=least,
-    )
+    report = exporting.export(session, target, kind, Printer(), step, dtype, trust_remote_code, steps, least)
     print(json.dumps(report) if as_json else "\n".join(map(one_line, _described_export(session, report, target))))
 
 
@@ -144,3 +134,62 @@ def _how_to_use(session: Session, report: Metrics, target: Path) -> str:
     if sees:
         words += ["--image", "FILE"]
     return f"Try it: {command(*words, '--prompt', '…')}"
+
+
+def chat(
+    name: Run,
+    step: CheckpointStep = None,
+    as_json: AsJson = False,
+    with_start: Annotated[bool, Option("--start/--no-start", help="Show the starting model's reply too.")] = True,
+) -> None:
+    """Talk to a checkpoint, and see each reply scored by the run's rewards. The run does not change."""
+    session, printer = find_session(name), Printer()
+    if not session.settings.method.writes:
+        raise InputError(f"What {session.settings.method.name} trains does not answer prompts.")
+    step, extras = session.checkpoints.require(step), {"answer": "", "image": ""}
+    conversation = Conversation(plays=session.settings.environment is not None)
+    with restored(session, step, printer) as trainer:
+        assert isinstance(trainer, Answering)
+        printer.say(f"{session.name} at step {step}. {_EPISODES if conversation.plays else _COMMANDS} Ctrl-D leaves.")
+        for line in _typed_lines(takes_empty=conversation.plays):
+            word, _, rest = line.partition(" ")
+            if word == "/new":
+                conversation.exchanges.clear()
+            elif word in ("/answer", "/image"):
+                extras[word[1:]] = rest.strip()
+            elif question := conversation.again() if word == "/again" else conversation.next(line, **extras):
+                try:
+                    conversation.record(question, replies := trainer.answer(question, printer))
+                except InputError as error:
+                    printer.say(f"error: {error}")
+                else:
+                    _print_replies(question.text, step, replies if with_start else replies[:1], as_json)
+                extras = dict.fromkeys(extras, "")
+
+
+def _typed_lines(takes_empty: bool) -> Iterator[str]:
+    if is_terminal := sys.stdin.isatty():
+        import readline  # noqa: F401 (gives `input` its editing keys and history)
+    with suppress(EOFError):
+        while (line := input("> " if is_terminal else "").strip()) not in ("/quit", "/exit"):
+            if line or takes_empty:
+                yield line
+
+
+def _print_replies(prompt: str, step: int, replies: list[Rollout], as_json: bool) -> None:
+    task = task_of(replies[0])
+    if as_json:
+        keys = ["completion", "finish", "rewards", "reward"] + (["turns"] if replies[0].turns else [])
+        now, *start = ({key: getattr(reply, key) for key in keys} for reply in replies)
+        print(json.dumps({"prompt": task or prompt, **now} | ({"start": start[0]} if start else {})), flush=True)
+        return
+    if task:
+        print(printable(f"task: {task}"))
+    for name, reply in zip((f"step {step}", "start"), replies, strict=False):
+        said = f" {reply.completion}"
+        if reply.turns:
+            said = "\n" + textwrap.indent(in_lines(reply), "  | ", lambda _: True)
+        mark = f" [{ENDING_MARKS[reply.finish]}]" if reply.finish in ENDING_MARKS else ""
+        print(printable(f"{name}:{said}{mark}"), flush=True)
+        for line in describe_scores(reply):
+            print(f"    {line}", flush=True)

@@ -1,10 +1,13 @@
 """Commands that start, continue, watch and fork sessions."""
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from engine.core.commands import command
 from engine.core.errors import InputError
@@ -15,8 +18,8 @@ from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import create_run, discard_unstarted_run
 from sessions.formatting.wording import one_line, printable
+from sessions.link.attaching import live_session, steer
 from sessions.link.messages import Resume
-from sessions.link.steering import live_session, steer
 from sessions.running.background import LOG_NAME, relaunch
 from sessions.running.continuing import fork_run, prepare_resume
 from sessions.store.home import command_on, find_run, find_session, unused_folder
@@ -24,30 +27,27 @@ from sessions.store.session import Session
 from sessions.store.sweep import Sweep, sessions_of
 from tiller.commands.options import Assignments, CheckpointStep, Headless, Language, RestoredRewards, Run
 from tiller.headless import train_headless
-from tiller.launched import on_first_rank
 from tiller.output.printing import Printer
 
-Folder = Annotated[Path | None, typer.Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
-Name = Annotated[
-    str | None, typer.Option("--name", help="The new session's name. Default: its source's, and a number.")
-]
-Detach = Annotated[bool, typer.Option("--detach", help="Train in the background, and return at once.")]
+Folder = Annotated[Path | None, Option("--dir", help="The new session's folder. Default: in TILLER_HOME.")]
+Name = Annotated[str | None, Option("--name", help="The new session's name. Default: its source's, and a number.")]
+Detach = Annotated[bool, Option("--detach", help="Train in the background, and return at once.")]
 
 
 def run(
-    source: Annotated[str, typer.Argument(metavar="PRESET_OR_TOML")],
+    source: Annotated[str, Argument(metavar="PRESET_OR_TOML")],
     folder: Folder = None,
     assignments: Assignments = None,
     headless: Headless = False,
     language: Language = None,
     name: Name = None,
     detach: Detach = False,
-    queued: Annotated[list[str] | None, typer.Argument(metavar="[MORE]...", help="To run after it, in turn.")] = None,
+    queued: Annotated[list[str] | None, Argument(metavar="[MORE]...", help="To run after it, in turn.")] = None,
 ) -> None:
     """Start a session, or a sweep of them, from a preset or a TOML file. Several files make a queue."""
     if queued and (folder or name):
         raise InputError("--dir and --name are for one run. Those of a queue are named after their files.")
-    with on_first_rank() as build:
+    with _on_first_rank() as build:
         tomls, changes = list(map(find_toml, [source, *(queued or [])])), parse_assignments(assignments or [])
         every = [load_run_settings(toml, changes) for toml in tomls]
         folder, made = chosen_folder(folder, name), list[Session | Sweep]()
@@ -63,26 +63,24 @@ def run(
 
 
 def resume(
-    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: the latest session.")] = None,
+    name: Annotated[str | None, Argument(metavar="[RUN]", help="Default: the latest session.")] = None,
     assignments: Assignments = None,
     headless: Headless = False,
     reload_rewards: Annotated[
-        bool, typer.Option("--reload-rewards", help="Take up changes to the original reward files.")
+        bool, Option("--reload-rewards", help="Take up changes to the original reward files.")
     ] = False,
     language: Language = None,
     version: RestoredRewards = None,
     accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Go on though the data or the model has changed.")
+        bool, Option("--accept-changes", help="Go on though the data or the model has changed.")
     ] = False,
     detach: Detach = False,
-    queued: Annotated[
-        list[str] | None, typer.Argument(metavar="[MORE]...", help="To continue after it, in turn.")
-    ] = None,
+    queued: Annotated[list[str] | None, Argument(metavar="[MORE]...", help="To continue after it, in turn.")] = None,
 ) -> None:
     """Continue a session or a sweep exactly where it stopped, or attach to it if it is still going."""
-    with on_first_rank() as build:
+    with _on_first_rank() as build:
         runs = {each.folder: each for each in map(find_run, [name, *(queued or [])])}.values()
-        changes, printer = parse_assignments(assignments or []), Printer()
+        changes, printer = parse_assignments(assignments or []), Printer(sys.stdout)
         if waiting := [
             each for each in runs if prepare_resume(each, changes, printer, version, reload_rewards, accept_changes)
         ]:
@@ -104,7 +102,7 @@ def fork(
 ) -> None:
     """Make a new session from an earlier checkpoint, ready to resume. A sweep gives a new sweep."""
     parent = find_run(name) if version is None else find_session(name)
-    child = fork_run(parent, step, parse_assignments(assignments or []), Printer(sys.stderr), folder, new_name, version)
+    child = fork_run(parent, step, parse_assignments(assignments or []), Printer(), folder, new_name, version)
     sessions = sessions_of(child)
     is_finished = all(each.steps_done >= each.settings.train.steps for each in sessions)
     going_on = command("tiller", "resume", child.folder, *(["--set", "train.steps=N"] if is_finished else []))
@@ -152,3 +150,25 @@ def _train_in_background(runs: list[Session | Sweep], build: Build) -> None:
 
 def _has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+@contextmanager
+def _on_first_rank() -> Iterator[Build]:
+    """How to build a trainer. On the other ranks of `mlx.launch`, this does their whole part and ends the command."""
+    if not _is_launched():
+        yield build_trainer
+        return
+    from engine.ranks.network import Network  # Loads MLX.
+    from engine.ranks.roles import follow, leading
+
+    if (network := Network()).rank:
+        follow(network)
+        raise Exit
+    with leading(network) as build:
+        yield build
+
+
+def _is_launched() -> bool:
+    """With one host, the ring's list of them is left empty."""
+    hosts = os.environ.get("MLX_HOSTFILE")
+    return "MLX_RANK" in os.environ and (hosts is None or Path(hosts).stat().st_size > 1)

@@ -46,7 +46,9 @@ def comparison_png(arms: list[Arm]) -> bytes:
         for panel, arm in zip(panels[len(names) :], using, strict=True):
             _draw_usage(panel, arm)
         keys = [Line2D([], [], color=f"C{index}", marker=_marker(index)) for index in range(len(arms))]
-        labels = [one_line(arm.label) + f" ({len(arm.sessions)} seeds)" * (len(arm.sessions) > 1) for arm in arms]
+        labels = [
+            one_line(f"{arm.label} ({len(arm.sessions)} seeds)" if arm.sessions[1:] else arm.label) for arm in arms
+        ]
         figure.legend(keys, labels, loc="outside upper center", ncols=min(len(arms), columns), frameon=False)
         counted = {f"Scored by {arm.rewards}. pass@1 counts {arm.success}." for arm in arms if arm.rewards}
         figure.supxlabel("\n".join([*map(one_line, sorted(counted)), *caveat_lines(arms)]), fontsize=8, wrap=True)

@@ -1,23 +1,32 @@
-"""How steps and events read as lines of text."""
+"""Steps, events, tables and charts as lines of text that can be piped or pasted."""
 
 import contextlib
+import sys
+from statistics import fmean
 from typing import TextIO
+
+from rich.cells import cell_len, set_cell_size
 
 from engine.core.control import Control
 from engine.core.events import Event, Notice, Progress
-from engine.core.records import Metrics
+from engine.core.records import Group, Metrics
+from sessions.compare.comparison_table import equal_stretches
 from sessions.formatting.wording import (
     describe_evaluation,
     duration,
     episode_figures,
     named_figures,
     number,
+    one_line,
     own_figures,
     printable,
+    question,
 )
 from sessions.link.messages import Diagnosed, EditAnswered, Evaluated
 
 _SECONDS_BETWEEN_REPORTS = 30
+_WIDTH, _HEIGHT = 70, 6
+_EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
 def describe_step(metrics: Metrics, steps: int, seconds_per_step: float | None = None, evaluating: float = 0) -> str:
@@ -38,9 +47,17 @@ def describe_step(metrics: Metrics, steps: int, seconds_per_step: float | None =
     )
 
 
+def describe_group(group: Group, bucket: str | None = None) -> str:
+    place = f"step {group.step} group {group.group}" + (f" [{bucket}]" if bucket else "")
+    answer = "" if group.answer is None else f"  answer: {group.answer}"
+    return one_line(f"{place}  {question(group.prompt)}{answer}")
+
+
 class Printer(Control):
+    """It prints to standard error, so that standard output holds a command's result alone."""
+
     def __init__(self, stream: TextIO | None = None) -> None:
-        self._stream = stream
+        self._stream = stream or sys.stderr
         self._said: set[str] = set()
         self._reports = 0.0
 
@@ -68,3 +85,31 @@ class Printer(Control):
             case Evaluated(figures):
                 self._reports = 0.0
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
+
+
+def print_table(rows: list[list[str]]) -> None:
+    rows = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def column_chart(shares: dict[int, float], marked: int | None = None) -> list[str]:
+    """From 0 to the highest column. `^` stands under the step that is `marked`."""
+    steps, values = list(shares), list(shares.values())
+    stretches = equal_stretches(len(steps), _WIDTH)
+    means, repeat = [fmean(values[each]) for each in stretches], min(4, _WIDTH // len(stretches))
+    top = max(means) or 1.0
+    heights = [round(8 * _HEIGHT * mean / top) for mean in means]
+    labels = {_HEIGHT - 1: f"{top:.0%}" if top >= 0.1 else f"{top:.1%}", 0: "0%"}
+    lines = [
+        f"{labels.get(row, ''):>5} │" + "".join(_EIGHTHS[max(0, min(8, each - 8 * row))] * repeat for each in heights)
+        for row in reversed(range(_HEIGHT))
+    ]
+    axis = "".join(("^" if marked in steps[each] else "─").ljust(repeat, "─") for each in stretches)
+    first = f"step {steps[0]}"
+    return [
+        *map(str.rstrip, lines),
+        f"      └{axis}",
+        f"       {first} {steps[-1]:>{max(1, len(axis) - len(first) - 1)}}",
+    ]

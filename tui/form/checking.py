@@ -11,8 +11,8 @@ from engine.core.errors import InputError
 from engine.core.records import Metrics
 from engine.settings import Settings
 from presets import with_bundled_paths
-from sessions.formatting.check_wording import describe_check
 from sessions.formatting.wording import printable
+from sessions.results.checking import describe_check
 from tui.widgets.children import last_json_of
 from tui.widgets.jobs import Job
 from tui.widgets.language import say

@@ -2,8 +2,7 @@
 
 from rich.text import Text
 
-from sessions.diagnoses.findings import Finding
-from sessions.diagnoses.watching import Onsets
+from sessions.diagnoses.findings import Finding, Onsets
 from sessions.formatting.wording import printable
 from tui.followed_run import FollowedRun
 from tui.widgets.jobs import Job

@@ -4,10 +4,16 @@ from rich.text import Text
 from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 
-from sessions.diagnoses.explain_wording import SENTENCES, describe_explanation, payment_rows, phrase_label, phrase_rows
-from sessions.diagnoses.explaining import Explanation, explain_behaviour, explain_growth
+from sessions.diagnoses.explaining import (
+    SENTENCES,
+    Explanation,
+    describe_explanation,
+    explain,
+    payment_rows,
+    phrase_label,
+    phrase_rows,
+)
 from sessions.formatting.wording import one_line, printable
-from sessions.rollouts.query_words import parse_query
 from sessions.store.session import Session
 from tui.curves.plot import Curve, CurvePlot, Marks
 from tui.history import Series
@@ -30,14 +36,7 @@ class ExplainPage(Page[str]):
         super().__init__()
         self._session, self._query, self._index, self._plot = session, query.strip(), 0, CurvePlot()
         self.frame = Vertical(self._plot, VerticalScroll(self.text), classes="dialog")
-        self._job = Job[list[Explanation]](
-            self,
-            lambda control: [
-                [explain_behaviour(session, parse_query(query), control)]
-                if self._query
-                else explain_growth(session, control)
-            ],
-        )
+        self._job = Job[list[Explanation]](self, lambda control: [explain(session, query, control)])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "move" or not self._query

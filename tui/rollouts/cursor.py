@@ -3,7 +3,7 @@
 import time
 
 from engine.core.records import Group
-from sessions.rollouts.informative import is_being_written, most_informative
+from sessions.rollouts.following import is_being_written, most_informative
 from tui.followed_run import FollowedRun
 
 # Scores stay up at least this long before the next step takes their place.

@@ -10,8 +10,8 @@ from engine.core.errors import InputError, explain
 from sessions.compare.summary import size_of
 from sessions.editing.housekeeping import check_not_live, dependants_of, named_folder, remove_run, rename_run, set_note
 from sessions.formatting.wording import describe_size
+from sessions.link.attaching import live_session, steer
 from sessions.link.messages import Pause, Resume, Stop
-from sessions.link.steering import live_session, steer
 from sessions.running.background import relaunch
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, sessions_of

@@ -3,7 +3,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from sessions.formatting.check_wording import _marked
+from sessions.results.checking import _marked
 from tests.builders.agents import write_disco_project
 from tests.builders.responses import write_method_project
 from tests.builders.text import write_model, write_project, write_rows

@@ -1,12 +1,14 @@
-"""Each diagnosis, on a real run of the addition student that is built to have its fault."""
+"""Each diagnosis, mostly on a real run of the addition student that is built to have its fault."""
 
 import re
 from typing import get_args
 
 import pytest
 
+from engine.methods.metrics import judge_metrics
 from engine.settings.tables import Diagnosis, TrainSettings
 from sessions.diagnoses.findings import SENTENCES, Watch
+from tests.builders.text import group_of
 
 SMALL = ["train.batch_size=8", "train.eval_every=0", "train.checkpoint_every=0", "method.track_kl=false"]
 
@@ -180,3 +182,24 @@ def test_evidence_counts_its_steps_in_english(steps, span):
     for step in range(steps):
         watch.add_step({"step": step + 1, "cut_fraction": 1.0})
     assert span in watch.findings()[0].sentences()[1]
+
+
+def of_a_judge(scores, steps=5):
+    group, watch = group_of(["a", "bb", "ccc", "dddd"]), Watch()
+    for rollout, score in zip(group.rollouts, scores, strict=True):
+        rollout.rewards["good"] = score
+    for step in range(1, steps + 1):
+        watch.add_step({"step": step} | judge_metrics([group], ["good"]))
+    return [" ".join(each.sentences()[:2]) for each in watch.findings()]
+
+
+def test_a_judge_whose_scores_follow_length_is_named():
+    assert of_a_judge([0.1, 0.2, None, 0.4]) == [
+        "The judge favours length. In the last 5 steps, the scores of good followed length within groups (r = 1.00)."
+    ]
+
+
+def test_other_judges_and_short_runs_are_not():
+    for scores in ([1.0, 0.0, 0.0, 1.0], [0.4, 0.3, 0.2, 0.1], [0.5] * 4, [None] * 4):
+        assert of_a_judge(scores) == []
+    assert of_a_judge([0.1, 0.2, 0.3, 0.4], steps=4) == []

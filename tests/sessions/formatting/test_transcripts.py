@@ -10,7 +10,7 @@ from engine.core.errors import InputError
 from engine.core.records import Group
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
-from sessions.diagnoses.explaining import explain_behaviour
+from sessions.diagnoses.explaining import explain
 from sessions.formatting.transcripts import in_lines, in_one_line
 from sessions.results.conversation import Conversation
 from sessions.results.export_rows import training_rows
@@ -81,7 +81,7 @@ def test_a_run_with_no_environment_has_no_episode_filters(written):
 
 
 def test_explain_finds_what_an_earlier_turn_was_paid(played):
-    explanation = explain_behaviour(played, parse_query("look("), Control())
+    [explanation] = explain(played, "look(", Control())
     assert explanation.shares == {1: 0.5, 2: 0.5}
     assert explanation.payments[0].difference == 0.375 - 0.5
     assert explanation.example.startswith("» add(a=1, b=2) » look(")

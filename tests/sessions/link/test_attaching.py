@@ -17,9 +17,19 @@ from engine.core.records import Question
 from sessions.diagnoses.findings import Finding
 from sessions.link import serving
 from sessions.link.attaching import attach
-from sessions.link.messages import Answered, Diagnosed, Left, Pause, Resume, StatusChanged, Step, Stop
+from sessions.link.messages import (
+    Answered,
+    Diagnosed,
+    Left,
+    Pause,
+    Resume,
+    StatusChanged,
+    Step,
+    Stop,
+    encode,
+    read_messages,
+)
 from sessions.link.sockets import connect
-from sessions.link.wire import encode, read_messages
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
 from sessions.store.session import CUT_OFF, RunState, Session, Status

@@ -1,6 +1,10 @@
-"""Tells a full disk and a lack of memory from other failures, and says what to change."""
+"""What a run needs of its machine: that it stays awake, and has disk and memory to spare."""
 
+import contextlib
+import os
 import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +14,28 @@ from engine.core.errors import NO_ROOM, TillerError
 _NO_MEMORY = re.compile(r"malloc|bad_alloc|out ?of ?memory|insufficient memory", re.IGNORECASE)
 
 
+class Wakefulness:
+    """Keeps a Mac from sleeping."""
+
+    def __init__(self) -> None:
+        self._keeper: subprocess.Popen[bytes] | None = None
+
+    def keep(self, awake: bool) -> None:
+        if self._keeper and not awake:
+            self._keeper.kill()
+            self._keeper.wait()
+            self._keeper = None
+        elif awake and not self._keeper and (program := shutil.which("caffeinate")):
+            # The display may sleep. `-w` ends it with this process, and a session of its own spares it a hang-up.
+            command, nothing = [program, "-is", "-w", str(os.getpid())], subprocess.DEVNULL
+            with contextlib.suppress(OSError):
+                self._keeper = subprocess.Popen(
+                    command, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True
+                )
+
+
 def shortage(error: BaseException, folder: Path) -> TillerError | None:
+    """Tells a full disk and a lack of memory from other failures, and says what to change."""
     for cause in _causes(error):
         if isinstance(cause, OSError) and cause.errno in NO_ROOM:
             path = Path(cause.filename or folder)
