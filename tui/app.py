@@ -16,18 +16,8 @@ from engine.settings import Settings
 from presets import Preset, all_presets
 from sessions.editing.earlier_runs import load_run_settings
 from sessions.formatting.wording import describe_evaluation
-from sessions.link.messages import (
-    Checkpoint,
-    Command,
-    EditAnswered,
-    Evaluate,
-    Evaluated,
-    Pause,
-    Resume,
-    StatusChanged,
-    Step,
-    Stop,
-)
+from sessions.link import messages
+from sessions.link.messages import Command, EditAnswered, Evaluated, StatusChanged, Stop
 from sessions.store.home import family_of
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep
@@ -36,22 +26,21 @@ from tui.editors.dialog import Dialog
 from tui.followed_run import FollowedRun
 from tui.form.draft import Draft
 from tui.form.from_data import FromData
-from tui.form.live_settings import SettingsEditor
 from tui.form.new_run import NewRunForm
+from tui.form.screen import SettingsEditor
+from tui.history import NO_PASS_AT_1
 from tui.library.pane import LibraryPane
 from tui.repair.tools import Tools
-from tui.rollouts.inspector import Inspector
-from tui.shell.collecting import IdleCollector
 from tui.shell.help import COMMANDS, HelpScreen
 from tui.shell.open_runs import NewRun, OpenRuns
-from tui.shell.run_actions import Chores
+from tui.shell.run_actions import RunActions
 from tui.shell.workbench import Workbench
 from tui.widgets.asking import Confirm
 from tui.widgets.language import LANGUAGES, language, language_of_locale, say, use_language
-from tui.widgets.pacing import SECONDS_BETWEEN_FRAMES, FrameBudget, Pacing, repeat, steady_cursor
-from tui.widgets.page import Page
+from tui.widgets.pacing import SECONDS_BETWEEN_FRAMES, FrameBudget, IdleCollector, Pacing, repeat, steady_cursor
+from tui.widgets.page import Modal
 
-_RUN_ACTIONS = ("pause", "resume", "step", "rewards", "settings", "checkpoint", "evaluate", "detach", "library")
+_RUN_ACTIONS = ("pause", "resume", "step", "settings", "checkpoint", "evaluate", "detach", "library")
 
 
 class TillerApp(App[None]):
@@ -62,24 +51,24 @@ class TillerApp(App[None]):
         Binding("space", "pause", "pause"),
         Binding("space", "resume", "resume"),
         Binding("full_stop", "step", "step"),
-        Binding("e", "rewards", "rewards"),
+        Binding("e", "tool('edit_rewards')", "rewards"),
         Binding("s", "settings", "settings"),
         Binding("p", "library", "home"),
         Binding("c", "next_curves", show=False),
         Binding("a", "smooth", show=False),
-        Binding("z", "zoom", show=False),
+        Binding("z", "screen.zoom", show=False),
         Binding("ctrl+t", "next_language", show=False, priority=True),
         Binding("slash", "tool('search')", "search"),
         Binding("x", "tool('explain')", "explain"),
         Binding("H", "tool('held_out')", "held-out"),
         Binding("f", "tool('fork')", "fork"),
-        Binding("t", "tool('try_model')", "chat"),
+        Binding("t", "tool('chat')", "chat"),
         Binding("v", "compare", "compare"),
         Binding("exclamation_mark", "tool('diagnose')", "diagnose"),
         Binding("h", "tool('versions')", show=False),
         Binding("w", "tool('follow_prompt')", show=False),
-        Binding("plus", "tool('pin_better')", show=False),
-        Binding("minus", "tool('pin_worse')", show=False),
+        Binding("plus", "tool('pin', 0)", show=False),
+        Binding("minus", "tool('pin', 1)", show=False),
         Binding("asterisk", "tool('pins')", show=False),
         Binding("r", "redraw", show=False),
         Binding("question_mark", "help", "help"),
@@ -140,13 +129,13 @@ class TillerApp(App[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         run, is_home = self.followed, self.workbench.is_home
-        if action == "chore" or (action == "compare" and is_home):
+        if action == "manage" or (action == "compare" and is_home):
             return self._subject is not None
         if action in ("compare", "redraw"):
             return bool(run and (action == "compare" or (run.has_rewards and run.writes)))
         if action == "tool":
-            is_barred = parameters[0] == "try_model" and self.runs.is_busy_elsewhere
-            return bool(run and self._tools and self._tools.offers(str(parameters[0])) and not is_barred)
+            is_barred = parameters[0] == "chat" and self.runs.is_busy_elsewhere
+            return bool(run and self._tools and self._tools.applies(str(parameters[0])) and not is_barred)
         if action not in _RUN_ACTIONS:
             return True
         if action == "detach" and self.runs.is_busy_elsewhere:
@@ -155,8 +144,6 @@ class TillerApp(App[None]):
             return False
         if action in ("resume", "step") and run.status.state is RunState.FINISHED:
             return False
-        if action == "rewards":
-            return run.has_rewards
         needs = {"pause": run.is_training, "resume": not run.is_training, "checkpoint": run.has_runner}
         return (needs | {"detach": run.is_training or run.is_attached}).get(action, True)
 
@@ -166,37 +153,33 @@ class TillerApp(App[None]):
             if self.check_action(name, parameters) and (screen is self.workbench or action == "quit"):
                 yield SystemCommand(say(title), say(meaning), partial(self.run_action, action))
         for preset in all_presets() if screen is self.workbench else []:
-            yield SystemCommand(
-                say("Start {name}", name=preset.name), say(preset.summary), partial(self._set_up, preset)
-            )
+            title = say("Start {name}", name=preset.name)
+            yield SystemCommand(title, say(preset.summary), partial(self._set_up, preset))
 
     def action_pause(self) -> None:
-        self._send(Pause())
+        self._send(messages.Pause())
         self.workbench.message_line.show(self.followed)
 
     def action_resume(self) -> None:
-        self._send(Resume())
+        self._send(messages.Resume())
 
     def action_step(self) -> None:
-        self._send(Step())
+        self._send(messages.Step())
 
     def action_checkpoint(self) -> None:
-        self._send(Checkpoint())
+        self._send(messages.Checkpoint())
 
     def action_evaluate(self) -> None:
         self._awaits_evaluation = True
-        self._send(Evaluate())
+        self._send(messages.Evaluate())
 
-    def action_rewards(self) -> None:
-        self.action_tool("edit_rewards")
-
-    def action_tool(self, name: str) -> None:
+    def action_tool(self, name: str, *arguments: object) -> None:
         with self.workbench.message_line.announcing_errors():
-            getattr(self._tools, name)()
+            getattr(self._tools, name)(*arguments)
 
-    def action_chore(self, name: str) -> None:
+    def action_manage(self, name: str) -> None:
         with self.workbench.message_line.announcing_errors():
-            getattr(Chores(self, self.workbench, self.runs), name)(self._subject)
+            getattr(RunActions(self, self.workbench, self.runs), name)(self._subject)
 
     def action_redraw(self) -> None:
         self.workbench.curves.toggle_redrawn()
@@ -208,41 +191,29 @@ class TillerApp(App[None]):
     def action_library(self) -> None:
         self.workbench.browse(not self.workbench.is_home)
         if self.followed and self.workbench.is_home:
-            self.workbench.library.highlight(self.followed.session)
+            self.workbench.library.runs.highlight(self.followed.session)
 
     def action_from_data(self) -> None:
-        def chosen(found: tuple[Path, Settings] | None) -> None:
-            if found:
-                self._open_form(found[0], found[1], checks_first=True)
-
-        self.push_screen(FromData(), chosen)
+        self.push_screen(FromData(), lambda found: self._open_form(*found, True) if found else None)
 
     def action_compare(self) -> None:
         run, is_home = self.followed, self.workbench.is_home
         with self.workbench.message_line.announcing_errors():
-            self.push_screen(
-                CompareScreen(family_of(run.session) if run and not is_home else self.workbench.library.to_compare())
-            )
+            sessions = family_of(run.session) if run and not is_home else self.workbench.library.to_compare()
+            self.push_screen(CompareScreen(sessions))
 
     def action_next_curves(self) -> None:
-        self.workbench.curves.action_page(1)
+        self.workbench.curves.next_page()
 
     def action_smooth(self) -> None:
         self.workbench.curves.next_smoothing()
 
-    def action_zoom(self) -> None:
-        self.workbench.toggle_zoom()
-
     def action_next_language(self) -> None:
         use_language(LANGUAGES[1 - LANGUAGES.index(language())])
-        self.workbench.change_language()
+        self.workbench.relist()  # The other panes are redrawn with each frame.
         for screen in self.screen_stack:
-            if isinstance(screen, Dialog):
+            if isinstance(screen, Modal):
                 screen.change_language()
-            elif isinstance(screen, HelpScreen | Inspector):
-                screen.refresh(recompose=True)
-            elif isinstance(screen, CompareScreen):
-                screen.catch_up()
             screen.refresh_bindings()
 
     def action_help(self) -> None:
@@ -261,9 +232,8 @@ class TillerApp(App[None]):
             self._save_and_quit()
         elif not isinstance(self.screen, Confirm):
             answers = {"y / q": say("stop it, and quit"), "b": say("leave it going, and quit")}
-            self.push_screen(
-                Confirm(say("{name} is going in another process.", name=run.session.name), answers), decide
-            )
+            asked = say("{name} is going in another process.", name=run.session.name)
+            self.push_screen(Confirm(asked, answers), decide)
 
     def action_detach(self) -> None:
         self.runs.return_to_own()
@@ -284,7 +254,7 @@ class TillerApp(App[None]):
 
     @property
     def _subject(self) -> Run | None:
-        """The run that housekeeping is about."""
+        """The run that a run action is about."""
         entry = self.workbench.library.entry if self.workbench.is_home else self.followed and self.followed.session
         return entry if isinstance(entry, Session | Sweep) else None
 
@@ -294,25 +264,26 @@ class TillerApp(App[None]):
 
     def _set_up(self, preset: Preset) -> None:
         with self.workbench.message_line.announcing_errors():
-            self._open_form(preset.path, load_run_settings(preset.path))
+            self._open_form(preset.path, load_run_settings(preset.path), checks_first=False)
 
-    def _open_form(self, source: Path, settings: Settings, checks_first: bool = False) -> None:
+    def _open_form(self, source: Path, settings: Settings, checks_first: bool) -> None:
         """What was typed stays for as long as the app does, so a run that fails to load can be mended."""
         if source not in self._drafts or self._drafts[source].start != settings:
             self._drafts[source] = Draft(settings, takes_name=True)
         draft = self._drafts[source]
 
-        def start(chosen: Settings) -> None:
-            self.runs.choose(NewRun(source.stem, chosen, draft.take_name()), train=True)
-
-        def keep(chosen: Settings) -> None:
+        def make(chosen: Settings, train: bool) -> None:
+            new = NewRun(source.stem, chosen, draft.take_name())
+            if train:
+                self.runs.choose(new, train=True)
+                return
             with self.workbench.message_line.announcing_errors():
-                made = NewRun(source.stem, chosen, draft.take_name()).create()
+                made = new.create()
                 self.workbench.browse(True)
                 self.workbench.library.runs.highlight(made)
                 self._announce(say("{name} is ready. Mark runs with m, and queue them with Q.", name=made.name))
 
-        self.push_screen(NewRunForm(source.stem, draft, start, keep, checks_first))
+        self.push_screen(NewRunForm(source.stem, draft, make, checks_first))
 
     def _show_opened(self, run: FollowedRun | None) -> None:
         """With no run, home stays up if it is."""
@@ -321,7 +292,7 @@ class TillerApp(App[None]):
             self._said.clear()
         if run or not followed:
             self.workbench.browse(not followed)
-        self.workbench.show(followed, self.runs.parked)
+        self.workbench.show(followed, self.runs.hidden)
 
     def _frame(self) -> None:
         self._pacing.look()
@@ -344,16 +315,16 @@ class TillerApp(App[None]):
         for event in run.refresh() if run else []:
             self._react(event)
         if not self._is_leaving:
-            self.runs.go_on_with_sweeps(any(isinstance(screen, Dialog | Page) for screen in self.screen_stack))
+            modals = [screen for screen in self.screen_stack if isinstance(screen, Modal)]
+            self.runs.go_on_with_sweeps(any(screen.is_about_the_run for screen in modals))
         if run and (failed := self.runs.never_started()):
             self._is_leaving |= failed is self._made_by_command
             if self.runs.discard_if_made_here(failed):
                 self._go_back_to_library(str(run.load_error))
         run = self.followed
-        self.workbench.show(run, self.runs.parked)
-        if self._bindings_for != (
-            bindings_for := (run and (run.status.state, run.has_runner), self.runs.is_busy_elsewhere)
-        ):
+        self.workbench.show(run, self.runs.hidden)
+        bindings_for = run and (run.status.state, run.has_runner), self.runs.is_busy_elsewhere
+        if bindings_for != self._bindings_for:
             self._bindings_for = bindings_for
             self.workbench.refresh_bindings()
 
@@ -377,12 +348,13 @@ class TillerApp(App[None]):
             case Evaluated(figures) if self._awaits_evaluation:
                 self._awaits_evaluation = False
                 self._announce(f"{say('step {step}', step=figures['step'])}  {describe_evaluation(figures, say)}")
+            case Evaluated({"success": None}):
+                self._announce_once(say(NO_PASS_AT_1))
             case Notice(text):
                 self._announce_once(text)
             case Printed(reward):
-                self._announce_once(
-                    say("{reward} printed something. It is in the session's rewards.log.", reward=reward)
-                )
+                said = say("{reward} printed something. It is in the session's rewards.log.", reward=reward)
+                self._announce_once(said)
             case StatusChanged():
                 self.workbench.relist()
 

@@ -12,21 +12,21 @@ from engine.methods.base import Method
 from engine.methods.group import GroupMethod
 from engine.methods.success import overall_pass_at_1
 from sessions.compare.comparison_table import equal_stretches
-from sessions.formatting.wording import one_line
+from sessions.formatting.wording import interval, number, one_line, pass_at_1_title
+from tui.widgets.language import say
 
 EVALUATION = "evaluation"
 # A step's figures, by key, with their titles.
 _OF_STEPS = {
-    **{key: key.replace("_", " ") for key in ("reward", "loss", "entropy", "length", "accuracy", "margin", "value")},
-    **{
-        key: key.replace("_", " ")
-        for key in ("clipped_fraction", "tied_fraction", "cut_fraction", "perplexity", "divergence")
-    },
-    **{key: key.replace("_", " ") for key in ("chosen_reward", "rejected_reward", "value_loss", "policy_loss")},
-    **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "explained_variance": "explained variance"},
-    **{key: key.replace("_", " ") for key in ("episode_return", "step_reward", "y_loss", "z_loss", "next_policy_loss")},
-    **{"objective": "objective", "exact_expected_reward": "expected reward", "flat_fraction": "flat fraction"},
-    **{"turns": "turns", "tool_calls": "tool calls", "tool_errors": "tool errors"},
+    key: key.replace("_", " ")
+    for key in (
+        *("reward", "loss", "entropy", "length", "accuracy", "margin", "value", "perplexity", "divergence"),
+        *("clipped_fraction", "tied_fraction", "cut_fraction", "flat_fraction", "turns", "tool_calls", "tool_errors"),
+        *("chosen_reward", "rejected_reward", "value_loss", "policy_loss", "explained_variance", "objective"),
+        *("episode_return", "step_reward", "y_loss", "z_loss", "next_policy_loss"),
+    )
+} | {
+    **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "exact_expected_reward": "expected reward"},
     **{"valid_call_fraction": "valid calls", "turn_limit_fraction": "at the turn limit"},
 }
 # An evaluation's, with the figure that each is drawn from.
@@ -48,12 +48,23 @@ RATES = (
 )
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 FLAT_RANGE = 1e-6
+NO_PASS_AT_1 = "no pass@1: set train.success to the reward that means correct"
 _LOGGED, _REWARD = "logged.", "rewards."
 
 
 def title_of(key: str, translate: Callable[[str], str]) -> str:
     """A reward, and what it has logged, keep the names that their author gave them."""
     return one_line(key.partition(".")[2]) if key.startswith((_LOGGED, _REWARD)) else translate(TITLES[key])
+
+
+def pass_at_1_of(evaluation: Metrics) -> str:
+    """With its interval, or else what to set in order to have one. Empty for a method that has no rewards."""
+    if "success" in evaluation and not evaluation["success"]:
+        return say(NO_PASS_AT_1)
+    if overall := evaluation.get("overall_pass_at_1"):
+        return f"{one_line(pass_at_1_title(evaluation))} {interval(overall, '.2f')}"
+    value = overall_pass_at_1(evaluation)
+    return "" if value is None else f"{one_line(pass_at_1_title(evaluation))} {number(value)}"
 
 
 @dataclass
@@ -64,7 +75,7 @@ class Series:
     high: float = -math.inf
 
     @classmethod
-    def of(cls, points: Iterable[tuple[int, float]]) -> "Series":
+    def of(cls, points: Iterable[tuple[int, float | None]]) -> "Series":
         series = cls()
         for point in points:
             series.add(*point)
@@ -103,14 +114,17 @@ class History:
         """What matters most comes first."""
         first, *keys = (method or GroupMethod).curves
         rewards, logged = ([key for key in self.series if key.startswith(kind)] for kind in (_REWARD, _LOGGED))
-        has_cer, passes = bool(self.series["cer"].steps), ["pass_at_1"] * bool(self.series["pass_at_1"].steps)
-        own = [*rewards * (len(rewards) > 1), *logged]
-        cut = ["cut_fraction"] * bool(self.series["cut_fraction"].steps)
-        has_turns, has_calls = bool(self.series["turns"].steps), self.series["tool_calls"].high > 0
-        turns = ["turns"] * has_turns + ["tool_calls", "tool_errors"] * has_calls
-        rest = ["wer", "exact_match"] * has_cer + ["valid_call_fraction", "held_out_valid_calls"] * has_calls
-        rest += ["turn_limit_fraction", "held_out_turns"] * has_turns
-        return [first, *["cer"] * has_cer, *passes, *turns, *own, *keys, *cut, *rest]
+        leading = [key for key in ("cer", "pass_at_1", "turns") if self.series[key].steps]
+        if self.series["cut_fraction"].steps:
+            keys.append("cut_fraction")
+        if "cer" in leading:
+            keys += ["wer", "exact_match"]
+        if self.series["tool_calls"].high > 0:
+            leading += ["tool_calls", "tool_errors"]
+            keys += ["valid_call_fraction", "held_out_valid_calls"]
+        if "turns" in leading:
+            keys += ["turn_limit_fraction", "held_out_turns"]
+        return [first, *leading, *(rewards if len(rewards) > 1 else []), *logged, *keys]
 
     def add_step(self, metrics: Metrics) -> None:
         step = metrics["step"]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from engine.core.errors import TillerError
 from sessions.link.attaching import Attachment, live_session
@@ -15,7 +15,7 @@ from sessions.store.session import CUT_OFF, RunState, Session
 from sessions.store.sweep import Run, Sweep, sessions_of
 from tui.app import TillerApp
 from tui.followed_run import FollowedRun
-from tui.shell.collecting import put_off_full_collections
+from tui.widgets.pacing import put_off_full_collections
 
 # Textual never finishes closing a terminal that has gone away, or that takes no more output.
 _SECONDS_TO_CLOSE_THE_SCREEN = 2.0
@@ -82,16 +82,13 @@ class _Lifeline:
         try:
             with on_termination(self._save_and_exit, self._go_on_alone), _errors_on_the_terminal():
                 self._app.run()
-                while self._has_lost_its_terminal():  # The app may be the first to notice, and fail.
+                while not (os.isatty(0) and os.isatty(1)):  # The app may be the first to miss its terminal, and fail.
                     self._has_ended.wait(1)
         finally:
             self._app.runs.return_to_own()
             if self._app.followed:
                 self._app.followed.close()
             self._has_ended.set()
-
-    def _has_lost_its_terminal(self) -> bool:
-        return not (os.isatty(0) and os.isatty(1))
 
     def _save_and_exit(self, signal_name: str) -> None:
         if self._alone:
@@ -101,7 +98,7 @@ class _Lifeline:
         if (run := self._app.followed) and run.is_attached:
             run.close()  # The signal is for this process, and the run is in another.
         self._app.leave(f"stopped by {signal_name}")
-        _in_background(self._exit_if_the_screen_hangs)
+        threading.Thread(target=self._exit_if_the_screen_hangs, daemon=True).start()
 
     def _exit_if_the_screen_hangs(self) -> None:
         if self._app.followed:
@@ -139,7 +136,3 @@ def _errors_on_the_terminal() -> Iterator[None]:
     finally:
         os.dup2(redirected, 2)
         os.close(redirected)
-
-
-def _in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, daemon=True).start()

@@ -14,6 +14,7 @@ from sessions.editing.outside_edits import changed_originals, changed_working_co
 from sessions.formatting.wording import duration, one_line, printable, remark_on_step
 from sessions.store.session import CUT_OFF, RunState
 from tui.followed_run import FollowedRun
+from tui.history import pass_at_1_of
 from tui.widgets.language import retell, say
 
 STATE_MARKS = {
@@ -61,28 +62,24 @@ class _Line(Static):
 
 
 class StatusLine(_Line):
-    def show(self, run: FollowedRun | None, parked: FollowedRun | None = None) -> None:
+    def show(self, run: FollowedRun | None, hidden: FollowedRun | None) -> None:
         if run is None:
-            self.set_text(
-                Text.assemble((" tiller", "bold"), f"  {_elsewhere(parked) or say('a workbench for training on MLX')}")
-            )
+            about = _elsewhere(hidden) if hidden else say("a workbench for training on MLX")
+            self.set_text(Text.assemble((" tiller", "bold"), f"  {about}"))
             return
         steps, seconds = run.settings.train.steps, run.seconds_per_step
         mark, colour = STATE_MARKS[run.status.state]
         name = Text(one_line(run.session.name), "bold")
         name.truncate(max(12, self.size.width - 58), overflow="ellipsis")
-        parts = [
-            name,
-            Text(f"{mark} {say(run.status.state)}", f"bold {colour}"),
-            Text(say("step {step}", step=f"{run.steps_done}/{steps}")),
-        ]
+        line = Text.assemble((" tiller ", "bold") if self.size.width >= 100 else "", " ", name, "  ")
+        line.append(f"{mark} {say(run.status.state)}", f"bold {colour}")
+        line.append("  " + say("step {step}", step=f"{run.steps_done}/{steps}"))
         if run.is_attached or (run.is_training and not run.has_runner):
-            parts.append(Text(f" {say('attached' if run.is_attached else 'watching')} ", "bold reverse"))
+            line.append("  ").append(f" {say('attached' if run.is_attached else 'watching')} ", "bold reverse")
         # In order of importance, for as long as there is room.
         version = say("rewards v{version}", version=run.revision.reward_version)
-        extras = [_elsewhere(parked)] * bool(parked) + [
-            version if run.settings.reward_names else run.settings.method.name
-        ]
+        extras = [_elsewhere(hidden)] if hidden else []
+        extras.append(version if run.settings.reward_names else run.settings.method.name)
         if seconds:
             extras.append(say("{seconds} s/step", seconds=f"{seconds:.{2 if seconds < 1 else 1}f}"))
         if seconds and run.is_training:
@@ -90,20 +87,17 @@ class StatusLine(_Line):
             extras.append(say("{time} left", time=duration((steps - run.steps_done) * seconds + evaluating)))
         if run.peak_memory_bytes >= 1e8:
             extras.append(f"{run.peak_memory_bytes / 1e9:.1f} GB")
-        line = Text("  ").join(
-            [Text(" tiller", "bold"), *parts] if self.size.width >= 100 else [Text(" ") + name, *parts[1:]]
-        )
+        if passed := pass_at_1_of(run.last_evaluation or {}):
+            extras.append(passed)
         for extra in extras:
             if line.cell_len + cell_len(extra) + 2 <= self.size.width:
                 line.append(f"  {extra}")
         self.set_text(line)
 
 
-def _elsewhere(parked: FollowedRun | None) -> str:
-    if parked is None:
-        return ""
-    place = f"{parked.steps_done}/{parked.settings.train.steps}"
-    return f"[{STATE_MARKS[parked.status.state][0]} {one_line(parked.session.name[-20:])} {place}]"
+def _elsewhere(hidden: FollowedRun) -> str:
+    place = f"{hidden.steps_done}/{hidden.settings.train.steps}"
+    return f"[{STATE_MARKS[hidden.status.state][0]} {one_line(hidden.session.name[-20:])} {place}]"
 
 
 class MessageLine(_Line):
@@ -138,15 +132,13 @@ class MessageLine(_Line):
             lines.append(Text(printable(retell(self._announcement)), "bold"))
         if run and self._changed_files:
             files = one_line(", ".join(self._changed_files))
-            lines.append(
-                Text(say("{files} changed on disk. Press e to review and apply it.", files=files), "bold yellow")
-            )
-        if not lines or (
-            run and run.has_runner and ((run.progress.is_loading and run.is_training) or run.being_evaluated)
-        ):
+            offer = say("{files} changed on disk. Press e to review and apply it.", files=files)
+            lines.append(Text(offer, "bold yellow"))
+        is_busy = run and run.has_runner and ((run.progress.is_loading and run.is_training) or run.being_evaluated)
+        if is_busy or not lines:
             lines.append(_situation(run) if run else Text(say(_AT_HOME[has_runs])))
         if run and run.findings:
-            more = f" (+{len(run.findings) - 1})" * (len(run.findings) > 1)
+            more = f" (+{len(run.findings) - 1})" if len(run.findings) > 1 else ""
             lines.append(Text(f"{run.findings[0].sentences(say)[0]}{more} {say('Press ! for why.')}", "bold yellow"))
         self.set_text(Text("\n").join(filter(None, lines)))
 
@@ -167,7 +159,9 @@ def _situation(run: FollowedRun) -> Text:
             line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")
         if (seconds := run.seconds_evaluating) is not None:
             left = progress.done and progress.seconds * (progress.total - progress.done) / progress.done
-            line.append(f"  {duration(seconds)}" + f", {say('{time} left', time=duration(left))}" * (left >= 1))
+            line.append(f"  {duration(seconds)}")
+            if left >= 1:
+                line.append(f", {say('{time} left', time=duration(left))}")
         line.append("  " if progress.total else "…  ")
     if run.last_metrics and not run.progress.is_loading and run.seconds_evaluating is None:
         line.append(say(remark_on_step(run.last_metrics)), "italic")

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from textual.events import Paste
 
+from presets import all_presets, by_purpose
 from tui.app import TillerApp
 
 
@@ -63,3 +64,18 @@ async def using(session=None, train=False, size=(80, 24)):
     finally:
         if app.followed:
             app.followed.close()
+
+
+def keys_to_open(preset):
+    return [*["down"] * [each.name for each in by_purpose(all_presets())].index(preset), "enter"]
+
+
+def pressing(*keys, once="? help"):
+    async def run_before(pilot):
+        await User(pilot).sees(once)
+        await pilot.press(*keys)
+        for field in pilot.app.screen.query("Input, TextArea"):
+            field.cursor_blink = False
+        await pilot.pause(0.3)
+
+    return run_before

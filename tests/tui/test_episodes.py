@@ -15,15 +15,16 @@ from tests.builders.text import project_settings
 from tests.builders.transcripts import episode, played_group, played_session, result, said
 from tests.tui.driving import screen_text, using
 from tui.form.draft import Draft
-from tui.form.relevance import View
+from tui.form.rows import View
 from tui.history import History
+from tui.rollouts.cards import View as CardView
 from tui.rollouts.cards import draw_group
-from tui.rollouts.tokens import _shaded
+from tui.rollouts.inspector import _shaded
 from tui.rollouts.transcript import to_fit
 
 
 def drawn(group, width, height):
-    lines = draw_group(Console(), group, 0, width, height).split()
+    lines = draw_group(Console(), group, 0, width, height, CardView()).split()
     assert len(lines) <= height
     assert max(line.cell_len for line in lines) <= width
     return "\n".join(line.plain for line in lines)

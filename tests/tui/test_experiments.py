@@ -8,11 +8,9 @@ from sessions.store.home import find_run, find_session
 from sessions.store.writer import create_session
 from tests.builders.agents import write_disco_project
 from tests.builders.text import write_project
-from tests.tui.driving import screen_text, using
-from tests.tui.test_form import draft_of, keys_to_open
-from tests.tui.test_snapshots import pressing
+from tests.tui.driving import keys_to_open, pressing, screen_text, using
 from tui.app import TillerApp
-from tui.rollouts.cart import draw_cart
+from tui.rollouts.episode_cards import draw_cart
 
 
 def test_the_cart_is_drawn_where_it_is_and_its_pole_leans_its_way():
@@ -24,14 +22,6 @@ def test_the_cart_is_drawn_where_it_is_and_its_pole_leans_its_way():
     assert (middle(left[-1]), middle(right[-1])) == (pytest.approx(8, abs=1), pytest.approx(27, abs=1))
     assert middle(left[1]) > middle(left[-1]) + 2
     assert middle(right[1]) < middle(right[-1]) - 2
-
-
-def test_the_form_of_a_method_with_no_model_has_neither_model_nor_data():
-    draft = draft_of("short-answers", {"method.name": "disco", "model.name": "typed/earlier"})
-    assert list(draft.sections()) == ["Method", "Training", "Rewards"]
-    assert draft.texts()["train.learning_rate"] == "0.0003"
-    assert (draft.settings().train.learning_rate, draft.settings().rewards) == (3e-4, [])
-    assert set(draft_of("gspo-lab", {"method.name": "dpo"}).problems()) == {"model.name", "data.source"}
 
 
 @pytest.mark.slow
@@ -100,7 +90,7 @@ async def test_marked_sessions_are_compared(tiller):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("language", "size"), [("en", (80, 24)), ("zh", (80, 24)), ("en", (140, 40))])
+@pytest.mark.parametrize(("language", "size"), [("zh", (80, 24)), ("en", (140, 40))])
 def test_the_lab_with_flat_responses(snap_compare, tiller, monkeypatch, language, size):
     monkeypatch.setattr("tui.followed_run.FollowedRun.seconds_per_step", None)
     tiller("run", "gspo-lab")

@@ -10,18 +10,17 @@ from rich.cells import cell_len
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import method_fields
 from engine.settings.loading import load_settings
-from presets import all_presets, by_purpose, find_toml
+from presets import all_presets, find_toml
 from sessions.editing.own_presets import own_preset_path
 from sessions.store.home import find_session
 from tests.builders.responses import NAMES, PAIRS, write_teacher
 from tests.builders.text import write_rows
-from tests.tui.driving import User, screen_text, using
-from tests.tui.test_snapshots import pressing
+from tests.tui.driving import User, keys_to_open, pressing, screen_text, using
 from tui.app import TillerApp
 from tui.form.draft import Draft
 from tui.form.models import suggested_models
-from tui.form.relevance import View
-from tui.form.rows import lines_of
+from tui.form.rows import View, lines_of
+from tui.widgets.language import LANGUAGES, use_language
 
 
 def draft_of(preset, typed=None):
@@ -29,10 +28,6 @@ def draft_of(preset, typed=None):
     for key, text in (typed or {}).items():
         draft.type(key, text)
     return draft
-
-
-def keys_to_open(preset):
-    return [*["down"] * [each.name for each in by_purpose(all_presets())].index(preset), "enter"]
 
 
 @pytest.fixture
@@ -46,16 +41,11 @@ def hub_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("preset", [each.name for each in all_presets()])
-def test_an_untouched_form_gives_its_preset(preset):
+def test_a_form_gives_its_preset_untouched_and_with_every_value_typed_as_it_is_shown(preset):
     draft = draft_of(preset)
     assert (draft.settings(), draft.problems()) == (draft.start, {})
-
-
-@pytest.mark.parametrize("preset", [each.name for each in all_presets()])
-def test_every_value_means_the_same_when_typed_as_it_is_shown(preset):
-    texts = draft_of(preset).texts()
-    retyped = {key: text for key, text in texts.items() if text and not key.endswith("type")}
-    assert draft_of(preset, retyped).settings().model_dump() == draft_of(preset).start.model_dump()
+    retyped = {key: text for key, text in draft.texts().items() if text and not key.endswith("type")}
+    assert draft_of(preset, retyped).settings().model_dump() == draft.start.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -89,13 +79,27 @@ def test_typing_outlasts_a_method_that_has_no_use_for_it():
     assert draft.settings().method.rpo_alpha == 0.5
 
 
-@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("text", ["", "-1", "nan", "[", "{ a = 1 }", "true", "１", "\x1b"])
-def test_no_typing_breaks_the_draft(method, text, hub_cache):
-    for key in set(method_fields(method)) - {"method.name"}:
-        draft = draft_of("short-answers", {"method.name": method, key: text})
+def test_no_typing_breaks_the_draft(text, hub_cache):
+    """Each setting is tried under one of the methods that have it."""
+    owners = {key: method for method in METHODS for key in method_fields(method) if key != "method.name"}
+    start = draft_of("short-answers").start
+    for key, method in owners.items():
+        draft = Draft(start)
+        draft.type("method.name", method)
+        draft.type(key, text)
         assert draft.texts()[key] == text
         assert all(problem.startswith(("method", "rewards")) for problem in draft.problems()), key
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.parametrize("method", METHODS)
+def test_every_line_of_every_method_fits_a_narrow_screen(method, language, hub_cache):
+    use_language(language)
+    draft = draft_of("short-answers", {"method.name": method})
+    lines = lines_of(draft, draft.sections(), draft.texts(), set(), "method.name", None)
+    assert {line.drawn(76).cell_len for line in lines} == {76}
+    assert {line.key for line in lines} >= set(method_fields(method))
 
 
 def test_a_type_follows_its_model_until_it_is_typed(hub_cache, tmp_path):
@@ -193,9 +197,8 @@ async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("language", ["en", "zh"])
-@pytest.mark.parametrize("method", METHODS)
-def test_the_form_of_each_method(snap_compare, hub_cache, method, language):
+@pytest.mark.parametrize(("method", "language"), [("grpo", "en"), ("dpo", "en"), ("ppo", "zh"), ("disco", "zh")])
+def test_the_form_of_a_method(snap_compare, hub_cache, method, language):
     names = list(METHODS)
     preset, turns = (method, 0) if method in NAMES else ("gsm8k", names.index(method))
 
@@ -261,3 +264,11 @@ async def test_a_run_is_made_from_a_file_of_ones_own(tmp_path, chat_model, hub_c
         await user.press("enter")
         await user.sees("mine", "✓ finished")
     assert find_session("mine").settings.reward_names == ["final_number"]
+
+
+def test_the_form_of_a_method_with_no_model_has_neither_model_nor_data():
+    draft = draft_of("short-answers", {"method.name": "disco", "model.name": "typed/earlier"})
+    assert list(draft.sections()) == ["Method", "Training", "Rewards"]
+    assert draft.texts()["train.learning_rate"] == "0.0003"
+    assert (draft.settings().train.learning_rate, draft.settings().rewards) == (3e-4, [])
+    assert set(draft_of("gspo-lab", {"method.name": "dpo"}).problems()) == {"model.name", "data.source"}

@@ -7,8 +7,7 @@ from sessions.running.runner import Runner
 from sessions.store.home import find_session
 from sessions.store.session import RunState
 from tests.builders.text import wait_until
-from tests.tui.driving import screen_text, using
-from tests.tui.test_form import keys_to_open
+from tests.tui.driving import keys_to_open, screen_text, using
 from tui.launch import _still_live
 
 

@@ -1,5 +1,6 @@
 import ast
 import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -27,24 +28,34 @@ from tui import history as series
 from tui import status_lines
 from tui.control.pane import LOSS_TERMS
 from tui.curves import plot
-from tui.form import from_data, offers, rows
+from tui.form import from_data, rows
 from tui.form.draft import NAME_FIELD, Draft
+from tui.form.screen import Form
 from tui.library import preview, table
 from tui.repair import exporting
 from tui.rollouts import contents, diff, inspector
-from tui.rollouts.episode_steps import OBSERVATIONS
-from tui.rollouts.layouts import LAYOUTS
+from tui.rollouts.contents import OBSERVATIONS
+from tui.rollouts.pane import LAYOUTS
 from tui.shell import help as help_screen
+from tui.shell.open_runs import BUSY
 from tui.widgets.language import chinese, language_of_locale
+
+# Where each of these functions takes text for the screen.
+TEXT_ARGUMENTS = {"say": 0, "Message": 0, "arrows": 1, "Binding": 2}
+
+
+@cache
+def source_nodes():
+    packages = [Path(tui.__file__).parents[1] / name for name in ("engine", "presets", "sessions", "tui")]
+    files = [file for package in packages for file in package.rglob("*.py")]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+    return [node for node in nodes if isinstance(node, ast.Call | ast.Constant)]
 
 
 def written_in_the_code():
-    """What is given to `say` as it stands, and each key hint."""
-    for file in Path(tui.__file__).parent.rglob("*.py"):
-        for call in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            name = getattr(getattr(call, "func", None), "id", "")
-            given = call.args[:1] if name == "say" else call.args[2:3] if name == "Binding" else []
-            for each in given:
+    for call in source_nodes():
+        if (place := TEXT_ARGUMENTS.get(getattr(getattr(call, "func", None), "id", ""))) is not None:
+            for each in call.args[place : place + 1]:
                 choices = [each.body, each.orelse] if isinstance(each, ast.IfExp) else [each]
                 yield from (choice.value for choice in choices if isinstance(choice, ast.Constant))
 
@@ -77,7 +88,7 @@ def all_english():
             *table.COLUMNS,
             *table.FIGURES.values(),
         ),
-        *(*offers.METHOD_SUMMARIES.values(), *offers.REWARD_SUMMARIES.values(), *exporting.KINDS.values()),
+        *(*from_data.METHOD_SUMMARIES.values(), *from_data.REWARD_SUMMARIES.values(), *exporting.KINDS.values()),
         *(text for texts in [*from_data.STEPS.values(), *OBSERVATIONS.values()] for text in texts),
         *(*RowKind, *USUAL_NAMES, *status_lines._AT_HOME.values(), "session", "scored by", "pass@1 counts"),
         *(text for each in all_presets() for text in (*each.description.split("\n\n"), each.purpose)),
@@ -93,12 +104,9 @@ def all_english():
             "teacher model",
             "two binary decisions",
         ),
-        *("enter attaches to it · o only looks", "evaluation", " over {episodes} episodes", "Your own"),
-        *(
-            "The essentials. ctrl+o shows the rest, and ctrl+f finds one.",
-            "{name} {value} at step {step}, best {best} at {best_step}",
-        ),
-        *("Every setting that applies. ctrl+o shows the essentials.", "unreadable"),
+        *("evaluation", " over {episodes} episodes", "Your own", "Drawn as steps finish.", BUSY, series.NO_PASS_AT_1),
+        *(form.heading for form in Form.__subclasses__()),
+        *("why", "model", "data", "steps", "rewards", "folder"),
         *(
             *rescoring.SENTENCES,
             rescoring.UNSCORED,
@@ -116,6 +124,11 @@ def test_everything_has_a_translation_with_the_same_blanks():
     assert [text for text in all_english() if text not in known] == []
     for english, translated in known.items():
         assert set(re.findall(r"\{\w+\S*?\}", english)) == set(re.findall(r"\{\w+\S*?\}", translated)), english
+
+
+def test_every_translation_is_of_something_that_is_said():
+    known = {node.value for node in source_nodes() if isinstance(node, ast.Constant)}.union(all_english())
+    assert [english for english in chinese()["phrases"] if english not in known] == []
 
 
 @pytest.mark.parametrize(

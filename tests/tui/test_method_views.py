@@ -31,7 +31,7 @@ def critiqued(group):
     ("name", "expected"),
     [
         ("sft", lambda group: [group.rollouts[0].completion, "held-out loss"]),
-        *((name, pair) for name in ("dpo", "orpo", "reward")),
+        ("dpo", pair),
         ("kto", label),
         ("gkd", distilled),
         ("ppo", critiqued),

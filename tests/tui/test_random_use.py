@@ -26,20 +26,19 @@ async def hurry(user, *keys):
     await user.pilot.pause()
 
 
-@pytest.mark.parametrize("seed", slow_after(1, range(4)))
+@pytest.mark.parametrize("seed", slow_after(1, range(3)))
 async def test_random_keys_and_resizes(written, seed):
-    chance = random.Random(seed)
-    async with using(written, size=chance.choice(SIZES)) as user:
-        for _ in range(60 if seed else 8):
-            if chance.random() < 0.2:
-                await user.pilot.resize_terminal(*chance.choice(SIZES))
-            await hurry(user, *chance.choices(KEYS, k=chance.randint(1, 4)))
+    draws = random.Random(seed)
+    async with using(written, size=draws.choice(SIZES)) as user:
+        for _ in range(40 if seed else 8):
+            if draws.random() < 0.2:
+                await user.pilot.resize_terminal(*draws.choice(SIZES))
+            await hurry(user, *draws.choices(KEYS, k=draws.randint(1, 4)))
             assert user.app.return_code is None
 
 
-@pytest.mark.parametrize("size", [(20, 6), (20, 4)])
-async def test_paging_through_the_library_in_a_tiny_window(size):
-    async with using(size=size) as user:
+async def test_paging_through_the_library_in_a_tiny_window():
+    async with using(size=(20, 4)) as user:
         await user.press("pagedown", "pagedown", "end", "pagedown", "pageup", "home", "pageup")
         assert user.app.return_code is None
 

@@ -8,17 +8,11 @@ import pytest
 from sessions.diagnoses.findings import overall_pass_at_1
 from sessions.store.home import find_session
 from sessions.store.session import Session
-from tests.builders.sessions import LENGTH, written_session
+from tests.builders.sessions import LENGTH
 from tests.builders.text import VOWELS, new_session, write_project
 from tests.builders.vision import write_vision_project
-from tests.tui.driving import screen_text, using
-from tests.tui.test_form import keys_to_open
+from tests.tui.driving import keys_to_open, screen_text, using
 from tui.repair.explaining import _table
-
-
-@pytest.fixture
-def written(tmp_path, chat_model):
-    return written_session(tmp_path / "project", chat_model)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from tests.builders.text import Recorder
 from tests.tui.driving import screen_text, using
 from tiller.output.printing import describe_step
 from tui.curves.plot import axis_range
-from tui.rollouts.cards import draw_group
+from tui.rollouts.cards import View, draw_group
 
 
 def scored(rewards, step=1, number=0):
@@ -56,7 +56,7 @@ async def test_it_shows_the_step_and_follows_the_group_that_did_not_tie(stepped,
 @pytest.mark.parametrize("height", [3, 6, 9, 11, 14, 20])
 @pytest.mark.parametrize("count", [4, 8, 16])
 def test_the_best_and_the_selected_completion_are_never_hidden(height, count):
-    drawn = draw_group(Console(), scored([0.0] * (count - 1) + [1.0]), 1, 78, height).plain
+    drawn = draw_group(Console(), scored([0.0] * (count - 1) + [1.0]), 1, 78, height, View()).plain
     assert ("text1." in drawn, f"text{count - 1}." in drawn, drawn.count("\n") < height) == (True, True, True)
 
 

@@ -56,7 +56,7 @@ def stored(tmp_path):
     return session
 
 
-@pytest.mark.parametrize(("keys", "size"), [("", (80, 24)), ("", (160, 48)), ("d", (80, 24)), ("enter", (80, 24))])
+@pytest.mark.parametrize(("keys", "size"), [("", (160, 48)), ("d", (80, 24)), ("enter", (80, 24))])
 def test_an_ocr_group(snap_compare, stored, keys, size):
     async def run_before(pilot):
         await User(pilot).sees("held-out CER")

@@ -201,13 +201,13 @@ async def test_open_follows_a_run_that_another_writer_holds(session):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [(80, 24), (160, 48), (50, 18)])
-async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller, size):
+async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller):
     session, text = new_session(tmp_path / "[b]", chat_model, {"train.steps": 1}), "[/b]\x1b[2J你好"
     write_rows(session.folder.parent / "rows.jsonl", [{"prompt": text, "answer": text * 40, "bucket": text}] * 6)
     tiller("resume", session.folder)
-    async with using(session, size=size) as user:
-        for keys in ([], ["enter"], ["escape", "z"]):
+    async with using(session) as user:
+        for keys, size in (([], (160, 48)), (["enter"], (80, 24)), (["escape"], (80, 24)), (["z"], (50, 18))):
+            await user.pilot.resize_terminal(*size)
             await user.press(*keys)
             await user.sees(r"[/b]\x1b[2J")
             assert "\x1b" not in screen_text(user.app)

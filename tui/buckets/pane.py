@@ -14,11 +14,10 @@ from sessions.formatting.wording import number, one_line, pass_at_1_title, spark
 from tui.curves.plot import COLOURS, Curve, CurvePlot, Marks
 from tui.followed_run import FollowedRun
 from tui.history import Series
-from tui.widgets.columns import fitted
 from tui.widgets.language import language, say
+from tui.widgets.text import fitted
 
 _LEAST_HISTORY, _LEAST_PLOT_HEIGHT, _SECONDS_BETWEEN_PLOTS = 7, 7, 3.0
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 class TablePane(VerticalScroll):
@@ -57,11 +56,10 @@ class BucketsPane(TablePane):
         self._plot.display = len(lines) > 1 and self.size.height - len(lines) > _LEAST_PLOT_HEIGHT
         if run and self._plot.display and (step or not run.is_training or time.monotonic() >= self._next_plot):
             self._next_plot = time.monotonic() + _SECONDS_BETWEEN_PLOTS
-            self._plot.show(
-                Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2), Marks(run.steps_done, [], step)
-            )
+            usage = Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2)
+            self._plot.show(usage, Marks(run.steps_done, cursor=step))
 
-    def show(self, run: FollowedRun | None, step: int | None = None) -> None:
+    def show(self, run: FollowedRun | None, step: int | None) -> None:
         """As they stood at `step`, or else at the latest."""
         metrics, evaluation = run.figures_at(step) if run else (None, None)
         settings, width = run.settings if run else None, self.scrollable_content_region.width
@@ -81,7 +79,7 @@ class BucketsPane(TablePane):
         self.border_subtitle = Text(one_line(pass_at_1_title(evaluation)) if evaluation and has_passes else "")
 
 
-def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str, Series] | None = None) -> Text:
+def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str, Series]) -> Text:
     """Each bucket's share of the groups over the whole run, on one scale, and then as many figures as fit."""
     total = max(1, sum(bucket["groups"] for bucket in buckets.values()))
     columns = {
@@ -97,7 +95,7 @@ def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str,
         if name_width + sum(widths.values()) + _LEAST_HISTORY >= width:
             widths.pop(name, None)
     room = max(0, width - name_width - sum(widths.values()) - 1)
-    shares = [(usage or {}).get(name, Series()).thinned(room)[1] for name in buckets]
+    shares = [usage.get(name, Series()).thinned(room)[1] for name in buckets]
     highest = max(chain(*shares), default=1.0)
 
     def figures(cells: dict[str, str]) -> str:
@@ -107,17 +105,8 @@ def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str,
     title = say("usage over time") if cell_len(say("usage over time")) <= left else say("usage")
     lines = [Text(set_cell_size(title, left) + figures({name: say(name) for name in widths}), "dim")]
     for index, name in enumerate(buckets):
-        history = Text(
-            sparkline(shares[index], 0, highest).ljust(room), "rgb({},{},{})".format(*COLOURS[index % len(COLOURS)])
-        )
-        lines.append(
-            Text.assemble(
-                fitted(name, name_width), " ", history, figures({key: cells[index] for key, cells in columns.items()})
-            )
-        )
+        colour = "rgb({},{},{})".format(*COLOURS[index % len(COLOURS)])
+        history = sparkline(shares[index], 0, highest).ljust(room)
+        own = figures({key: cells[index] for key, cells in columns.items()})
+        lines.append(Text.assemble(fitted(name, name_width), " ", (history, colour), own))
     return Text("\n", no_wrap=True).join(lines)
-
-
-def bar(share: float, width: int) -> str:
-    full, eighths = divmod(round(share * max(0, width - 1) * 8), 8)
-    return set_cell_size(f" {'█' * full}{_EIGHTHS[eighths]}", width)

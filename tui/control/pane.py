@@ -5,10 +5,11 @@ from rich.text import Text
 
 from engine.core.records import Metrics, action_names
 from sessions.formatting.wording import number
-from tui.buckets.pane import TablePane, bar
+from tui.buckets.pane import TablePane
 from tui.followed_run import FollowedRun
 from tui.widgets.language import say
 
+_EIGHTHS = " ▏▎▍▌▋▊▉"
 LOSS_TERMS = {
     "policy_loss": "policy",
     "value_loss": "value",
@@ -19,19 +20,26 @@ LOSS_TERMS = {
 
 
 class ActionsPane(TablePane):
-    def show(self, run: FollowedRun | None, step: int | None = None) -> None:
+    def show(self, run: FollowedRun | None, step: int | None) -> None:
         method = run.settings.method if run else None
         self.display = method is not None and method.layout == "episodes"
         if run and method and self.display:
             metrics, width = run.figures_at(step)[0], self.scrollable_content_region.width
-            text = draw_usage(metrics, method.subject, width) if metrics else Text()
+            text = _actions_and_losses(metrics, method.subject, width) if metrics else Text()
             self.set_table(say("Actions · loss terms"), text)
 
 
-def draw_usage(metrics: Metrics, environment: str, width: int) -> Text:
+def _bar(share: float, width: int) -> str:
+    full, eighths = divmod(round(share * max(0, width - 1) * 8), 8)
+    return set_cell_size(f" {'█' * full}{_EIGHTHS[eighths]}", width)
+
+
+def _actions_and_losses(metrics: Metrics, environment: str, width: int) -> Text:
     shares = dict(zip(action_names(environment, len(metrics["actions"])), metrics["actions"], strict=True))
     room = max(0, width - 8)
-    lines = [Text.assemble(f"{name:>2}", (bar(share, room), "cyan"), f"{share:5.0%}") for name, share in shares.items()]
+    lines = [
+        Text.assemble(f"{name:>2}", (_bar(share, room), "cyan"), f"{share:5.0%}") for name, share in shares.items()
+    ]
     lines.insert(0, Text(set_cell_size(say("action"), max(0, width - 6)) + say("share"), "dim"))
     names = {key: say(name) for key, name in LOSS_TERMS.items()}
     widest = max(map(cell_len, names.values()))

@@ -9,23 +9,48 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Grid
+from textual.dom import DOMNode
 from textual.events import Click
 from textual.message import Message
 
-from sessions.formatting.wording import one_line
-from tui.curves.plot import WHY_EMPTY, Curve, CurvePlot, Marks
-from tui.curves.redrawn import Redrawn
+from sessions.formatting.wording import interval, one_line
+from sessions.rollouts.rescoring import Rescored, rescore
+from sessions.store.revisions import Edit
+from tui.curves.plot import WHY_EMPTY, Curve, CurvePlot, Marks, edited_steps, rounded
 from tui.followed_run import FollowedRun
-from tui.history import HELD_OUT, RATES, History, title_of
-from tui.widgets.columns import fitted
+from tui.history import EVALUATION, HELD_OUT, RATES, History, Series, title_of
+from tui.widgets.jobs import Job
 from tui.widgets.language import say
+from tui.widgets.text import fitted
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
-_MOST_ACROSS, _LEAST_FOR_FLAT = 4, 12
+_MOST_ACROSS, _LEAST_FOR_FLAT, _LEAST_FOR_INTERVAL = 4, 12, 36
 _MOVES_ACROSS = 25
 _SMOOTHINGS = (0.0, 0.1, 0.3)
 # Plotting is the costliest thing the app does, and it shares the interpreter with training.
 _SECONDS_BETWEEN_DRAWS = 1.0
+
+
+class Redrawn:
+    """The reward curves as they would read if the latest rewards had scored every step."""
+
+    def __init__(self, owner: DOMNode, run: FollowedRun) -> None:
+        self.run, self.version = run, run.revision.reward_version
+        self._since = next(each.first_step for each in run.revisions if each.reward_version == self.version)
+        older = range(min(self._since - 1, run.steps_done), 0, -1)
+        self.job = Job[Rescored](owner, lambda control: rescore(run.session, Edit(), older, control))
+        self._made: tuple[object, dict[str, Series]] = (None, {})
+
+    def series(self) -> dict[str, Series]:
+        """Evaluations under earlier rewards are left out. Comparing, under `v`, scores those again."""
+        stored, means = self.run.history.series, dict(self.job.result.means) if self.job.result else {}
+        if (sizes := (len(means), len(stored["reward"].steps), len(stored[EVALUATION].steps))) != self._made[0]:
+            made = {"reward": Series.of((step, means[step][1]) for step in sorted(means)), EVALUATION: Series()}
+            for key, series in made.items():
+                for at, value in zip(stored[key].steps, stored[key].values, strict=True):
+                    series.add(int(at), value if at >= self._since else None)
+            self._made = sizes, made
+        return self._made[1]
 
 
 class CurvesPane(Grid, can_focus=True):
@@ -46,7 +71,6 @@ class CurvesPane(Grid, can_focus=True):
         super().__init__(classes="pane")
         self._plots = [CurvePlot() for _ in range(_MOST_ACROSS**2)]
         self._run: FollowedRun | None = None
-        self._no_history = History()
         self._first, self._visible = 0, 1
         self._next_draw, self._titles = 0.0, ("", "")
         self._cursor: int | None = None
@@ -55,7 +79,7 @@ class CurvesPane(Grid, can_focus=True):
 
     @property
     def _history(self) -> History:
-        return self._run.history if self._run else self._no_history
+        return self._run.history if self._run else History()
 
     @property
     def _keys(self) -> list[str]:
@@ -119,8 +143,8 @@ class CurvesPane(Grid, can_focus=True):
         for index, plot in enumerate(self._plots):
             plot.display = index < self._visible
 
-    def action_page(self, change: int) -> None:
-        self._first = (self._first + change * self._visible) % len(self._keys)
+    def next_page(self) -> None:
+        self._first = (self._first + self._visible) % len(self._keys)
         self._draw()
 
     def _draw(self) -> None:
@@ -128,32 +152,27 @@ class CurvesPane(Grid, can_focus=True):
         run, history = self._run, self._history
         keys = self._keys
         self._lay_out(len(keys))
-        edits = sorted({revision.first_step for revision in run.revisions} - {0}) if run else []
-        last_step, redrawn = run.steps_done if run else 0, self._redrawn
-        rescored, note = (redrawn.series(), f" (v{redrawn.version})") if redrawn else ({}, "")
+        marks = Marks(run.steps_done, edited_steps(run.revisions), self._cursor) if run else Marks(0)
+        redrawn = self._redrawn
+        rescored = redrawn.series() if redrawn else {}
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
-            lines = [rescored.get(key, history.series[key])]
-            title = title_of(key, say) + f" ({one_line(history.success)})" * (
-                key == "pass_at_1" and bool(history.success)
-            )
+            title, series = title_of(key, say), rescored.get(key, history.series[key])
+            if key == "pass_at_1" and history.success:
+                title += f" ({one_line(history.success)})"
+            if redrawn and key in rescored:
+                title += f" (v{redrawn.version})"
+            if series.values:
+                title += self._figure(key, series, marks.cursor or marks.last_step)
             smoothing = 0.0 if key in HELD_OUT else self._smoothing
-            curve = Curve(
-                title + note * (key in rescored),
-                lines,
-                key in RATES,
-                key in HELD_OUT,
-                smoothing,
-                WHY_EMPTY.get(key, ""),
-            )
-            plot.show(curve, Marks(last_step, edits, self._cursor))
+            plot.show(Curve(title, [series], key in RATES, key in HELD_OUT, smoothing, WHY_EMPTY.get(key, "")), marks)
         was_edited = bool(run and run.revision.reward_version > 1 and "reward" in keys)
         flat = [key for key in history.curves(run.settings.method if run else None) if key not in keys]
         values = ", ".join(f"{title_of(key, say)} {round(history.series[key].values[0], 5):z.3g}" for key in flat)
         hints = [
             say("a smoothed" if self._smoothing else "a smooth"),
-            say("r as scored") if redrawn else say("r redraw") * was_edited,
-            say("│ edit") if edits else "",
+            say("r as scored") if redrawn else say("r redraw") if was_edited else "",
+            say("│ edit") if marks.edits else "",
             f"{say('c next')} ({self._first % len(keys) + 1}/{len(keys)})" if self._visible < len(keys) else "",
         ]
         subtitle = " · ".join(filter(None, hints))
@@ -163,6 +182,14 @@ class CurvesPane(Grid, can_focus=True):
         if self._titles != titles:
             self._titles = titles
             self.border_title, self.border_subtitle = map(Text, titles)
+
+    def _figure(self, key: str, series: Series, step: int) -> str:
+        """Where a plot is too narrow for pass@1's interval, the screen is wide, and the status line has it."""
+        evaluation = self._run.figures_at(step)[1] if self._run and key == "pass_at_1" else None
+        is_wide = self.size.width // self.styles.grid_size_columns >= _LEAST_FOR_INTERVAL
+        if is_wide and evaluation and (overall := evaluation.get("overall_pass_at_1")):
+            return f" {interval(overall, '.2f')}"
+        return f" {rounded(series.at(step)):.3g}"
 
 
 def _time_shares(run: FollowedRun | None) -> str:

@@ -1,11 +1,13 @@
 """One curve, with a vertical line at each edit and a dotted one at the step whose groups are held."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.text import Text
 from textual.app import RenderResult
 from textual_plotext import PlotextPlot
 
+from sessions.store.revisions import Revision
 from tui.history import FLAT_RANGE, HELD_OUT, Series
 from tui.widgets.language import language, say
 
@@ -21,8 +23,8 @@ _FAINT = (88, 88, 88)
 
 class Marks(NamedTuple):
     last_step: int
-    edits: list[int]
-    cursor: int | None
+    edits: Sequence[int] = ()
+    cursor: int | None = None
 
 
 class Curve(NamedTuple):
@@ -34,43 +36,45 @@ class Curve(NamedTuple):
     has_dots: bool = False
     smoothing: float = 0.0
     why_empty: str = ""
-    shows_value: bool = True
+    # Each line ends in its number, so that they can be told apart without colour too.
+    is_numbered: bool = False
 
 
 class CurvePlot(PlotextPlot):
     def __init__(self) -> None:
         super().__init__()
-        self._curve, self._marks, self._margin = Curve("", []), Marks(0, [], None), 0
+        self._curve, self._marks, self._margin = Curve("", []), Marks(0), 0
         self._drawn: object = None
 
     def show(self, curve: Curve, marks: Marks) -> None:
         drawn = (curve._replace(lines=[]), [(id(each), len(each.steps)) for each in curve.lines], marks, language())
         if drawn != self._drawn:
             self._drawn, self._curve, self._marks = drawn, curve, marks
-            has_value = curve.shows_value and len(curve.lines) == 1 and curve.lines[0].values
-            value = f" {_rounded(curve.lines[0].at(marks.cursor or marks.last_step)):.3g}" if has_value else ""
-            self._name_it(value)
+            self.on_resize()
             self.refresh()
 
     def on_resize(self) -> None:
-        self._drawn = None
-        self.show(self._curve, self._marks)
+        """A title that is too long loses its start, and never its figure or the reward that it names."""
+        title, room = Text(self._curve.title), (self.size.width or self.app.size.width) - 2
+        while title.cell_len > room > 1:
+            title = Text(f"…{title.plain[2:]}")
+        self.border_title = title
 
     def step_at(self, x: int) -> int:
         return round((x - self._margin) / max(1, self.size.width - self._margin - 1) * self._marks.last_step)
 
     def render(self) -> RenderResult:
         curve, marks, points = self._curve, self._marks, max(2, self.size.width)
-        raw = [each.thinned(points) for each in curve.lines if each.steps]
+        raw = {index: each.thinned(points) for index, each in enumerate(curve.lines) if each.steps}
         if not raw:
-            return Text(
-                say(curve.why_empty) if curve.why_empty and marks.last_step else say("Drawn as steps finish."), "dim"
-            )
-        raw = [(steps, list(map(_rounded, values))) for steps, values in raw]
-        lines = [(steps, _smoothed(values, curve.smoothing)) for steps, values in raw]
-        faint = raw if curve.smoothing and len(raw) == 1 else []
-        low, high = axis_range([value for _, values in faint or lines for value in values], curve.is_rate)
-        low = 0.0 if lines[1:] else low  # Shares of one whole are read against nothing.
+            why = curve.why_empty if curve.why_empty and marks.last_step else "Drawn as steps finish."
+            return Text(say(why), "dim")
+        raw = {index: (steps, list(map(rounded, values))) for index, (steps, values) in raw.items()}
+        lines = {index: (steps, _smoothed(values, curve.smoothing)) for index, (steps, values) in raw.items()}
+        faint = raw if curve.smoothing and len(raw) == 1 else {}
+        low, high = axis_range([value for _, values in (faint or lines).values() for value in values], curve.is_rate)
+        if len(lines) > 1 and not curve.is_numbered:  # Shares of one whole are read against nothing.
+            low = 0.0
         end = max(marks.last_step, *marks.edits, 1)
         plot = self.plt
         plot.clear_figure()
@@ -88,20 +92,20 @@ class CurvePlot(PlotextPlot):
         if marks.cursor:
             rungs = [low + (high - low) * rung / self.size.height for rung in range(self.size.height + 1)]
             plot.scatter([marks.cursor] * len(rungs), rungs, marker="┊", color="white")
-        for steps, values in faint:
+        for steps, values in faint.values():
             plot.scatter(steps, values, marker="braille", color=_FAINT)
-        for index, (steps, values) in enumerate(lines):
-            plot.plot(steps, values, marker="braille", color=COLOURS[index % len(COLOURS)] if lines[1:] else "cyan")
+        for index, (steps, values) in lines.items():
+            colour = COLOURS[index % len(COLOURS)] if len(curve.lines) > 1 else "cyan"
+            plot.plot(steps, values, marker="braille", color=colour)
             if curve.has_dots:
-                plot.scatter(steps, values, marker="dot", color="cyan")
+                plot.scatter(steps, values, marker="dot", color=colour)
+        for index, (steps, values) in lines.items() if curve.is_numbered else ():
+            plot.scatter(steps[-1:], values[-1:], marker=str((index + 1) % 10), color=COLOURS[index % len(COLOURS)])
         return super().render()
 
-    def _name_it(self, value: str) -> None:
-        """A title that is too long loses its start, and never its figure or the reward that it names."""
-        title, room = Text(self._curve.title + value), (self.size.width or self.app.size.width) - 2
-        while title.cell_len > room > 1:
-            title = Text(f"…{title.plain[2:]}")
-        self.border_title = title
+
+def edited_steps(revisions: list[Revision]) -> list[int]:
+    return sorted({revision.first_step for revision in revisions} - {0})
 
 
 def axis_range(values: list[float], is_rate: bool) -> tuple[float, float]:
@@ -118,5 +122,5 @@ def _smoothed(values: list[float], share: float) -> list[float]:
     return [sum(window) / len(window) for window in windows]
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return 0.0 if abs(value) < FLAT_RANGE else value

@@ -1,35 +1,15 @@
 """What both editors do alike: send an edit, wait for the verdict, and never drop typing unasked."""
 
-from typing import Any
-
 from rich.text import Text
 from textual.binding import Binding
-from textual.widgets import Input, Static
+from textual.widgets import Static
 
-from engine.settings.keys import parse_value
 from sessions.formatting.wording import printable
 from sessions.link.messages import EditAnswered
 from sessions.store.revisions import Edit
 from tui.followed_run import FollowedRun
 from tui.widgets.language import say
-from tui.widgets.modal import Modal
-
-
-class SettingInput(Input):
-    """One setting, typed as it would be after `--set KEY=`."""
-
-    def __init__(self, key: str, value: Any) -> None:
-        self.key = key
-        self._original = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-        super().__init__(self._original, placeholder=say("unset"), compact=True)
-
-    @property
-    def is_changed(self) -> bool:
-        return self.value != self._original
-
-    @property
-    def setting(self) -> Any:
-        return parse_value(self.key, self.value)
+from tui.widgets.page import Modal
 
 
 class Dialog(Modal[None]):
@@ -37,6 +17,7 @@ class Dialog(Modal[None]):
         Binding("ctrl+s", "apply", "apply", priority=True),
         Binding("escape", "cancel", "cancel", priority=True),
     ]
+    is_about_the_run = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,10 +32,6 @@ class Dialog(Modal[None]):
         self.verdict.update(Text(printable(text), style))
 
     def action_apply(self) -> None:
-        raise NotImplementedError
-
-    def change_language(self) -> None:
-        """Redraw whatever is in words, and keep what was typed."""
         raise NotImplementedError
 
     def submit(self, run: FollowedRun) -> None:
@@ -72,9 +49,8 @@ class Dialog(Modal[None]):
         edit = self.typed_edit()
         if edit and edit != self._warned_of and not self._is_waiting:
             self._warned_of = edit
-            self.tell(
-                say("These changes are not applied. Ctrl+s applies them; escape again drops them."), "bold yellow"
-            )
+            warning = say("These changes are not applied. Ctrl+s applies them; escape again drops them.")
+            self.tell(warning, "bold yellow")
         else:
             self.dismiss()
 
@@ -86,14 +62,3 @@ class Dialog(Modal[None]):
             self.dismiss()
         else:
             self.tell(answer.text, "bold red")
-
-
-class EditDialog(Dialog):
-    """One that edits a run."""
-
-    def __init__(self, run: FollowedRun) -> None:
-        super().__init__()
-        self.followed = run
-
-    def action_apply(self) -> None:
-        self.submit(self.followed)

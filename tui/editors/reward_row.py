@@ -1,21 +1,35 @@
 """One reward's place in the editor: its weight, and a built-in's options."""
 
+from typing import Any
+
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalGroup
-from textual.widgets import Label, TextArea
+from textual.widgets import Input, Label, TextArea
 
 from engine.settings import RewardSettings
-from engine.settings.keys import Changes
+from engine.settings.keys import Changes, parse_value
 from engine.settings.rewards import BUILT_IN_OPTIONS
 from sessions.formatting.wording import one_line
 from sessions.store.revisions import WORKING_COPY
-from tui.editors.dialog import SettingInput
 from tui.widgets.language import say
 
 REMOVE = "remove"
 # A judge has too many for one line. Its rubric comes before these.
 _JUDGE_LINES = (("model", "show_answer"), ("url", "api_key_env"))
+
+
+class SettingInput(Input):
+    """One setting, typed as it would be after `--set KEY=`."""
+
+    def __init__(self, key: str, value: Any) -> None:
+        self.key = key
+        self._original = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        super().__init__(self._original, placeholder=say("unset"), compact=True)
+
+    @property
+    def is_changed(self) -> bool:
+        return self.value != self._original
 
 
 class RewardRow(VerticalGroup):
@@ -62,10 +76,11 @@ class RewardRow(VerticalGroup):
     def changes(self) -> Changes:
         if self._weight.value.strip() == REMOVE:
             return {} if self._is_new else {self._key: None}
-        source = (
-            {f"{self._key}.file": self.reward.file} if self.reward.file else {f"{self._key}.function": self.reward.name}
-        )
-        typed = {field.key: field.setting for field in self.query(SettingInput) if field.is_changed}
+        source = {"file": self.reward.file} if self.reward.file else {"function": self.reward.name}
+        added = {f"{self._key}.{key}": value for key, value in source.items()} if self._is_new else {}
+        typed = {
+            field.key: parse_value(field.key, field.value) for field in self.query(SettingInput) if field.is_changed
+        }
         if self._rubric.text != self._loaded_rubric:
             typed[f"{self._key}.rubric"] = self._rubric.text.strip() or None
-        return (source if self._is_new else {}) | typed
+        return added | typed

@@ -1,8 +1,12 @@
 """The editor of reward code and weights, and of an environment's code."""
 
 import keyword
+import os
 import re
+import shlex
+import subprocess
 from collections.abc import Callable
+from pathlib import Path
 
 from rich.text import Text
 from textual.app import ComposeResult, SuspendNotSupported
@@ -17,10 +21,10 @@ from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
 from sessions.editing.outside_edits import changed_originals, changed_working_copy
 from sessions.formatting.wording import one_line
 from sessions.store.revisions import WORKING_COPY, Edit, stored_files
-from tui.editors.dialog import EditDialog, SettingInput
-from tui.editors.external import edit_externally
+from sessions.store.reward_code import as_folder, read_folder
+from tui.editors.dialog import Dialog
 from tui.editors.preview import EditPreview, Verdict
-from tui.editors.reward_row import REMOVE, RewardRow
+from tui.editors.reward_row import REMOVE, RewardRow, SettingInput
 from tui.followed_run import FollowedRun
 from tui.widgets.language import KeyHints, say
 
@@ -35,7 +39,7 @@ _NEW_SHAPING = '''def {name}(observation: list[float], action: int, reward: floa
 '''
 
 
-class RewardEditor(EditDialog):
+class RewardEditor(Dialog):
     BINDINGS = [
         Binding("ctrl+g", "preview", "preview", priority=True),
         Binding("ctrl+o", "external", "$EDITOR", priority=True),
@@ -51,13 +55,14 @@ class RewardEditor(EditDialog):
         fork: Callable[[Edit], None] | None = None,
     ) -> None:
         """It starts from `begun`. With `keep`, the edit goes there and not to the run."""
-        super().__init__(run)
+        super().__init__()
+        self._run = run
         self._begun, self._keep, self._fork = begun or Edit(), keep, fork or keep
-        offers = changed_working_copy(run.session), changed_originals(run.session)
-        self._offered = offers[0].edit | offers[1].edit
-        self._offered_paths = [path for offer in offers for path in offer.paths]
+        outside = changed_working_copy(run.session), changed_originals(run.session)
+        self._outside = outside[0].edit | outside[1].edit
+        self._changed_paths = [path for each in outside for path in each.paths]
         self._stored = run.session.reward_code()
-        self._code = self._stored | self._offered.code | self._begun.code
+        self._code = self._stored | self._outside.code | self._begun.code
         environment = run.settings.environment
         self._environment_file = environment.file.removeprefix(WORKING_COPY) if environment else ""
         self._reward_files = list(stored_files(run.settings)) or [_FIRST_FILE]
@@ -73,7 +78,7 @@ class RewardEditor(EditDialog):
                 with Horizontal(classes="field"):
                     yield Label(classes="label note", id="add-label")
                     yield Input(compact=True, id="add")
-                yield from map(RewardRow, changed(self.followed.settings, self._begun.changes).rewards)
+                yield from map(RewardRow, changed(self._run.settings, self._begun.changes).rewards)
             yield self._area
             yield self.verdict
         yield KeyHints()
@@ -88,25 +93,25 @@ class RewardEditor(EditDialog):
 
     def change_language(self) -> None:
         title = say("Environment and rewards" if self._environment_file else "Rewards")
-        self.query_one(".dialog").border_title = f"{title} · v{self.followed.revision.reward_version}"
+        self.query_one(".dialog").border_title = f"{title} · v{self._run.revision.reward_version}"
         self.query_one("#add-label", Label).update(say("add a reward"))
         self.query_one("#add", Input).placeholder = say("name a built-in or a new function, then enter")
         for row in self.query(RewardRow):
             row.change_language()
-        if self._offered_paths:
-            paths = ", ".join(map(str, self._offered_paths))
+        if self._changed_paths:
+            paths = ", ".join(map(str, self._changed_paths))
             self.tell(say("This is the new content of {paths}. Ctrl+s applies it.", paths=paths), "bold yellow")
         else:
             self.tell(say("Shift+tab goes to the weights. A weight of '{word}' drops that reward.", word=REMOVE))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"next_file": len(self._code) > 1, "decline": bool(self._offered_paths)}.get(action, True)
+        return {"next_file": len(self._code) > 1, "decline": bool(self._changed_paths)}.get(action, True)
 
     def typed_edit(self) -> Edit:
         self._keep_typing()
         changes = {key: value for row in self.query(RewardRow) for key, value in row.changes().items()}
         code = {name: text for name, text in self._code.items() if text != self._stored.get(name)}
-        return Edit(self._begun.changes | changes, code, self._offered.taken)
+        return Edit(self._begun.changes | changes, code, self._outside.taken)
 
     def action_apply(self) -> None:
         self._keep_typing()
@@ -115,7 +120,7 @@ class RewardEditor(EditDialog):
         elif self._keep:
             self._hand_over(self._keep)
         else:
-            super().action_apply()
+            self.submit(self._run)
 
     def action_preview(self) -> None:
         def decide(verdict: Verdict | None) -> None:
@@ -124,12 +129,12 @@ class RewardEditor(EditDialog):
             elif verdict and self._fork:
                 self._hand_over(self._fork)
 
-        self.app.push_screen(EditPreview(self.followed.session, self.typed_edit()), decide)
+        self.app.push_screen(EditPreview(self._run.session, self.typed_edit()), decide)
 
     def _hand_over(self, take: Callable[[Edit], None]) -> None:
         edit = self.typed_edit()
         try:
-            changed(self.followed.settings, edit.changes)
+            changed(self._run.settings, edit.changes)
         except InputError as error:
             self.tell(str(error), "bold red")
         else:
@@ -152,7 +157,7 @@ class RewardEditor(EditDialog):
         try:
             with self.app.suspend():
                 try:
-                    after = edit_externally(self._file, before)
+                    after = _edit_externally(self._file, before)
                 except InputError as error:  # Raised through `suspend`, it would leave the screen off.
                     self.tell(str(error), "bold red")
         except SuspendNotSupported:
@@ -183,14 +188,15 @@ class RewardEditor(EditDialog):
         is_built_in = name in BUILT_IN_OPTIONS and not is_defined
         if not is_built_in and not is_defined:
             ready = EDITABLE_FILES.get(name)
-            blank = _NEW_SHAPING if self.followed.settings.method.reward_input == "transitions" else _NEW_FUNCTION
+            blank = _NEW_SHAPING if self._run.settings.method.reward_input == "transitions" else _NEW_FUNCTION
             function = ready.read_text(encoding="utf-8") if ready else blank.format(name=name)
             self._code[file] = f"{text.rstrip()}\n\n\n{function}".lstrip()
             self._open(file)
         # Unchecked until it is applied, since a built-in's options are yet to be typed.
         reward = RewardSettings.model_construct(name=name, file=None if is_built_in else WORKING_COPY + file)
         row = RewardRow(reward, is_new=True)
-        await self.query_one("#reward-rows").add_class(*["with-judge"] * reward.is_judge).mount(row)
+        rows = self.query_one("#reward-rows")
+        await rows.set_class(reward.is_judge or rows.has_class("with-judge"), "with-judge").mount(row)
         self._area.move_cursor(self._area.document.end)
         (row.query(SettingInput).first() if is_built_in else self._area).focus()
         self.tell(say("{name} will be added when you apply.", name=name))
@@ -205,3 +211,14 @@ class RewardEditor(EditDialog):
         # The text area evens out line ends, which must not pass for an edit.
         if self._area.text != self._loaded:
             self._code[self._file] = self._loaded = self._area.text
+
+
+def _edit_externally(name: str, text: str) -> str:
+    """The text as it was saved. The caller must have given up the terminal."""
+    editor, name = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi", Path(name).name
+    with as_folder({name: text}) as folder:
+        try:
+            subprocess.run([*shlex.split(editor), folder / name], check=True)
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+            raise InputError(f"The editor '{editor}' failed, so nothing changed. Check $EDITOR.") from error
+        return read_folder(folder).get(name, text)

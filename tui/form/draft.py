@@ -82,7 +82,7 @@ class Draft:
             "Method": [*method_fields(self.method)],
             **({"Model": under("model", "lora"), "Data": under("data")} if method.needs.model else {}),
             **({"Environment": environment} if method.needs.model and self.has_rewards else {}),
-            "Training": [*train, "seed", *bandit, "sweep", *[RUN_NAME] * self._takes_name],
+            "Training": [*train, "seed", *bandit, "sweep", *([RUN_NAME] if self._takes_name else [])],
             "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
         }
 
@@ -99,7 +99,8 @@ class Draft:
             return list(METHODS)
         if key == RUN_NAME:
             return []
-        return [_NO_BANDIT] * (key == _BANDIT) + [spelled(choice) for choice in choices(self.field(key))]
+        spellings = [spelled(choice) for choice in choices(self.field(key))]
+        return [_NO_BANDIT, *spellings] if key == _BANDIT else spellings
 
     def texts(self) -> dict[str, str]:
         """What each key shows: what was typed, or else what follows from the rest."""
@@ -189,13 +190,10 @@ class Draft:
                     with suppress(InputError):
                         self._found[key, name] = with_sessions_as_adapters({key: name}, {"model.name": ""})[key]
                 changes[key] = self._found[key, name]
-        with suppress(InputError):
-            shape = (
-                adapter_shape(read_adapter_config(Path(changes["model.adapter"])))
-                if changes.get("model.adapter")
-                else {}
-            )
-            return {f"lora.{key}": value for key, value in shape.items()} | changes
+        if adapter := changes.get("model.adapter"):
+            with suppress(InputError):
+                shape = adapter_shape(read_adapter_config(Path(adapter)))
+                return {f"lora.{key}": value for key, value in shape.items()} | changes
         return changes
 
     def _beta_reset(self) -> Changes:

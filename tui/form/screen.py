@@ -16,16 +16,19 @@ from textual.widgets import Input, Static
 from engine.core.declaration import Change
 from engine.core.errors import InputError
 from engine.settings.keys import change_needed
-from sessions.formatting.wording import one_line, printable
+from sessions.editing.own_presets import own_preset_path, save_preset
+from sessions.formatting.wording import one_line
+from sessions.store.home import command_on
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.editors.dialog import Dialog
+from tui.followed_run import FollowedRun
 from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
 from tui.form.models import fetch_config, is_worth_fetching, suggested_models
-from tui.form.relevance import View
-from tui.form.rows import Line, help_for, lines_of, placeholder, remark_on_value
-from tui.form.saving import SavePreset
+from tui.form.rows import Line, View, help_for, lines_of, placeholder, remark_on_value
+from tui.widgets.asking import AskForText
 from tui.widgets.language import KeyHints, retell, say
+from tui.widgets.text import error_text
 
 _MOVES = {"up": -1, "shift+tab": -1, "down": 1, "tab": 1}
 _SECTION_MOVES = {"pageup": -1, "pagedown": 1}
@@ -47,18 +50,19 @@ class Form(Dialog):
 
     # The most that may be changed of a session here.
     allowed = Change.LIVE
+    heading: str
     BINDINGS = [
         Binding("down", "move(1)", "move", key_display="↑↓"),
         Binding("ctrl+f", "filter", "find"),
         Binding("ctrl+o", "toggle_all", "all settings", priority=True),
-        Binding("pagedown", "move_section(1)", show=False),
         Binding("ctrl+r", "save", "save preset", priority=True),
     ]
 
-    def __init__(self, subject: str, draft: Draft, key: str) -> None:
-        """`subject` names the preset or session, and `key` is where the cursor starts."""
+    def __init__(self, subject: str, draft: Draft, session: Session | None = None) -> None:
+        """`subject` names the preset or session."""
         super().__init__()
-        self.subject, self.draft, self.key = one_line(subject), draft, key
+        self.subject, self.draft, self.session = one_line(subject), draft, session
+        self.key = "train.learning_rate" if session else "method.name"
         self._entry = _Entry(self._take_key)
         self._above, self._below = Static(), Static()
         self._label, self._note = Static(classes="label"), Static(classes="note")
@@ -116,7 +120,7 @@ class Form(Dialog):
         self._is_filtering = False
         self._go_to(keys[(keys.index(self.key) + change) % len(keys)])
 
-    def action_move_section(self, change: int) -> None:
+    def _move_section(self, change: int) -> None:
         self._keep_typing()
         sections = list(self._sections().values())
         current = next(index for index, keys in enumerate(sections) if self.key in keys)
@@ -145,13 +149,19 @@ class Form(Dialog):
         super().action_cancel()
 
     def action_save(self) -> None:
-        def saved(name: str | None) -> None:
-            if name:
-                self.tell(say("Saved. It is in the list, and `tiller run {name}` starts it.", name=name), "bold green")
+        warned_of = ""
+
+        def save(name: str) -> None:
+            nonlocal warned_of
+            if own_preset_path(name).exists() and name != warned_of:
+                warned_of = name
+                raise InputError(say("You have a preset of that name. Enter again replaces it."))
+            save_preset(name, self.draft.settings(), self.session)
+            self.tell(say("Saved. It is in the list, and `tiller run {name}` starts it.", name=name), "bold green")
 
         if self.is_ready():
             name = self.subject if self.subject.startswith("my-") else f"my-{self.subject}".replace("/", "-")
-            self.app.push_screen(SavePreset(self.draft.settings(), name, self.session), saved)
+            self.app.push_screen(AskForText(say("Name of the preset"), name, save))
 
     def change_language(self) -> None:
         self._keep_typing()
@@ -161,9 +171,8 @@ class Form(Dialog):
         draft, (width, height) = self.draft, self._page.size
         texts, problems = draft.texts(), draft.problems()
         faulty = {key for key in texts if _is_at_fault(key, problems)}
-        self._lines = lines = lines_of(
-            draft, self._sections(faulty, texts), texts, faulty, self.key, self.allowed if self.session else None
-        )
+        allowed = self.allowed if self.session else None
+        self._lines = lines = lines_of(draft, self._sections(faulty, texts), texts, faulty, self.key, allowed)
         at, height = next(index for index, line in enumerate(lines) if line.key == self.key), max(1, height)
         first = min(max(self._first_line, at - height + 2), max(0, at - 1), max(0, len(lines) - height))
         self._first_line = first = max(first, at - height + 1) if width else self._first_line
@@ -175,21 +184,16 @@ class Form(Dialog):
         self._label.update(lines[at].label)
         self._note.update(lines[at].note)
         dialog = self.query_one(".dialog")
-        dialog.border_title = Text(self.heading())
+        dialog.border_title = Text(say(self.heading, name=self.subject))
         dialog.border_subtitle = Text(say("ctrl+n takes a suggestion") if self._suggests else "")
         own = [text for key, text in problems.items() if _is_at_fault(self.key, {key: text})]
         self.verdict.update(Text("\n").join(filter(None, self._advice(texts[self.key], own or [*problems.values()]))))
 
-    def heading(self) -> str:
-        raise NotImplementedError
-
-    def locked_because(self) -> str:
-        """Why the current setting cannot be edited here."""
-        return say("The checkpoints would not fit another. Save a preset, change it there, and start a new run.")
-
-    @property
-    def session(self) -> Session | None:
-        return None
+    def _locked_because(self) -> str:
+        if not self.session or change_needed(self.key) is Change.NEW_RUN:
+            return say("The checkpoints would not fit another. Save a preset, change it there, and start a new run.")
+        command = command_on(self.session, "fork", "--set", f"{self.key}=")
+        return say("To change it, leave this and press f, or: {command}", command=f"{command}…")
 
     @property
     def _is_locked(self) -> bool:
@@ -206,30 +210,23 @@ class Form(Dialog):
     def _advice(self, text: str, problems: list[str]) -> list[Text]:
         """The setting's help, and beneath it the one thing that matters most."""
         if self._is_locked:
-            second = Text(self.locked_because(), "yellow")
+            second = Text(self._locked_because(), "yellow")
         elif self._suggests and (matches := self._matches or self._matching(text)) and matches != [text]:
             second = Text("  ").join(Text(name, "reverse" if name == text else "cyan") for name in matches)
         elif choices := self.draft.choices(self.key):
             second = Text(" ").join(Text(f"[{each}]" if each == text else each, "cyan") for each in choices)
         else:
             second = Text(remark_on_value(self.draft, self.key, text), "yellow")
-        return [
-            help_for(self.draft, self.key),
-            Text(printable(retell(problems[0])), "bold red") if problems else Text(),
-            second,
-        ]
+        return [help_for(self.draft, self.key), error_text(retell(problems[0]) if problems else ""), second]
 
     def _sections(self, faulty: set[str] | None = None, texts: dict[str, str] | None = None) -> dict[str, list[str]]:
         """The setting that is being edited is always among them."""
         texts, problems = texts or self.draft.texts(), self.draft.problems() if faulty is None else {}
         needed = {self.key, *(faulty or ()), *(key for key in texts if _is_at_fault(key, problems))}
         sections = self._view.sections(self.draft, texts, needed)
-        has_current = any(self.key in keys for keys in sections.values())
-        return (
-            sections
-            if has_current
-            else {name: [self.key] for name, keys in self.draft.sections().items() if self.key in keys}
-        )
+        if any(self.key in keys for keys in sections.values()):
+            return sections
+        return {name: [self.key] for name, keys in self.draft.sections().items() if self.key in keys}
 
     def _keys(self) -> list[str]:
         return [key for keys in self._sections().values() for key in keys]
@@ -238,17 +235,11 @@ class Form(Dialog):
         view = self._view
         if self._is_filtering or view.wanted:
             lack = "" if view.sections(self.draft, texts, set()) else f"  {say('No setting matches.')}"
-            return Text.assemble(
-                (f"{say('find')}: ", "dim"),
-                (one_line(view.wanted) + "▌" * self._is_filtering, "bold cyan"),
-                (lack, "yellow"),
-            )
-        hint = (
-            "Every setting that applies. ctrl+o shows the essentials."
-            if view.shows_all
-            else "The essentials. ctrl+o shows the rest, and ctrl+f finds one."
-        )
-        return Text(say(hint), "dim")
+            typed = one_line(view.wanted) + ("▌" if self._is_filtering else "")
+            return Text.assemble((f"{say('find')}: ", "dim"), (typed, "bold cyan"), (lack, "yellow"))
+        if view.shows_all:
+            return Text(say("Every setting that applies. ctrl+o shows the essentials."), "dim")
+        return Text(say("The essentials. ctrl+o shows the rest, and ctrl+f finds one."), "dim")
 
     def _type_in_filter(self, event: events.Key) -> None:
         wanted = self._view.wanted
@@ -269,7 +260,7 @@ class Form(Dialog):
         elif event.key in _MOVES:
             self.action_move(_MOVES[event.key])
         elif event.key in _SECTION_MOVES:
-            self.action_move_section(_SECTION_MOVES[event.key])
+            self._move_section(_SECTION_MOVES[event.key])
         elif event.key == "enter":
             self._submit()
         elif self._is_locked:
@@ -280,9 +271,8 @@ class Form(Dialog):
             at = choices.index(self._shown) if self._shown in choices else -1
             onward = choices[at + 1 :] + choices[: at + 1]
             by_letter = next((each for each in onward if each.startswith(event.character or " ")), self._shown)
-            self._set(
-                choices[(at + _CHOICE_MOVES[event.key]) % len(choices)] if event.key in _CHOICE_MOVES else by_letter
-            )
+            change = _CHOICE_MOVES.get(event.key)
+            self._set(choices[(at + change) % len(choices)] if change else by_letter)
         else:
             return False
         return True
@@ -356,3 +346,17 @@ def _is_at_fault(key: str, problems: dict[str, str]) -> bool:
     """A problem with a whole reward is shown at its weight, and one with a whole table at the setting it names."""
     table, _, name = key.rpartition(".")
     return key in problems or (table in problems and (name == "weight" or f"`{name}`" in problems[table]))
+
+
+class SettingsEditor(Form):
+    """Of a run's settings, those that can change while it goes on are edited here."""
+
+    heading = "Live settings · {name}"
+
+    def __init__(self, run: FollowedRun) -> None:
+        super().__init__(run.session.name, Draft(run.settings), run.session)
+        self._run = run
+
+    def action_apply(self) -> None:
+        if self.is_ready():
+            self.submit(self._run)

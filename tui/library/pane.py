@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from textual.app import ComposeResult
+from textual.binding import Binding
 from textual.containers import Container, Vertical
 from textual.message import Message
 from textual.widgets import OptionList
@@ -20,6 +21,8 @@ Entry = Preset | Session | Sweep
 
 
 class LibraryPane(Vertical):
+    BINDINGS = [Binding("right,left", "other_list", show=False)]
+
     @dataclass
     class Chosen(Message):
         """With no entry, a run is to be made from the user's data."""
@@ -60,8 +63,8 @@ class LibraryPane(Vertical):
     def show_preview(self) -> None:
         self.preview.show(self.presets.preset if self.has_class("in-presets") else self.runs.row)
 
-    def highlight(self, session: Session) -> None:
-        self.runs.highlight(session)
+    def action_other_list(self) -> None:
+        self.enter(in_presets=not self.has_class("in-presets"))
 
     def to_compare(self) -> list[Session]:
         """Those that are marked, and the highlighted one. With none marked, its family."""

@@ -4,27 +4,19 @@ from itertools import groupby
 
 from rich.cells import cell_len
 from rich.text import Text
-from textual.binding import Binding
 from textual.widgets.option_list import Option
 
 from presets import Preset, all_presets, by_purpose
 from sessions.formatting.wording import one_line
-from tui.widgets.columns import fitted
+from tui.library.runs import HomeList
 from tui.widgets.language import language, say
-from tui.widgets.options import Options
+from tui.widgets.text import fitted
 
 MY_DATA = "my data"
 _LONGEST_NAME = 24
 
 
-class PresetList(Options):
-    BINDINGS = [
-        Binding("enter", "select", "choose"),
-        Binding("right,left", "screen.other_list", show=False),
-        Binding("j", "cursor_down", show=False),
-        Binding("k", "cursor_up", show=False),
-    ]
-
+class PresetList(HomeList):
     def __init__(self) -> None:
         super().__init__(classes="pane")
         self._presets: dict[str, Preset] = {}
@@ -33,8 +25,7 @@ class PresetList(Options):
     @property
     def preset(self) -> Preset | None:
         """None on the line that starts from the user's data."""
-        option = self.highlighted_option
-        return self._presets.get(option.id or "") if option else None
+        return self._presets.get(self.chosen)
 
     def reload(self) -> None:
         self._presets = {str(preset.path): preset for preset in by_purpose(all_presets())}
@@ -51,27 +42,18 @@ class PresetList(Options):
         names = min(_LONGEST_NAME, max(cell_len(preset.name) for preset in presets)) + 1
         sizes = max(map(cell_len, [say("download"), *(say(preset.download) for preset in presets)]))
 
-        def line(name: Text, summary: str, download: str) -> Text:
-            parts = (
-                fitted(name, names),
-                fitted(summary, width - names - sizes - 2),
-                fitted(Text(one_line(download), "dim"), sizes),
-            )
-            return Text(" ").join(parts)
+        def line(preset: Preset) -> Text:
+            name, size = Text(f" {one_line(preset.name)}", "cyan"), Text(one_line(say(preset.download)), "dim")
+            summary = fitted(say(preset.summary), width - names - sizes - 2)
+            return Text(" ").join([fitted(name, names), summary, fitted(size, sizes)])
 
         options = [Option(Text.assemble((f"+ {say('New run from my data')}", "bold cyan"), ("  n", "dim")), id=MY_DATA)]
         for purpose, alike in groupby(presets, lambda preset: preset.purpose):
             heading = fitted(Text(one_line(say(purpose)), "bold"), width - sizes) + Text(say("download"), "dim")
             options.append(Option(heading, disabled=True))
-            options += [
-                Option(
-                    line(Text(f" {one_line(each.name)}", "cyan"), say(each.summary), say(each.download)),
-                    id=str(each.path),
-                )
-                for each in alike
-            ]
-        chosen = self.highlighted_option.id if self.highlighted_option else None
+            options += [Option(line(each), id=str(each.path)) for each in alike]
+        chosen = self.chosen
         self.set_options(options)
-        self.highlighted = self.get_option_index(
-            chosen if chosen in (MY_DATA, *self._presets) and chosen else str(presets[0].path)
-        )
+        if chosen not in (MY_DATA, *self._presets):
+            chosen = str(presets[0].path)
+        self.highlighted = self.get_option_index(chosen)

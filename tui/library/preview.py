@@ -8,18 +8,20 @@ from textual.containers import Container
 from textual.widgets import Static
 
 from engine.core.errors import InputError
+from engine.settings import Settings
+from engine.settings.loading import other_models
 from presets import Preset
-from sessions.compare.summary import Curve, Summary
+from sessions.compare.summary import Summary
 from sessions.editing.earlier_runs import load_run_settings
-from sessions.formatting.wording import one_line, printable
-from sessions.store.session import RunState
+from sessions.formatting.wording import describe_size, interval, number, one_line, printable
+from sessions.store.scores import PASS_AT_1, Score
+from sessions.store.session import RunState, Session
 from sessions.store.sweep import Sweep
-from tui.curves import plot as plots
-from tui.curves.plot import CurvePlot
-from tui.history import Series
-from tui.library.facts import place_of, session_facts, settings_facts
+from tui.curves.plot import Curve, CurvePlot, Marks
+from tui.history import NO_PASS_AT_1, Series
 from tui.library.table import FIGURES, Row
 from tui.widgets.language import language, say
+from tui.widgets.text import error_text
 
 _FROM_MY_DATA = (
     "Pick a file of your own. Tiller shows the columns that it recognised and the methods that fit them. "
@@ -60,18 +62,18 @@ class Preview(Container):
 
     def show_error(self, error: str) -> None:
         self.border_subtitle, self._shown, self._curves.display = "", object(), False
-        self.text.update(Text(printable(error), "bold red"))
+        self.text.update(error_text(error))
 
     def _show_sweep(self, sweep: Sweep) -> None:
         self.border_subtitle = say("enter resumes it · v compares its runs")
-        states = {session.folder.name: place_of(session) for session in sweep.sessions}
-        self.text.update(_table({say("sweep"): ", ".join(sweep.varied), **states, say("folder"): str(sweep.folder)}))
+        states = {session.folder.name: _place_of(session) for session in sweep.sessions}
+        self.text.update(_table({"sweep": ", ".join(sweep.varied), **states, "folder": str(sweep.folder)}))
 
     def _show_session(self, summary: Summary) -> None:
-        self.text.update(_table(session_facts(summary)))
+        self.text.update(_table(_session_facts(summary)))
         is_finished = summary.status.state is RunState.FINISHED
-        hint = "enter attaches to it · o only looks" if summary.is_live else "enter resumes it · o only looks"
-        self.border_subtitle = say("enter opens it") if is_finished else say(hint)
+        hint = say("enter attaches to it · o only looks" if summary.is_live else "enter resumes it · o only looks")
+        self.border_subtitle = say("enter opens it") if is_finished else hint
         trained, held_out = summary.training_figure, summary.held_out.figure
         self._curves.display = bool(summary.training)
         _draw(self._plots[0], say(FIGURES.get(trained, trained)), summary.training, summary.step, False)
@@ -80,14 +82,14 @@ class Preview(Container):
         _draw(self._plots[1], title, points, summary.step, held_out in ("pass@1", "accuracy"))
 
 
-def _draw(plot: CurvePlot, title: str, curve: Curve, last_step: int, is_rate: bool) -> None:
-    plot.display = bool(curve)
-    plot.show(plots.Curve(title, [Series.of(curve)], is_rate, shows_value=False), plots.Marks(last_step, [], None))
+def _draw(plot: CurvePlot, title: str, points: list[tuple[int, float]], last_step: int, is_rate: bool) -> None:
+    plot.display = bool(points)
+    plot.show(Curve(title, [Series.of(points)], is_rate), Marks(last_step))
 
 
 def _preset(preset: Preset) -> RenderableType:
     summary, *details = map(say, preset.description.split("\n\n"))
-    facts = settings_facts(load_run_settings(preset.path))
+    facts = _settings_facts(load_run_settings(preset.path))
     return Group(Text(printable(summary), "bold"), *(Text(printable(each)) for each in details), Text(), _table(facts))
 
 
@@ -96,5 +98,71 @@ def _table(facts: dict[str, str]) -> Table:
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
     for name, value in facts.items():
-        table.add_row(Text(one_line(name)), Text(one_line(value)))
+        if value:
+            table.add_row(Text(one_line(say(name))), Text(one_line(value)))
     return table
+
+
+def _place_of(session: Session) -> str:
+    state, steps = say(session.status().state), session.settings.train.steps
+    return say("{state} at step {step} of {steps}", state=state, step=session.steps_done, steps=steps)
+
+
+def _session_facts(summary: Summary) -> dict[str, str]:
+    session, status = summary.session, summary.status
+    facts = {"state": _place_of(session), "note": summary.note}
+    if status.state is not RunState.FINISHED:
+        facts["why"] = say(status.reason)
+    if origin := session.fork_point:
+        facts["fork of"] = say("{name} at step {step}", name=origin[0].name, step=origin[1])
+    facts |= _held_out_facts(summary) | _settings_facts(session.settings)
+    return facts | {"size": describe_size(summary.size), "folder": str(session.folder)}
+
+
+def _held_out_facts(summary: Summary) -> dict[str, str]:
+    if not (last := summary.last):
+        return {}
+    scores, best = summary.held_out, summary.best or last
+    evaluations = {row["step"]: row for row in summary.session.evaluation_rows()}
+
+    def figure(score: Score) -> str:
+        overall = scores.figure == PASS_AT_1 and evaluations.get(score.step, {}).get("overall_pass_at_1")
+        return interval(overall, ".2f") if overall else number(score.value)
+
+    name = say(FIGURES.get(scores.figure, scores.figure)) + (f" ({scores.success})" if scores.success else "")
+    values = {"value": figure(last), "step": last.step, "best": figure(best), "best_step": best.step}
+    said = say("{name} {value} at step {step}, best {best} at {best_step}", name=name, **values)
+    has_no_rule = evaluations.get(last.step, {}).get("success", "") is None
+    return {"held-out": said, "": say(NO_PASS_AT_1) if has_no_rule else ""}
+
+
+def _settings_facts(settings: Settings) -> dict[str, str]:
+    method, train = settings.method, settings.train
+    rate = say("rate {rate:g}", rate=train.learning_rate)
+    alone = {"method": f"{method.name}, {say(settings.subject)}, {rate}", "steps": str(train.steps)}
+    return (_of_model(settings, rate) if method.needs.model else alone) | {
+        "rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
+        "sweep": "; ".join(f"{key}: {', '.join(map(str, values))}" for key, values in (settings.sweep or {}).items()),
+    }
+
+
+def _of_model(settings: Settings, rate: str) -> dict[str, str]:
+    method, train, lora, curriculum = settings.method, settings.train, settings.lora, settings.curriculum
+    has_one_bandit = curriculum and "curriculum.mode" not in (settings.sweep or {})
+    bandit = f", {say('{mode} bandit', mode=curriculum.mode)}" if curriculum and has_one_bandit else ""
+    weights = [say("LoRA rank {rank}", rank=lora.rank) if lora.rank else say("all weights")]
+    if lora.vision:
+        weights.append(say("vision and language" if lora.language else "vision only"))
+    counts = {"steps": train.steps, "rows": train.batch_size, "copies": method.sampling and method.sampling.copies}
+    if method.scores_samples:
+        steps = say("{steps}, each of {rows} × {copies} completions", **counts)
+    else:
+        steps = say("{steps}, in batches of {rows}", **counts)
+    others = {key.removeprefix("method.").replace("_", " "): name for key, name in other_models(settings).items()}
+    return {
+        "model": settings.model.name,
+        **others,
+        "data": settings.data.label + bandit,
+        "method": ", ".join([method.name, *weights, rate]),
+        "steps": steps,
+    }

@@ -15,33 +15,35 @@ from sessions.store.home import all_sessions
 from sessions.store.sweep import Run
 from tui.library.table import ORDERS, Row, draw_table, rows_of
 from tui.widgets.language import say
-from tui.widgets.options import Options
+from tui.widgets.page import Options
 
 
-class RunList(Options):
+class HomeList(Options):
     BINDINGS = [
         Binding("enter", "select", "choose"),
-        Binding("o", "screen.look", "open"),
-        Binding("n", "app.from_data", "new"),
-        Binding("slash", "screen.filter", "filter"),
-        Binding("S", "screen.sort", "sort"),
-        Binding("m", "screen.mark", "mark"),
-        Binding("R", "app.chore('rename')", "rename"),
-        Binding("N", "app.chore('note')", "note"),
-        Binding("D,delete", "app.chore('remove')", "remove", key_display="D"),
-        Binding("P", "app.chore('pause')", show=False),
-        Binding("X", "app.chore('stop')", show=False),
-        Binding("Q", "app.chore('queue')", show=False),
-        Binding("right,left", "screen.other_list", show=False),
         Binding("j", "cursor_down", show=False),
         Binding("k", "cursor_up", show=False),
     ]
 
 
 class RunsPane(Vertical):
+    BINDINGS = [
+        Binding("o", "screen.look", "open"),
+        Binding("n", "app.from_data", "new"),
+        Binding("slash", "filter", "filter"),
+        Binding("S", "sort", "sort"),
+        Binding("m", "mark", "mark"),
+        Binding("R", "app.manage('rename')", "rename"),
+        Binding("N", "app.manage('note')", "note"),
+        Binding("D,delete", "app.manage('remove')", "remove", key_display="D"),
+        Binding("P", "app.manage('pause')", show=False),
+        Binding("X", "app.manage('stop')", show=False),
+        Binding("Q", "app.manage('queue')", show=False),
+    ]
+
     def __init__(self) -> None:
         super().__init__(classes="pane")
-        self.list, self._heading, self._filter = RunList(compact=True), Static(), Input(compact=True)
+        self.list, self._heading, self._filter = HomeList(compact=True), Static(), Input(compact=True)
         self._filter.display = False
         self.marked: set[str] = set()
         self._order = next(iter(ORDERS))
@@ -58,8 +60,7 @@ class RunsPane(Vertical):
 
     @property
     def row(self) -> Row | None:
-        option = self.list.highlighted_option
-        return self._rows.get(option.id or "") if option else None
+        return self._rows.get(self.list.chosen)
 
     @property
     def marked_runs(self) -> list[Run]:
@@ -78,18 +79,18 @@ class RunsPane(Vertical):
         if str(run.folder) in self._rows:
             self.list.highlighted = self.list.get_option_index(str(run.folder))
 
-    def toggle_mark(self) -> None:
+    def action_mark(self) -> None:
         if self.row:
             self.marked ^= {str(self.row.run.folder)}
             self._draw()
 
-    def next_order(self) -> None:
+    def action_sort(self) -> None:
         orders = list(ORDERS)
         self._order = orders[(orders.index(self._order) + 1) % len(orders)]
         self._draw()
         self.list.highlighted = 0 if self._rows else None
 
-    def begin_filter(self) -> None:
+    def action_filter(self) -> None:
         self._filter.display, self._filter.placeholder = True, say("a name, state, method, model or note")
         self.screen.set_focus(self._filter)
 
@@ -98,11 +99,10 @@ class RunsPane(Vertical):
 
     def on_key(self, event: events.Key) -> None:
         """Enter keeps the filter, and escape drops it."""
-        if self._filter.display and (
-            event.key == "escape" or (self._filter.has_focus and event.key in ("enter", "down"))
-        ):
+        is_kept = self._filter.has_focus and event.key in ("enter", "down")
+        if self._filter.display and (is_kept or event.key == "escape"):
             event.stop().prevent_default()
-            self._filter.value *= event.key != "escape"
+            self._filter.value = self._filter.value if is_kept else ""
             self._filter.display = bool(self._filter.value)
             self.screen.set_focus(self.list)
 
@@ -112,16 +112,15 @@ class RunsPane(Vertical):
     def _draw(self) -> None:
         summaries = [summary for _, summary in self._known.values()]
         rows = {str(row.run.folder): row for row in rows_of(summaries, self._order, self._filter.value)}
-        lines = draw_table(
-            list(rows.values()), (self.size.width or self.app.size.width - 2) - 1, self._order, self.marked
-        )
+        width = (self.size.width or self.app.size.width - 2) - 1
+        lines = draw_table(list(rows.values()), width, self._order, self.marked)
         live = sum(summary.is_live for summary in summaries)
-        self.border_title = f"{say('Runs')} · {self.count}" + f" · {say('{count} live', count=live)}" * bool(live)
+        self.border_title = f"{say('Runs')} · {self.count}" + (f" · {say('{count} live', count=live)}" if live else "")
         self.border_subtitle = say("→ presets · n new run from my data")
         is_same, self._rows = (lines, list(rows)) == (self._lines, list(self._rows)), rows
         if is_same:
             return
-        self._lines, option = lines, self.list.highlighted_option
+        self._lines, chosen = lines, self.list.chosen
         self._heading.update(lines[0] if rows else Text(say("No run matches."), "dim"))
         self.list.set_options(Option(line, id=key) for key, line in zip(rows, lines[1:], strict=True))
-        self.list.highlighted = list(rows).index(option.id) if option and option.id in rows else 0 if rows else None
+        self.list.highlighted = list(rows).index(chosen) if chosen in rows else 0 if rows else None

@@ -1,23 +1,27 @@
 """The rows of the table of runs: their order, their cells, and which columns have room."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from engine.core.errors import InputError
 from sessions.compare.comparison_table import equal_stretches
 from sessions.compare.summary import Summary
 from sessions.formatting.wording import age, describe_size, one_line, sparkline
-from sessions.store.session import RunState
+from sessions.store.home import parent_of
+from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep
-from tui.library.lineage import in_lineage
 from tui.status_lines import STATE_MARKS
-from tui.widgets.columns import fitted
 from tui.widgets.language import say
+from tui.widgets.text import fitted
 
 COLUMNS = ("name", "state", "step", "best", "trend", "method", "age", "size", "note")
 # Where the name and the note would not fit beside them.
@@ -53,7 +57,7 @@ def rows_of(summaries: list[Summary], order: str, wanted: str) -> list[Row]:
     if words or order != "age":
         return rows + [Row(each.session, each.session.name, [each]) for each in kept if not each.is_live]
     by_folder = {each.session.folder: each for each in kept}
-    for run, label in in_lineage([each.session for each in kept]):
+    for run, label in _in_lineage([each.session for each in kept]):
         if isinstance(run, Sweep):
             rows.append(Row(run, label, [each for folder, each in by_folder.items() if folder.parent == run.folder]))
         elif not by_folder[run.folder].is_live:
@@ -63,14 +67,14 @@ def rows_of(summaries: list[Summary], order: str, wanted: str) -> list[Row]:
 
 def draw_table(rows: list[Row], width: int, order: str, marked: set[str]) -> list[Text]:
     """The heading, and then a line for each row."""
-    heading = {name: Text(say(name) + "▾" * (name == order), "dim") for name in COLUMNS}
+    heading = {name: Text(f"{say(name)}▾" if name == order else say(name), "dim") for name in COLUMNS}
     cells = [heading, *(_cells(row, str(row.run.folder) in marked) for row in rows)]
     widths = {name: max(each[name].cell_len for each in cells) for name in COLUMNS}
     least = {"name": min(widths["name"], _LEAST_NAME), "note": min(widths["note"], _LEAST_NOTE)}
     for name in _DROPPED_IN_TURN:
         if name != order and sum((widths | least).values()) + len(widths) - 1 > width:
             del widths[name]
-    gap = 1 + (sum(widths.values()) + 2 * (len(widths) - 1) <= width)
+    gap = 2 if sum(widths.values()) + 2 * (len(widths) - 1) <= width else 1
     room = width - sum(each for name, each in widths.items() if name not in least) - gap * (len(widths) - 1)
     widths["name"] = min(widths["name"], max(least["name"], room - least["note"]))
     widths["note"] = room - widths["name"]
@@ -84,7 +88,7 @@ def _searched(summary: Summary) -> str:
 
 def _cells(row: Row, is_marked: bool) -> dict[str, Text]:
     summaries, cells = row.summaries, {name: Text() for name in COLUMNS}
-    cells["name"] = Text.assemble(("*" * is_marked, "bold cyan"), one_line(row.label))
+    cells["name"] = Text.assemble(("*" if is_marked else "", "bold cyan"), one_line(row.label))
     cells["age"] = Text(age(time.time() - max((each.modified for each in summaries), default=0)))
     cells["size"] = Text(describe_size(sum(each.size for each in summaries)).replace(" ", ""))
     if isinstance(row.run, Sweep):
@@ -93,9 +97,8 @@ def _cells(row: Row, is_marked: bool) -> dict[str, Text]:
         return cells | {name: Text(text) for name, text in own.items()}
     [summary] = summaries
     mark, colour = STATE_MARKS[summary.status.state]
-    cells["state"] = Text(
-        f"{mark} {say('unreadable' if summary.error else summary.status.state)}", colour + " bold" * summary.is_live
-    )
+    state = say("unreadable") if summary.error else say(summary.status.state)
+    cells["state"] = Text(f"{mark} {state}", f"{colour} bold" if summary.is_live else colour)
     cells |= {"step": Text(f"{summary.step}/{summary.steps}"), "method": Text(summary.method)}
     if last := summary.last:
         name = say(FIGURES.get(summary.held_out.figure, summary.held_out.figure))
@@ -108,3 +111,39 @@ def _cells(row: Row, is_marked: bool) -> dict[str, Text]:
         values = [value for _, value in summary.training]
     means = [fmean(values[each]) for each in equal_stretches(len(values), _SPARKLINE_WIDTH)]
     return cells | {"trend": Text(sparkline(means), "cyan"), "note": Text(one_line(summary.note), "italic")}
+
+
+def _in_lineage(sessions: list[Session]) -> list[tuple[Run, str]]:
+    """With labels: a sweep's sessions beneath it, and each fork beneath its parent.
+
+    A family stands where its most recently active member would.
+    """
+    known = {session.folder: session for session in sessions}
+    runs: dict[Path, Run] = {}
+    for session in sessions:
+        if (sweep := Sweep.around(session)) and sweep.folder not in runs:
+            with contextlib.suppress(InputError, OSError):  # Its sessions are listed even so.
+                runs |= {each.folder: known[each.folder] for each in sweep.sessions if each.folder in known}
+                runs[sweep.folder] = sweep
+        runs.setdefault(session.folder, session)
+    above: dict[Path, Path] = {}
+    beneath: dict[Path, list[Run]] = defaultdict(list)
+
+    def top_of(folder: Path) -> Path:
+        return top_of(above[folder]) if folder in above else folder
+
+    for folder, run in runs.items():
+        parent = (Sweep.around(run) or parent_of(run)) if isinstance(run, Session) else None
+        # A parent's folder may since have been taken by a fork of its own fork.
+        if parent and parent.folder in runs and top_of(parent.folder) != folder:
+            above[folder] = parent.folder
+            beneath[parent.folder].append(run)
+
+    def family(run: Run, depth: int, prefix: str) -> Iterator[tuple[Run, str]]:
+        is_fork = depth and isinstance(run, Session) and not run.is_in_sweep
+        indent = "↳".rjust(depth) if is_fork else " " * depth
+        yield run, indent + run.folder.name.removeprefix(prefix)
+        for child in beneath[run.folder]:
+            yield from family(child, depth + 1, f"{run.folder.name}-")
+
+    return [line for top in dict.fromkeys(map(top_of, runs)) for line in family(runs[top], 0, "")]

@@ -16,8 +16,7 @@ from tui.repair.explaining import ExplainPage
 from tui.rollouts.transcript import ending_mark, in_a_line
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
-from tui.widgets.options import Options
-from tui.widgets.page import Page
+from tui.widgets.page import Options, Page, arrows
 
 _PAGE, _LONGEST_LINE = 200, 300
 SYNTAX = (
@@ -32,8 +31,7 @@ class Browser(Page[tuple[str, Hit | None]]):
 
     BINDINGS = [
         Binding("enter", "choose", "go to it", priority=True),
-        Binding("down", "move(1)", "move", key_display="↑↓", priority=True),
-        Binding("up", "move(-1)", show=False, priority=True),
+        *arrows("↑↓", "move"),
         Binding("pagedown", "move(15)", show=False, priority=True),
         Binding("pageup", "move(-15)", show=False, priority=True),
         Binding("ctrl+o", "follow_prompt", "follow its prompt", priority=True),
@@ -47,8 +45,8 @@ class Browser(Page[tuple[str, Hit | None]]):
         self._entry, self._list = Input(query, compact=True), Options(compact=True)
         self._list.can_focus = False
         self.frame = Vertical(self._entry, self.text, self._list, classes="dialog")
-        self._syntax = SYNTAX + EPISODE_SYNTAX * has_episodes(session)
-        self._job = self._start()
+        self._syntax = SYNTAX + EPISODE_SYNTAX if has_episodes(session) else SYNTAX
+        self.job: Job[Hit] = self._start()
 
     def on_option_list_option_selected(self) -> None:
         self.action_choose()
@@ -67,7 +65,7 @@ class Browser(Page[tuple[str, Hit | None]]):
 
     def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
         if event.option_index >= self._list.option_count - _PAGE // 4:
-            self._job.want(max(_PAGE, event.option_index + _PAGE))
+            self.job.want(max(_PAGE, event.option_index + _PAGE))
 
     def action_explain(self) -> None:
         def search(query: str | None) -> None:
@@ -78,26 +76,25 @@ class Browser(Page[tuple[str, Hit | None]]):
 
     def action_follow_prompt(self) -> None:
         if hit := self._highlighted:
-            self._entry.value = f"same:{'h' * parse_query(self._query).held_out}{hit.group.step}-{hit.group.group} "
+            held_out = "h" if parse_query(self._query).held_out else ""
+            self._entry.value = f"same:{held_out}{hit.group.step}-{hit.group.group} "
             self._entry.action_end()
 
-    def situation(self) -> object:
+    def situation(self) -> None:
         if self._entry.value != self._query:
             self._query = self._entry.value
-            self._job.cancel()
-            self._job = self._start()
+            self.job.cancel()
+            self.job = self._start()
             self._list.clear_options()
-        return self._job, len(self._job.items), self._job.is_done
 
     def draw(self) -> Text:
-        job, shown = self._job, self._list.option_count
+        job, shown = self.job, self._list.option_count
         self._list.add_options(map(_line, list(islice(job.items.copy(), shown, None))))
         if self._list.option_count and not shown:
             self._list.highlighted = 0
         self.frame.border_title = Text(f"{say('Search')} · {one_line(self._session.name)}")
         count = self._list.option_count
-        state = say("{count} found", count=count) if job.is_done else say("{count} so far", count=count)
-        self.frame.border_subtitle = state
+        self.frame.border_subtitle = say("{count} found" if job.is_done else "{count} so far", count=count)
         self._entry.placeholder = say("Type to search and filter.")
         heading = "".join(set_cell_size(say(name), width) for name, width in (("step", 8), ("reward", 9), ("adv", 7)))
         own = "".join(f"{name}:>0.5  " for name in self._session.settings.reward_names[-1:])
@@ -106,7 +103,7 @@ class Browser(Page[tuple[str, Hit | None]]):
 
     @property
     def _highlighted(self) -> Hit | None:
-        return None if self._list.highlighted is None else self._job.items[self._list.highlighted]
+        return None if self._list.highlighted is None else self.job.items[self._list.highlighted]
 
     def _start(self) -> Job[Hit]:
         query = self._query
@@ -115,9 +112,9 @@ class Browser(Page[tuple[str, Hit | None]]):
 
 def _line(hit: Hit) -> Text:
     group, rollout = hit.group, hit.rollout
-    advantage = (
-        say("tied") if has_tied(group) else "" if rollout.advantage is None else number(rollout.advantage, "+.2f")
-    )
+    advantage = "" if rollout.advantage is None else number(rollout.advantage, "+.2f")
+    if has_tied(group):
+        advantage = say("tied")
     asked = Text(one_line(question(group.prompt)[-_LONGEST_LINE:]), "dim")
     asked.truncate(26, overflow="ellipsis")
     return Text.assemble(

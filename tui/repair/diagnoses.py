@@ -13,10 +13,11 @@ from tui.widgets.page import Page
 class DiagnosesPage(Page[None]):
     def __init__(self, run: FollowedRun) -> None:
         super().__init__()
-        self._run, self._history = run, Job(self, lambda control: [Onsets().replay(run.session, poll=control.poll)])
+        self._run = run
+        self.job: Job[list[tuple[int, Finding]]] = Job(self, lambda job: [Onsets().replay(run.session, poll=job.poll)])
 
     def situation(self) -> object:
-        return self._run.findings, self._history.is_done
+        return self._run.findings
 
     def draw(self) -> Text:
         self.frame.border_title = say("Diagnoses")
@@ -24,8 +25,7 @@ class DiagnosesPage(Page[None]):
         now = {finding.name: _described(finding, "", "bold yellow") for finding in self._run.findings}
         earlier = [
             _described(finding, say("At step {step}, but no longer: ", step=step), "bold")
-            for begun in self._history.items
-            for step, finding in reversed(begun)
+            for step, finding in reversed(self.job.result or [])
             if finding.name not in now
         ]
         phases = [f"{say(name)} {seconds:.2f} s" for name, seconds in self._run.seconds_by_phase.items()]

@@ -4,23 +4,16 @@ from rich.text import Text
 from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 
-from sessions.diagnoses.explaining import (
-    SENTENCES,
-    Explanation,
-    describe_explanation,
-    explain,
-    payment_rows,
-    phrase_label,
-    phrase_rows,
-)
-from sessions.formatting.wording import one_line, printable
+from sessions.diagnoses import explaining
+from sessions.diagnoses.explaining import SENTENCES, Explanation, describe_explanation, explain
+from sessions.formatting.wording import one_line
 from sessions.store.session import Session
-from tui.curves.plot import Curve, CurvePlot, Marks
+from tui.curves.plot import Curve, CurvePlot, Marks, edited_steps
 from tui.history import Series
-from tui.widgets.columns import aligned
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
-from tui.widgets.page import Page
+from tui.widgets.page import Page, arrows
+from tui.widgets.text import aligned, error_text
 
 
 class ExplainPage(Page[str]):
@@ -28,22 +21,17 @@ class ExplainPage(Page[str]):
 
     BINDINGS = [
         Binding("enter", "search", "see the completions", priority=True),
-        Binding("down", "move(1)", "phrase", key_display="↑↓", priority=True),
-        Binding("up", "move(-1)", show=False, priority=True),
+        *arrows("↑↓", "phrase"),
     ]
 
     def __init__(self, session: Session, query: str = "") -> None:
         super().__init__()
-        self._session, self._query, self._index, self._plot = session, query.strip(), 0, CurvePlot()
+        self._session, self._query, self._plot = session, query.strip(), CurvePlot()
         self.frame = Vertical(self._plot, VerticalScroll(self.text), classes="dialog")
-        self._job = Job[list[Explanation]](self, lambda control: [explain(session, query, control)])
+        self.job: Job[list[Explanation]] = Job(self, lambda control: [explain(session, query, control)])
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "move" or not self._query
-
-    def action_move(self, change: int) -> None:
-        self._index += change
-        self.catch_up()
 
     def action_search(self) -> None:
         if chosen := self._chosen:
@@ -51,46 +39,32 @@ class ExplainPage(Page[str]):
             since = f" step:{chosen.onset.step}-" if chosen.onset else ""
             self.dismiss(f"/{pattern}/ in:completion{since} " if pattern else self._query)
 
-    def situation(self) -> object:
-        return self._job.is_done, self._index
-
     def draw(self) -> Text:
         self.frame.border_title = Text(f"{say('Why did it learn that?')} · {one_line(self._session.name)}")
         chosen = self._chosen
         self._plot.display = bool(chosen and chosen.example is not None)
-        if self._job.error:
-            return Text(printable(self._job.error), "bold red")
+        if self.job.error:
+            return error_text(self.job.error)
         if chosen is None:
-            return Text(say(SENTENCES["no_growth"]) if self._job.is_done else say("Reading every completion…"))
-        label = phrase_label(chosen.phrase, say) if chosen.phrase else one_line(self._query)
-        edits = sorted({revision.first_step for revision in self._session.revisions} - {0})
+            return Text(say(SENTENCES["no_growth"]) if self.job.is_done else say("Reading every completion…"))
+        label = explaining.phrase_label(chosen.phrase, say) if chosen.phrase else one_line(self._query)
+        edits = edited_steps(self._session.revisions)
         curve = Curve(say("share with {behaviour}", behaviour=label), [Series.of(chosen.shares.items())], is_rate=True)
-        self._plot.show(
-            curve._replace(shows_value=False),
-            Marks(max(chosen.counts, default=0), edits, chosen.onset.step if chosen.onset else None),
-        )
-        self.frame.border_subtitle = " · ".join(
-            [say("┊ took off")] * bool(chosen.onset) + [say("│ edit")] * bool(edits)
-        )
-        *sentences, example = map(Text, describe_explanation(chosen, say))
-        lines = [*(each.copy() for each in sentences), example]
-        for line in lines[:-1]:
-            line.stylize("bold")
+        self._plot.show(curve, Marks(max(chosen.counts, default=0), edits, chosen.onset.step if chosen.onset else None))
+        legend = [say("┊ took off") if chosen.onset else "", say("│ edit") if edits else ""]
+        self.frame.border_subtitle = " · ".join(filter(None, legend))
+        *sentences, example = describe_explanation(chosen, say)
+        lines = [*(Text(each, "bold") for each in sentences), Text(example)]
         if any(payment.groups for payment in chosen.payments):
-            lines += _table(payment_rows(chosen, say), None)
-        if chosen.phrase:
-            lines = [
-                *_table(
-                    phrase_rows(self._job.items[0], say), self._job.items[0].index(chosen), self.app.size.height // 6
-                ),
-                *lines,
-            ]
+            lines += _table(explaining.payment_rows(chosen, say), None)
+        if chosen.phrase and (found := self.job.result):
+            lines = _table(explaining.phrase_rows(found, say), found.index(chosen), self.app.size.height // 6) + lines
         return Text("\n").join(lines)
 
     @property
     def _chosen(self) -> Explanation | None:
-        found = self._job.items[0] if self._job.items else []
-        return found[self._index % len(found)] if found else None
+        found = self.job.result
+        return found[self.index % len(found)] if found else None
 
 
 def _table(rows: list[list[str]], chosen: int | None, most: int | None = None) -> list[Text]:

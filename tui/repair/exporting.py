@@ -1,6 +1,5 @@
-"""Exports the latest checkpoint, as `tiller export` does and in a process of its own."""
+"""Exports the latest checkpoint, its completions or its metrics."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from rich.text import Text
@@ -9,14 +8,17 @@ from textual.containers import Vertical
 from textual.widgets import Input
 
 from engine.core.control import Control
+from engine.core.records import Metrics
+from engine.workers.worker import call_in_worker
 from sessions.formatting.wording import printable
+from sessions.results.exporting import MODEL_KINDS, export
 from sessions.store.session import Session
 from sessions.store.trust import needs_consent
 from tui.widgets.asking import Confirm
-from tui.widgets.children import last_json_of
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
-from tui.widgets.page import Page
+from tui.widgets.page import Page, arrows
+from tui.widgets.text import error_text
 
 KINDS = {
     "adapter": "The adapter, for mlx-lm or mlx-vlm; or an agent.",
@@ -31,73 +33,58 @@ KINDS = {
 class ExportPage(Page[None]):
     BINDINGS = [
         Binding("enter", "export", "export", priority=True),
-        Binding("down", "move(1)", "kind", key_display="↑↓", priority=True),
-        Binding("up", "move(-1)", show=False, priority=True),
+        *arrows("↑↓", "kind"),
     ]
 
     def __init__(self, session: Session) -> None:
         super().__init__()
-        self._session, self._kind = session, next(iter(KINDS))
+        self._session = session
         self._entry = Input(self._suggested, compact=True)
-        self._job: Job[list[str]] | None = None
         self.frame = Vertical(self._entry, self.text, classes="dialog")
 
     def action_move(self, change: int) -> None:
-        kinds, was_suggested = list(KINDS), self._entry.value == self._suggested
-        self._kind = kinds[(kinds.index(self._kind) + change) % len(kinds)]
-        self._entry.value = self._suggested if was_suggested else self._entry.value
+        was_suggested = self._entry.value == self._suggested
+        self.index += change
+        if was_suggested:
+            self._entry.value = self._suggested
 
     def action_export(self) -> None:
         settings = self._session.engine_settings(self._session.revision)
-        if self._kind in ("adapter", "peft", "fused") and needs_consent(settings):
+        if self._kind in MODEL_KINDS and needs_consent(settings):
             asked = say("{name} has code of its own, which you have not run. Let it run?", name=settings.model.name)
-            self.app.push_screen(
-                Confirm(asked, {"y": say("run it")}), lambda yes: self._export("--trust-remote-code") if yes else None
-            )
+            self.app.push_screen(Confirm(asked, {"y": say("run it")}), lambda yes: self._export(True) if yes else None)
         else:
-            self._export()
+            self._export(False)
 
-    def _export(self, *flags: str) -> None:
-        def export(control: Control) -> Iterator[list[str]]:
-            report, warnings = last_json_of("tiller", arguments, control)
-            yield [say("Exported to {path}.", path=report.get("file") or report["folder"]), *warnings]
-
-        if (typed := self._entry.value.strip()) and (self._job is None or self._job.is_done):
-            arguments = [
-                "export",
-                str(self._session.folder),
-                "--to",
-                str(Path(typed).expanduser().absolute()),
-                "--as",
-                self._kind,
-                "--json",
-                *flags,
-            ]
-            self._job = Job(self, export)
-
-    def situation(self) -> object:
-        return self._kind, self._job, self._job and self._job.is_done
+    def _export(self, is_trusted: bool) -> None:
+        if (typed := self._entry.value.strip()) and (self.job is None or self.job.is_done):
+            given = {"folder": self._session.folder, "target": typed, "kind": self._kind, "is_trusted": is_trusted}
+            self.job = Job(self, lambda control: [call_in_worker(f"{__name__}:export_from", given, control)])
 
     def draw(self) -> Text:
-        self.frame.border_title, job = say("Export to"), self._job
-        lines = [
-            Text(
-                f"{'›' if kind == self._kind else ' '} {kind:<8} {say(meaning)}",
-                "bold" if kind == self._kind else "dim",
-            )
-            for kind, meaning in KINDS.items()
-        ]
-        if job and job.error:
-            lines.append(Text(f"\n{printable(job.error)}", "bold red"))
+        self.frame.border_title, job, lines = say("Export to"), self.job, [Text()]
+        for kind, meaning in KINDS.items():
+            line = f"{kind:<8} {say(meaning)}"
+            lines.append(Text(f"› {line}", "bold") if kind == self._kind else Text(f"  {line}", "dim"))
+        if job and job.result:
+            done = say("Exported to {path}.", path=job.result.get("file") or job.result["folder"])
+            lines.append(Text(f"\n{printable(done)}", "bold green"))
+            lines += [Text(printable(notice), "yellow") for notice in job.notices]
         elif job:
-            lines.append(
-                Text("\n" + printable("\n".join(job.items[0])), "bold green")
-                if job.items
-                else Text(f"\n{say('Exporting…')}", "italic")
-            )
-        return Text("\n").join([Text(), *lines])
+            lines.append(error_text(f"\n{job.error}") if job.error else Text(f"\n{say('Exporting…')}", "italic"))
+        return Text("\n").join(lines)
+
+    @property
+    def _kind(self) -> str:
+        return list(KINDS)[self.index % len(KINDS)]
 
     @property
     def _suggested(self) -> str:
         suffix = {"pairs": ".jsonl", "sft": ".jsonl", "csv": ".csv"}.get(self._kind, "")
         return f"{self._session.folder.name}-{self._kind}{suffix}"
+
+
+def export_from(folder: str, target: str, kind: str, is_trusted: bool, control: Control) -> Metrics:
+    """Called in a process of its own, which keeps a second model out of the screen's."""
+    path = Path(target).expanduser().absolute()
+    return export(Session(Path(folder)), path, kind, control, trust_remote_code=is_trusted)

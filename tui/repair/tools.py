@@ -17,13 +17,13 @@ from tui.editors.preview import EditPreview, Verdict
 from tui.editors.rewards import RewardEditor
 from tui.followed_run import FollowedRun
 from tui.repair.browser import Browser
+from tui.repair.chat import ChatPage
 from tui.repair.diagnoses import DiagnosesPage
 from tui.repair.explaining import ExplainPage
 from tui.repair.exporting import ExportPage
 from tui.repair.forking import ForkPage
 from tui.repair.held_out import HeldOutPage
 from tui.repair.pins import PinsPage
-from tui.repair.trying import TryPage
 from tui.repair.versions import VersionsPage
 from tui.rollouts.cards import View
 from tui.rollouts.inspector import Inspector
@@ -41,12 +41,12 @@ class Tools:
         # The better completion of a pin that is being made, and the worse.
         self._half_pinned: list[Pinned | None] = [None, None]
 
-    def offers(self, name: str) -> bool:
+    def applies(self, name: str) -> bool:
         run = self.run
         is_ours = run.has_runner or not run.is_training
-        needs = {"versions": run.has_rewards and is_ours, "try_model": run.writes and is_ours}
-        method = run.settings.method
-        needs |= dict.fromkeys(("explain", "pins", "pin_better", "pin_worse"), method.scores_samples)
+        method, needs = run.settings.method, {"chat": run.writes and is_ours}
+        needs |= dict.fromkeys(("edit_rewards", "versions"), run.has_rewards and is_ours)
+        needs |= dict.fromkeys(("explain", "pins", "pin"), method.scores_samples)
         return (needs | {"held_out": method.needs.model}).get(name, True)
 
     def search(self) -> None:
@@ -61,9 +61,9 @@ class Tools:
     def diagnose(self) -> None:
         self._app.push_screen(DiagnosesPage(self.run))
 
-    def try_model(self) -> None:
+    def chat(self) -> None:
         self._pause()
-        self._app.push_screen(TryPage(self.run, self._conversation))
+        self._app.push_screen(ChatPage(self.run, self._conversation))
 
     def explain(self) -> None:
         def search(query: str | None) -> None:
@@ -78,12 +78,6 @@ class Tools:
 
     def pins(self) -> None:
         self._app.push_screen(PinsPage(self.run.session))
-
-    def pin_better(self) -> None:
-        self._pin(0)
-
-    def pin_worse(self) -> None:
-        self._pin(1)
 
     def export(self) -> None:
         if self.run.has_runner:
@@ -110,7 +104,8 @@ class Tools:
         page = ForkPage(self.run, edit or Edit(), self._workbench.rollouts.held_step)
         self._app.push_screen(page, lambda child: self._train(child) if child else None)
 
-    def _pin(self, side: int) -> None:
+    def pin(self, side: int) -> None:
+        """`side` is 0 for the better completion, and 1 for the worse."""
         announce, pane = self._workbench.message_line.announce, self._workbench.rollouts
         if self._workbench.is_home or not (pane.cursor and (group := pane.cursor.group)):
             return
@@ -119,18 +114,13 @@ class Tools:
         self._half_pinned[side] = Pinned.of(group, pane.selected, pane.cursor.is_held_out)
         pane.cursor.hold(pane.cursor.index)
         better, worse = self._half_pinned
-        if not (better and worse):
-            announce(
-                say("Now press - on one that it should beat." if better else "Now press + on one that should beat it.")
-            )
-            return
-        self._half_pinned = [None, None]
-        announce(
-            say(
-                "That is pin {number}. Every preview checks it, and * lists them.",
-                number=add_pin(self.run.session, Pin(better, worse)),
-            )
-        )
+        if better and worse:
+            self._half_pinned, number = [None, None], add_pin(self.run.session, Pin(better, worse))
+            announce(say("That is pin {number}. Every preview checks it, and * lists them.", number=number))
+        elif better:
+            announce(say("Now press - on one that it should beat."))
+        else:
+            announce(say("Now press + on one that should beat it."))
 
     def _pause(self) -> None:
         if self.run.is_training and self.run.has_runner:

@@ -8,7 +8,7 @@ from sessions.rollouts.reward_versions import difference, versions_of
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.widgets.language import say
-from tui.widgets.page import Page
+from tui.widgets.page import Page, arrows
 
 _STYLES = {"+": "green", "-": "red", "@": "dim"}
 
@@ -18,35 +18,23 @@ class VersionsPage(Page[Edit]):
 
     BINDINGS = [
         Binding("enter", "choose", "preview and restore", priority=True),
-        Binding("left", "shift(-1)", "version", key_display="←→", priority=True),
-        Binding("right", "shift(1)", show=False, priority=True),
+        *arrows("←→", "version"),
     ]
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._versions = versions_of(session)
-        self._index = max(0, len(self._versions) - 2)
-
-    def action_shift(self, change: int) -> None:
-        self._index = (self._index + change) % len(self._versions)
-        self.catch_up()
+        self.index = max(0, len(self._versions) - 2)
 
     def action_choose(self) -> None:
-        self.dismiss(self._versions[self._index].restoring())
-
-    def situation(self) -> object:
-        return self._index
+        self.dismiss(self._versions[self.index % len(self._versions)].restoring())
 
     def draw(self) -> Text:
-        chosen, latest = self._versions[self._index], self._versions[-1]
+        chosen, latest = self._versions[self.index % len(self._versions)], self._versions[-1]
         self.frame.border_title, self.frame.border_subtitle = say("Reward versions"), say("↑↓ scroll")
-        listed = [
-            Text(
-                f"{'›' if each is chosen else ' '} v{each.number}  {say('from step {step}', step=each.first_step)}  "
-                + one_line(each.weights),
-                "bold" if each is chosen else "",
-            )
-            for each in self._versions
-        ]
+        listed = []
+        for each in self._versions:
+            about = f"v{each.number}  {say('from step {step}', step=each.first_step)}  {one_line(each.weights)}"
+            listed.append(Text(f"› {about}", "bold") if each is chosen else Text(f"  {about}"))
         changed = [Text(printable(line), _STYLES.get(line[:1], "")) for line in difference(chosen, latest)]
         return Text("\n").join([*listed, Text(), *(changed or [Text(say("It is the same as the one in force."))])])

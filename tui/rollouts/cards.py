@@ -1,6 +1,7 @@
-"""Lays a group out as a grid of cards, one per completion."""
+"""Lays a group out as a grid of cards, one per completion, or as lines where cards would hide some of them."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,17 +10,18 @@ from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group
-from sessions.formatting.wording import brief, one_line, printable
-from tui.rollouts.contents import Card, card_count, cards_of
-from tui.rollouts.contents import headline as headline
+from sessions.formatting.wording import brief, number, one_line, printable
+from tui.rollouts.contents import Card, advantage_of, card_count, cards_of
 from tui.rollouts.diff import Diff, with_marks_beneath
 from tui.rollouts.heading import pictured_heading, prompt_lines
-from tui.rollouts.lines import draw_lines
+from tui.widgets.language import say
+from tui.widgets.text import fitted
 
 _NARROWEST_CARD = 19
 _COMFORTABLE_CARD = 30
 _LEAST_TEXT_LINES, _USUAL_TEXT_LINES = 3, 4
 _SHORTEST_NAME = 4
+_LEAST_TEXT, _LONGEST_NAME, _LONGEST_NAME_IN_A_CELL = 30, 12, 6
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,11 @@ class View:
     played: float = 1.0
 
 
-def draw_group(
-    console: Console, group: Group, selected: int, width: int, height: int, view: View | None = None
-) -> Text:
-    count, view = card_count(group), view or View()
+def draw_group(console: Console, group: Group, selected: int, width: int, height: int, view: View) -> Text:
+    count = card_count(group)
     if view.images:
-        lines = pictured_heading(
-            console, group, view.images, width, min(height, 2 * (height - count - 1)), view.in_colour
-        )
+        most = min(height, 2 * (height - count - 1))
+        lines = pictured_heading(console, group, view.images, width, most, view.in_colour)
     else:
         lines = prompt_lines(console, group, width, most=max(1, min(height // 5, height - count - 1)))
     height -= len(lines)
@@ -62,23 +61,27 @@ def draw_group(
     least_text = 1 if view.diff is Diff.OFF else min(wanted, _USUAL_TEXT_LINES)
     visible = max(1, min(rows, height // (1 + least_text + score_height)))
     if count > 2 and (visible < rows or height // rows - 1 - score_height < _LEAST_TEXT_LINES):
-        return Text("\n", no_wrap=True).join(
-            lines + draw_lines(cards_of(group, view.diff, one_line), selected, width, height, view.diff)
-        )
-    first_row = min(selected // columns // visible * visible, rows - visible)
+        lines += _draw_lines(cards_of(group, view.diff, one_line), selected, width, height, view.diff)
+        return Text("\n", no_wrap=True).join(lines)
     text_height = max(1, min(height // visible - 1 - score_height, max(wanted + 1, _USUAL_TEXT_LINES)))
 
     def card(index: int) -> list[Text]:
         most = max(1, text_height // rows_per_line)
         text = _shortened(texts[index], room, most, is_growing=contents[index].rollout.finish is None)
         text = with_marks_beneath(text)[:text_height] if view.diff is Diff.MARKED else text
-        body = _filled(text, text_height) + _filled(scores[index], score_height)
+        body = filled(text, text_height) + filled(scores[index], score_height)
         return framed(contents[index].headline, body, room + 1, is_selected=index == selected)
 
+    return Text("\n", no_wrap=True).join(lines + in_a_grid(card, count, columns, visible, selected))
+
+
+def in_a_grid(card: Callable[[int], list[Text]], count: int, columns: int, visible: int, selected: int) -> list[Text]:
+    """The `visible` rows of cards that have the selected one among them."""
+    first_row, lines = min(selected // columns // visible * visible, math.ceil(count / columns) - visible), []
     for row in range(first_row, first_row + visible):
         cards = map(card, range(row * columns, min(count, (row + 1) * columns)))
         lines += [Text().join(parts) for parts in zip(*cards, strict=True)]
-    return Text("\n", no_wrap=True).join(lines)
+    return lines
 
 
 def _shortened(lines: list[Text], width: int, height: int, is_growing: bool) -> list[Text]:
@@ -125,7 +128,7 @@ def _fitting_names(names: list[str], room: int) -> list[str]:
     return names
 
 
-def _filled(lines: list[Text], height: int) -> list[Text]:
+def filled(lines: list[Text], height: int) -> list[Text]:
     return lines + [Text() for _ in range(height - len(lines))]
 
 
@@ -136,3 +139,71 @@ def framed(heading: Text, body: list[Text], width: int, is_selected: bool) -> li
     for line in lines:
         line.truncate(width, overflow="crop", pad=True)
     return lines
+
+
+def _draw_lines(cards: list[Card], selected: int, width: int, height: int, diff: Diff) -> list[Text]:
+    """If even lines are too many, those that are shown are the best, the selected and their like."""
+    each_takes = 2 if diff is Diff.MARKED else 1
+    rewards = [card.rollout.reward for card in cards]
+    best = max((reward for reward in rewards if reward is not None), default=None)
+    has_heading = height > each_takes * len(cards)
+    by_worth = sorted(range(len(cards)), key=lambda index: -(rewards[index] or 0.0))
+    wanted = list(dict.fromkeys([by_worth[0], selected, *by_worth]))
+    shown = sorted(wanted[: max(1, (height - has_heading) // each_takes)])
+    columns = _columns(cards, width, has_heading)
+    widths = [max(cell.cell_len for cell in column) for column in columns]
+
+    def cells(row: int) -> Text:
+        return Text(" ").join(fitted(column[row], size) for column, size in zip(columns, widths, strict=True))
+
+    room = max(1, width - sum(widths) - len(widths) - 3)
+    kind = say("episode" if cards[0].rollout.turns else "completion")
+    lines = [Text.assemble("   ", cells(0), f" {kind}", style="dim")] if has_heading else []
+    for index in shown:
+        is_best = rewards[index] == best and len(set(rewards)) > 1
+        pointer, star = "›" if index == selected else " ", "★ " if is_best else "  "
+        start = Text.assemble((pointer, "bold cyan"), (star, "yellow"), cells(index + 1), " ")
+        text = [_one_line(cards[index], room)]
+        if index == selected and diff is Diff.OFF:
+            text[0].stylize("bold")
+        first, *marks = with_marks_beneath(text) if diff is Diff.MARKED else text
+        lines += [start + first, *(Text(" " * start.cell_len) + each for each in marks)]
+    if hidden := len(cards) - len(shown):
+        more = Text(f" {say('{count} more: ← →', count=hidden)}", "dim")
+        lines[-1] = fitted(lines[-1], width - more.cell_len) + more
+    return lines
+
+
+def _columns(cards: list[Card], width: int, has_heading: bool) -> list[list[Text]]:
+    """Each begins with its heading, or else its cells are named. The last rewards give way to the text."""
+
+    def column(name: str, cells: Iterable[Text]) -> list[Text]:
+        if has_heading:
+            return [Text(name[:_LONGEST_NAME]), *cells]
+        label = f"{name[:_LONGEST_NAME_IN_A_CELL].rstrip('_-')} ", "dim"
+        return [Text(), *(Text.assemble(label, cell) for cell in cells)]
+
+    if cards[0].rollout.reward is None or cards[0].rollout.advantage is None:
+        columns = [[Text(), *(card.headline for card in cards)]]
+    else:
+        totals = [Text(number(card.rollout.reward), "bold") for card in cards]
+        advantages = [Text(*advantage_of(card.rollout)) for card in cards]
+        columns = [[Text(say("reward") if has_heading else ""), *totals], column(say("adv"), advantages)]
+    for name in cards[0].scores:
+        scores = column(name, (Text(brief(card.scores.get(name))) for card in cards))
+        if sum(1 + max(cell.cell_len for cell in each) for each in [*columns, scores]) <= width - _LEAST_TEXT:
+            columns.append(scores)
+    return columns
+
+
+def _one_line(card: Card, room: int) -> Text:
+    """The end is kept: it is where the writing goes on, and where the answer is."""
+    text = card.text_with_ending
+    if text.cell_len <= room:
+        return text
+    head = Text() if card.rollout.finish is None else text[: room // 2]
+    head.truncate(room // 2)
+    tail = text[-room:]
+    while tail and head.cell_len + 1 + tail.cell_len > room:
+        tail = tail[1:]
+    return Text.assemble(head, ("…", "dim"), tail)

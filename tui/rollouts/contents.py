@@ -9,9 +9,8 @@ from engine.core.records import Group, Rollout
 from sessions.formatting.wording import number, one_line, rollout_scores, standing
 from tui.rollouts import transcript
 from tui.rollouts.diff import Diff, with_edits
-from tui.rollouts.episode_steps import actions_of, observation_names, spelled_observation
-from tui.widgets.columns import aligned
 from tui.widgets.language import say
+from tui.widgets.text import aligned
 
 STANDINGS = {
     "chosen": ("✓", "green"),
@@ -23,6 +22,7 @@ STANDINGS = {
 _RANKS = "¹²³"
 # A width and a height.
 Room = tuple[int, int]
+OBSERVATIONS = {"CartPole": ("position", "velocity", "angle", "spin"), "MountainCar": ("position", "velocity")}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Card:
     def text_with_ending(self) -> Text:
         finish = self.rollout.finish
         text = self.text if self.text.plain.strip() or finish is None else Text(say("(empty)"), "dim italic")
-        return Text.assemble(text, "▌" * (finish is None), transcript.ending_mark(self.rollout))
+        return Text.assemble(text, "▌" if finish is None else "", transcript.ending_mark(self.rollout))
 
 
 def card_count(group: Group) -> int:
@@ -78,10 +78,17 @@ def headline(rollout: Rollout) -> Text:
         return Text(say("response"), "bold")
     if rollout.reward is None:
         return Text(f"{say('writing') if rollout.finish is None else say('written')} {rollout.length}", "italic")
-    advantage = rollout.advantage or 0.0
-    colour = "green" if advantage > 0 else "red" if advantage < 0 else ""
-    shown = "" if rollout.advantage is None else f" {say('adv')} {number(advantage, '+.2f') if advantage else '0'}"
-    return Text.assemble((number(rollout.reward), "bold"), (shown, colour))
+    if rollout.advantage is None:
+        return Text.assemble((number(rollout.reward), "bold"))
+    advantage, colour = advantage_of(rollout)
+    return Text.assemble((number(rollout.reward), "bold"), (f" {say('adv')} {advantage}", colour))
+
+
+def advantage_of(rollout: Rollout) -> tuple[str, str]:
+    """With its colour."""
+    if not rollout.advantage:
+        return "0", ""
+    return number(rollout.advantage, "+.2f"), "green" if rollout.advantage > 0 else "red"
 
 
 def _played(rollout: Rollout, environment: str) -> Card:
@@ -90,17 +97,10 @@ def _played(rollout: Rollout, environment: str) -> Card:
     names = observation_names(environment, details["observations"][0])
     rows = [[say("step"), *names, say("action"), say("reward"), ""]]
     for step, action in enumerate(actions_of(rollout)):
-        seen, reward = spelled_observation(details["observations"][step]), details["environment_rewards"][step]
-        end = say("end of the episode") * (step in details["ends"])
-        rows.append(
-            [
-                str(step + 1),
-                *([number(each, "+z.2f") for each in details["observations"][step]] if names[1:] else [seen]),
-                action,
-                number(reward, "+.4g"),
-                end,
-            ]
-        )
+        observation, reward = details["observations"][step], details["environment_rewards"][step]
+        seen = [number(each, "+z.2f") for each in observation] if names[1:] else [spelled_observation(observation)]
+        end = say("end of the episode") if step in details["ends"] else ""
+        rows.append([str(step + 1), *seen, action, number(reward, "+.4g"), end])
     heading, *lines = aligned(rows)
     heading.stylize("dim")
     return Card(rollout, headline(rollout), Text("\n").join([heading, *lines]), rollout_scores(rollout), is_text=False)
@@ -124,3 +124,20 @@ def _distilled(rollout: Rollout, model: str, spell: Callable[[str], str]) -> Car
     source = say("its own sample") if rollout.details["source"] == "student" else say("on the data's response")
     title = Text(say("teacher"), "bold") if is_teacher else Text.assemble((say("student"), "bold"), f" · {source}")
     return Card(rollout, title, text, rollout_scores(rollout), notes)
+
+
+def observation_names(environment: str, observation: list[float]) -> list[str]:
+    """Of each of its numbers, if the environment is a familiar one."""
+    names = OBSERVATIONS.get(environment.partition("-")[0], ())
+    return list(map(say, names)) if len(names) == len(observation) else [say("observation")]
+
+
+def spelled_observation(observation: list[float]) -> str:
+    """A one-hot is the number of its state."""
+    if len(observation) > 2 and sorted(set(observation)) == [0, 1] and sum(observation) == 1:
+        return say("state {number}", number=observation.index(1))
+    return " ".join(number(value, "+z.2f") for value in observation)
+
+
+def actions_of(rollout: Rollout) -> list[str]:
+    return rollout.completion.split() if " " in rollout.completion else list(rollout.completion)

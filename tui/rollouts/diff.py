@@ -31,11 +31,9 @@ class Diff(Enum):
 
 def is_transcription(group: Group) -> bool:
     """An episode is shown as its transcript, until its edits are asked for."""
-    return (
-        group.answer is not None
-        and not group.environment
-        and (bool(group.images) or any(name in TRANSCRIPTION_REWARDS for name in group.rollouts[0].rewards))
-    )
+    if group.answer is None or group.environment:
+        return False
+    return bool(group.images) or any(name in TRANSCRIPTION_REWARDS for name in group.rollouts[0].rewards)
 
 
 def with_edits(rollout: Rollout, answer: object, diff: Diff, spell: Callable[[str], str]) -> Text:

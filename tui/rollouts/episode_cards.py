@@ -2,18 +2,23 @@
 
 import math
 
+import numpy as np
+from PIL import Image, ImageDraw
 from rich.console import Console
 from rich.text import Text
 
 from engine.core.records import Group, Rollout
 from sessions.formatting.wording import number, one_line
-from tui.rollouts.cards import View, framed
-from tui.rollouts.cart import draw_cart
-from tui.rollouts.episode_steps import actions_of, spelled_observation
+from tui.rollouts.cards import View, filled, framed, in_a_grid
+from tui.rollouts.contents import actions_of, spelled_observation
+from tui.rollouts.picture import braille
 from tui.widgets.language import say
 
 _NARROWEST_CARD, _MOST_ACROSS = 19, 4
 _LOWEST_CARD, _TALLEST_DRAWING = 7, 8
+_TRACK_END = 2.4
+# An episode ends at 12°, which at this size would hardly show.
+_ANGLE_SHOWN = 2.5
 
 
 def draw_episodes(console: Console, group: Group, selected: int, width: int, height: int, view: View) -> Text:
@@ -21,7 +26,7 @@ def draw_episodes(console: Console, group: Group, selected: int, width: int, hei
     columns = max(1, min(count, _MOST_ACROSS, width // _NARROWEST_CARD))
     rows = math.ceil(count / columns)
     visible = max(1, min(rows, height // _LOWEST_CARD))
-    first_row, room = min(selected // columns // visible * visible, rows - visible), max(4, width // columns - 1)
+    room = max(4, width // columns - 1)
 
     def card(index: int) -> list[Text]:
         rollout = group.rollouts[index]
@@ -32,24 +37,19 @@ def draw_episodes(console: Console, group: Group, selected: int, width: int, hei
         title = f"{say('env')} {index + 1} · {say('return')} {number(rollout.details['episode_return'], '.4g')}"
         return framed(Text(title, "bold"), [*scene, *facts], room + 1, is_selected=index == selected)
 
-    lines = []
-    for row in range(first_row, first_row + visible):
-        cards = map(card, range(row * columns, min(count, (row + 1) * columns)))
-        lines += [Text().join(parts) for parts in zip(*cards, strict=True)]
-    return Text("\n", no_wrap=True).join(lines)
+    return Text("\n", no_wrap=True).join(in_a_grid(card, count, columns, visible, selected))
 
 
 def _scene(console: Console, environment: str, observation: list[float], width: int, height: int) -> list[Text]:
     if environment.startswith("CartPole") and len(observation) == 4:
         return draw_cart(observation, width, height)
-    lines = list(Text(spelled_observation(observation), "dim").wrap(console, width))[:height]
-    return lines + [Text() for _ in range(height - len(lines))]
+    return filled(list(Text(spelled_observation(observation), "dim").wrap(console, width))[:height], height)
 
 
 def _actions(rollout: Rollout, moment: int, width: int) -> Text:
     """The latest that fit, up to the moment drawn. `|` is the end of an episode."""
-    names, gap = actions_of(rollout), " " * (" " in rollout.completion)
-    marked = (name + "|" * (step in rollout.details["ends"]) for step, name in enumerate(names[: moment + 1]))
+    names, gap = actions_of(rollout), " " if " " in rollout.completion else ""
+    marked = (f"{name}|" if step in rollout.details["ends"] else name for step, name in enumerate(names[: moment + 1]))
     label = Text(f"{say('actions')} ", "dim")
     return Text.assemble(label, (one_line(gap.join(marked))[-max(1, width - label.cell_len) :], "cyan"))
 
@@ -60,3 +60,17 @@ def _facts(rollout: Rollout) -> list[Text]:
         Text.assemble((f"{say('last episode')} ", "dim"), last),
         Text.assemble((f"{say('trained on')} ", "dim"), shaped),
     ]
+
+
+def draw_cart(observation: list[float], width: int, height: int) -> list[Text]:
+    """CartPole's cart and pole, in Braille dots."""
+    position, _, angle, _ = observation
+    canvas = Image.new("1", (2 * width, 4 * height))
+    pen, floor, half = ImageDraw.Draw(canvas), canvas.height - 1, max(2, canvas.width // 14)
+    along = min(1.0, max(-1.0, position / _TRACK_END))
+    middle, top = round((canvas.width - 1) / 2 + along * (canvas.width / 2 - half - 1)), floor - 3
+    pen.line([(0, floor), (canvas.width, floor)], fill=1)
+    pen.rectangle([(middle - half, top), (middle + half, floor - 2)], fill=1)
+    lean = min(math.pi / 2, max(-math.pi / 2, _ANGLE_SHOWN * angle))
+    pen.line([(middle, top), (middle + round(top * math.sin(lean)), top - round(top * math.cos(lean)))], fill=1)
+    return braille(np.asarray(canvas))

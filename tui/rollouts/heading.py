@@ -22,13 +22,10 @@ def prompt_lines(console: Console, group: Group, width: int, most: int) -> list[
     answer = Text()
     if group.answer is not None:
         # A worked answer ends with its result, so the end is what to keep.
-        text, room = (
-            one_line(group.answer),
-            max(width // 3, width - prompt.cell_len - 10) if most == 1 else width // 3,
-        )
-        answer = Text.assemble(
-            (f"  {say('answer')} ", "dim"), (text if len(text) <= room else f"…{text[1 - room :]}", "cyan")
-        )
+        text = one_line(group.answer)
+        room = max(width // 3, width - prompt.cell_len - 10) if most == 1 else width // 3
+        end = text if len(text) <= room else f"…{text[1 - room :]}"
+        answer = Text.assemble((f"  {say('answer')} ", "dim"), (end, "cyan"))
     lines = list(prompt.wrap(console, width))
     if len(lines) < most and lines[-1].cell_len + answer.cell_len > width:
         return [*lines, answer[2:]]

@@ -4,7 +4,7 @@ from rich.cells import set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from engine.core.records import Group, Metrics
+from engine.core.records import Group
 from sessions.formatting.wording import number, one_line
 from tui.rollouts.cards import View
 from tui.widgets.language import say
@@ -49,7 +49,9 @@ def draw_lab(console: Console, group: Group, selected: int, width: int, height: 
             row(response, *(_against_band(*half, bool(rollout.advantage), epsilon, reach, band) for half in halves))
         )
     for key, title in (("objective", "objective"), ("exact_expected_reward", "expected reward")):
-        lines.append(row(Text(say(title), "dim"), *(_figure(each, key) for each in (state, state["grpo"]))))
+        lines.append(
+            row(Text(say(title), "dim"), *(Text(number(each[key], "z.6f")) for each in (state, state["grpo"])))
+        )
     lines.append(Text(say("● still pulls   ○ advantage 0: never pulls   ✕ flat: clipped, no gradient"), "dim"))
     return Text("\n", no_wrap=True).join(lines)
 
@@ -66,8 +68,4 @@ def _against_band(
     for ratio, is_flat in zip(ratios, flat, strict=True):
         cells[place(ratio)] = ("○", "") if not has_advantage else ("✕", "bold red") if is_flat else ("●", "bold cyan")
     figures = "".join(f" {number(ratio, '.3f')}" for ratio in ratios)
-    return Text.assemble(*cells, figures, (f" {say('flat')}" * (has_advantage and any(flat)), "bold red"))
-
-
-def _figure(state: Metrics, key: str) -> Text:
-    return Text(number(state[key], "z.6f"))
+    return Text.assemble(*cells, figures, (f" {say('flat')}" if has_advantage and any(flat) else "", "bold red"))

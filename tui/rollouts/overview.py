@@ -13,8 +13,8 @@ from engine.methods.metrics import mean_of_known
 from sessions.formatting.wording import number, one_line, question, sparkline
 from sessions.rollouts.search import has_tied
 from tui.rollouts.cursor import Cursor
-from tui.widgets.columns import fitted
 from tui.widgets.language import language, say
+from tui.widgets.text import fitted
 
 _ALONE_WIDTH, _COLUMN_WIDTH, _MOST_COLUMNS, _MOST_MARKS = 42, 27, 2, 8
 
@@ -22,18 +22,14 @@ _ALONE_WIDTH, _COLUMN_WIDTH, _MOST_COLUMNS, _MOST_MARKS = 42, 27, 2, 8
 def strip(groups: list[Group], chosen: int, width: int) -> Text:
     """A mark for each group, as high as its mean. One that tied is a dot."""
     means, tied = list(map(_mean, groups)), sum(map(has_tied, groups))
-    counts = (
-        say("{tied} of {count} groups tied", tied=tied, count=len(groups))
-        if any(mean is not None for mean in means) and len(groups[0].rollouts) > 1 and groups[0].rollouts[0].rewards
-        else ""
-    )
+    counts = ""
+    if any(mean is not None for mean in means) and len(groups[0].rollouts) > 1 and groups[0].rollouts[0].rewards:
+        counts = say("{tied} of {count} groups tied", tied=tied, count=len(groups))
     room = max(1, width - Text(counts).cell_len - 4)
     first, line = max(0, min(chosen - room // 2, len(groups) - room)), Text()
     for index, level in list(enumerate(sparkline(means)))[first : first + room]:
-        mark, style = ("·", "dim") if has_tied(groups[index]) else (level.replace(" ", "…"), "cyan")
-        line.append_text(
-            Text.assemble(("[", "bold"), (mark, style), ("]", "bold")) if index == chosen else Text(mark, style)
-        )
+        mark = ("·", "dim") if has_tied(groups[index]) else (level.replace(" ", "…"), "cyan")
+        line.append_tokens([("[", "bold"), mark, ("]", "bold")] if index == chosen else [mark])
     return line + Text(f"  {counts}", "dim")
 
 
@@ -52,13 +48,13 @@ class StepPane(Widget):
     def show(self, cursor: Cursor | None) -> None:
         groups = cursor.groups if cursor else []
         self.display = len(groups) > 1
-        if not (cursor and self.display) or (
-            groups is self._groups and (cursor.index, language()) == (self._chosen, self._language)
-        ):
+        if not (cursor and self.display):
+            return
+        if groups is self._groups and (cursor.index, language()) == (self._chosen, self._language):
             return
         self._groups, self._chosen, self._language = groups, cursor.index, language()
         tied = sum(map(has_tied, groups))
-        self.border_title = say("{count} groups", count=len(groups)) + f" · {tied} {say('tied')}" * bool(tied)
+        self.border_title = say("{count} groups", count=len(groups)) + (f" · {tied} {say('tied')}" if tied else "")
         self.border_subtitle = say("scores, mean, prompt")
         self.on_resize()
         self.refresh()
@@ -85,9 +81,8 @@ class StepPane(Widget):
 
     @property
     def _columns(self) -> int:
-        return max(
-            1, min(_MOST_COLUMNS, math.ceil(len(self._groups) / max(1, self.size.height)), self.app.size.width // 70)
-        )
+        needed = math.ceil(len(self._groups) / max(1, self.size.height))
+        return max(1, min(_MOST_COLUMNS, needed, self.app.size.width // 70))
 
     @property
     def _rows(self) -> int:
@@ -109,15 +104,11 @@ def _mean(group: Group) -> float | None:
 def _line(group: Group, is_chosen: bool, scale: tuple[float, float]) -> Text:
     known, mean = sorted(score for score in _scores(group) if score is not None), _mean(group)
     count = min(_MOST_MARKS, len(group.rollouts))
-    marks = (
-        sparkline([known[index * (len(known) - 1) // max(1, count - 1)] for index in range(count)], *scale)
-        if known
-        else ""
-    )
+    spread = [known[index * (len(known) - 1) // max(1, count - 1)] for index in range(count) if known]
     ended = sum(each.finish is not None for each in group.rollouts) * count // len(group.rollouts)
     line = Text.assemble(
         f"{'›' if is_chosen else ' '}{group.group + 1:>2} ",
-        (marks or ("•" * ended).ljust(count, "·"), "" if has_tied(group) else "cyan"),
+        (sparkline(spread, *scale) or ("•" * ended).ljust(count, "·"), "" if has_tied(group) else "cyan"),
         f" {'' if mean is None else number(mean, '.0f' if abs(mean) >= 100 else '.2f'):>5} ",
         one_line(question(group.prompt)[: 2 * _ALONE_WIDTH]),
     )

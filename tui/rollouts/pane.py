@@ -1,6 +1,10 @@
 """The rollouts pane: one group at a time, and the keys that move through groups."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
 from rich.cells import cell_len
+from rich.console import Console
 from rich.text import Text
 from textual.binding import Binding
 from textual.widget import Widget
@@ -8,15 +12,32 @@ from textual.widget import Widget
 from engine.core.records import Group
 from sessions.formatting.wording import one_line
 from tui.followed_run import FollowedRun
-from tui.rollouts.cards import View
+from tui.rollouts.cards import View, draw_group
 from tui.rollouts.contents import card_count
 from tui.rollouts.cursor import Cursor
 from tui.rollouts.diff import Diff, is_transcription, legend
-from tui.rollouts.inspector import Inspector
-from tui.rollouts.layouts import layout_for
+from tui.rollouts.episode_cards import draw_episodes
+from tui.rollouts.inspector import Inspector, TokenView
+from tui.rollouts.lab import draw_lab
 from tui.rollouts.overview import strip
-from tui.rollouts.tokens import TokenView
 from tui.widgets.language import language, say
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a method's groups are laid out. One that `moves` is drawn at each moment of its step in turn."""
+
+    title: str
+    draw: Callable[[Console, Group, int, int, int, View], Text]
+    has_groups: bool = False
+    moves: bool = False
+
+
+LAYOUTS = {
+    "episodes": Layout("Episodes", draw_episodes, moves=True),
+    "lab": Layout("Ratios", draw_lab),
+    "rollouts": Layout("Rollouts", draw_group, has_groups=True),
+}
 
 
 class RolloutsPane(Widget, can_focus=True):
@@ -26,12 +47,12 @@ class RolloutsPane(Widget, can_focus=True):
         Binding("d", "next_diff", show=False),
         Binding("left", "select(-1)", show=False),
         Binding("right", "select(1)", show=False),
-        Binding("up,k", "groups(-1)", show=False),
-        Binding("down,j", "groups(1)", show=False),
-        Binding("left_square_bracket,pageup", "steps(-1)", show=False),
-        Binding("right_square_bracket,pagedown", "steps(1)", show=False),
-        Binding("g,home", "first_step", show=False),
-        Binding("l,end", "follow", show=False),
+        Binding("up,k", "go('move_by_groups', -1)", show=False),
+        Binding("down,j", "go('move_by_groups', 1)", show=False),
+        Binding("left_square_bracket,pageup", "go('move_by_steps', -1)", show=False),
+        Binding("right_square_bracket,pagedown", "go('move_by_steps', 1)", show=False),
+        Binding("g,home", "go('go_to_first_step')", show=False),
+        Binding("l,end", "go('follow')", show=False),
     ]
 
     def __init__(self) -> None:
@@ -41,7 +62,7 @@ class RolloutsPane(Widget, can_focus=True):
         self._drawn: tuple[Group | None, int, bool, View] = (None, 0, True, View())
         self._selected, self._language = 0, ""
         self._chosen_diff: Diff | None = None
-        self._kind = layout_for(None)
+        self._kind = LAYOUTS["rollouts"]
         # Whether to sum the step up in a line, for want of a pane that does.
         self.has_strip, self._step_drawn = True, list[Group]()
 
@@ -49,18 +70,18 @@ class RolloutsPane(Widget, can_focus=True):
         if run is not self._run:
             self._run, self.cursor, self._selected = run, Cursor(run) if run else None, 0
             self._chosen_diff, self._language = None, ""
-            self._kind = layout_for(run.settings.method if run else None)
+            self._kind = LAYOUTS[run.settings.method.layout if run else "rollouts"]
         self._redraw()
 
     def render(self) -> Text:
         group, selected, _, view = self._drawn
         if group is None:
-            return Text(say("Each prompt's completions will appear here, side by side.") * self._kind.has_groups, "dim")
+            promise = say("Each prompt's completions will appear here, side by side.")
+            return Text(promise if self.has_groups else "", "dim")
         (width, height), groups = self.size, self._step_drawn
         above = [strip(groups, self.cursor.index, width)] if groups and self.cursor else []
-        return Text("\n").join(
-            [*above, self._kind.draw(self.app.console, group, selected, width, height - len(above), view)]
-        )
+        cards = self._kind.draw(self.app.console, group, selected, width, height - len(above), view)
+        return Text("\n").join([*above, cards])
 
     @property
     def has_groups(self) -> bool:
@@ -101,24 +122,10 @@ class RolloutsPane(Widget, can_focus=True):
             self._selected = (self._drawn[1] + change) % card_count(group)
         self._redraw()
 
-    def action_groups(self, change: int) -> None:
+    def action_go(self, move: str, *change: int) -> None:
+        """`move` names a method of the cursor."""
         if self.cursor:
-            self.cursor.move_by_groups(change)
-        self._redraw()
-
-    def action_steps(self, change: int) -> None:
-        if self.cursor:
-            self.cursor.move_by_steps(change)
-        self._redraw()
-
-    def action_first_step(self) -> None:
-        if self.cursor:
-            self.cursor.go_to_first_step()
-        self._redraw()
-
-    def action_follow(self) -> None:
-        if self.cursor:
-            self.cursor.follow()
+            getattr(self.cursor, move)(*change)
         self._redraw()
 
     def _redraw(self) -> None:
@@ -133,28 +140,34 @@ class RolloutsPane(Widget, can_focus=True):
         if (drawn, language(), step) == (self._drawn, self._language, self._step_drawn):
             return
         self._drawn, self._language, self._step_drawn = drawn, language(), step
-        parts, hints = [say("Held-out" if cursor and cursor.is_held_out else self._kind.title)], ""
-        if cursor and group:
-            total = self._run.progress.total if cursor.is_held_out and self._run else len(cursor.groups)
-            is_tied = len(group.rollouts) > 1 and all(rollout.advantage == 0 for rollout in group.rollouts)
-            parts += [
-                say("step {step}", step=group.step),
-                say("group {group}", group=f"{group.group + 1}/{total}") * self._kind.has_groups,
-            ]
-            parts += [
-                one_line(group.bucket or ""),
-                say("tied") if is_tied else "",
-                say("following") if cursor.following else say("held"),
-            ]
-            moves = say("↑↓ group · [ ] step" if self._kind.has_groups else "[ ] step")
-            hints = f"←→ {selected + 1}/{card_count(group)} · {moves}"
-            hints += f" · {say('i tokens')}" * self._kind.has_groups + f" · {say('+ - pin')}" * bool(
-                group.rollouts[0].rewards and self.has_groups
-            )
-            hints += "" if cursor.following else f" · {say('l follow')}"
-        self.border_title = Text(" · ".join(filter(None, parts)))
-        self.border_subtitle = self._subtitle(hints, view.diff)
+        self.border_title = Text(" · ".join(self._title()))
+        self.border_subtitle = self._subtitle(" · ".join(self._hints(selected)), view.diff)
         self.refresh()
+
+    def _title(self) -> Iterator[str]:
+        cursor = self.cursor
+        yield say("Held-out" if cursor and cursor.is_held_out else self._kind.title)
+        if not (cursor and (group := cursor.group)):
+            return
+        yield say("step {step}", step=group.step)
+        if self.has_groups:
+            total = self._run.progress.total if cursor.is_held_out and self._run else len(cursor.groups)
+            yield say("group {group}", group=f"{group.group + 1}/{total}")
+        if group.bucket:
+            yield one_line(group.bucket)
+        if len(group.rollouts) > 1 and all(rollout.advantage == 0 for rollout in group.rollouts):
+            yield say("tied")
+        yield say("following" if cursor.following else "held")
+
+    def _hints(self, selected: int) -> Iterator[str]:
+        if not (self.cursor and (group := self.cursor.group)):
+            return
+        yield f"←→ {selected + 1}/{card_count(group)}"
+        yield from [say("↑↓ group · [ ] step"), say("i tokens")] if self.has_groups else [say("[ ] step")]
+        if self.has_groups and group.rollouts[0].rewards:
+            yield say("+ - pin")
+        if not self.cursor.following:
+            yield say("l follow")
 
     def _view(self, group: Group | None) -> View:
         if group is None or self._run is None:

@@ -56,8 +56,9 @@ def _writing(ink: Image.Image, width: int, height: int) -> list[Text]:
     """A line too long to read at this width is broken into strips, as text would be."""
 
     def scale(strips: int) -> float:
+        gap = _GAP_DOTS if strips > 1 else 0
         across = 2 * width * (1 + 0.8 * (strips - 1))  # A break may come up to a fifth early.
-        return min(1.0, across / ink.width, (4 * (height // strips) - _GAP_DOTS * (strips > 1)) / ink.height)
+        return min(1.0, across / ink.width, (4 * (height // strips) - gap) / ink.height)
 
     strips = max(range(1, _MOST_STRIPS + 1), key=lambda count: scale(count) / _GAIN_PER_STRIP ** math.log2(count))
     dots = _dots(ink.resize(_scaled(ink, scale(strips)), Image.Resampling.HAMMING))

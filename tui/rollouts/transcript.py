@@ -8,17 +8,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from engine.core.records import Rollout
-from sessions.formatting.transcripts import (
-    BRIEF,
-    ENDING_MARKS,
-    IN_FULL,
-    Kind,
-    Part,
-    indented,
-    parts_of,
-    separator,
-    turn_count,
-)
+from sessions.formatting import transcripts
+from sessions.formatting.transcripts import BRIEF, ENDING_MARKS, IN_FULL, Kind, Part, parts_of
 from sessions.formatting.wording import one_line, printable
 from tui.widgets.language import say
 
@@ -28,7 +19,7 @@ _STYLES = {Kind.WORDS: "", Kind.CALL: "cyan", Kind.ANSWER: "dim", Kind.ERROR: "r
 def in_full(rollout: Rollout) -> Text:
     """A line for each part."""
     return Text("\n").join(
-        _or_empty(part, rollout, Text(indented(part, part.clipped(IN_FULL, say)), _STYLES[part.kind]))
+        _or_empty(part, rollout, Text(transcripts.indented(part, part.clipped(IN_FULL, say)), _STYLES[part.kind]))
         for part in parts_of(rollout)
     )
 
@@ -66,7 +57,7 @@ def _trimmed(text: str) -> str:
 
 def _joined(parts: list[Part], rollout: Rollout, spell: Callable[[str], str]) -> Text:
     return Text().join(
-        Text.assemble((separator(before, part), "dim"), _brief(part, rollout, spell))
+        Text.assemble((transcripts.separator(before, part), "dim"), _brief(part, rollout, spell))
         for before, part in zip([None, *parts], parts, strict=False)
     )
 
@@ -77,5 +68,5 @@ def _brief(part: Part, rollout: Rollout, spell: Callable[[str], str]) -> Text:
 
 
 def _or_empty(part: Part, rollout: Rollout, text: Text) -> Text:
-    is_being_written = rollout.finish is None and part.turn == turn_count(rollout.turns) - 1
+    is_being_written = rollout.finish is None and part.turn == transcripts.turn_count(rollout.turns) - 1
     return Text(say("(empty)"), "dim italic") if not (text.plain.strip() or is_being_written) else text

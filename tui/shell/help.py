@@ -1,21 +1,11 @@
 """What `?` and the command palette show."""
 
-from functools import lru_cache
-
-from rich.cells import cell_len
-from rich.console import Console
-from rich.segment import Segment
-from rich.style import Style
 from rich.text import Text
-from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import VerticalScroll
-from textual.geometry import Size
-from textual.strip import Strip
-from textual.widget import Widget
 
-from tui.widgets.language import KeyHints, language, say
-from tui.widgets.modal import Modal
+from tui.widgets.language import say
+from tui.widgets.page import FRAME, Page
+from tui.widgets.text import fitted
 
 _SECTIONS = {
     "The run": {
@@ -76,13 +66,13 @@ COMMANDS = {
     "pause": ("Pause", "Hold between tokens, and save."),
     "resume": ("Resume", "Carry on training."),
     "step": ("Step", "Train one step, then pause."),
-    "rewards": ("Edit rewards", "Change reward code and weights."),
+    "tool('edit_rewards')": ("Edit rewards", "Change reward code and weights."),
     "settings": ("Edit settings", "Change the learning rate, temperature and more."),
     "tool('diagnose')": ("Diagnoses", "What looks wrong, with the evidence and a next step."),
     "tool('search')": ("Search", "Search and filter every rollout."),
     "tool('fork')": ("Fork", "Fork from a checkpoint, with other rewards or settings."),
     "tool('versions')": ("Reward versions", "See and restore earlier rewards."),
-    "tool('try_model')": (
+    "tool('chat')": (
         "Chat with the model",
         "Chat with the model as it is and as it began, with each reply's scores.",
     ),
@@ -91,9 +81,9 @@ COMMANDS = {
     "tool('pins')": ("Pins", "The pairs that the rewards must rank your way."),
     "evaluate": ("Evaluate", "Evaluate the last whole step on the held-out rows, now."),
     "tool('export')": ("Export", "Write the adapter, a whole model, rows or the metrics."),
-    "chore('rename')": ("Rename", "Give the run another name."),
-    "chore('note')": ("Note", "Write a note on the run."),
-    "chore('remove')": ("Delete", "Delete the run, after asking."),
+    "manage('rename')": ("Rename", "Give the run another name."),
+    "manage('note')": ("Note", "Write a note on the run."),
+    "manage('remove')": ("Delete", "Delete the run, after asking."),
     "from_data": ("New run from my data", "Pick a file, a method, a model and rewards."),
     "smooth": ("Smooth the curves", "Lightly, heavily, or not at all."),
     "redraw": ("Redraw the curves", "Under the latest rewards, or as they were scored."),
@@ -101,7 +91,7 @@ COMMANDS = {
     "library": ("Home", "Your runs and the presets."),
     "compare": ("Compare", "Set a sweep's runs, or the marked sessions, side by side."),
     "next_curves": ("Next curves", "Page through the curves."),
-    "zoom": ("Zoom", "Let the pane in focus fill the screen, or put it back."),
+    "screen.zoom": ("Zoom", "Let the pane in focus fill the screen, or put it back."),
     "help": ("Help", "The keys, and how to read the panes."),
     "next_language": ("中文 / English", "Change the language."),
     "change_theme": ("Theme", "Change the colours."),
@@ -110,40 +100,21 @@ COMMANDS = {
 }
 
 
-class HelpScreen(Modal[None]):
+class HelpScreen(Page[None]):
     BINDINGS = [Binding("escape,question_mark,q", "dismiss", "close")]
+    is_about_the_run = False
 
-    def compose(self) -> ComposeResult:
-        with VerticalScroll(classes="dialog") as page:
-            page.border_title, page.border_subtitle = say("Help"), say("↑↓ scroll")
-            yield _Entries()
-        yield KeyHints()
-
-
-class _Entries(Widget):
-    """Wrapped here, once for a width. A table is laid out anew several times, which makes `?` feel slow."""
-
-    DEFAULT_CSS = "_Entries { height: auto; }"
-
-    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
-        return len(_lines(width, language()))
-
-    def render_line(self, y: int) -> Strip:
-        lines = _lines(self.size.width, language())
-        return Strip(Segment.apply_style(lines[y] if y < len(lines) else [], self.rich_style))
-
-
-@lru_cache(maxsize=8)
-def _lines(width: int, _language: str) -> list[list[Segment]]:
-    console, rows = Console(), []
-    for heading, entries in _SECTIONS.items():
-        rows.append((say(heading), Style(bold=True, underline=True), ""))
-        for keys, meaning in entries.items():
-            rows.append((say(keys) if heading == "Reading it" else keys, Style(color="cyan"), say(meaning)))
-    indent, lines = max(cell_len(name) for name, _, _ in rows) + 1, []
-    for name, style, meaning in rows:
-        start = [Segment(name, style), Segment(" " * (indent - cell_len(name)))]
-        for part in Text(meaning).wrap(console, max(width - indent, 2)):
-            lines.append([*start, Segment(part.plain.rstrip())])
-            start = [Segment(" " * indent)]
-    return lines
+    def draw(self) -> Text:
+        """Wrapped here, once. A table is laid out anew several times, which makes `?` feel slow."""
+        self.frame.border_title, self.frame.border_subtitle = say("Help"), say("↑↓ scroll")
+        rows = []
+        for heading, entries in _SECTIONS.items():
+            rows.append((Text.assemble((say(heading), "bold underline")), ""))
+            for keys, meaning in entries.items():
+                rows.append((Text(say(keys) if heading == "Reading it" else keys, "cyan"), say(meaning)))
+        indent, lines = max(name.cell_len for name, _ in rows) + 1, []
+        for name, meaning in rows:
+            parts = Text(meaning).wrap(self.app.console, max(self.app.size.width - FRAME - indent, 2))
+            for index, part in enumerate(parts):
+                lines.append(Text.assemble(fitted("" if index else name, indent), part.plain.rstrip()))
+        return Text("\n").join(lines)

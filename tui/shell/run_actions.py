@@ -1,11 +1,9 @@
-"""Housekeeping in the app: renaming, noting, removing, pausing, stopping and queueing runs."""
+"""Renaming, noting, removing, pausing, stopping and queueing runs."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 from textual.app import App
 
-from engine.core.control import Control
 from engine.core.errors import InputError, explain
 from sessions.compare.summary import size_of
 from sessions.editing.housekeeping import check_not_live, dependants_of, named_folder, remove_run, rename_run, set_note
@@ -15,31 +13,24 @@ from sessions.link.messages import Pause, Resume, Stop
 from sessions.running.background import relaunch
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, sessions_of
+from tui.shell.open_runs import OpenRuns
 from tui.shell.workbench import Workbench
 from tui.widgets.asking import AskForText, Confirm
-from tui.widgets.jobs import Job
 from tui.widgets.language import say
 
 
-class Holder(Protocol):
-    """Whatever in the app has runs open."""
-
-    def let_go_of(self, run: Run) -> Callable[[Run | None], None]:
-        """Saves and closes it, if it is open. What is returned opens it again, where it is by then."""
-
-
-class Chores:
+class RunActions:
     """Each acts on the run that it is given."""
 
-    def __init__(self, app: App[None], workbench: Workbench, holder: Holder) -> None:
-        self._app, self._workbench, self._holder = app, workbench, holder
+    def __init__(self, app: App[None], workbench: Workbench, runs: OpenRuns) -> None:
+        self._app, self._workbench, self._runs = app, workbench, runs
 
     def rename(self, run: Run) -> None:
         def take(name: str) -> None:
             if name == run.folder.name:
                 return
             named_folder(name, run.folder.parent, run)
-            reopen, dependants, renamed = self._holder.let_go_of(run), dependants_of(run), run
+            reopen, dependants, renamed = self._runs.let_go_of(run), dependants_of(run), run
             try:
                 renamed = rename_run(run, name)
             finally:
@@ -58,16 +49,12 @@ class Chores:
 
     def remove(self, run: Run) -> None:
         def decide(answer: str | None) -> None:
-            if not answer:
-                return
-            try:
-                check_not_live(run, "remove")
-                self._holder.let_go_of(run)(None)
-                remove_run(run)
-            except (InputError, OSError) as error:
-                self._done(str(error))
-            else:
-                self._done(say("Removed {name}.", name=run.name))
+            with self._workbench.message_line.announcing_errors():
+                if answer:
+                    check_not_live(run, "remove")
+                    self._runs.let_go_of(run)(None)
+                    remove_run(run)
+                    self._done(say("Removed {name}.", name=run.name))
 
         if live_session(run):
             raise InputError(say("{name} is live. Stop it with X first.", name=run.name))
@@ -80,9 +67,8 @@ class Chores:
         self._in_background(lambda: steer(run, Resume() if is_paused else Pause()), "")
 
     def stop(self, run: Run) -> None:
-        self._in_background(
-            lambda: steer(run, Stop("stopped from the list")), say("{name} is saved and stopped.", name=run.name)
-        )
+        stopped = say("{name} is saved and stopped.", name=run.name)
+        self._in_background(lambda: steer(run, Stop("stopped from the list")), stopped)
 
     def queue(self, run: Run) -> None:
         """The marked runs, or else this one, in turn and in the background."""
@@ -96,15 +82,14 @@ class Chores:
         self._in_background(lambda: relaunch(*waiting), say("Training in the background: {names}.", names=names))
 
     def _in_background(self, work: Callable[[], object], said: str) -> None:
-        def working(_: Control) -> list[None]:
+        def working() -> None:
             try:
                 work()
                 self._app.call_later(self._done, said)
             except Exception as error:
                 self._app.call_later(self._done, explain(error))
-            return []
 
-        Job(self._app, working)
+        self._app.run_worker(working, thread=True)
 
     def _done(self, said: str) -> None:
         if said:
@@ -113,6 +98,5 @@ class Chores:
 
 
 def _warning(dependants: list[tuple[Session, str]]) -> str:
-    return "".join(
-        f" {say('{name} loads {key} from its folder.', name=each.name, key=key)}" for each, key in dependants
-    )
+    sentences = [say("{name} loads {key} from its folder.", name=each.name, key=key) for each, key in dependants]
+    return " ".join(["", *sentences])

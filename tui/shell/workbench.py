@@ -54,9 +54,9 @@ class Workbench(Screen[None]):
         if self.is_home:
             self.library.reload()
 
-    def show(self, run: FollowedRun | None, parked: FollowedRun | None = None) -> None:
-        """`parked` is the app's own run, while another is looked at."""
-        self.status_line.show(run, parked)
+    def show(self, run: FollowedRun | None, hidden: FollowedRun | None) -> None:
+        """`hidden` is the run that trains in this process while another is looked at."""
+        self.status_line.show(run, hidden)
         self.message_line.show(run, has_runs=bool(self.library.runs.count))
         self.rollouts.has_strip = not self.step.display or self.maximized is self.rollouts
         self.rollouts.show(run)
@@ -81,31 +81,15 @@ class Workbench(Screen[None]):
         else:
             self.set_focus(self.rollouts)
 
-    def change_language(self) -> None:
-        """The other panes are redrawn with each frame."""
-        self.relist()
-
-    def toggle_zoom(self) -> None:
+    def action_zoom(self) -> None:
         if self.maximized:
             self.minimize()
         elif self.focused and not self.is_home:
             self.maximize(self.focused, container=False)
 
-    def action_other_list(self) -> None:
-        self.library.enter(in_presets=not self.library.has_class("in-presets"))
-
     def action_look(self) -> None:
         if self.library.entry:
             self.post_message(LibraryPane.Chosen(self.library.entry, train=False))
-
-    def action_filter(self) -> None:
-        self.library.runs.begin_filter()
-
-    def action_sort(self) -> None:
-        self.library.runs.next_order()
-
-    def action_mark(self) -> None:
-        self.library.runs.toggle_mark()
 
     def on_curves_pane_cursor_moved(self, moved: CurvesPane.CursorMoved) -> None:
         self.rollouts.go_to(moved.step)

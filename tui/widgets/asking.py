@@ -11,8 +11,9 @@ from textual.widgets import Input, Static
 
 from engine.core.errors import InputError
 from sessions.formatting.wording import one_line, printable
-from tui.widgets.language import KeyHints, retell
-from tui.widgets.modal import Modal
+from tui.widgets.language import KeyHints, say
+from tui.widgets.page import Modal
+from tui.widgets.text import error_text
 
 
 class AskForText(Modal[None]):
@@ -37,7 +38,7 @@ class AskForText(Modal[None]):
         try:
             self._take(self._entry.value.strip())
         except (InputError, OSError) as error:
-            self._advice.update(Text(printable(retell(str(error))), "bold red"))
+            self._advice.update(error_text(say(str(error))))
         else:
             self.dismiss()
 

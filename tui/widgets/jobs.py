@@ -10,6 +10,7 @@ from textual.dom import DOMNode
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import explain
+from engine.core.events import Event, Notice
 
 Item = TypeVar("Item")
 SECONDS_BETWEEN_LOOKS = 0.1
@@ -21,9 +22,14 @@ class Job(Control, Generic[Item]):
     def __init__(self, owner: DOMNode, work: Callable[[Control], Iterable[Item]], wanted: int | None = None) -> None:
         """It waits once it has `wanted` items. With none wanted, it goes to the end and keeps only the last."""
         self.items: deque[Item] = deque(maxlen=None if wanted else 1)
-        self.error, self.is_done = "", False
+        self.count, self.error, self.is_done = 0, "", False
+        self.notices: list[str] = []
         self._wanted, self._wake = wanted, threading.Event()
         self._worker = owner.run_worker(lambda: self._run(work), thread=True)
+
+    @property
+    def result(self) -> Item | None:
+        return self.items[-1] if self.items else None
 
     def cancel(self) -> None:
         self._worker.cancel()
@@ -31,6 +37,10 @@ class Job(Control, Generic[Item]):
     def want(self, count: int) -> None:
         self._wanted = count
         self._wake.set()
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self.notices.append(event.text)
 
     def poll(self) -> None:
         while not self._worker.is_cancelled:
@@ -45,6 +55,7 @@ class Job(Control, Generic[Item]):
             with suppress(Interrupted):
                 for item in work(self):
                     self.items.append(item)
+                    self.count += 1
                     self.poll()
         except Exception as error:
             self.error = explain(error)

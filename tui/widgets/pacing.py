@@ -1,5 +1,6 @@
-"""Keeps the screen light on a slow link."""
+"""Keeps the screen light on a slow link, and quick to answer keys."""
 
+import gc
 import os
 import select
 import time
@@ -15,6 +16,9 @@ SECONDS_BETWEEN_FRAMES = 0.1
 # Of one core, while a run trains and no key is being pressed. Drawing also takes Python's lock from the trainer.
 _SHARE_WHILE_TRAINING, _LONGEST_WAIT, _SECONDS_OF_ATTENTION = 0.015, 1.0, 3.0
 _TERMINAL = 2  # Textual draws on stderr.
+# Of the younger generation's collections, where Python's own figure is 10. Only unbroken typing reaches it.
+_MOST_PUT_OFF, _LEAST_WORTH_IT = 500, 10
+_QUIET_SECONDS, _SECONDS_BETWEEN = 3.0, 30.0
 
 
 class Pacing:
@@ -63,3 +67,22 @@ def steady_cursor(focused: Widget | None) -> None:
     """A blinking one is drawn twice a second for as long as it is left."""
     if isinstance(focused, Input | TextArea):
         focused.cursor_blink = False
+
+
+def put_off_full_collections() -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], _MOST_PUT_OFF)
+
+
+class IdleCollector:
+    """Keeps full garbage collections, a fifth of a second each with a model loaded, away from key presses."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._due = clock, clock() + _SECONDS_BETWEEN
+
+    def key_pressed(self) -> None:
+        self._due = max(self._due, self._clock() + _QUIET_SECONDS)
+
+    def look(self) -> None:
+        if self._clock() >= self._due and gc.get_count()[2] >= _LEAST_WORTH_IT:
+            gc.collect()
+            self._due = self._clock() + _SECONDS_BETWEEN

@@ -7,7 +7,7 @@ import pytest
 from engine.methods.catalogue import METHODS
 from tests.builders.text import CHECKOUT
 from tui.history import TITLES
-from tui.rollouts.layouts import LAYOUTS
+from tui.rollouts.pane import LAYOUTS
 
 SOURCES = [
     path for folder in ("engine", "presets", "sessions", "tiller", "tui") for path in (CHECKOUT / folder).rglob("*.py")

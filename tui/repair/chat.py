@@ -13,14 +13,15 @@ from sessions.formatting.wording import describe_scores, printable
 from sessions.results.conversation import Conversation
 from tui.followed_run import FollowedRun
 from tui.rollouts.transcript import ending_mark, in_full
-from tui.widgets.language import retell, say
+from tui.widgets.language import say
 from tui.widgets.page import Page
+from tui.widgets.text import error_text
 
 
-class TryPage(Page[None]):
+class ChatPage(Page[None]):
     BINDINGS = [
-        Binding("enter", "ask", "send, or ask again", priority=True),
-        Binding("enter", "play", "play", priority=True),
+        Binding("enter", "ask(False)", "send, or ask again", priority=True),
+        Binding("enter", "ask(True)", "play", priority=True),
         Binding("ctrl+n", "start_afresh", "new chat", priority=True),
         Binding("tab", "app.focus_next", "image, answer"),
         Binding("pageup", "scroll(-1)", show=False, priority=True),
@@ -28,9 +29,9 @@ class TryPage(Page[None]):
     ]
     AUTO_FOCUS = "Input"
 
-    def __init__(self, run: FollowedRun, conversation: Conversation | None = None) -> None:
+    def __init__(self, run: FollowedRun, conversation: Conversation) -> None:
         super().__init__()
-        self._run, self._conversation, self._problem = run, conversation or Conversation(), ""
+        self._run, self._conversation = run, conversation
         self._conversation.plays = run.settings.environment is not None
         self._asked: Question | None = None
         self._prompt, self._image, self._answer = (Input(compact=True) for _ in range(3))
@@ -38,22 +39,19 @@ class TryPage(Page[None]):
         self.frame = Vertical(self._history, self._prompt, Horizontal(self._image, self._answer), classes="dialog")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != ("ask" if self._conversation.plays else "play")
+        return action != "ask" or parameters == (self._conversation.plays,)
 
-    def action_play(self) -> None:
-        self.action_ask()
-
-    def action_ask(self) -> None:
+    def action_ask(self, plays: bool) -> None:
         typed = self._prompt.value, self._answer.value.strip(), self._image.value.strip()
-        is_new = typed[0].strip() or typed[2] or self._conversation.plays
+        is_new = typed[0].strip() or typed[2] or plays
         question = self._conversation.next(*typed) if is_new else self._conversation.again()
         if question and not self._asked:
-            self._asked, self._problem = question, ""
+            self._asked, self.problem = question, ""
             self._run.send(question)
 
     def action_start_afresh(self) -> None:
         self._conversation.exchanges.clear()
-        self._asked, self._problem = None, ""
+        self._asked, self.problem = None, ""
 
     def action_scroll(self, pages: int) -> None:
         self._history.scroll_relative(y=pages * self._history.size.height, animate=False)
@@ -61,14 +59,15 @@ class TryPage(Page[None]):
     def situation(self) -> object:
         run, answered = self._run, self._run.answered
         if self._asked and answered and answered.question == self._asked:
-            self._asked, self._problem = None, answered.error
+            self._asked, self.problem = None, answered.error
             if not answered.error:  # What was typed stays until it has been answered.
                 self._conversation.record(answered.question, answered.rollouts)
-                self._prompt.value *= self._prompt.value != answered.question.text
+                if self._prompt.value == answered.question.text:
+                    self._prompt.clear()
                 self._image.value = self._answer.value = ""
         elif self._asked and not run.has_runner:
-            self._asked, self._problem = None, str(run.load_error or run.status.reason)
-        return self._asked, self._problem, list(self._conversation.exchanges), self._asked and run.progress
+            self._asked, self.problem = None, str(run.load_error or run.status.reason)
+        return self._asked, list(self._conversation.exchanges), self._asked and run.progress
 
     def draw(self) -> RenderableType:
         run, parts = self._run, list[RenderableType]()
@@ -87,16 +86,13 @@ class TryPage(Page[None]):
             table.add_row(*map(_reply, replies))
             parts += [Text(f"› {printable(task_of(replies[0]) or question.text)}", "bold cyan"), table, Text()]
         if self._asked:
-            activity = (
-                retell(run.progress.activity) if run.progress.is_loading else say("playing" if plays else "writing")
-            )
+            activity = say(run.progress.activity) if run.progress.is_loading else say("playing" if plays else "writing")
             parts.append(Text(f"{printable(activity)}…", "italic"))
         self._history.call_after_refresh(self._history.scroll_end, animate=False)
-        return Group(*parts, Text(printable(self._problem), "bold red"))
+        return Group(*parts, error_text(self.problem))
 
 
 def _reply(reply: Rollout) -> Text:
     text = Text.assemble(in_full(reply) if reply.turns else printable(reply.completion), ending_mark(reply))
-    return Text("\n").join(
-        [text, *(Text(line, "green" if not index else "dim") for index, line in enumerate(describe_scores(reply)))]
-    )
+    scores = [Text(line, "dim" if index else "green") for index, line in enumerate(describe_scores(reply))]
+    return Text("\n").join([text, *scores])

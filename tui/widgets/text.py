@@ -1,11 +1,15 @@
-"""Rows of text in aligned columns."""
+"""Text that is fitted to a width, aligned in columns or set apart."""
 
 from collections.abc import Sequence
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from sessions.formatting.wording import one_line
+from sessions.formatting.wording import one_line, printable
+
+
+def error_text(problem: object) -> Text:
+    return Text(printable(problem), "bold red")
 
 
 def fitted(text: Text | str, width: int) -> Text:
