@@ -38,7 +38,7 @@ class Preset:
 def all_presets() -> list[Preset]:
     """Tiller's, then the user's own. One of those keeps its name even if a later version brings the same."""
     own = sorted(own_presets_folder().glob("*.toml"), key=lambda path: path.stem)
-    bundled = sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)
+    bundled = sorted(_FOLDER.rglob("*.toml"), key=lambda path: path.stem)
     return list(map(_described, [*bundled, *own]))
 
 

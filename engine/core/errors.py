@@ -9,8 +9,23 @@ from pathlib import Path
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class Message(str):
+    """An English sentence that keeps its template as a `key`, and the `values` in it, so that it can be translated."""
+
+    key: str
+    values: dict[str, object]
+
+    def __new__(cls, key: str, /, **values: object) -> "Message":
+        message = super().__new__(cls, key.format(**values) if values else key)
+        message.key, message.values = key, values
+        return message
+
+
 class TillerError(Exception):
-    """Something failed, and the message says what to do about it."""
+    """Something failed, and the message says what to do about it. It may have several problems, a line each."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 class InputError(TillerError):

@@ -10,10 +10,11 @@ from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.data.examples import Examples
 from engine.data.formats.archives import unpacked
+from engine.data.formats.text_formats import Rows
 from engine.data.holdout import Divider, Selection
 from engine.data.mapping import mapped
 from engine.data.mixture import Mixture
-from engine.data.sources import TASKS, Rows, has_validation_file, open_split, open_split_at_commit
+from engine.data.sources import TASKS, has_validation_file, open_split, open_split_at_commit
 from engine.methods.base import Method
 from engine.settings.data import DataSettings, OneSource
 from engine.settings.environment import MADE_UP_TASKS

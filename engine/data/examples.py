@@ -18,7 +18,8 @@ from engine.core.errors import InputError
 from engine.core.limits import check_nesting
 from engine.core.progress import watched
 from engine.core.records import Message, RawPrompt, as_turns
-from engine.data.formats.text_formats import Row, WrittenNumber
+from engine.data.formats.json_rows import WrittenNumber
+from engine.data.formats.text_formats import Row, Rows
 from engine.data.images import image_source, looks_like_image, without_pixels
 from engine.data.mapping import MappedRows
 from engine.data.pixels import bounded
@@ -30,7 +31,6 @@ from engine.data.rows.image_columns import may_name_images
 from engine.data.rows.messages import text_length, with_image_places
 from engine.data.rows.shapes import Example, recognise
 from engine.data.rows.turns import CONTINUED
-from engine.data.sources import Rows
 from engine.methods.base import Method, RowKind
 from engine.settings.data import OneSource
 

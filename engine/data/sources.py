@@ -2,14 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from engine.core.control import Control
-from engine.core.errors import InputError
+from engine.core.errors import InputError, Message
 from engine.core.events import Progress
 from engine.core.progress import watched
 from engine.core.text_files import encoding_of
@@ -21,25 +22,28 @@ from engine.data.formats.text_formats import (
     CSV_SUFFIXES,
     DATA_SUFFIXES,
     JSON_SUFFIXES,
+    Rows,
     StoredRows,
     row_texts,
     suffix_of,
 )
-from engine.data.formats.text_formats import Rows as Rows
 from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
 from engine.settings.environment import MADE_UP_TASKS
 from engine.settings.tables import ADDITION_TASK
-from engine.tasks import addition, formulas
 
-_BLANK_ROWS = [{"prompt": [{"role": "user", "content": ""}]}] * 1024
-TASKS: dict[str, Callable[[], Mapping[str, Rows]]] = {
-    ADDITION_TASK: addition.splits,
-    formulas.NAME: formulas.splits,
-    MADE_UP_TASKS: lambda: {"train": _BLANK_ROWS, "test": _BLANK_ROWS},
+# The function that gives each task's splits. It is named, and not imported, since the tasks build on this package.
+TASKS = {
+    ADDITION_TASK: "engine.tasks.addition:splits",
+    "formulas": "engine.tasks.formulas:splits",
+    MADE_UP_TASKS: f"{__name__}:blank_splits",
 }
 # `datasets` calls the split of a file with any of these names `validation`.
 _VALIDATION = r"\b(validation|valid|val|dev)\b"
+
+
+def blank_splits() -> dict[str, Rows]:
+    return dict.fromkeys(("train", "test"), [{"prompt": [{"role": "user", "content": ""}]}] * 1024)
 
 
 def has_validation_file(data: OneSource) -> bool:
@@ -73,7 +77,7 @@ def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple
     if data.revision and (data.source in TASKS or path.is_absolute()):
         raise InputError(f"data.revision: {data.source} is not on the hub, so it has no revisions. Unset it.")
     if data.source in TASKS:
-        return _sliced(TASKS[data.source](), split, data.source, control), None
+        return _sliced(resolve_name(TASKS[data.source])(), split, data.source, control), None
     if path.is_absolute() and not path.exists():
         raise InputError(f"data.source: {path} does not exist. Check the path.")
     if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
@@ -83,7 +87,7 @@ def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple
         return _sliced(splits, split, data.source, control), None
     if path.is_absolute() and not (path / "README.md").exists():  # A card may name its splits as it likes.
         split = re.sub(_VALIDATION, "validation", split)
-    progress = Progress(f"loading {Path(data.source).name if path.is_absolute() else data.source}")
+    progress = Progress(Message("loading {name}", name=Path(data.source).name if path.is_absolute() else data.source))
     copy, prepared = in_background(lambda: _fetched(data, path, split), lambda: progress, control)
     if copy.prepared:
         return prepared, copy.commit

@@ -1,1 +1,1 @@
-"""One module for each method: its settings, what it needs, and the names of its code. None imports MLX."""
+"""One module for each method or family: its settings, what it needs, and the names of its code. None imports MLX."""

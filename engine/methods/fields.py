@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from engine.core.declaration import setting
+from engine.core.errors import Message
 
 LOSS_BASES = ("default", "response", "last_round", "all")
 LOSS_MODIFIERS = ("ignore_empty_think", "hermes", "react")
@@ -14,8 +15,9 @@ def _check_loss_scale(written: str) -> str:
     parts = [part.strip() for part in written.split("+")]
     modifiers = parts[1:] if parts[0] in LOSS_BASES else parts
     if not set(modifiers) <= set(LOSS_MODIFIERS) or len(set(modifiers)) < len(modifiers):
+        known = {"bases": ", ".join(LOSS_BASES), "modifiers": ", ".join(f"+{each}" for each in LOSS_MODIFIERS)}
         raise ValueError(
-            f"write one of {', '.join(LOSS_BASES)}, then any of +{', +'.join(LOSS_MODIFIERS)}, not {written!r}"
+            Message("write one of {bases}, then any of {modifiers}, not {value}", **known, value=repr(written))
         )
     return "+".join(parts)
 

@@ -7,9 +7,7 @@ from engine.core.randomness import stream
 from engine.core.records import Group, Metrics
 from engine.methods import fields
 from engine.methods.base import Needs, Sampling, SamplingMethod
-from engine.methods.metrics import (
-    token_mean,
-)
+from engine.methods.metrics import token_mean
 
 
 class Gkd(SamplingMethod):

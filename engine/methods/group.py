@@ -107,8 +107,55 @@ class GroupMethod(RewardedMethod):
 
     @property
     def most_rounds(self) -> int:
-        return 1 + self.max_resample_times * self.dynamic_sampling
+        return 1 + self.max_resample_times if self.dynamic_sampling else 1
 
     def metrics(self, groups: list[Group]) -> Metrics:
         tied = fmean(not any(rollout.advantage for rollout in group.rollouts) for group in groups)
         return {"tied_fraction": tied} | super().metrics(groups)
+
+
+class Grpo(GroupMethod):
+    """GRPO (Shao et al. 2024)."""
+
+    objective = "engine.objectives.group:grpo_loss"
+
+    name: Literal["grpo"]
+    beta: float = kl_weight(0.04)
+
+
+class Gspo(GroupMethod):
+    """GSPO (Zheng et al. 2025)."""
+
+    objective = "engine.objectives.group:gspo_loss"
+
+    name: Literal["gspo"]
+
+
+class Dapo(GroupMethod):
+    """DAPO (Yu et al. 2025)."""
+
+    objective = "engine.objectives.group:dapo_loss"
+
+    name: Literal["dapo"]
+    epsilon_high: float | None = epsilon_high(0.28)
+
+
+class DrGrpo(GroupMethod):
+    """Dr. GRPO (Liu et al. 2025)."""
+
+    objective = "engine.objectives.group:dr_grpo_loss"
+
+    name: Literal["dr_grpo"]
+    scale_rewards: Scaling = scale_rewards("none")
+
+
+class Cispo(GroupMethod):
+    """CISPO (MiniMax 2025). It caps each token's importance weight, so that none loses its gradient to a clip."""
+
+    objective = "engine.objectives.group:cispo_loss"
+
+    name: Literal["cispo"]
+    epsilon: float = setting(0.2, "Lower clip", "裁剪下限", "Unused, as in TRL: CISPO has no lower clip.", ge=0, le=1)
+    epsilon_high: float = setting(
+        5.0, "Ratio cap", "比率上限", "The largest weight that a token's ratio can give it.", ge=1
+    )

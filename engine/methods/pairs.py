@@ -1,5 +1,8 @@
-"""What the methods that learn from a chosen and a rejected response have in common."""
+"""The family of methods that learn from a chosen and a rejected response."""
 
+from typing import Literal
+
+from engine.core.declaration import setting
 from engine.core.records import Group, Metrics
 from engine.methods import fields
 from engine.methods.base import Needs, RowKind, WeightedMethod
@@ -22,3 +25,47 @@ class PairMethod(WeightedMethod):
 
     def metrics(self, groups: list[Group]) -> Metrics:
         return preference_metrics(groups)
+
+
+class Dpo(PairMethod):
+    """Direct preference optimisation (Rafailov et al. 2023)."""
+
+    needs = Needs(RowKind.PAIRS, reference=True)
+    objective = "engine.objectives.pairs:dpo_loss"
+
+    name: Literal["dpo"]
+    rpo_alpha: float | None = setting(
+        None, "RPO alpha", "RPO 权重", "Weight of the chosen responses' NLL. Unset, there is none.", (0, 2), ge=0
+    )
+    ref_model: str | None = fields.ref_model()
+    ref_model_type: str | None = fields.ref_model_type()
+
+
+class Cpo(PairMethod):
+    """Contrastive preference optimisation (Xu et al. 2024)."""
+
+    objective = "engine.objectives.pairs:cpo_loss"
+
+    name: Literal["cpo"]
+    cpo_alpha: float = fields.cpo_alpha()
+
+
+class Simpo(PairMethod):
+    """Simple preference optimisation (Meng et al. 2024)."""
+
+    objective = "engine.objectives.pairs:simpo_loss"
+
+    name: Literal["simpo"]
+    beta: float = fields.preference_beta(2.0)
+    simpo_gamma: float = setting(
+        1.0, "Target margin", "目标间隔", "The margin that a pair is pushed past.", (0, 2), ge=0
+    )
+    cpo_alpha: float = fields.cpo_alpha()
+
+
+class Orpo(PairMethod):
+    """Odds-ratio preference optimisation (Hong et al. 2024)."""
+
+    objective = "engine.objectives.pairs:orpo_loss"
+
+    name: Literal["orpo"]

@@ -7,9 +7,7 @@ from engine.core.records import Group, Metrics
 from engine.methods import fields
 from engine.methods.base import Needs, RowKind, WeightedMethod
 from engine.methods.fields import LossScale
-from engine.methods.metrics import (
-    token_mean,
-)
+from engine.methods.metrics import token_mean
 
 # exp() of more overflows.
 _LARGEST_NLL = 700.0

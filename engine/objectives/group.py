@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
-from engine.methods.cispo import Cispo
-from engine.methods.group import GroupMethod
+from engine.methods.group import Cispo, GroupMethod
 
 # exp(20) is far outside any clip range, and its square is still finite in float32.
 _LARGEST_LOG_RATIO = 20.0

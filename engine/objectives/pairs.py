@@ -9,10 +9,7 @@ from typing import NamedTuple
 import mlx.core as mx
 from mlx import nn
 
-from engine.methods.cpo import Cpo
-from engine.methods.dpo import Dpo
-from engine.methods.orpo import Orpo
-from engine.methods.simpo import Simpo
+from engine.methods.pairs import Cpo, Dpo, Orpo, Simpo
 from engine.objectives.likelihood import Likelihood, nll
 
 # A mean log-probability of exactly 0 would have infinite odds.

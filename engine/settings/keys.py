@@ -13,17 +13,16 @@ from engine.core.errors import InputError, nearest
 from engine.methods import base
 from engine.methods.catalogue import METHODS
 from engine.methods.group import GroupMethod
+from engine.settings.data import Columns, DataSettings
 from engine.settings.environment import EnvironmentSettings
+from engine.settings.fields import Name
 from engine.settings.ranges import extra
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
     MODEL_TABLES,
-    Columns,
     CurriculumSettings,
-    DataSettings,
     LoraSettings,
     ModelSettings,
-    Name,
     Settings,
     TrainSettings,
     dotted,

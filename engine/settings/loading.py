@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from engine.core.errors import InputError, nearest
+from engine.core.errors import InputError, Message, nearest
 from engine.core.limits import MOST_TOML_BYTES
 from engine.core.text_files import read_text
 from engine.core.user_code import Code, collect
@@ -29,6 +29,11 @@ _BEYOND_PLAIN_LORA = (
 )
 # The others, such as PiSSA, OLoRA, CorDA and LoftQ, change the base's weights, which the adapter does not hold.
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_BOUNDS = {
+    "greater_than_equal": "should be greater than or equal to {ge:.15g}",
+    "greater_than": "should be greater than {gt:.15g}",
+    "less_than_equal": "should be less than or equal to {le:.15g}",
+}
 _PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|environment\.file|rewards\.[^.]+\.file")
 _JUDGE_KEY = re.compile(r"rewards\.[^.]+\.model")
 _NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
@@ -67,9 +72,9 @@ def validate(document: Document, source: str | None = None) -> Settings:
     try:
         return Settings.model_validate(document)
     except ValidationError as error:
-        prefix = f"{source}: " if source else ""
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise InputError("\n".join(prefix + _describe(problem, document) for problem in problems)) from None
+        described = [_describe(problem, document) for problem in problems]
+        raise InputError(*(f"{source}: {each}" if source else each for each in described)) from None
 
 
 def changed(settings: Settings, changes: Changes) -> Settings:
@@ -248,18 +253,21 @@ def _describe(problem: ErrorDetails, document: Document) -> str:
         return f"{key}: {why_unknown(key)}"
     if kind in ("missing", "union_tag_not_found"):
         required = {"model": "model.name", "data": "data.source", "method": "method.name"}.get(key, key)
-        return f"{required}: this setting is required. Add it."
+        return Message("{key}: this setting is required. Add it.", key=required)
     if kind == "union_tag_invalid":
         name = str(problem["input"]["name"])
         closest = nearest(name, METHODS)
         return f"method.name: unknown method '{name}'. The nearest is {closest}, of {', '.join(METHODS)}."
     if kind == "value_error":
-        message = problem["msg"].removeprefix("Value error, ")
-        return f"{key}: {message}." if key else f"{message}."
+        cause = problem["ctx"]["error"].args[0]
+        return Message("{key}: {cause}.", key=key, cause=cause) if key else Message("{cause}.", cause=cause)
     if kind in ("model_type", "model_attributes_type") or (key, kind) == ("rewards", "list_type"):
         header = "[[rewards]]" if key.startswith("rewards") else f"[{key}]"
         return f"{key}: write this as a {header} table."
-    return f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}."
+    cause = (
+        Message(_BOUNDS[kind], **problem["ctx"]) if kind in _BOUNDS else Message(problem["msg"].removeprefix("Input "))
+    )
+    return Message("{key}: {cause}, not {value}.", key=key, cause=cause, value=repr(problem["input"]))
 
 
 def _key_of(location: tuple[int | str, ...], document: Document) -> str:

@@ -7,15 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from engine.core.declaration import Change, Table, setting
+from engine.core.errors import Message
 from engine.methods.base import REWARD_MODEL, Method, Sampling
 from engine.methods.catalogue import METHODS, AnyMethod
 from engine.methods.fields import model_type
 from engine.methods.success import Success
 from engine.settings import fields
-from engine.settings.data import Columns as Columns
-from engine.settings.data import DataSettings as DataSettings
+from engine.settings.data import DataSettings
 from engine.settings.environment import MADE_UP_TASKS, EnvironmentSettings, is_own_reward, with_what_it_implies
-from engine.settings.fields import Name as Name
+from engine.settings.fields import Name
 from engine.settings.partition import Partition
 from engine.settings.rewards import RewardSettings
 
@@ -404,10 +404,10 @@ class Settings(Table):
                 "(observation, action, reward)"
             )
         if not names and self.method.needs.model:
-            raise ValueError(
-                f'rewards: {self.method.name} needs one. Add [[rewards]] with name = "exact_match", '
-                "or set method.reward_model"
+            advice = (
+                'rewards: {method} needs one. Add [[rewards]] with name = "exact_match", or set method.reward_model'
             )
+            raise ValueError(Message(advice, method=self.method.name))
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"rewards: two are named '{repeated}'. Rename one, and name what it calls in `function`")
         for table, name in (("train", self.train.success), ("curriculum", self.curriculum and self.curriculum.success)):

@@ -14,7 +14,6 @@ from PIL import Image
 from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource
 
-NAME = "formulas"
 ROWS_PER_BUCKET = {"test": 20, "train": 200}
 # `@v` is a letter, `@g` a Greek one, `@n` a digit, `@o` an operator and `@f` a function.
 _TEMPLATES = {

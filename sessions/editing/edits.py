@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.core.commands import assignment, command
 from engine.core.control import Control
 from engine.core.declaration import Change
-from engine.core.errors import InputError, RewardError
+from engine.core.errors import InputError, Message, RewardError
 from engine.core.events import Notice
 from engine.core.records import Group, Rollout
 from engine.data.bandit import check_target
@@ -64,7 +64,8 @@ def check_edit(
     same_data = revision.settings.data == old.settings.data
     if same_data and (last := session.metrics.last()):
         check_target(revision.settings.curriculum, list(last.get("buckets", ())))
-    summary = f"From step {revision.first_step}: {proposal.describe() or 'no change to the rewards'}."
+    described = proposal.describe() or "no change to the rewards"
+    summary: str = Message("From step {step}: {changes}.", step=revision.first_step, changes=described)
     if revision.reward_version != old.reward_version and revision.settings.reward_names:
         batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
         batches = [

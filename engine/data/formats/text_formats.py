@@ -16,7 +16,6 @@ from typing import Any, overload
 
 from engine.core.control import Control
 from engine.data.formats.csv_rows import csv_rows
-from engine.data.formats.json_rows import WrittenNumber as WrittenNumber
 from engine.data.formats.json_rows import json_row_texts, parse_row
 
 Row = dict[str, Any]
