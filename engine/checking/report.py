@@ -93,7 +93,7 @@ def _thinking(settings: Settings, outline: Outline) -> Metrics | None:
     if (thinks := outline.chat.thinks()) is None:
         return None
     is_set = "enable_thinking" in (settings.data.template_options or {})
-    return {"on": thinks, "chosen_by": "data.template_options" if is_set else settings.data.thinking}
+    return {"on": thinks, "chosen_by": "data.template_options" if is_set else "template"}
 
 
 def _lengths(settings: Settings, rows: list[MeasuredRow]) -> Metrics:

@@ -28,6 +28,8 @@ ROW_TOO_LARGE = f"this row is longer than the limit of {MOST_ROW_CHARACTERS // 1
 
 def check_nesting(row: dict[str, Any]) -> None:
     for name, value in row.items():
+        if not isinstance(value, dict | list):
+            continue
         level, depth = [value], 0
         while level := [each for each in level if isinstance(each, dict | list)]:
             if (depth := depth + 1) > MOST_NESTING:

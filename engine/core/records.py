@@ -108,7 +108,7 @@ class Group:
         return (*row, self.environment["seed"]) if self.environment else row
 
     def id_of(self, index: int, is_held_out: bool = False) -> str:
-        return f"{'h' * is_held_out}{self.step}-{self.group}-{index}"
+        return f"{'h' if is_held_out else ''}{self.step}-{self.group}-{index}"
 
     def to_json(self) -> dict[str, Any]:
         return _stored(self) | {"rollouts": list(map(_stored, self.rollouts))}

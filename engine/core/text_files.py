@@ -19,7 +19,6 @@ from engine.core.progress import WatchedFile
 _BLOCK, _SAMPLE_BYTES = 1 << 16, 1 << 15
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _WINDOWS = [*(f"cp{number}" for number in (874, 932, 949, *range(1250, 1259))), "gb18030", "big5"]
-_CANDIDATES = {"auto": _UNICODE + _WINDOWS, "western": [*_UNICODE, "cp1252"]}
 # Signs alone, as in `10² – ½`, stay below this, and a few words of any language get above it.
 _LEAST_CONFIDENCE = 0.03
 # Bytes beyond ASCII, with the words on either side that tell their language.
@@ -29,9 +28,9 @@ _UNWATCHED = Control()
 
 def check_encoding(name: str) -> str:
     try:
-        "a".encode("utf-8" if name in _CANDIDATES else name)
+        "a".encode("utf-8" if name == "auto" else name)
     except (LookupError, ValueError):
-        raise ValueError(f"{name!r} is no encoding. Write auto, or a name such as utf-8, cp1251 or gbk") from None
+        raise ValueError(f"{name!r} is no encoding. Write auto, or a name such as utf-8, cp1252 or gbk") from None
     return name
 
 
@@ -56,10 +55,10 @@ def open_text(path: Path, encoding: str = "auto", control: Control = _UNWATCHED)
 
 def encoding_of(path: Path, encoding: str = "auto", control: Control = _UNWATCHED) -> str:
     """In doubt it is UTF-8. That fails at the first byte that does not fit, where a code page would garble it."""
-    if encoding not in _CANDIDATES:
+    if encoding != "auto":
         return codecs.lookup(encoding).name
     sample = _sample(path, control)
-    found = chardet.detect(sample, include_encodings=_CANDIDATES[encoding], no_match_encoding=None, compat_names=False)
+    found = chardet.detect(sample, include_encodings=_UNICODE + _WINDOWS, no_match_encoding=None, compat_names=False)
     name = found["encoding"] or "utf-8"
     text, western, central, utf_8 = (sample.decode(each, "replace") for each in (name, "cp1252", "cp1250", "utf-8"))
     if "\0" in text:

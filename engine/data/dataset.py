@@ -6,8 +6,9 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from engine.core.control import Control
-from engine.core.errors import InputError
+from engine.core.errors import InputError, nearest
 from engine.core.events import Notice
+from engine.data.column_names import plain
 from engine.data.examples import Examples
 from engine.data.formats.archives import unpacked
 from engine.data.formats.text_formats import Rows
@@ -35,10 +36,6 @@ class Dataset:
     partition: Partition = field(default_factory=Partition)
 
     @property
-    def commit(self) -> str | None:
-        return next(iter(self.commits), None)
-
-    @property
     def has_images(self) -> bool:
         return self.train.examples.has_images or self.held_out.examples.has_images
 
@@ -64,7 +61,12 @@ def load_dataset(
     data: DataSettings, control: Control, method: Method | None = None, earlier: Partition | None = None
 ) -> Dataset:
     earlier = earlier or Partition()
-    sources = {name: _load_source(part, control, method) for name, part in data.parts().items()}
+    sources = {name: _load_source(part, control, method, earlier) for name, part in data.parts().items()}
+    known = {plain(name) for source in sources.values() for name in source.examples.column_names}
+    for name in data.columns.ignore or ():
+        if plain(name) not in known and not earlier.is_test:
+            advice = f"The nearest is '{nearest(name, known)}'."
+            control.emit(Notice(f"data.columns.ignore: {data.label} has no column '{name}'. {advice}"))
     divider = Divider([source.examples for source in sources.values()], earlier, control)
     parts = {name: _divide(source, divider) for name, source in sources.items()}
     train, held_out = (_joined({name: part[side] for name, part in parts.items()}) for side in (0, 1))
@@ -86,7 +88,7 @@ def load_dataset(
     return dataset
 
 
-def _load_source(data: OneSource, control: Control, method: Method | None) -> _Source:
+def _load_source(data: OneSource, control: Control, method: Method | None, earlier: Partition) -> _Source:
     rows, commit = open_split_at_commit(data, data.split, control)
     if commit:  # The held-out rows must be of the same one.
         data = data.model_copy(update={"revision": commit})
@@ -100,7 +102,7 @@ def _load_source(data: OneSource, control: Control, method: Method | None) -> _S
     eval_split = data.eval_split
     if data.source in TASKS and data.holdout is None:
         eval_split = eval_split or "test"
-    if not eval_split and data.holdout is None and data.use_validation_file and has_validation_file(data):
+    if not eval_split and data.holdout is None and not earlier.ignores_validation_file and has_validation_file(data):
         eval_split = "validation"
     if not eval_split or data.eval_source:
         return _Source(data, examples, None, commit)

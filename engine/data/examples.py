@@ -18,6 +18,7 @@ from engine.core.errors import InputError
 from engine.core.limits import check_nesting
 from engine.core.progress import watched
 from engine.core.records import Message, RawPrompt, as_turns
+from engine.data.column_names import cell
 from engine.data.formats.json_rows import WrittenNumber
 from engine.data.formats.text_formats import Row, Rows
 from engine.data.images import image_source, looks_like_image, without_pixels
@@ -25,8 +26,7 @@ from engine.data.mapping import MappedRows
 from engine.data.pixels import bounded
 from engine.data.prompt_keys import prompt_key
 from engine.data.rows.cells import restored
-from engine.data.rows.column_names import cell
-from engine.data.rows.columns import may_have_a_role
+from engine.data.rows.columns import may_have_a_role, unignored
 from engine.data.rows.image_columns import may_name_images
 from engine.data.rows.messages import text_length, with_image_places
 from engine.data.rows.shapes import Example, recognise
@@ -37,6 +37,10 @@ from engine.settings.data import OneSource
 _ROWS_THAT_SHOW_THE_SHAPE = 100
 # Decoding every image of a large data set would take minutes. Of the later ones only the header is checked.
 _ROWS_WITH_IMAGES_DECODED = 500
+# Images have a digest of their own.
+_DIGESTED = json.JSONEncoder(
+    sort_keys=True, default=lambda value: None if without_pixels(value) is None else str(value)
+)
 
 
 class Examples:
@@ -52,25 +56,28 @@ class Examples:
         method: Method | None = None,
     ) -> None:
         self._rows, self._data = rows, data
-        self.label = (data.source if split == "train" else f"{data.source} ({split})") + " after data.map" * bool(
-            data.map
-        )
+        self.label = data.source if split == "train" else f"{data.source} ({split})"
+        if data.map:
+            self.label += " after data.map"
         self.size = min(len(rows), limit or len(rows))
         if not self.size:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
         control = control or Control()
         self.column_names, sample = _columns_and_sample(rows, self.size, control)
-        self._with_roles = {name for name in self.column_names if may_have_a_role(name, data)}
+        self._readable = unignored(self.column_names, data)
+        self._with_roles = {name for name in self._readable if may_have_a_role(name, data)}
         self._sample: list[Row] = []
         for index, row in sample.items():
             with self.naming_row(index):
                 check_nesting(row)
-                self._sample.append(restored(row, self._with_roles))
+                self._sample.append(
+                    restored({name: row[name] for name in self._readable if name in row}, self._with_roles)
+                )
         # Only Arrow's rows state their columns, and only there are objects padded with nulls.
         is_padded, made_by_map = hasattr(rows, "column_names"), set[str]()
         if isinstance(rows, MappedRows):
             is_padded, made_by_map = rows.is_padded, set(self.column_names) - rows.given_names
-        self._shape = recognise(self.column_names, data, self._sample, method, is_padded, made_by_map)
+        self._shape = recognise(self._readable, data, self._sample, method, is_padded, made_by_map)
         self.has_images = False
         self.buckets: list[str | None] = []
         self.prompt_keys: list[str] = []
@@ -81,13 +88,15 @@ class Examples:
         imitates = self._shape.need in (RowKind.RESPONSES, RowKind.PROMPTS)
         answer_types, of_rows, of_images = set(), hashlib.sha256(), hashlib.sha256()
         for index, row in enumerate(watched(islice(rows, self.size), control, "checking the rows", self.size)):
-            with self.naming_row(index):
+            try:
                 example = self._read_within_limits(row)
                 for image in example.images:
                     image.check(decode=index < _ROWS_WITH_IMAGES_DECODED)
                     of_images.update(image.digest().encode())
-                of_rows.update(_as_digested(row))
+                of_rows.update(_DIGESTED.encode(row).encode())
                 self.prompt_keys.append(prompt_key(example))
+            except ValueError as error:
+                raise self._fault(index, error) from error
             self.has_images |= bool(example.images)
             self.buckets.append(example.bucket and sys.intern(example.bucket))
             answer_types.add(type(cell(example.columns, self._shape.answer)))
@@ -127,7 +136,7 @@ class Examples:
         used = {
             name for column in chain(*self._columns_by_role().values()) for name in (column, column.partition(".")[0])
         }
-        unused = [name for name in self.column_names if name not in used]
+        unused = [name for name in self._readable if name not in used]
         return {name: fmean(text_length(row.get(name)) for row in self._sample) for name in unused}
 
     @property
@@ -158,7 +167,10 @@ class Examples:
         try:
             yield
         except ValueError as error:
-            raise InputError(f"{self.describe_row(index)}: {error}. Mend or remove the row.") from error
+            raise self._fault(index, error) from error
+
+    def _fault(self, index: int, error: ValueError) -> InputError:
+        return InputError(f"{self.describe_row(index)}: {error}. Mend or remove the row.")
 
     def _columns_by_role(self) -> dict[str, list[str]]:
         shape, question = self._shape, self._shape.question
@@ -227,9 +239,3 @@ def _columns_and_sample(rows: Rows, size: int, control: Control) -> tuple[list[s
         if index < _ROWS_THAT_SHOW_THE_SHAPE or (len(kinds) > known and index < size):
             sample[index] = row
     return list(names), sample
-
-
-def _as_digested(row: Row) -> bytes:
-    """Images have a digest of their own."""
-    text = json.dumps(row, sort_keys=True, default=lambda value: None if without_pixels(value) is None else str(value))
-    return text.encode()

@@ -48,18 +48,6 @@ def stored_folder(model: ModelSettings, settings: Settings) -> Path:
     return folder / "adapter" if (folder / "session.toml").is_file() else folder
 
 
-def cached_commit_with(name: str, digests: dict[str, str]) -> str | None:
-    """The copy of a hub model on this machine whose files have those digests."""
-    from huggingface_hub import constants
-    from huggingface_hub.file_download import repo_folder_name
-
-    snapshots = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "snapshots")
-    return next(
-        (each.name for each in sorted(snapshots.glob("*")) if digests.items() <= folder_fingerprints(each).items()),
-        None,
-    )
-
-
 def folder_fingerprints(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.glob("[!.]*") if _MODEL_FILE.fullmatch(path.name) and path.is_file())
     return {path.name: file_digest(path, _MODEL_BLOCKS, _MODEL_BLOCK_BYTES) for path in files}

@@ -64,6 +64,7 @@ class Divider:
             trained=sorted(self._found_trained),
             is_settled=True,
             by_position=self._earlier.by_position if self._by_position else None,
+            ignores_validation_file=self._earlier.ignores_validation_file,
         )
 
     def hold_out(self, examples: Examples, count: int | None) -> tuple[Selection, Selection]:

@@ -6,10 +6,12 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.core.records import Group, RawPrompt, as_turns
+from engine.core.records import RawPrompt, as_turns
 from engine.data.images import ImageSource
 from engine.data.rows.messages import IMAGE_TAG, text_of
 from engine.data.rows.shapes import Example
+
+_ENCODER = json.JSONEncoder(sort_keys=True)
 
 
 class LoggedKeys(NamedTuple):
@@ -27,8 +29,8 @@ class LoggedKeys(NamedTuple):
         return cls(_digest([_wording(prompt), previews]) if prompt else row, row)
 
     @classmethod
-    def of_group(cls, group: Group) -> "LoggedKeys":
-        return cls.of(group.prompt, group.images, group.columns)
+    def of_logged(cls, group: dict[str, Any]) -> "LoggedKeys":
+        return cls.of(group["prompt"], group.get("images", []), group["columns"])
 
 
 def prompt_key(example: Example) -> str:
@@ -58,4 +60,4 @@ def _content(image: ImageSource, example: Example) -> str:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+    return hashlib.blake2b(_ENCODER.encode(value).encode(), digest_size=8).hexdigest()

@@ -69,6 +69,8 @@ def survey(source: str, control: Control) -> Survey:
 
 def _fit(examples: "Examples") -> Fit:
     first = examples[0]
-    targets = [each.text for each in first.responses] or [str(first.answer)] * (first.answer is not None)
+    targets = [each.text for each in first.responses]
+    if not targets and first.answer is not None:
+        targets = [str(first.answer)]
     has_answers, has_responses = examples.first_without_answer is None, examples.first_without_response is None
     return Fit(examples.roles, first.prompt, targets, has_answers, has_responses, examples.has_images)

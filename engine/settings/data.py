@@ -2,7 +2,7 @@
 
 import datetime
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -71,6 +71,21 @@ class Columns(Table):
     context: Name | None = setting(None, "Context column", "上下文列", "Holds a passage that joins a text prompt.")
     tools: Name | None = setting(None, "Tools column", "工具列", "Holds the definitions of the row's tools.")
     bucket: Name | None = setting(None, "Bucket column", "分桶列", "Its values are the curriculum's buckets.")
+    ignore: Annotated[list[Name] | None, BeforeValidator(fields.as_list)] = setting(
+        None, "Ignored columns", "忽略的列", "Columns to keep from the model, such as `hint`. Rewards still get them."
+    )
+
+    @property
+    def named(self) -> dict[str, str]:
+        """The column of each role that has been given one."""
+        return self.model_dump(exclude_none=True, exclude={"ignore"})
+
+    @model_validator(mode="after")
+    def _check_ignored(self) -> Self:
+        for role, column in self.named.items():
+            if column in (self.ignore or ()):
+                raise ValueError(f"'{column}' is the `{role}` column, and is in `ignore` too. Remove one of the two")
+        return self
 
 
 class DataSettings(Table):
@@ -119,17 +134,8 @@ class DataSettings(Table):
     eval_split: str | None = setting(
         None, "Evaluation split", "评估划分", "A split or slice to evaluate on, in place of `holdout`."
     )
-    use_validation_file: bool = setting(
-        True, "Validation file", "验证文件", "Evaluate on a folder's `valid` file, unless other rows are chosen."
-    )
     encoding: Annotated[str, AfterValidator(check_encoding)] = setting(
-        "auto",
-        "Encoding",
-        "文件编码",
-        "Of JSON and CSV: `auto`, `western` (Unicode or Windows-1252), or a name: `gbk`.",
-    )
-    extra_columns: bool = setting(
-        True, "Extra columns", "附加列", "Recognise `choices`, `context`, `history`, `image2` and their like by name."
+        "auto", "Encoding", "文件编码", "Of JSON and CSV: `auto`, or a name such as `cp1252` or `gbk`."
     )
     system: str | None = setting(None, "System prompt", "系统提示", "Used for rows that have none.")
     conversational: bool = setting(
@@ -143,12 +149,6 @@ class DataSettings(Table):
     )
     template_options: dict[str, Any] | None = setting(
         None, "Template options", "模板参数", "Passed to the chat template: `{ enable_thinking = false }`."
-    )
-    thinking: Literal["template", "mlx-lm"] = setting(
-        "template",
-        "Thinking default",
-        "思考默认值",
-        "Who decides unless `template_options` does. `mlx-lm` turns thinking on for every text model that can.",
     )
     date: Date | None = setting(
         None, "Template date", "模板日期", "The day that a chat template prints. Unset, the day that the session began."
@@ -225,14 +225,8 @@ def _names(sources: list[Source]) -> list[str]:
     """A file's stem; or, where those are alike, its folder's name, or a data set's subset."""
     paths = [PurePath(each.source.removesuffix(".gz")) for each in sources]
     stems = [path.stem if path.is_absolute() or path.suffix[1:].isalpha() else path.name for path in paths]
-    return [
-        each.name
-        or (
-            stem
-            if stems.count(stem) == 1
-            else f"{stem}/{each.subset}"
-            if each.subset
-            else f"{path.parent.name}/{path.name}"
-        )
-        for each, path, stem in zip(sources, paths, stems, strict=True)
-    ]
+    names = []
+    for source, path, stem in zip(sources, paths, stems, strict=True):
+        longer = f"{stem}/{source.subset}" if source.subset else f"{path.parent.name}/{path.name}"
+        names.append(source.name or (stem if stems.count(stem) == 1 else longer))
+    return names

@@ -2,7 +2,7 @@
 
 import ast
 from contextlib import suppress
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
@@ -23,6 +23,9 @@ class EnvironmentSettings(Table):
     )
     tools: Annotated[list[str] | None, BeforeValidator(fields.as_list)] = setting(
         None, "Tools", "工具", "Plain functions in that file, which the model may call."
+    )
+    respond: Literal["hook", "tool"] | None = setting(
+        None, "Role of respond", "respond 的用途", "What the class's `respond` method is. Unset, its signature tells."
     )
     max_turns: int = setting(8, "Most turns", "最多轮数", "How many turns the model gets in an episode.", ge=1, le=1000)
     timeout: float = setting(30.0, "Time limit", "时间限制", "Seconds that one call may take.", gt=0, le=86400)

@@ -48,6 +48,12 @@ TABLES: dict[str, type[Table]] = {
 }
 
 OTHER_MODELS = tuple(f"method.{key}" for key in base.OTHER_MODELS)
+# Each with what to write in its place.
+REMOVED = {
+    "data.use_validation_file": "In place of false, set data.holdout",
+    "data.extra_columns": "In place of false, list the columns to keep from the model in data.columns.ignore",
+    "data.thinking": 'In place of "mlx-lm", set data.template_options.enable_thinking = true',
+}
 _NEARLY_THE_SAME = 0.88
 # Setting one of these unsets the other.
 _EITHER = {
@@ -67,7 +73,7 @@ def method_fields(method: str) -> dict[str, FieldInfo]:
     lineage = [each for each in declared.__mro__ if issubclass(each, Table)]
     by_class = [vars(each).get("__annotations__", {}) for each in lineage]
     # A member of a family only changes defaults, so the family's order holds.
-    names = [name for names in by_class[bool(declared.family) :] for name in names]
+    names = [name for names in (by_class[1:] if declared.family else by_class) for name in names]
     first = ["name", *(["beta"] if "beta" in names else [])]
     fields = _fields("method", declared) | {"method.name": GroupMethod.model_fields["name"]}
     return {key: fields[key] for name in [*first, *names] if (key := f"method.{name}") in fields}
@@ -101,6 +107,8 @@ def nearest_key(key: str) -> str:
 
 def why_unknown(key: str) -> str:
     """The rest of a sentence that begins with the key."""
+    if key in REMOVED:
+        return f"this setting no longer exists. Remove it. {REMOVED[key]}."
     name, ours = key.rpartition(".")[2], [known.rpartition(".")[2] for known in FIELDS]
     is_ours_misplaced = name not in TILLERS_NAMES and difflib.get_close_matches(name, ours, cutoff=_NEARLY_THE_SAME)
     of_trl = None if key.startswith("rewards.") or is_ours_misplaced else advice_on(key)

@@ -15,5 +15,7 @@ class Partition(BaseModel, frozen=True):
     # A stored session that divided its rows by their numbers trains on the same ones while its data has these
     # digests. It is empty if the session recorded none.
     by_position: list[str] | None = None
+    # A stored session that set rows aside although its folder has a `valid` file goes on doing so.
+    ignores_validation_file: bool = False
     # Nothing will be trained, so every held-out row counts.
     is_test: bool = False

@@ -1,7 +1,7 @@
 """Writes the settings reference: `python -m engine.settings.reference > docs/settings.md`."""
 
 import json
-from itertools import groupby
+from collections import Counter
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -23,29 +23,37 @@ an edit (`s` in the app, or `resume --set`), a fork, or a new run. Without a `[c
 """
 _CHANGES = {Change.LIVE: "edit", Change.FORK: "fork", Change.NEW_RUN: "new run"}
 _HEADINGS = {"": "Top level", "rewards.NAME": "`[[rewards]]`"}
+_GROUP = [name for name, method in METHODS.items() if method.family == "group"]
+# One setting, as each method that has it declares it. Outside `[method]` there is one declaration.
+_Declared = dict[str, FieldInfo]
 
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
     for table in TABLES:
-        heading = _HEADINGS.get(table, f"`[{table}]`")
-        if table != "method":
-            fields = {key: field for key, field in FIELDS.items() if key.rpartition(".")[0] == table}
-            lines += [f"## {heading}\n", *_table(fields, [])]
-            continue
-        lines.append(f"## {heading}\n\n`name` is one of the methods below. Changing it takes a fork.\n")
-        for _, alike in groupby(METHODS, _meanings):
-            family = list(alike)
-            fields = {key: field for key, field in method_fields(family[0]).items() if key != "method.name"}
-            lines.append(f"### {', '.join(f'`{name}`' for name in family)}\n")
-            lines += _table(fields, family[1:]) if fields else ["It has no settings of its own.\n"]
-            lines += _train_note(METHODS[family[0]])
+        lines.append(f"## {_HEADINGS.get(table, f'`[{table}]`')}\n")
+        own = [(key, {"": field}) for key, field in FIELDS.items() if key.rpartition(".")[0] == table]
+        lines += _method_sections() if table == "method" else _table(own)
     return "\n".join(lines)
 
 
-def _meanings(method: str) -> list[str | None]:
-    """Methods whose settings differ only in their defaults share a table."""
-    return [field.description for field in method_fields(method).values()]
+def _method_sections() -> list[str]:
+    """Each setting comes once, with all the methods that give it the same meaning."""
+    by_meaning: dict[tuple[str, str | None], _Declared] = {}
+    for name in METHODS:
+        for key, field in method_fields(name).items():
+            if key != "method.name":
+                by_meaning.setdefault((key, field.description), {})[name] = field
+    settings = [(key, declared) for (key, _), declared in by_meaning.items()]
+    shared = [each for each in settings if len(each[1]) > 1 and not set(each[1]) <= set(_GROUP)]
+    lines = [f"`name` is one of {', '.join(f'`{name}`' for name in METHODS)}. Changing it takes a fork.\n"]
+    lines += ["### Shared by several methods\n", *_table(sorted(shared, key=lambda each: each[0]), lists_methods=True)]
+    lines.append(f"### Group methods\n\nThese are {', '.join(f'`{name}`' for name in _GROUP)}.\n")
+    lines += _table([each for each in settings if set(each[1]) <= set(_GROUP)], lists_methods=True)
+    for name, method in METHODS.items():
+        if name not in _GROUP and (own := [each for each in settings if list(each[1]) == [name]]):
+            lines += [f"### `{name}`\n", *_table(own), *_train_note(method)]
+    return lines
 
 
 def _train_note(method: type[Method]) -> list[str]:
@@ -54,16 +62,38 @@ def _train_note(method: type[Method]) -> list[str]:
     return [f"Of `[train]` it reads only {', '.join(keys)}.\n"] if keys else []
 
 
-def _table(fields: dict[str, FieldInfo], related_methods: list[str]) -> list[str]:
-    lines = ["| key | values | default | meaning | change |", "|---" * 5 + "|"]
-    for key, field in fields.items():
-        others = {method: method_fields(method)[key].default for method in related_methods}
-        exceptions = [f"{_spelled(value)} for `{method}`" for method, value in others.items() if value != field.default]
-        default = "required" if field.is_required() else "; ".join([_spelled(field.default), *exceptions])
-        default = "[by method](methods.md#the-learning-rate)" if key == "train.learning_rate" else default
-        cells = [f"`{key.rpartition('.')[2]}`", describe_values(field), default, field.description]
-        lines.append(f"| {' | '.join(map(str, cells))} | {_CHANGES[change_needed(key)]} |")
+def _table(settings: list[tuple[str, _Declared]], lists_methods: bool = False) -> list[str]:
+    columns = ["key", *(["methods"] if lists_methods else []), "values", "default", "meaning", "change"]
+    lines = [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+    for key, declared in settings:
+        cells = {
+            "key": f"`{key.rpartition('.')[2]}`",
+            "methods": _listed(list(declared)),
+            "values": _with_exceptions({name: describe_values(field) for name, field in declared.items()}),
+            "default": _with_exceptions({name: _default(key, field) for name, field in declared.items()}),
+            "meaning": str(next(iter(declared.values())).description),
+            "change": _CHANGES[change_needed(key)],
+        }
+        lines.append(f"| {' | '.join(cells[column] for column in columns)} |")
     return [*lines, ""]
+
+
+def _with_exceptions(by_method: dict[str, str]) -> str:
+    usual, *others = (text for text, _ in Counter(by_method.values()).most_common())
+    exceptions = [f"{text} for {_listed([name for name in by_method if by_method[name] == text])}" for text in others]
+    return "; ".join([usual, *exceptions])
+
+
+def _listed(methods: list[str]) -> str:
+    if set(_GROUP) <= set(methods):
+        return ", ".join(["group methods", *(f"`{name}`" for name in methods if name not in _GROUP)])
+    return ", ".join(f"`{name}`" for name in methods)
+
+
+def _default(key: str, field: FieldInfo) -> str:
+    if key == "train.learning_rate":
+        return "[by method](methods.md#the-learning-rate)"
+    return "required" if field.is_required() else _spelled(field.default)
 
 
 def _spelled(value: Any) -> str:

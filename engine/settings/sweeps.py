@@ -40,7 +40,8 @@ def arms_of(settings: Settings) -> list[Arm]:
         # A run's name comes from its values, so a secret among them gives way to its variable's name here.
         changes = {key: with_references(value) for key, value in zip(varied, values, strict=True)}
         name = _name({key: changes[key] for key in reversed(varied) if len(varied[key]) > 1} or changes)
-        name += f"-{len(arms) + 1}" * (name.lower() in arms)  # A Mac's disk takes `A` and `a` for the same.
+        if name.lower() in arms:  # A Mac's disk takes `A` and `a` for the same.
+            name += f"-{len(arms) + 1}"
         try:
             arms[name.lower()] = Arm(name, changed(settings, shared | changes))
         except InputError as error:

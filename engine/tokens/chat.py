@@ -19,7 +19,7 @@ from engine.host.internals import template_renderer, templates_dated
 from engine.settings import Settings
 from engine.tokens.prompt import Prompt
 from engine.tokens.reasoning import ThinkTags
-from engine.tokens.template_traits import Habits
+from engine.tokens.template_traits import TemplateTraits
 from engine.tokens.transcript import Transcript
 
 Tools = Sequence[dict[str, Any]]
@@ -35,10 +35,9 @@ class Chat:
         self._tokenizer = self._load_tokenizer(folder, config, settings)
         self._templated = self._uses_template(settings)
         self._options = settings.data.template_options or {}
-        self._lets_mlx_lm_decide = settings.data.thinking == "mlx-lm"
         self._date = settings.data.date
         self._tags = ThinkTags(self._tokenizer.think_start or "<think>", self._tokenizer.think_end or "</think>")
-        self._habits = Habits(self._apply_with_options, self._template_source() if self._templated else "")
+        self._traits = TemplateTraits(self._apply_with_options, self._template_source() if self._templated else "")
         self._special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
         self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
@@ -71,7 +70,8 @@ class Chat:
         self, turns: list[Message], token_ids: list[int], images: int = 0, tools: Tools = ()
     ) -> dict[int, slice]:
         """By message, the tokens of each reply in a prompt: from where the model would begin it, through its close."""
-        turns = turns[: len(turns) - self._is_continued(turns, images)]
+        if self._is_continued(turns, images):
+            turns = turns[:-1]
         if not any(turn["role"] == "assistant" for turn in turns[1:]):
             return {}
         texts = zip(token_ids, self.token_texts(token_ids), strict=True)
@@ -146,7 +146,7 @@ class Chat:
     @property
     def writes_calls(self) -> bool:
         """Whether the template has a form of its own for tool calls."""
-        return self._habits.writes_calls
+        return self._traits.writes_calls
 
     @property
     def has_turns(self) -> bool:
@@ -269,7 +269,7 @@ class Chat:
         first = self._tokenizer.encode(before.removeprefix(self._bos), add_special_tokens=False)
         asking = after.removesuffix(self._tags.block_ending(after)).strip()
         opening = tuple(self._text([token]) for token in self._special.intersection(first[:1]))
-        return opening, (asking,) * (len(asking) > 2)
+        return opening, (asking,) if len(asking) > 2 else ()
 
     @cached_property
     def _bos(self) -> str:
@@ -312,7 +312,7 @@ class Chat:
             return self._apply_template(turns, images, **self._options | options)
 
     def _apply_template(self, turns: list[Message], images: int, **options: Any) -> str:
-        if self._lets_mlx_lm_decide or "enable_thinking" in options:
+        if "enable_thinking" in options:
             return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **options))
         return str(template_renderer(self._tokenizer)(turns, **options))
 
@@ -320,7 +320,7 @@ class Chat:
         return str(self._tokenizer.chat_template)
 
     def _render(self, turns: list[Message], add_generation_prompt: bool, images: int = 0, tools: Tools = ()) -> str:
-        turns, options = self._habits.fitted(turns, list(tools))
+        turns, options = self._traits.fitted(turns, list(tools))
         if not self._templated:
             return "\n\n".join(turn["content"] for turn in turns)
         try:

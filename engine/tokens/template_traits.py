@@ -17,7 +17,7 @@ _TOOL = {"name": "tried_tool", "description": "A trial.", "parameters": {"type":
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "tried_call", "arguments": {"key": "value"}}}
 
 
-class Habits:
+class TemplateTraits:
     def __init__(self, apply: Callable[..., str], source: str) -> None:
         """`apply` renders messages as they are. `source` is the template's text, and is empty if there is none."""
         self._apply, self._source = apply, source

@@ -7,7 +7,6 @@ the same when that session trains on, is renamed or is removed.
 import contextlib
 import hashlib
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from presets import bundled_path
 from sessions.editing.partitions import TRAINED_FILE, trained_keys
 from sessions.store.atomic import new_folder
 from sessions.store.home import all_sessions
+from sessions.store.migrations import adapter_config
 from sessions.store.session import Session
 
 _ADAPTER, _TRAINED = "model.adapter", "weights/"
@@ -39,7 +39,7 @@ def with_sessions_as_adapters(
     """`written` holds the settings, by dotted key, of a file in `folder`."""
     changes, values = dict(changes), (written or {}) | changes
     for key in (_ADAPTER, *OTHER_MODELS):
-        starts = [Path.cwd()] * (key in changes) + [folder] * bool(folder)
+        starts = [Path.cwd() if key in changes else None, folder]
         if not isinstance(name := values.get(key), str) or not (session := _session_named(name, starts)):
             continue
         if key != _ADAPTER and session.has_saved_adapter() and session.adapter_folder.is_dir():
@@ -69,7 +69,7 @@ def adapter_of(session: Session, key: str) -> Path:
         name.removeprefix(_TRAINED): each for name, each in load_file(arrays).items() if name.startswith(_TRAINED)
     }
     state, base = json.loads(values.read_bytes()), _base_of(session)
-    config = state.get("adapter_config") or _config_of_older(settings, list(trained), state.get("with_images", False))
+    config = adapter_config(state, settings, trained)
     if settings.model.adapter and settings.lora.language != settings.lora.vision and state.get("with_images"):
         # The side that it left frozen is not in its checkpoints.
         with contextlib.suppress(FileNotFoundError):
@@ -109,18 +109,3 @@ def _base_of(session: Session) -> dict[str, Any]:
     return model.model_dump(exclude={"adapter", "trust_remote_code"}, exclude_none=True) | (
         {"revision": commit} if commit else {}
     )
-
-
-def _config_of_older(settings: Settings, names: list[str], with_images: bool) -> dict[str, Any]:
-    """Checkpoints of earlier releases do not say what their adapter is on."""
-    if not (lora := settings.lora).rank:
-        return {"fine_tune_type": "full"}
-    layers = sorted({name.rpartition(".")[0] for name in names if ".lora_" in name})
-    parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
-    places = [match.groups() for layer in layers if (match := re.search(r"\.(\d+)\.(.+)", layer))]
-    is_vision = with_images or lora.vision
-    keys, blocks = (
-        (layers, -1) if is_vision else (sorted({inner for _, inner in places}), len({block for block, _ in places}))
-    )
-    kind = "dora" if any(name.endswith(".m") for name in names) else "lora"
-    return {"fine_tune_type": kind, "num_layers": blocks, "lora_parameters": parameters | {"keys": keys}}

@@ -12,7 +12,7 @@ from engine.settings.keys import Changes
 from sessions.editing.edits import check_edit, check_not_varied
 from sessions.editing.inputs import inputs_kept
 from sessions.editing.partitions import partition_after, with_partition
-from sessions.store import map_code
+from sessions.store import map_code, migrations
 from sessions.store.atomic import new_folder
 from sessions.store.home import remember
 from sessions.store.revisions import Edit, Revision
@@ -80,6 +80,8 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
     with Writer(child) as writer:
         inherited = [entry for entry in parent.entries if "settings" in entry and entry["step"] <= revision.first_step]
         child.journal.append(entry | {"step": min(entry["step"], step + 1)} for entry in inherited)
+        if parent.migration.is_needed:
+            writer.record(migrations.EVENT, **parent.migration.record(is_complete=not parent.migration.is_pending))
         for version in range(1, revision.reward_version + 1):
             if parent.reward_folder(version).exists():
                 shutil.copytree(parent.reward_folder(version), child.reward_folder(version))

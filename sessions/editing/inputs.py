@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from engine.core.commands import command
+from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.fingerprints import Fingerprints, folder_fingerprints, stored_folder
 from engine.settings import ModelSettings
 from engine.settings.keys import OTHER_MODELS, Changes, flatten
 from engine.trainer import Fingerprinted, Trainer
-from sessions.editing.partitions import partition_after
+from sessions.editing.partitions import partition_after, with_partition
 from sessions.store.session import Session
 from sessions.store.writer import Writer
 
@@ -27,7 +28,7 @@ def changed_inputs(session: Session, inputs: Fingerprints) -> str:
     return " ".join(sentences)
 
 
-def check_inputs(writer: Writer, trainer: Trainer) -> None:
+def check_inputs(writer: Writer, trainer: Trainer, control: Control) -> None:
     """Record those that are new, and refuse those that have changed."""
     session = writer.session
     if not isinstance(trainer, Fingerprinted):
@@ -35,6 +36,9 @@ def check_inputs(writer: Writer, trainer: Trainer) -> None:
     digests, commits, partition = trainer.fingerprints, trainer.commits, trainer.partition
     if changes := changed_inputs(session, digests):
         raise InputError(f"{changes} The run would not go on as it would have. {_remedy(session)}")
+    if session.migration.is_pending:
+        _check_rows_are_read_alike(session, control)
+        writer.complete_migration()
     is_new = digests.keys() - session.digests.keys() or commits.keys() - session.commits.keys()
     if is_new or partition != partition_after(session, {}):
         writer.record(
@@ -61,6 +65,8 @@ def check_models(session: Session) -> None:
 
 
 def accept_changed_inputs(writer: Writer) -> None:
+    if writer.session.migration.is_pending:
+        writer.complete_migration()
     writer.record("inputs", step=writer.session.steps_done, digests={})
 
 
@@ -78,6 +84,15 @@ def is_relocation(session: Session, key: str, value: object) -> bool:
     return key.replace("eval_", "") in session.digests and any(
         path.is_absolute() and not path.exists() for path in earlier
     )
+
+
+def _check_rows_are_read_alike(session: Session, control: Control) -> None:
+    if not session.steps_done:
+        return
+    settings = with_partition(session, session.engine_settings(session.revision))
+    if change := session.migration.describe_misreading(session.settings.data, settings, control):
+        resume = command("tiller", "resume", session.folder, "--accept-changes")
+        raise InputError(f"{change} The run would not go on as it would have. Go on all the same with: {resume}")
 
 
 def _remedy(session: Session) -> str:

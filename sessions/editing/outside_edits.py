@@ -7,27 +7,20 @@ from engine.core.errors import InputError
 from engine.settings import Settings
 from engine.settings.loading import anchor, changed, read_document, validate
 from sessions.store.map_code import is_stored
-from sessions.store.revisions import (
-    DATA_SETTINGS_OF_OLDER_SESSIONS,
-    WORKING_COPY,
-    Edit,
-    assuming,
-    collect_stored,
-    stored_files,
-)
+from sessions.store.revisions import WORKING_COPY, Edit, collect_stored, stored_files
 from sessions.store.reward_code import collect, digest, under
 from sessions.store.session import Session
 
 
 @dataclass(frozen=True)
-class Offer:
+class ChangedFiles:
     """Changed reward files, and the edit that would take them up."""
 
     paths: list[Path]
     edit: Edit
 
 
-def changed_originals(session: Session) -> Offer:
+def changed_originals(session: Session) -> ChangedFiles:
     paths, edit = [], Edit()
     includes = stored_files(session.settings)
     for name, origin in session.revision.origins.items():
@@ -39,25 +32,24 @@ def changed_originals(session: Session) -> Offer:
         if digest(code) != origin.digest and not files.items() <= session.reward_code().items():
             paths.append(Path(origin.path))
             edit |= Edit(code=files, taken={name: digest(code)})
-    return Offer(paths, edit)
+    return ChangedFiles(paths, edit)
 
 
-def changed_working_copy(session: Session) -> Offer:
+def changed_working_copy(session: Session) -> ChangedFiles:
     try:
         code, stored = collect_stored(session.working_copy, session.settings), session.reward_code()
     except InputError:
-        return Offer([], Edit())
+        return ChangedFiles([], Edit())
     edited = {name: text for name, text in code.items() if text != stored.get(name)}
-    return Offer([session.working_copy / name for name in edited], Edit(code=edited))
+    return ChangedFiles([session.working_copy / name for name in edited], Edit(code=edited))
 
 
 def written_settings(session: Session) -> Settings:
     """As `session.toml` has them. Without that file, they are the journal's."""
     if not session.toml_path.exists():
         return session.settings
-    unchanged = {name: getattr(session.settings.data, name) for name in DATA_SETTINGS_OF_OLDER_SESSIONS}
-    of_text = [judge.name for judge in session.settings.rewards if judge.show_images is False]
-    written = validate(assuming(read_document(session.toml_path), unchanged, of_text), str(session.toml_path))
+    journalled = next(entry["settings"] for entry in reversed(session.entries) if "settings" in entry)
+    written = validate(session.migration.settings(journalled, read_document(session.toml_path)), str(session.toml_path))
     stored = [WORKING_COPY + name for name in stored_files(session.settings)]
     kept = {key: file for key, (file, _) in written.code_files.items() if file in stored}
     kept |= {"data.map": written.data.map} if is_stored(written) and written.data.map else {}

@@ -14,7 +14,7 @@ from sessions.store.map_code import is_stored
 from sessions.store.revisions import WORKING_COPY
 from sessions.store.reward_code import Code, collect, read_folder, under, write_folder
 from sessions.store.session import Session
-from sessions.store.toml_files import as_toml
+from sessions.store.writer import as_toml
 
 
 def own_preset_path(name: str) -> Path:

@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 from engine.core.errors import InputError
 from engine.core.records import Group, Message, RawPrompt, Rollout, as_turns
+from engine.data.column_names import cell
 from engine.data.images import looks_like_image
-from engine.data.rows.column_names import cell
 from engine.data.rows.columns import column_of
 from engine.methods.success import PassRule
 from engine.settings.tables import dotted

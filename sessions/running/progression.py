@@ -125,7 +125,7 @@ class Progression:
         note_as_run(read_folder(self._session.reward_folder(revision.reward_version)))
         trainer = self._build(with_partition(self._session, self._session.engine_settings(revision)), control)
         try:
-            check_inputs(self._writer, trainer)
+            check_inputs(self._writer, trainer, control)
             note_as_trusted(self._session.engine_settings(revision))
             self._count_steps()
             if self._session.checkpoints.steps():

@@ -1,8 +1,10 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that happen whole or not at all, and lose nothing."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import TextIO
 
@@ -61,6 +63,17 @@ def new_folder(path: Path, mode: int = 0o700) -> Iterator[Path]:
             sync(file)
         partial.rename(path)
         sync(path.parent)
+
+
+def set_aside(session_folder: Path, file: Path, offset: int = 0) -> Path:
+    """Keeps what would be overwritten or cut: the file from `offset` on, under a name that nothing has yet."""
+    folder = session_folder / "set-aside"
+    folder.mkdir(exist_ok=True)
+    copy = next(path for number in count(1) if not (path := folder / f"{number}-{file.name}").exists())
+    with file.open("rb") as source, copy.open("xb") as target:
+        source.seek(offset)
+        shutil.copyfileobj(source, target)
+    return copy
 
 
 @contextmanager

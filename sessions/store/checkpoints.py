@@ -81,7 +81,8 @@ class Checkpoints:
             shutil.rmtree(partial)
 
     def set_aside(self, step: int) -> None:
-        names = (self._path(step).with_suffix(".damaged" + f"-{number}" * (number > 1)) for number in count(1))
+        suffixes = (f".damaged-{number}" if number > 1 else ".damaged" for number in count(1))
+        names = map(self._path(step).with_suffix, suffixes)
         self._path(step).rename(next(name for name in names if not name.exists()))
 
     def copy_through(self, last_step: int, target: "Checkpoints") -> None:

@@ -83,6 +83,7 @@ def find_session(folder_or_name: str | None) -> Session:
     if isinstance(run, Sweep):
         names, comparing = ", ".join(session.name for session in _unless_emptied(run)), command_on(run, "compare")
         raise InputError(f"{run.name} is a sweep. Use `{comparing}`, or name one of its runs: {names}.")
+    run.status()  # Refuses a format that is too new.
     return run
 
 

@@ -14,7 +14,7 @@ import stringzilla
 
 from engine.core.errors import InputError, writing
 from engine.host.secrets import without_secrets
-from sessions.store.set_aside import set_aside
+from sessions.store.atomic import set_aside
 
 Row = dict[str, Any]
 

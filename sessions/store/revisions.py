@@ -5,10 +5,9 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from engine.core.errors import InputError
-from engine.core.limits import MOST_ROW_CHARACTERS
 from engine.host.secrets import check_has_no_secret
 from engine.settings import Settings
-from engine.settings.keys import Changes, Document, as_chosen, chosen_defaults, differences, flatten
+from engine.settings.keys import Changes, as_chosen, chosen_defaults, differences, flatten
 from engine.settings.loading import changed, validate, with_environment_reward
 from engine.settings.rewards import EDITABLE_FILES
 from engine.settings.sizes import check_sizes
@@ -19,15 +18,6 @@ from sessions.store.reward_code import Code, as_folder, collect, digest, under
 
 # Settings name each reward file by its working copy, which a person may edit. A run reads the stored version.
 WORKING_COPY = "rewards/current/"
-# A session stored without one of these was trained as this value says, and must go on so.
-DATA_SETTINGS_OF_OLDER_SESSIONS = {
-    "images": False,
-    "thinking": "mlx-lm",
-    "use_validation_file": False,
-    "encoding": "western",
-    "extra_columns": False,
-    "max_characters": MOST_ROW_CHARACTERS,
-}
 
 
 @dataclass(frozen=True)
@@ -57,24 +47,9 @@ class Revision:
     @classmethod
     def from_entry(cls, entry: Row, source: str) -> "Revision":
         origins = {name: Origin(**origin) for name, origin in entry["origins"].items()}
-        names = [each["name"] for each in entry["settings"].get("rewards", [])]
-        settings = validate(assuming(entry["settings"], DATA_SETTINGS_OF_OLDER_SESSIONS, names), source)
+        settings = validate(entry["settings"], source)
         settings = validate(as_chosen(settings, entry.get("chosen_defaults", [])), source)
         return cls(entry["step"], settings, entry["reward_version"], origins)
-
-
-def assuming(document: Document, data_settings: Document, judges_of_text: list[str]) -> Document:
-    """With those `[data]` settings, and no images for those judges, unless the document says otherwise."""
-    data, rewards = document.get("data"), document.get("rewards")
-    if isinstance(rewards, list):
-        rewards = [
-            {"show_images": False} | each
-            if isinstance(each, dict) and "rubric" in each and each.get("name") in judges_of_text
-            else each
-            for each in rewards
-        ]
-        document = document | {"rewards": rewards}
-    return document | {"data": data_settings | data} if isinstance(data, dict) else document
 
 
 @dataclass(frozen=True)
@@ -102,13 +77,11 @@ class Proposal:
     map_files: Code = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in self.changed_files:
-            check_has_no_secret(self.code[name], name)
-        for name, text in self.map_files.items():
+        for name, text in ({name: self.code[name] for name in self.changed_files} | self.map_files).items():
             check_has_no_secret(text, name)
-        is_first = self.revision.first_step == 0
-        check_sizes(self.revision.settings, flatten(self.revision.settings.to_document()) if is_first else self.changes)
-        for key, value in (flatten(self.revision.settings.to_document()) if is_first else self.changes).items():
+        new = self.changes if self.revision.first_step else flatten(self.revision.settings.to_document())
+        check_sizes(self.revision.settings, new)
+        for key, value in new.items():
             check_has_no_secret(str(value), key)
 
     def describe(self) -> str:
@@ -160,14 +133,9 @@ def propose(old: Revision, old_code: Code, edit: Edit, first_step: int) -> Propo
     files = sorted(name for name in code if code[name] != old_code.get(name))
     if settings == old.settings and not files and origins == old.origins:
         return None
-    rewards_differ = bool(files) or settings.rewards != old.settings.rewards
-    rewards_differ |= (settings.reward_weights, settings.reward_model) != (
-        old.settings.reward_weights,
-        old.settings.reward_model,
-    )
-    return Proposal(
-        Revision(first_step, settings, old.reward_version + rewards_differ, origins), code, changes, files, map_files
-    )
+    before, after = ((each.rewards, each.reward_weights, each.reward_model) for each in (old.settings, settings))
+    version = old.reward_version + 1 if files or before != after else old.reward_version
+    return Proposal(Revision(first_step, settings, version, origins), code, changes, files, map_files)
 
 
 def _reward_files(settings: Settings) -> dict[str, list[str]]:

@@ -10,15 +10,16 @@ from filelock import FileLock, Timeout
 
 from engine.core.errors import InputError
 from engine.core.records import Group
-from engine.data.fingerprints import Fingerprints, cached_commit_with
+from engine.data.fingerprints import Fingerprints
 from engine.methods.base import REWARD_MODEL
 from engine.methods.success import Candidates
 from engine.rewards.success import success_candidates
-from engine.settings import FORMAT, ModelSettings, Settings
+from engine.settings import FORMAT, Settings
 from engine.settings.judge import VERDICTS_FILE
-from engine.settings.loading import changed, other_models
+from engine.settings.loading import changed
 from engine.settings.tables import SAMPLING_KEYS
 from presets import with_bundled_paths
+from sessions.store import migrations
 from sessions.store.checkpoints import Checkpoints
 from sessions.store.logs import Log, Row, StepLog
 from sessions.store.map_code import with_map_in
@@ -46,6 +47,14 @@ class Status:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class _Journal:
+    size: int
+    entries: list[Row]
+    revisions: list[Revision]
+    migration: migrations.Migration
+
+
 def read_note(path: Path) -> str:
     return path.read_text("utf-8-sig", "replace").strip() if path.is_file() else ""
 
@@ -54,7 +63,7 @@ class Session:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.is_in_sweep = os.path.isfile(self.folder.parent / SWEEP_FILE)  # noqa: PTH113 (never raises)
-        self.name = f"{self.folder.parent.name}/" * self.is_in_sweep + self.folder.name
+        self.name = f"{self.folder.parent.name}/{self.folder.name}" if self.is_in_sweep else self.folder.name
         self.toml_path = self.folder / "session.toml"
         self.lock_path = self.folder / ".lock"
         self.address_path = self.folder / ".socket"
@@ -75,7 +84,7 @@ class Session:
         # Where its parent has been since a rename. The journal is not for that, since a live run may hold it.
         self.parent_path = self.folder / ".parent"
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
-        self._parsed: tuple[int, list[Row], list[Revision]] = (-1, [], [])
+        self._parsed: _Journal | None = None
         self._definitions: dict[int, dict[str, object]] = {}
 
     @property
@@ -84,11 +93,15 @@ class Session:
 
     @property
     def entries(self) -> list[Row]:
-        return self._parse_journal()[1]
+        return self._parse_journal().entries
 
     @property
     def revisions(self) -> list[Revision]:
-        return self._parse_journal()[2]
+        return self._parse_journal().revisions
+
+    @property
+    def migration(self) -> migrations.Migration:
+        return self._parse_journal().migration
 
     @property
     def revision(self) -> Revision:
@@ -145,8 +158,8 @@ class Session:
             return settings
         settings = with_map_in(settings, self.folder)
         created = next(entry for entry in self.entries if "settings" in entry)
-        date = settings.data.date or created.get("date") or created["time"].partition("T")[0]
-        commits = self.commits or self._commits_by_digest(settings)
+        date = settings.data.date or migrations.date_begun(created)
+        commits = self.commits or migrations.commits_by_digest(self.digests, settings)
         samplings = (each.settings.method.sampling for each in self.revisions if each.settings.method.scores_samples)
         first = next(({key: getattr(each, key) for key in SAMPLING_KEYS} for each in samplings), {})
         return changed(settings, {"data.date": date, "commits": commits, "first_sampling": first})
@@ -173,13 +186,6 @@ class Session:
         """Settings whose judges use this session's verdicts, and add to them."""
         return settings.model_copy(update={"session_folder": str(self.folder)})
 
-    def _commits_by_digest(self, settings: Settings) -> dict[str, str]:
-        """A session stored before commits were recorded still knows its models' files."""
-        names = {"model.name": settings.model.name, **other_models(settings)}
-        from_hub = {key: name for key, name in names.items() if key in self.digests and not Path(name).is_absolute()}
-        commits = {name: cached_commit_with(name, self.digests[key]) for key, name in from_hub.items()}
-        return {ModelSettings(name=name).hub_key: commit for name, commit in commits.items() if commit}
-
     def groups(self, step: int) -> list[Group]:
         return [Group.from_json(row) for row in self.rollouts.at(step)]
 
@@ -190,11 +196,7 @@ class Session:
         return map(self.with_success, self.evaluations.rows())
 
     def with_success(self, figures: Row) -> Row:
-        """An evaluation stored by an earlier release does not say which reward its pass@1 counts."""
-        if "pass_at_1" not in figures or "success" in figures:
-            return figures
-        settings = self.revision_with(figures.get("reward_version")).settings
-        return figures | {"success": settings.named_success or next(iter(settings.reward_names), None)}
+        return migrations.with_success(figures, self.revision_with(figures.get("reward_version")).settings)
 
     def image_paths(self, group: Group) -> list[Path]:
         """Always inside the session, whatever the log of someone else's says."""
@@ -238,9 +240,9 @@ class Session:
         except OSError:  # Someone else's session, or a read-only disk.
             return False
 
-    def _parse_journal(self) -> tuple[int, list[Row], list[Revision]]:
+    def _parse_journal(self) -> _Journal:
         size, source = self.journal.size(), str(self.journal.path)
-        if size != self._parsed[0]:
+        if self._parsed is None or size != self._parsed.size:
             entries = list(self.journal.rows())
             stored = [entry for entry in entries if "settings" in entry]
             if not stored:
@@ -248,7 +250,11 @@ class Session:
             try:
                 if any(entry["settings"]["format"] > FORMAT for entry in stored):
                     raise InputError(f"{self.folder} has a newer format than this Tiller reads. Upgrade Tiller.")
-                self._parsed = size, entries, [Revision.from_entry(entry, source) for entry in stored]
+                migration = migrations.Migration(entries, self.rollouts, self.held_out, source)
+                current = [entry | {"settings": migration.settings(entry["settings"])} for entry in stored]
+                self._parsed = _Journal(
+                    size, entries, [Revision.from_entry(each, source) for each in current], migration
+                )
             except (KeyError, TypeError, AttributeError) as error:
                 raise InputError(f"{source}: a line with settings is damaged ({error}). Mend or remove it.") from error
         return self._parsed

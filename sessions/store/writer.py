@@ -8,6 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import tomli_w
 from filelock import FileLock, Timeout
 
 from engine.core.commands import command
@@ -18,7 +19,8 @@ from engine.core.state import State
 from engine.host.partials import reclaim, scratch_in
 from engine.settings import Settings
 from engine.trainer import Trainer
-from sessions.store.atomic import new_folder, sync, write_file
+from sessions.store import migrations
+from sessions.store.atomic import new_folder, set_aside, sync, write_file
 from sessions.store.checkpoints import checksums
 from sessions.store.home import remember
 from sessions.store.recovery import logged_by, recover
@@ -26,8 +28,6 @@ from sessions.store.revisions import Proposal, first_revision
 from sessions.store.reward_code import write_folder
 from sessions.store.scores import best_step
 from sessions.store.session import RunState, Session, Status
-from sessions.store.set_aside import set_aside
-from sessions.store.toml_files import as_toml
 
 # Long enough to outlast a reader that is only looking whether the lock is held.
 _LOCK_SECONDS = 0.5
@@ -61,6 +61,20 @@ def discard_if_unstarted(session: Session) -> bool:
     if unstarted := is_unstarted(session):
         shutil.rmtree(session.folder)
     return unstarted
+
+
+def as_toml(settings: Settings) -> str:
+    """As a file that a person can go on editing."""
+    document = settings.to_document()
+    rewards = document.pop("rewards")
+    if "data" in document and not document["data"]["columns"]:
+        del document["data"]["columns"]
+    return "\n".join([tomli_w.dumps(document), *map(_reward_table, rewards)])
+
+
+def _reward_table(reward: dict[str, Any]) -> str:
+    """Left to itself, tomli-w may put short rewards inline, and a [[rewards]] could not be added below."""
+    return tomli_w.dumps({"rewards": reward}).replace("[rewards]", "[[rewards]]", 1)
 
 
 class Writer:
@@ -118,6 +132,9 @@ class Writer:
         self.session.journal.drop_torn_line()
         self.session.journal.append([{"event": event, "time": now, **details}])
         sync(self.session.journal.path)
+
+    def complete_migration(self) -> None:
+        self.record(migrations.EVENT, **self.session.migration.record(is_complete=True))
 
     def record_status(self, event: str, step: int, status: Status) -> None:
         """While a run trains, a file holds room for the entry that will say why it stopped, should the disk fill."""

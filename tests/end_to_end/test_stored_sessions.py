@@ -1,4 +1,8 @@
-"""Sessions that release c087920 stored: the scenarios of `benchmarks/scenarios.py`, a fork, and a killed run."""
+"""Sessions that earlier releases stored.
+
+Those of c087920 are the scenarios of `benchmarks/scenarios.py`, a fork, and a killed run. Those of 24c6f1b, under
+`released`, use the same models, on rows and settings that are read otherwise in a new run.
+"""
 
 import tarfile
 
@@ -12,17 +16,20 @@ METHODS = "dpo ppo grpo gspo dapo dr_grpo sft cpo simpo orpo kto gkd reward disc
 OTHERS = (
     "divided divided-ppo tracked-kl full-weights reward-model turns images image-pairs image-turns fork sweep/seed-1"
 )
-NAMES = slow_after(2, f"{METHODS} {OTHERS}".split())
+RELEASED = "choices choices-fork deleted-settings map environment judged-images"
+NAMES = [*slow_after(2, f"{METHODS} {OTHERS}".split()), *slow_after(1, [f"../released/{n}" for n in RELEASED.split()])]
+EDITS_AFTER_STEP_2 = {"fork": ["rewards.vowels.weight=2"], "../released/choices": ["train.learning_rate=0.02"]}
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     """They were stored under /stored, and name their models and data by that path."""
     folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(FIXTURES / "format-1-sessions.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    for pattern in ("journal.jsonl", "session.toml"):
-        for path in folder.rglob(pattern):
+    for name in ("format-1", "24c6f1b"):
+        with tarfile.open(FIXTURES / f"{name}-sessions.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+    for pattern in ("**/journal.jsonl", "**/session.toml", "released/*/*.jsonl"):
+        for path in folder.glob(pattern):
             path.write_text(path.read_text().replace("/stored/", f"{folder}/"))
     adapter = folder / "inputs" / "reward-run" / "adapter_config.json"
     adapter.write_text(adapter.read_text().replace("/stored/", f"{folder}/"))
@@ -39,11 +46,11 @@ def assert_same_to_rounding(ours, theirs):
 def test_it_opens_whole_forks_to_the_releases_own_results_and_resumes(tiller, stored, tmp_path, name):
     run, fork = stored / name, tmp_path / "fork"
     # The reward model's config names its base by path, so here it has another digest.
-    options = ["--accept-changes"] * (name == "reward-model")
+    options = ["--accept-changes"] if name == "reward-model" else []
     metrics, rollouts = history = tiller.history(run)
     assert [row["step"] for row in metrics] == [1, 2, 3, 4]
     assert {row["step"] for row in rollouts} == {1, 2, 3, 4}
-    tiller("fork", run, "--step", 2, "--dir", fork, set=["rewards.vowels.weight=2"] * (name == "fork"))
+    tiller("fork", run, "--step", 2, "--dir", fork, set=EDITS_AFTER_STEP_2.get(name, []))
     tiller("resume", fork, *options)
     redone = tiller.history(fork)
     assert_same_to_rounding(redone[0], metrics)

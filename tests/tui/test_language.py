@@ -4,10 +4,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from engine.data.rows.column_names import USUAL_NAMES
 
 import tui
 from engine.core.events import STEP_PHASES
-from engine.data.rows.column_names import USUAL_NAMES
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields

@@ -13,7 +13,7 @@ from engine.core import limits
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.text_files import open_text
-from engine.data.rows.column_names import is_known_name
+from engine.data.column_names import is_known_name
 
 _DELIMITERS = ",\t;|"
 _SAMPLE_CHARACTERS = 65536

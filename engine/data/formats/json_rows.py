@@ -40,7 +40,7 @@ _DECODER = json.JSONDecoder(parse_float=_parse_float)
 
 
 def parse_row(text: str) -> dict[str, Any]:
-    row: dict[str, Any] = _DECODER.decode(text)
+    row: dict[str, Any] = _DECODER.raw_decode(text)[0]
     return row
 
 

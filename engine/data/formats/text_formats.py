@@ -63,6 +63,9 @@ class StoredRows(Sequence[Row]):
         part._chosen = self._chosen[index]
         return part
 
+    def __iter__(self) -> Iterator[Row]:
+        return map(parse_row, self.texts())
+
     def texts(self) -> Iterator[str]:
         return map(self._store.text, self._chosen)
 

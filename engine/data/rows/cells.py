@@ -7,9 +7,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from engine.data.column_names import USUAL_NAMES, plain
 from engine.data.formats.text_formats import Row
 from engine.data.images import looks_like_image
-from engine.data.rows.column_names import USUAL_NAMES, plain
 from engine.data.rows.image_columns import may_name_images
 from engine.data.rows.turns import is_chat_turn
 
@@ -37,12 +37,19 @@ def parsed(value: Any) -> Any:
 
 def restored(row: Row, columns: Collection[str]) -> Row:
     """Only in those columns, since a reward expects the others as they were written."""
-    cells = {name: _restored(value, name) if name in columns else value for name, value in row.items()}
-    texts = [name for name in cells if isinstance(row[name], str) and isinstance(cells[name], list)]
+    changed = [name for name, value in row.items() if name in columns and not _is_plain_text(value)]
+    if not changed:
+        return row
+    cells = row | {name: _restored(row[name], name) for name in changed}
+    texts = [name for name in changed if isinstance(row[name], str) and isinstance(cells[name], list)]
     # As the only messages of a row, a whole dialogue in its answer is the JSON that the model is to write.
     if len(texts) == 1 and plain(texts[0]) in USUAL_NAMES["answer"] and len(cells[texts[0]]) > 1:
         cells[texts[0]] = row[texts[0]]
     return cells
+
+
+def _is_plain_text(value: Any) -> bool:
+    return isinstance(value, str) and not value.lstrip().startswith(("[", "{"))
 
 
 def _restored(value: Any, column: str) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.core.errors import InputError, nearest
+from engine.data.column_names import EXTRA_NAMES, USUAL_NAMES, cell, dotted_names, is_known_name, plain
 from engine.data.formats.text_formats import Row
-from engine.data.rows.column_names import EXTRA_NAMES, USUAL_NAMES, cell, dotted_names, is_known_name, plain
 from engine.data.rows.image_columns import image_columns, may_name_images
 from engine.data.rows.messages import read_history
 from engine.data.rows.questions import is_part_of_a_question
@@ -35,7 +35,7 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
     """`sample` holds the first rows. Their values tell a column from one that is only named like it."""
     names = list(dict.fromkeys([*names, *(name for row in sample for name in dotted_names(row))]))
     by_plain_name = {plain(name): name for name in reversed(names)}
-    mapped = data.columns.model_dump(exclude_none=True)
+    mapped = data.columns.named
     roles: Roles = {}
     for role, usual in USUAL_NAMES.items():
         if role == "image":
@@ -45,9 +45,10 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
         elif role in mapped:
             roles[role] = _mapped_column(role, mapped[role], names, data)
         else:
-            usual += _ANSWERS_BESIDE_AN_IMAGE if role == "answer" and roles["image"] else ()
+            if role == "answer" and roles["image"]:
+                usual += _ANSWERS_BESIDE_AN_IMAGE
             free = [by_plain_name[name] for name in usual if name in by_plain_name]
-            extra = [by_plain_name[name] for name in _extra_names(role, roles, data) if name in by_plain_name]
+            extra = [by_plain_name[name] for name in EXTRA_NAMES.get(role, ()) if name in by_plain_name]
             free += [name for name in extra if _can_play(role, name, roles, sample)]
             free = [name for name in free if name not in mapped.values()]
             roles[role] = next(iter(free), None)
@@ -67,8 +68,13 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
     return roles
 
 
+def unignored(names: list[str], data: DataSettings) -> list[str]:
+    ignored = set(map(plain, data.columns.ignore or ()))
+    return [name for name in names if plain(name) not in ignored]
+
+
 def may_have_a_role(name: str, data: DataSettings) -> bool:
-    mapped = [plain(each.partition(".")[0]) for each in data.columns.model_dump(exclude_none=True).values()]
+    mapped = [plain(each.partition(".")[0]) for each in data.columns.named.values()]
     is_named = plain(name) in (*mapped, *_ANSWERS_BESIDE_AN_IMAGE, "reward_model")
     return is_named or is_known_name(name) or may_name_images(name) or is_part_of_a_question(name)
 
@@ -76,8 +82,8 @@ def may_have_a_role(name: str, data: DataSettings) -> bool:
 def column_of(role: str, names: list[str], data: DataSettings) -> str | None:
     """For a role that is told by its name alone."""
     mapped = getattr(data.columns, role)
-    wanted = [mapped] if mapped else [*USUAL_NAMES[role], *_extra_names(role, {}, data)]
-    return next((name for each in wanted for name in names if plain(name) == plain(each)), mapped)
+    wanted = [mapped] if mapped else [*USUAL_NAMES[role], *EXTRA_NAMES.get(role, ())]
+    return next((name for each in wanted for name in unignored(names, data) if plain(name) == plain(each)), mapped)
 
 
 def check_roles(roles: Roles, names: list[str], data: OneSource, sample: Sequence[Row], method: Method | None) -> None:
@@ -104,11 +110,6 @@ def check_roles(roles: Roles, names: list[str], data: OneSource, sample: Sequenc
 
 def read_label(value: Any) -> bool | None:
     return _LABELS.get(str(value).strip().lower())
-
-
-def _extra_names(role: str, roles: Roles, data: DataSettings) -> tuple[str, ...]:
-    is_alpacas_own = role == "history" and plain(roles["prompt"] or "") == "instruction"
-    return EXTRA_NAMES.get(role, ()) if data.extra_columns or is_alpacas_own else ()
 
 
 def _can_play(role: str, column: str, roles: Roles, sample: Sequence[Row]) -> bool:

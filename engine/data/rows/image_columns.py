@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.core.errors import InputError
+from engine.data.column_names import USUAL_NAMES, plain
 from engine.data.formats.text_formats import Row
 from engine.data.images import is_embedded, looks_like_image
-from engine.data.rows.column_names import USUAL_NAMES, plain
 from engine.settings.data import OneSource
 
 _IMAGE_WORD = re.compile("image|img|picture|photo|figure|diagram")
@@ -26,7 +26,7 @@ def may_name_images(name: str) -> bool:
 
 def image_columns(names: list[str], sample: Sequence[Row], data: OneSource, chosen: str | None) -> list[str]:
     """The chosen one or else the likeliest, with the others of its series in their order."""
-    holding = [name for name in names if any(_holds_images(name, row.get(name)) for row in sample)]
+    holding = [name for name in names if any(holds_images(name, row.get(name)) for row in sample)]
     usual = [name for each in USUAL_NAMES["image"] for name in holding if plain(name) == each]
     embedded = [name for name in holding if any(is_embedded(row.get(name)) for row in sample)]
     placed = sorted((name for name in holding if _PLACE.search(plain(name))), key=_place)
@@ -34,8 +34,6 @@ def image_columns(names: list[str], sample: Sequence[Row], data: OneSource, chos
     asked = [name for name in [*placed, *embedded, *named] if not _NOT_ASKED.search(name.lower())]
     if not (first := chosen or next(iter([*usual, *asked, *embedded]), None)):
         return []
-    if not data.extra_columns:
-        return [first]
     series = [name for name in placed if name in asked and (not chosen or _stem(name) == _stem(chosen))]
     columns = series if first in series else [first, *series]
     if not chosen and (others := [name for name in asked if name not in columns + usual]):
@@ -46,7 +44,7 @@ def image_columns(names: list[str], sample: Sequence[Row], data: OneSource, chos
     return columns
 
 
-def _holds_images(name: str, value: Any) -> bool:
+def holds_images(name: str, value: Any) -> bool:
     if is_embedded(value):
         return True
     if _IMAGE_WORD.search(name.lower()) and isinstance(value, str):

@@ -58,8 +58,11 @@ def text_of(content: str | list[dict[str, Any]]) -> str:
 
 def text_length(value: Any) -> int:
     """Of all the text in a value, however it is nested."""
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return len(value) if isinstance(value, str) else sum(map(text_length, inner))
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(text_length, value.values()))
+    return sum(map(text_length, value)) if value and isinstance(value, list) else 0
 
 
 def with_instruction(turns: list[Message], instruction: str) -> list[Message]:

@@ -8,10 +8,10 @@ from string import ascii_uppercase
 from typing import Any
 
 from engine.core.errors import InputError
+from engine.data.column_names import cell, plain
 from engine.data.formats.text_formats import Row
 from engine.data.images import looks_like_image
 from engine.data.rows.cells import as_list, parsed
-from engine.data.rows.column_names import cell, plain
 from engine.data.rows.messages import as_text
 
 _LIST_OF_CHOICES = re.compile(r"(answer_|multiple_)?(choices|options)|candidates|alternatives|endings")
@@ -28,6 +28,10 @@ def is_part_of_a_question(name: str) -> bool:
     return _is_choice(name) or plain(name) in (*_PASSAGES, *_PASSAGES_OF_QUESTIONS, "hint", "input")
 
 
+def may_join_the_prompt(name: str) -> bool:
+    return is_part_of_a_question(name) or plain(name) in ("instruction", *_SUBJECTS)
+
+
 @dataclass(frozen=True)
 class QuestionParts:
     passages: tuple[str, ...] = ()
@@ -38,7 +42,9 @@ class QuestionParts:
     first_number: int | None = None
 
     def text_of_choices(self, row: Row) -> str:
-        lines = self.labelled_choices(row) if self.choices else []
+        if not self.choices:
+            return ""
+        lines = self.labelled_choices(row)
         if all(re.match(rf"{_LABEL}\s|\(\w\)", text) for _, text in lines):
             return "\n".join(text for _, text in lines)
         return "\n".join(f"{label}. {text}" if label else text for label, text in lines)
@@ -89,7 +95,7 @@ def find_parts(names: list[str], sample: Sequence[Row], roles: dict[str, str | N
         if not is_mapped and (name := next(nested, None)):
             raise InputError(
                 f"The column '{name}' belongs to the question, but is not text. Turn it into text with data.map, "
-                "or set data.extra_columns = false to leave it out."
+                "or leave it out with data.columns.ignore."
             )
     # Without an answer, or beside an image, the row's text may be what a reward compares with.
     is_constant = prompt and answer and not roles["image"] and len(prompts) > 1 and len(set(prompts)) == 1

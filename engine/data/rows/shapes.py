@@ -11,11 +11,11 @@ from typing import Any
 from engine.core.control import Control
 from engine.core.prefixes import common_length
 from engine.core.records import Message, RawPrompt, as_turns
+from engine.data.column_names import CONVERSATION_NAMES, cell, plain
 from engine.data.formats.archives import unpacked
 from engine.data.formats.text_formats import Row
 from engine.data.images import ImageSource, image_source
 from engine.data.rows.cells import as_list, parsed
-from engine.data.rows.column_names import CONVERSATION_NAMES, cell, plain
 from engine.data.rows.columns import check_roles, find_roles, read_label
 from engine.data.rows.image_columns import image_columns
 from engine.data.rows.messages import (
@@ -102,7 +102,7 @@ class Shape:
         written = self._value(row, self.prompt if has_prompt else self.chosen)
         if not has_prompt and isinstance(written, str):
             return self._with_implicit_prompt(row, written)
-        images = self._images(row, written) if self.reads_images else ()
+        images = self._images(row, written) if self.reads_images and (self.images or isinstance(written, list)) else ()
         prompt, reply = self._prompt_and_reply(row, written, bool(images))
         if reply and not prompt and self.need is RowKind.RESPONSES and reply["content"].strip():
             return Example("", None, self._bucket(row), row, responses=(Response([reply]),))  # ms-swift's plain text.
@@ -110,7 +110,7 @@ class Shape:
             prompt, reply = [*as_turns(prompt), *filter(None, [reply])], None
         answer = cell(row, self.answer)
         answer = _answer(reply_text(reply) if answer is None and reply else answer)
-        example = Example(prompt, answer, None, row, images, is_continued=is_prefill)
+        example = Example(prompt, answer, self._bucket(row), row, images, (), self._tools(row), is_prefill)
         if self.need:
             example = self._with_responses(example, reply)
         if not example.prompt or (isinstance(example.prompt, str) and not example.prompt.strip()):
@@ -119,7 +119,7 @@ class Shape:
             example = self._with_images_placed(example)
         elif self.image and has_image_tags(example.prompt):
             raise ValueError(f"its prompt has an {IMAGE_TAG} tag, but its image (column '{self.image}') is missing")
-        return replace(example, bucket=self._bucket(row), tools=self._tools(row))
+        return example
 
     def _with_images_placed(self, example: Example) -> Example:
         prompt, images = example.prompt, list(example.images)
@@ -148,7 +148,7 @@ class Shape:
         return Example(prompt, None, self._bucket(row), row, responses=tuple(given), is_continued=True)
 
     def _prompt_and_reply(self, row: Row, written: Any, has_images: bool) -> tuple[RawPrompt, Message | None]:
-        contexts = [cell(row, name) for name in (*self.question.passages, self.context)]
+        contexts = [cell(row, name) for name in (*self.question.passages, self.context) if name]
         passages = [each for context in contexts for each in as_list(context) if each not in (None, "")]
         if isinstance(written, list):
             if cell(row, self.history):
@@ -167,7 +167,7 @@ class Shape:
         parts = (self.instruction, *asked, cell(row, self.question.input), self.question.text_of_choices(row))
         text = "\n\n".join(as_text(part, "prompt") for part in parts if part not in (None, ""))
         text = DEFAULT_IMAGE_INSTRUCTION if has_images and not text.strip() else text
-        earlier = read_history(cell(row, self.history))
+        earlier = read_history(cell(row, self.history)) if self.history else []
         if earlier and not text.strip() and plain(self.prompt or "") != "instruction":
             raise ValueError(f"its prompt (column '{self.prompt}') is empty")
         return [*earlier, {"role": "user", "content": text}] if earlier else text, None
@@ -207,16 +207,18 @@ class Shape:
         return turns
 
     def _bucket(self, row: Row) -> str | None:
+        if not self.bucket:
+            return None
         value = cell(row, self.bucket)
-        name = "" if value is None else as_text(value, "bucket").strip()
-        if self.bucket and not name:
+        if value is None or not (name := as_text(value, "bucket").strip()):
             raise ValueError(f"its bucket (column '{self.bucket}') is empty")
-        return name or None
+        return name
 
     def _tools(self, row: Row) -> list[dict[str, Any]]:
         """Beside a text prompt, a column of this name may hold anything."""
-        is_conversation = isinstance(cell(row, self.prompt or self.chosen), list)
-        tools = parsed(cell(row, self.tools)) if is_conversation else None
+        if not (self.tools and isinstance(cell(row, self.prompt or self.chosen), list)):
+            return []
+        tools = parsed(cell(row, self.tools))
         return read_tools(without_padding(tools) if self.is_padded else tools)
 
     def _images(self, row: Row, prompt: Any) -> tuple[ImageSource, ...]:
@@ -255,7 +257,7 @@ def recognise(
     if image and image not in made_by_map:
         images = image_columns([image, *free], sample, data, image if data.columns.image else None)
     question = QuestionParts()
-    if data.extra_columns and (prompt or image or data.instruction):
+    if prompt or image or data.instruction:
         question = find_parts(free, sample, roles, bool(data.map))
     if prompt in made_by_map:
         question = replace(question, passages=(), input=None)

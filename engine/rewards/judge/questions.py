@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from engine.core.records import Group, Message, Rollout, as_turns
-from engine.data.rows.column_names import cell
+from engine.data.column_names import cell
 from engine.data.rows.columns import column_of
 from engine.data.rows.messages import image_parts, text_of
 from engine.data.rows.turns import reply_text

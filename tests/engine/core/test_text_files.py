@@ -53,7 +53,7 @@ def test_signs_alone_are_read_right_or_refused(tmp_path, signs, lines):
     except InputError as error:
         outcome = str(error)
     assert outcome == text or "data.encoding" in outcome
-    assert read(path, "western") == text
+    assert read(path, "cp1252") == text
 
 
 @pytest.mark.parametrize("line", ["Où est le café?", "Сколько будет два?", "Natalia sold clips, and it’s April."])

@@ -38,7 +38,18 @@ def turns_of(folder, row, **data):
 )
 def test_what_stands_beside_a_prompt_reaches_the_model(tmp_path, row, prompt):
     assert turns_of(tmp_path, row | {"response": "14"}) == [*prompt, ("assistant", "14")]
-    assert len(turns_of(tmp_path, row | {"response": "14"}, extra_columns=False)) == 2
+    assert len(turns_of(tmp_path, row | {"response": "14"}, columns={"ignore": list(row)[1:]})) == 2
+
+
+def test_an_ignored_column_is_kept_from_the_model_and_not_from_rewards(tmp_path):
+    row = {"question": "Pick.", "choices": ["cat", "dog"], "Hint": "It barks.", "answer": "B"}
+    data = {"source": str(write_rows(tmp_path / "rows.jsonl", [row])), "holdout": 0}
+    settings, control = DataSettings(**data, columns={"ignore": "hint, choice"}), Recorder()
+    example = load_dataset(settings, control).train.examples[0]
+    assert (example.prompt, example.columns) == ("Pick.\n\nA. cat\nB. dog", row)
+    assert "no column 'choice'. The nearest is 'choices'" in str(control.events)
+    with pytest.raises(ValueError, match="is the `context` column, and is in `ignore` too"):
+        DataSettings(**data, columns={"ignore": ["Hint"], "context": "Hint"})
 
 
 def test_ms_swifts_rounds_and_its_plain_text(tmp_path):
@@ -84,7 +95,6 @@ def test_mlx_lms_valid_file_is_held_out(tmp_path):
         (): (10, 3),
         ("eval_split", "valid[:2]"): (10, 2),
         ("holdout", 4): (6, 4),
-        ("use_validation_file", False): (9, 1),
     }
     for setting, expected in sizes.items():
         dataset = load_dataset(DataSettings(source=str(tmp_path), **dict([setting] * bool(setting))), Control())

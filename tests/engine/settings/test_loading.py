@@ -162,3 +162,17 @@ def test_the_default_learning_rate_follows_the_method_and_the_rank_unless_one_wa
     assert (
         bare_settings().to_document()["train"]["learning_rate"] == 3e-4
     )  # A session goes on at the rate it began with.
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "step"),
+    [
+        ("use_validation_file", False, "set data.holdout"),
+        ("extra_columns", False, "data.columns.ignore"),
+        ("thinking", "mlx-lm", "enable_thinking = true"),
+        ("encoding", "western", "cp1252"),
+    ],
+)
+def test_a_setting_that_was_removed_is_refused_with_what_to_write(key, value, step):
+    with pytest.raises(InputError, match=f"data.{key}: .*{step}"):
+        bare_settings({f"data.{key}": value})

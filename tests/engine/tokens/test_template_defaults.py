@@ -9,7 +9,6 @@ import pytest
 from engine.tokens.chat import Chat
 from sessions.store.session import Session
 from tests.builders import text
-from tests.builders.responses import write_method_project
 from tests.builders.text import TEMPLATE, bare_settings, with_template, write_model, write_project
 from tests.builders.vision import write_vision_model, write_vision_project
 
@@ -25,7 +24,7 @@ def thinker(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("changes", "thinks"),
-    [({}, False), ({"data.thinking": "mlx-lm"}, True), ({"data.template_options": {"enable_thinking": True}}, True)],
+    [({}, False), ({"data.template_options": {"enable_thinking": True}}, True)],
 )
 def test_the_templates_own_default_holds_unless_a_setting_says_otherwise(thinker, changes, thinks):
     chat = Chat(thinker, {}, bare_settings(changes))
@@ -35,20 +34,6 @@ def test_the_templates_own_default_holds_unless_a_setting_says_otherwise(thinker
 def test_check_shows_it_only_where_there_is_a_switch(tiller, tmp_path, thinker, chat_model):
     assert "Thinking is off (the template's default)" in tiller("check", write_project(tmp_path, thinker)).stdout
     assert "Thinking" not in tiller("check", write_project(tmp_path, chat_model)).stdout
-
-
-def test_a_session_stored_without_the_setting_goes_on_thinking(tiller, tmp_path, thinker):
-    run = tmp_path / "run"
-    tiller("run", write_method_project(tmp_path, thinker, "sft", {"train.steps": 1}), "--dir", run)
-    for name, written in {
-        "journal.jsonl": '"thinking":"template",',
-        "session.toml": 'thinking = "template"\n',
-    }.items():
-        stored = (run / name).read_text()
-        assert written in stored
-        (run / name).write_text(stored.replace(written, ""))
-    tiller("resume", run, set=["train.steps=2"])
-    assert [Session(run).groups(step)[0].model_input[0] for step in (1, 2)] == ["0", "1"]
 
 
 @pytest.fixture

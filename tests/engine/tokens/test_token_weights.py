@@ -11,8 +11,7 @@ from engine.core.errors import InputError
 from engine.data.rows.shapes import Example, Response
 from engine.methods.sft import Sft
 from engine.tokens.chat import Chat
-from engine.tokens.loss_scale import modifier_weights
-from engine.tokens.sequences import encode_responses
+from engine.tokens.sequences import encode_responses, modifier_weights
 from tests.builders.text import bare_settings, write_model
 
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}

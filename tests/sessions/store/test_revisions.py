@@ -1,20 +1,9 @@
 import json
-import re
 
 from sessions.editing.outside_edits import hand_edits
 from sessions.store.session import Session
 from tests.builders.judges import KEY, judge_changes
 from tests.builders.text import new_session
-
-
-def test_a_judge_stored_without_show_images_goes_on_reading_text(tmp_path, chat_model):
-    session = new_session(tmp_path / "project", chat_model, judge_changes())
-    assert session.settings.judges[0].show_images is True
-    for path in (session.journal.path, session.toml_path):
-        path.write_text(re.sub(r',"show_images":true|show_images = true', "", path.read_text()))
-    older = Session(session.folder)
-    assert older.settings.judges[0].show_images is False
-    assert not hand_edits(older)
 
 
 def test_a_session_that_already_holds_a_secret_opens_unchanged(tmp_path, chat_model, monkeypatch):

@@ -20,7 +20,7 @@ from engine.data.formats import json_rows
 from engine.methods.catalogue import METHODS
 from engine.settings import DataSettings
 from engine.settings.loading import changed, load_settings, read_document, validate
-from sessions.store.toml_files import as_toml
+from sessions.store.writer import as_toml
 from tests.builders.text import bare_settings, write_rows
 
 WORDS = ["007", "1.50", "NA", "null", "1e3", "é", "€5", "a,b", "c;d", '"', "'", "\t", "\n", "=1", "\\", "{", "]", "x y"]
@@ -52,9 +52,10 @@ def as_json(rows, chance):
     return re.sub(r': "(1\.50|1e3)"', r": \1", text) if chance.random() < 0.5 else text
 
 
-def load(path, method=None):
+def load(path, method=None, saved_in="utf-8"):
     """These rows are in no language, so nothing could tell their Windows-1252 from another code page."""
-    return load_dataset(DataSettings(source=str(path), holdout=0, encoding="western"), Control(), method).train.examples
+    data = DataSettings(source=str(path), holdout=0, encoding="cp1252" if saved_in == "cp1252" else "auto")
+    return load_dataset(data, Control(), method).train.examples
 
 
 def test_rows_come_back_however_they_were_saved(tmp_path, monkeypatch):
@@ -66,8 +67,10 @@ def test_rows_come_back_however_they_were_saved(tmp_path, monkeypatch):
         meant = [(some_text(chance), some_text(chance), chance.random() < 0.5) for _ in range(chance.randint(2, 8))]
         rows = [{"prompt": a, "completion": b, "label": chance.choice(LABELS[label])} for a, b, label in meant]
         suffix, write = chance.choice([(".csv", as_csv), (".jsonl", as_json)])
-        (path := tmp_path / f"rows{suffix}").write_bytes(write(rows, chance).encode(chance.choice(ENCODINGS)))
-        examples = load(path, kto)
+        (path := tmp_path / f"rows{suffix}").write_bytes(
+            write(rows, chance).encode(encoding := chance.choice(ENCODINGS))
+        )
+        examples = load(path, kto, encoding)
         read = [examples[index] for index in range(examples.size)]
         assert [(each.prompt, each.responses[0].text, each.responses[0].is_desirable) for each in read] == meant, seed
 
@@ -78,12 +81,12 @@ def test_a_damaged_file_gives_rows_or_a_message_that_names_it(tmp_path):
         chance = random.Random(seed)
         rows = [{"prompt": some_text(chance), "answer": some_text(chance)} for _ in range(4)]
         suffix, write = chance.choice([(".csv", as_csv), (".jsonl", as_json)])
-        content = bytearray(write(rows, chance).encode(chance.choice(ENCODINGS)))
+        content = bytearray(write(rows, chance).encode(encoding := chance.choice(ENCODINGS)))
         place = chance.randrange(len(content))
         content[place : chance.choice([place + 1, len(content)])] = chance.choice([b"", b"\xff", b'"', b"\0", b"["])
         (path := tmp_path / f"rows{suffix}").write_bytes(content)
         try:
-            examples, messages = load(path), []
+            examples, messages = load(path, saved_in=encoding), []
         except InputError as error:
             examples, messages, refused = None, [str(error)], refused + 1
         assert all(str(path) in message for message in messages), seed

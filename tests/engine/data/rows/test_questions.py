@@ -45,7 +45,7 @@ def first(folder, *rows, method="sft", **data):
 def test_the_columns_of_a_question_join_it(tmp_path, columns, prompt):
     row = {"question": "Pick.", "answer": "B"} | columns
     assert first(tmp_path, row).prompt == prompt
-    assert first(tmp_path, row, extra_columns=False).prompt == row["question"]
+    assert first(tmp_path, row, columns={"ignore": list(row.keys() - {"question", "answer"})}).prompt == row["question"]
 
 
 def test_a_prompt_that_every_row_has_is_followed_by_the_rows_own_text(tmp_path):

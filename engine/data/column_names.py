@@ -1,6 +1,7 @@
 """The names that data sets give their columns, and how a row's value is found by one."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 # By role, likeliest first.
@@ -22,7 +23,7 @@ USUAL_NAMES = {
     "history": (),
     "context": (),
 }
-# These are tried after the usual ones, unless `data.extra_columns` is off.
+# These are tried after the usual ones, and only where the values fit the role.
 EXTRA_NAMES = {
     "prompt": ("conversation",),
     "answer": ("reward_model.ground_truth",),
@@ -34,6 +35,7 @@ EXTRA_NAMES = {
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
