@@ -10,6 +10,7 @@ from engine.core.errors import InputError
 
 # Relative path to content. Bytes that are not UTF-8 are held as surrogates, and written back unchanged.
 Code = dict[str, str]
+_LITTER = (".DS_Store", "__MACOSX", "__pycache__")
 
 
 def collect(file: Path, include: list[str]) -> Code:
@@ -20,7 +21,8 @@ def collect(file: Path, include: list[str]) -> Code:
     pending = [file]
     for pattern in include:
         check_inside(pattern)
-        pending += [path for path in folder.glob(pattern) if path.is_file() and not is_litter(path.name)]
+        matches = (path for path in folder.glob(pattern) if path.is_file())
+        pending += [path for path in matches if not is_litter(path.relative_to(folder).as_posix())]
     code: Code = {}
     while pending:
         path = pending.pop()
@@ -32,8 +34,8 @@ def collect(file: Path, include: list[str]) -> Code:
 
 
 def is_litter(name: str) -> bool:
-    """Whether this relative path is one of those that Finder adds to folders and archives."""
-    return any(part in (".DS_Store", "__MACOSX") or part.startswith("._") for part in name.split("/"))
+    """Whether this relative path is one of those that Finder or Python adds to folders and archives."""
+    return any(part in _LITTER or part.startswith("._") for part in name.split("/"))
 
 
 def digest(code: Code) -> str:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from itertools import groupby
 
+from engine.core.prefixes import common_length
 from engine.models.memory.budget import Budget
 from engine.models.memory.costs import PassSize
 from engine.tokens.micro_batch import MicroBatch
-from engine.tokens.packing import common_length
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence
 

@@ -16,6 +16,7 @@ _LARGEST_NLL = 700.0
 class Sft(WeightedMethod):
     needs = Needs(RowKind.RESPONSES)
     learner = "engine.learners.sft:SftLearner"
+    learning_rates = (3e-4, 1e-5)
     curves = ("loss", "held_out_loss", "perplexity", "length", "grad_norm")
 
     name: Literal["sft"]

@@ -1,10 +1,10 @@
 """Lays the sequences of a pass in one row, with no padding, and with whatever they begin with in common only once."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, takewhile
-from operator import eq
+from itertools import groupby
 from typing import Self
+
+from engine.core.prefixes import common_length
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,3 @@ class Packing:
                 places = list(group)
                 runs.append(range(places[0], places[-1] + 1))
         return runs
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))

@@ -14,8 +14,8 @@ from sessions.store.atomic import write_file
 
 
 def read_folder(folder: Path) -> Code:
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and not is_litter(path.name))
-    return {path.relative_to(folder).as_posix(): read_source(path) for path in files}
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {name: read_source(path) for name, path in files.items() if not is_litter(name)}
 
 
 def write_folder(folder: Path, code: Code) -> None:
