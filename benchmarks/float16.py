@@ -6,12 +6,12 @@ A large step is many micro-batches, each with its share of the loss. One small b
 import argparse
 from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.rehearsal import blas_products
 from engine.core.control import Control
-from engine.host.patching import replaced
 from engine.learners.batch import LossOutput
 from engine.models.policy import Policy
 from engine.models.weights.precision import FLOAT_TYPES
@@ -51,7 +51,7 @@ def gradient_errors(settings: Settings, step_tokens: tuple[int, ...], is_scaled:
 
     with closing(step.LanguageTrainer(settings, Control())) as trainer:
         trainer.step(Control())
-        with replaced(step, "accumulate", comparing), suppress(_Compared):
+        with patch.object(step, "accumulate", comparing), suppress(_Compared):
             while True:  # A step whose groups all tie has no gradient.
                 trainer.step(Control())
     return errors

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.true_widths import CHECKPOINTS, shallow_sam, write_checkpoint
 from engine.core.control import Control
 from engine.core.records import Metrics
-from engine.host.patching import replaced
 from engine.settings.loading import load_settings
 from presets import find_toml
 from sessions.link.messages import EditAnswered, Resume, StatusChanged, Step, Stop
@@ -95,7 +95,7 @@ def blas_products() -> Iterator[None]:
 
     with ExitStack() as stack:
         for kind in (nn.Linear, nn.QuantizedLinear, nn.Embedding, nn.QuantizedEmbedding):
-            stack.enter_context(replaced(kind, "as_linear" if hasattr(kind, "as_linear") else "__call__", product))
+            stack.enter_context(patch.object(kind, "as_linear" if hasattr(kind, "as_linear") else "__call__", product))
         yield
 
 

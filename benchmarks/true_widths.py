@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from engine.doctor.random_models import (
     chat_template,
@@ -16,7 +17,6 @@ from engine.doctor.random_models import (
     write_character_tokenizer,
     write_network,
 )
-from engine.host.patching import replaced
 
 SPECIAL = [
     *("<s>", "</s>", "<|end|>", "<unk>", "<pad>"),
@@ -171,7 +171,7 @@ def shallow_sam() -> Iterator[None]:
     from mlx_vlm.models.deepseekocr import config, deepseekocr
 
     shallow = partial(replace, config.SAMViTConfig(), layers=2, global_attn_indexes=(1,))
-    with replaced(deepseekocr, "SAMViTConfig", shallow):
+    with patch.object(deepseekocr, "SAMViTConfig", shallow):
         yield
 
 

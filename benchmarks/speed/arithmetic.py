@@ -26,9 +26,10 @@ from engine.experiments.disco.agent import new_agent
 from engine.experiments.disco.weights import LIFETIME, SHAPES
 from engine.host.arrays import in_quicker_library
 from engine.models.load import load_policy
-from engine.models.memory.costs import LANGUAGE, linear_shapes
-from engine.models.passes.common_prefix import common_stem
+from engine.models.memory.costs import linear_shapes
+from engine.models.passes.common_prefix import common_tokens
 from engine.models.policy import Policy
+from engine.models.weights.names import LANGUAGE
 from engine.tokens.micro_batch import MicroBatch
 
 _SIDE, _TRIES = 2048, 5
@@ -80,18 +81,18 @@ def seconds_of_sampled(work: Work, gsm8k: Path | None, tokens: float, speed: flo
         pairs = (end * (end + 1) - start * (start + 1)) / 2
         return np.array([frozen * (end - start), adapter * (end - start), 2 * costs.hidden * costs.layers * pairs])
 
-    shared = len(common_stem(prompts))
-    stem = forwards(0, shared)
+    shared = len(common_tokens(prompts))
+    common = forwards(0, shared)
     own = np.sum([forwards(shared, len(each)) for each in prompts], axis=0)
     written = work.generations * np.sum([forwards(len(each), len(each) + length) for each in prompts], axis=0)
     written[0] += tokens * head
     tower = len(prompts) * _tower_forwards(policy) if work.has_images else np.zeros(3)
     with_backwards = np.array([2, 3, 3])
     return {
-        "prompt": (stem + own + tower).sum() / speed,
+        "prompt": (common + own + tower).sum() / speed,
         "decoding": max(written.sum() / speed, length * costs.number * (frozen + head) / bytes_a_second()),
         "reference": bool(work.beta) * (own + written) @ [1, 0, 1] / speed,
-        "gradient": (stem + own + written + work.vision_lora * tower) @ with_backwards / speed,
+        "gradient": (common + own + written + work.vision_lora * tower) @ with_backwards / speed,
     }
 
 

@@ -1,30 +1,32 @@
 """Estimates a step's memory from the shapes of a network and the lengths of the rows."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from engine.checking.outline import Outline
 from engine.checking.rows import MeasuredRow
+from engine.core.control import Control
 from engine.core.records import Rollout
 from engine.host.device import compute_dtype
 from engine.learners.planning import pass_sizes, plan_passes
 from engine.methods.base import Sampling
+from engine.models.backend import Backend, FastPaths, unloadable
+from engine.models.load import choose_backend, read_config
 from engine.models.memory.budget import CHUNK_COPIES, Budget
-from engine.models.memory.costs import LANGUAGE, Costs, PassSize, linear_shapes, vision_side
-from engine.models.memory.measuring import measured_costs
-from engine.models.passes.output_head import find_output_head
-from engine.models.passes.packing import has_only_attention
-from engine.models.text.packing_check import may_pack, why_rows_cannot_be_packed
-from engine.models.text.sharing_check import Trial, require_gradient
+from engine.models.memory.costs import Costs, PassSize, linear_shapes, measured_costs
+from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import chosen_layers
+from engine.models.weights.names import language_config, language_side, vision_side
 from engine.models.weights.precision import FLOAT_TYPES, cloned
 from engine.settings import Settings
+from engine.tokens.chat import Chat
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence
@@ -35,14 +37,32 @@ _BYTES_PER_TRAINED, _BYTES_PER_UPDATED = 20, 32
 _MOST_GROUPS, _MOST_ROWS, _LONGEST_ROW = 256, 256, 1 << 20
 # MLX allocates for the next chunks of logits while the one before is still being computed.
 _CHUNKS_ALIVE = 2.5
-_TRIED_TOKENS = list(range(12))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model without its weights: its chat template, and a network whose arrays are never computed."""
+
+    network: nn.Module
+    config: dict[str, Any]
+    chat: Chat
+    folder: Path
+    backend: type[Backend]
+
+
+def outline_of(settings: Settings, with_images: bool, control: Control, trains: bool = True) -> Outline:
+    backend, folder = choose_backend(settings, control, with_images, trains, with_weights=False)
+    config = read_config(folder, settings)
+    try:
+        network = backend.build_network(config, folder, settings.model.trust_remote_code)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+        raise unloadable(backend.library, settings.model, error) from error
+    return Outline(network, config, backend.load_chat(folder, network, config, settings), folder, backend)
 
 
 def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
-    packing, size = (
-        outline.config.get("quantization") or {"bits": settings.model.quantize},
-        _float_type(outline, settings).size,
-    )
+    packing = outline.config.get("quantization") or {"bits": settings.model.quantize}
+    size = _float_type(outline, settings).size
     if not packing.get("bits") or (trains and not settings.lora.rank):
         return size * _count(outline.network)
     unpacked = 0 if _has_packed_tower(outline) else sum(map(_count, vision_side(outline.network)))
@@ -53,9 +73,9 @@ def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
 def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]) -> dict[str, float]:
     """Of the phase that needs most: the largest backward pass, decoding, or reading an image."""
     backend, sampling = outline.backend, settings.method.sampling
-    costs, shares_prompts, packs_rows = _costs(outline, settings)
+    costs, paths = _costs(outline, settings)
     tower_size = partial(backend.tower_size, outline.network)
-    budget = Budget(costs, settings, shares_prompts, backend.prompts_per_pass, tower_size, packs_rows)
+    budget = Budget(costs, settings, backend.prompts_per_pass, tower_size, paths.prompt_sharing, paths.packing)
     batches = longest_passes(budget, rows)
     phases = [_backward_bytes(budget, size) for batch in batches for size in pass_sizes(budget, batch)]
     prompt = batches[0].sequences[0].prompt
@@ -67,7 +87,8 @@ def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]
     activations, logits = max(phases, key=sum)
     trained = _trained_numbers(outline.network, settings)
     optimiser = max(_BYTES_PER_TRAINED * trained, _BYTES_PER_UPDATED * trained - activations - logits)
-    optimiser -= 4 * trained * (costs.number == 4 and not settings.lora.rank)  # Such weights are their own master.
+    if costs.number == 4 and not settings.lora.rank:  # Such weights are their own master.
+        optimiser -= 4 * trained
     return {"weights": costs.weights, "optimiser": optimiser, "activations": activations, "logits": logits}
 
 
@@ -109,20 +130,22 @@ def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
     return budget.pass_bytes(size, budget.needs_checkpointing(size)), logits
 
 
-def _costs(outline: Outline, settings: Settings) -> tuple[Costs, bool, bool]:
-    """With whether it shares prompts and packs rows. An architecture that is not known is tried, on random weights."""
-    network, dtype, token = outline.network, _float_type(outline, settings), min(outline.chat.end_tokens, default=0)
-    forward, weights = outline.backend.logits, weight_bytes(outline, settings, trains=True)
-    costs = Costs.of(network, outline.config, weights, dtype.size, _vocabulary(outline), bool(settings.lora.rank))
-    packs_rows = may_pack(settings) and not vision_side(network)
+def _costs(outline: Outline, settings: Settings) -> tuple[Costs, FastPaths]:
+    """With the fast paths that shape a pass. An architecture that is not known is tried, on random weights."""
+    network, dtype, weights = (
+        outline.network,
+        _float_type(outline, settings),
+        weight_bytes(outline, settings, trains=True),
+    )
+    vocabulary = int(language_config(outline.config).get("vocab_size") or len(outline.chat.vocabulary()))
+    costs = Costs.of(network, outline.config, weights, dtype.size, vocabulary, bool(settings.lora.rank))
+    wanted = wanted_paths(settings, outline.backend.lacking_paths(network))
+    paths = FastPaths(prompt_sharing=wanted.prompt_sharing, packing=wanted.packing)
     if costs.is_known:
-        return costs, True, packs_rows and has_only_attention(network)
-    network = _hollow(network, dtype, settings)
-    shares_prompts = bool(vision_side(network)) or not Trial(network, _TRIED_TOKENS).why_prompts_cannot_be_shared()
-    require_gradient(network, lambda: forward(network, Prompt([token] * 2)))
-    head = find_output_head(network, lambda each: forward(each, Prompt([token] * 2)))
-    packs_rows = packs_rows and shares_prompts and not why_rows_cannot_be_packed(network, _TRIED_TOKENS)
-    return measured_costs(costs, head, forward, token), shares_prompts, packs_rows
+        return costs, paths
+    backend = outline.backend(_hollow(network, dtype, settings), outline.chat, settings, True)
+    paths = Probe(backend).passing(paths)
+    return measured_costs(costs, find_output_head(backend), backend.logits, backend.sample_tokens[-1]), paths
 
 
 def _hollow(network: nn.Module, dtype: mx.Dtype, settings: Settings) -> nn.Module:
@@ -131,26 +154,20 @@ def _hollow(network: nn.Module, dtype: mx.Dtype, settings: Settings) -> nn.Modul
     network.set_dtype(dtype)
     network.apply(lambda each: matrices.setdefault(each.shape, each) if each.ndim > 1 else each)
     if rank := settings.lora.rank:
-        language = network.freeze().get(LANGUAGE, network)
+        language = language_side(network.freeze())
         linear_to_lora_layers(language, len(language.layers), {"rank": rank, "scale": 1.0, "dropout": 0.0})
-    mx.eval(network.get(LANGUAGE, network).parameters())
+    mx.eval(language_side(network).parameters())
     return network
 
 
 def _trained_numbers(network: nn.Module, settings: Settings) -> int:
     lora = settings.lora
-    language, others = network.get(LANGUAGE, network), vision_side(network) * lora.vision
     if not lora.rank:
-        return _count(language) * lora.language + sum(map(_count, others))
+        of_language = _count(language_side(network)) if lora.language else 0
+        return of_language + (sum(map(_count, vision_side(network))) if lora.vision else 0)
     adapts_experts = not vision_side(network)  # mlx-lm does, and mlx-vlm does not.
     layers = chosen_layers(network, lora).values()
     return lora.rank * sum(map(sum, linear_shapes(*layers, experts_per_token=1 << 30 if adapts_experts else 1)))
-
-
-def _vocabulary(outline: Outline) -> int:
-    config = outline.config
-    text = config | (config.get("text_config") or config.get("language_config") or {})
-    return int(text.get("vocab_size") or len(outline.chat.vocabulary()))
 
 
 def _has_packed_tower(outline: Outline) -> bool:

@@ -4,12 +4,10 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from statistics import fmean, median
 
 from engine.checking.episodes import measure_episodes
-from engine.checking.memory import training_bytes, weight_bytes
-from engine.checking.outline import Outline, outline_of
+from engine.checking.memory import Outline, outline_of, training_bytes, weight_bytes
 from engine.checking.rows import MeasuredRow, measure_rows, spans
 from engine.core.control import Control
 from engine.core.errors import InputError, explain, rewards_as_input
@@ -19,13 +17,12 @@ from engine.data.feed import Feed
 from engine.data.sources import encodings_of
 from engine.host.device import memory_limit_bytes
 from engine.methods.base import REWARD_MODEL
-from engine.models.frozen import naming, settings_for
 from engine.models.judge import judge_settings
-from engine.models.text.loading import check_adapter_shape
-from engine.models.weights.adapters import chosen_layers
+from engine.models.load import naming, settings_for
+from engine.models.weights.adapters import checked_adapter_config, chosen_layers
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
-from engine.settings.loading import read_adapter_config, validate
+from engine.settings.loading import validate
 from engine.settings.sizes import check_sizes
 from engine.settings.sweeps import arms_of
 from engine.trainer import build_trainer
@@ -54,7 +51,7 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
     Feed(dataset, settings.seed, settings.curriculum)
     check_rows_suffice(settings, dataset)
     if settings.model.adapter:
-        check_adapter_shape(read_adapter_config(folder := Path(settings.model.adapter)), folder, settings.lora)
+        checked_adapter_config(settings)
     outline, unused = outline_of(settings, dataset.has_images, control), dataset.train.examples.unused_columns
     if settings.lora.rank:
         chosen_layers(outline.network, settings.lora)

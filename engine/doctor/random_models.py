@@ -1,6 +1,5 @@
 """Writes model folders with random weights, of any architecture, precision and packing. Nothing is downloaded."""
 
-import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -11,28 +10,22 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from engine.host.internals import text_model_classes
+from engine.models.text.backend import TextBackend
 from engine.models.weights.precision import FLOAT_TYPES
 
 Config = dict[str, Any]
 
 
 def random_text_network(config: Config) -> nn.Module:
-    model_class, arguments = text_model_classes(config)
     mx.random.seed(0)
-    network: nn.Module = model_class(arguments.from_dict(config))
-    return network
+    return TextBackend.build_network(config)
 
 
 def random_vision_network(config: Config) -> nn.Module:
-    from mlx_vlm.utils import get_model_and_args, update_module_configs  # Takes seconds.
+    from engine.models.vision.loading import build_network  # Takes seconds.
 
-    classes, filled = get_model_and_args(config)[0], {"text_config": {}, **copy.deepcopy(config)}
-    arguments = classes.ModelConfig.from_dict(filled)
     mx.random.seed(0)
-    network: nn.Module = classes.Model(
-        update_module_configs(arguments, classes, filled, ["text", "vision", "projector"])
-    )
+    network = build_network(config)
     # Some matrices start as a constant, such as a router's, which would leave their layer untested.
     network.apply(lambda w: 0.1 * mx.random.normal(w.shape) if w.ndim > 1 and w.min() == w.max() else w)
     return network

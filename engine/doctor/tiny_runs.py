@@ -61,7 +61,7 @@ _PROCESSOR_FILES = {
 }
 # The second is longer than a chunk of the gated delta rule.
 _PAIRS = [("say 1.", "one", "a two"), ("count up from seven to ten and stop.", "7 8 9 10", "none")]
-# Sampled prompts begin with it, and so share a stem.
+# Sampled prompts begin with it, and so have a common prefix.
 _PREAMBLE = "read this part once for both prompts. "
 _ENVIRONMENT = """
 import random
@@ -94,7 +94,7 @@ def tiny_settings(model: Path, precision: str, architecture: str, method: str) -
     sees, source = architecture == "vision", model.with_name(f"{method}.jsonl")
     picture().save(model.with_name("picture.png"))
     rows = [
-        {"prompt": _PREAMBLE * (method != "dpo") + prompt}
+        {"prompt": prompt if method == "dpo" else _PREAMBLE + prompt}
         | ({"chosen": chosen, "rejected": rejected} if method == "dpo" else {"answer": string.ascii_lowercase})
         | ({"image": "picture.png"} if sees else {})
         for prompt, chosen, rejected in _PAIRS

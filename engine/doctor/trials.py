@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
@@ -16,12 +17,9 @@ from engine.core.records import LEAST_UPDATE_KEPT, StepResult
 from engine.core.state import State
 from engine.doctor.plain_step import plain_step
 from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture, tiny_settings, write_model
-from engine.host import cpu_math
 from engine.host.device import float32_tolerance
-from engine.host.patching import replaced
 from engine.models.memory.budget import Budget
-from engine.models.text.backend import TextBackend
-from engine.models.text.packing_check import may_pack
+from engine.models.passes import cpu_math
 from engine.settings import Settings
 from engine.trainer import build_trainer, fuse_state
 from engine.training.step import LanguageTrainer
@@ -53,7 +51,7 @@ def run_trials() -> Iterator[Outcome]:
 def run_trial(precision: str, architecture: str, method: str) -> Outcome:
     outcome = Outcome(precision, architecture, method)
     # A tiny model's arrays would be too small to take a CPU's quicker functions.
-    with tempfile.TemporaryDirectory() as scratch, replaced(cpu_math, "LEAST_NUMBERS", 0):
+    with tempfile.TemporaryDirectory() as scratch, patch.object(cpu_math, "LEAST_NUMBERS", 0):
         try:
             write_model(model := Path(scratch) / "model", precision, architecture)
             _try(tiny_settings(model, precision, architecture, method), Path(scratch), outcome)
@@ -78,27 +76,12 @@ def _trainer(settings: Settings) -> LanguageTrainer:
     return trainer
 
 
-def _paths_not_taken(backend: TextBackend, outcome: Outcome) -> list[str]:
-    obstacles = {}
-    if outcome.method == "episodes":
-        obstacles["episodes are played one at a time"] = backend.why_turns_run_alone
-    if outcome.method == "grpo":
-        obstacles["decoding copies each prompt"] = backend.why_decoding_copies_prompts
-    if outcome.method == "grpo" and outcome.architecture != "vision":
-        obstacles["the gradient copies each prompt"] = backend.why_passes_copy_prompts
-        obstacles["what prompts begin with is read for each"] = backend.why_prompts_are_read_whole
-    return [f"{slower}, as {obstacle}" for slower, obstacle in obstacles.items() if obstacle]
-
-
 def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
     """The second step is the one compared. In the first, half of a new adapter is zero and has no gradient."""
     control = Control()
     with closing(_trainer(settings)) as trainer:
-        if not trainer.policy.backend.shares_prompts:
-            outcome.problems.append("prompts are not shared, so training takes the slower plain path")
-        if outcome.architecture == "attention" and may_pack(settings) and not trainer.policy.backend.packs_rows:
-            outcome.problems.append("rows are not packed, so training pads them")
-        outcome.problems += _paths_not_taken(trainer.policy.backend, outcome)
+        obstacles = trainer.policy.probe.obstacles.items()
+        outcome.problems += [f"the fast path {name} is not taken, as {cause}" for name, cause in obstacles if cause]
         trainer.step(control)
         before = trainer.state()
         result, after = trainer.step(control), trainer.state()
@@ -128,7 +111,7 @@ def _compare_with_plain(
     trainer: LanguageTrainer, before: State, result: StepResult, after: State, outcome: Outcome
 ) -> None:
     weights = {name: before.arrays[f"weights/{name}"] for name in trainer.policy.weights()}
-    images = [picture()] * (outcome.architecture == "vision")
+    images = [picture()] if outcome.architecture == "vision" else []
     expected_logprobs, expected = plain_step(trainer.policy, weights, result.groups, images)
     logprobs = [logprob for group in result.groups for each in group.rollouts for logprob in each.logprobs]
     outcome.logprob_error = float(np.abs(logprobs - expected_logprobs).max())

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from engine.core.control import Control
-from engine.core.events import GroupsUpdated, Notice, Printed
+from engine.core.events import GroupsUpdated, Printed
 from engine.core.records import Group
 from engine.environments.calls import RESET
 from engine.environments.instances import record_of
@@ -60,10 +60,6 @@ def play(
     """As `generate`, with the tasks as `reset` has left them."""
     chat, interface, limit = policy.chat, pool.interface(control), sampling.max_length
     context = Context(pool, interface, chat, CallReader(chat, interface.tools), limit, control)
-    if policy.backend.shares_prompts and (obstacle := policy.backend.why_turns_run_alone):
-        control.emit(
-            Notice(f"This model plays its episodes one at a time, as it cannot join them in a batch: {obstacle}")
-        )
     with pool.calling(control):
         most_tokens = policy.budget.settings.data.max_prompt_length
         tasks, started = start(pool, chat, tasks, sampling.copies, most_tokens, control)

@@ -33,7 +33,7 @@ _LOCAL_PATH = re.compile(r"~?(/[^/\n]+){2,}/?")
 
 def write_companions(policy: Policy, folder: Path) -> None:
     """The base's tokenizer, template, processor and code, set as the run had them. `config.json` must be there."""
-    base = policy.backend.folder
+    base = policy.folder
     for name in _files_of_the_model(base) - set(_CONFIGS):
         shutil.copyfile(base / name, folder / name)
     for name in _CONFIGS[1:]:
@@ -45,12 +45,12 @@ def write_companions(policy: Policy, folder: Path) -> None:
 
 def write_run_settings(policy: Policy, folder: Path) -> None:
     """Where a reply ends and how images are prepared, in the files that the libraries read them from."""
-    base, stops = policy.backend.folder, _stop_texts(policy)
+    base, stops = policy.folder, _stop_texts(policy)
     # transformers takes these from the model's config only where there is no generation config.
-    usual = {key: value for key, value in policy.backend.config.items() if key in ("bos_token_id", "pad_token_id")}
+    usual = {key: value for key, value in policy.config.items() if key in ("bos_token_id", "pad_token_id")}
     generation = (_read(base / GENERATION_FILE) or usual) | _ends(policy)
     _write(folder / GENERATION_FILE, generation | ({"stop_strings": stops} if stops else {}))
-    of_images, of_processor = policy.backend.image_settings()
+    of_images, of_processor = policy.backend.image_settings(policy.settings)
     if of_images or of_processor:
         images, processor = (_read(base / name) for name in _PROCESSOR_FILES)
         # Newer checkpoints keep the first of these files inside the second.

@@ -16,14 +16,14 @@ from mlx.utils import tree_unflatten
 from engine.core.control import Control
 from engine.core.errors import InputError, TillerError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
-from engine.export.base_layout import in_base_layout, stored_weights
-from engine.export.bases import base_entries
 from engine.export.companions import end_tokens, write_companions, write_run_settings
 from engine.export.whole_models import (
     fused,
+    in_base_layout,
     model_weights,
     rounded,
     share_kept,
+    stored_weights,
     write_base_config,
     write_config,
     write_weights,
@@ -33,7 +33,8 @@ from engine.methods.ppo import Ppo
 from engine.methods.reward import SCORE_HEAD
 from engine.models.policy import Policy, Weights, is_head
 from engine.models.reward_model import RewardModel, last_hidden
-from engine.models.text.loading import ADAPTER_WEIGHTS
+from engine.models.weights.adapters import ADAPTER_WEIGHTS
+from engine.models.weights.bases import base_entries
 from engine.models.weights.peft import write_peft
 from engine.models.weights.precision import FLOAT_TYPES, float_type, in_float32
 
@@ -67,23 +68,14 @@ class Export:
         return self._report(is_adapter=True, is_whole_model=False, difference=difference)
 
     def as_peft(self) -> Metrics:
-        policy, backend, model = self._policy, self._policy.backend, self._policy.settings.model
+        policy, model = self._policy, self._policy.settings.model
         if not policy.settings.lora.rank or policy.head_name == SCORE_HEAD:
             raise InputError("--as peft writes a LoRA adapter of a model that writes. For this run, use --as fused.")
-        base = base_entries(model.name, backend.folder)
-        write_peft(self._trained(), backend.config["model_type"], policy.settings.lora, base, self._folder)
+        base = base_entries(model.name, policy.folder)
+        write_peft(self._trained(), policy.config["model_type"], policy.settings.lora, base, self._folder)
         write_run_settings(policy, self._folder)
-
-        def loaded_back() -> nn.Module:
-            with_it = policy.settings.model_copy(
-                update={"model": model.model_copy(update={"adapter": str(self._folder)})}
-            )
-            backend.start_from_adapter(network := self._load_base(), with_it)
-            return network
-
-        difference = _largest(self._compare("Loaded back, the export's", loaded_back, self._expected) - self._expected)
-        report = self._report(is_adapter=True, is_whole_model=False, difference=difference)
-        return report | {"library": "peft", "base_is_for_mlx": stored_weights(backend.folder) is None}
+        report = self._report(is_adapter=True, is_whole_model=False, difference=self._check_adapter(self._expected))
+        return report | {"library": "peft", "base_is_for_mlx": stored_weights(policy.folder) is None}
 
     def as_whole_model(self, precision: str | None, for_transformers: bool = True) -> Metrics:
         """With no `precision`, the one it was trained in, or float32 if that would lose the update."""
@@ -95,9 +87,7 @@ class Export:
             return rounded(fused(self._trained()), precision, policy)[0]
 
         # Full weights were unpacked for training, and no longer fit a quantised base.
-        is_adapter = (
-            not policy.settings.lora.rank and "quantization" not in policy.backend.config and "bit" not in precision
-        )
+        is_adapter = not policy.settings.lora.rank and "quantization" not in policy.config and "bit" not in precision
         if relaid := self._in_base_layout(precision) if for_transformers else None:
             is_adapter = False
             write_base_config(policy, precision, folder)
@@ -122,22 +112,17 @@ class Export:
 
     def _in_base_layout(self, precision: str) -> Weights | None:
         """None where MLX's own layout is the base's too, or is the only one that these weights have."""
-        backend = self._policy.backend
-        stored = (
-            None if precision not in FLOAT_TYPES or "quantization" in backend.config else stored_weights(backend.folder)
-        )
-        base, trained = (model_weights(fused(make())) for make in (self._load_base, self._trained))
-        if stored is None or all(name in stored and stored[name].shape == each.shape for name, each in base.items()):
+        policy = self._policy
+        if (
+            precision not in FLOAT_TYPES
+            or "quantization" in policy.config
+            or not (stored := stored_weights(policy.folder))
+        ):
             return None
-        return in_base_layout(
-            stored,
-            base,
-            trained,
-            self._changed(base),
-            backend.config["model_type"],
-            FLOAT_TYPES[precision],
-            getattr(backend.network, "cast_predicate", None) or (lambda _: True),
-        )
+        base, trained = (model_weights(fused(make())) for make in (self._load_base, self._trained))
+        if all(name in stored and stored[name].shape == each.shape for name, each in base.items()):
+            return None
+        return in_base_layout(stored, base, trained, self._changed(base), policy, FLOAT_TYPES[precision])
 
     def _changed(self, base: Weights) -> list[str]:
         adapted = [f"{name}.weight" for name, module in self._policy.network.named_modules() if "lora_a" in module]
@@ -151,15 +136,12 @@ class Export:
         return network
 
     def _load_base(self) -> nn.Module:
-        backend = self._policy.backend
-        return backend.load_network(backend.folder, backend.settings.model)[0]
+        return self._policy.backend.load_network(self._policy.folder, self._policy.settings.model)[0]
 
     def _load_written(self) -> nn.Module:
         """As its own library loads it, with nothing rounded."""
-        backend = self._policy.backend
-        return backend.load_network(
-            self._folder, backend.settings.model.model_copy(update={"dtype": "float32", "quantize": None})
-        )[0]
+        exact = self._policy.settings.model.model_copy(update={"dtype": "float32", "quantize": None})
+        return self._policy.backend.load_network(self._folder, exact)[0]
 
     def _precision_that_keeps_the_update(self) -> str:
         own = float_type(self._policy.network)
@@ -174,7 +156,7 @@ class Export:
 
     def _logits(self, make: Callable[[], nn.Module]) -> mx.array:
         backend = self._policy.backend
-        logits = backend.logits(in_float32(make()).eval(), backend.probe)[:, -_PROBED_TOKENS:]
+        logits = backend.logits(in_float32(make()).eval(), backend.sample_prompt)[:, -_PROBED_TOKENS:]
         mx.eval(logits)
         return logits
 
@@ -186,12 +168,13 @@ class Export:
         return logits
 
     def _check_adapter(self, expected: mx.array) -> float:
-        loaded = self._compare(
-            "Loaded back, the export's",
-            lambda: self._policy.backend.apply_adapter(self._load_base(), self._folder),
-            expected,
-        )
-        return _largest(loaded - expected)
+        def loaded_back() -> nn.Module:
+            settings, network = self._policy.settings, self._load_base()
+            model = settings.model.model_copy(update={"adapter": str(self._folder)})
+            self._policy.backend.start_from_adapter(network, settings.model_copy(update={"model": model}))
+            return network
+
+        return _largest(self._compare("Loaded back, the export's", loaded_back, expected) - expected)
 
     def _check_scores(self, make: Callable[[], nn.Module], dtype: str) -> None:
         """A reward model is loaded back as the methods that take one load it."""
@@ -209,10 +192,8 @@ class Export:
 
     def _write_adapter_config(self) -> None:
         policy = self._policy
-        base = base_entries(policy.settings.model.name, policy.backend.folder)
-        (self._folder / "adapter_config.json").write_text(
-            json.dumps(base | policy.backend.adapter_config, indent=2) + "\n"
-        )
+        base = base_entries(policy.settings.model.name, policy.folder)
+        (self._folder / "adapter_config.json").write_text(json.dumps(base | policy.adapter_config, indent=2) + "\n")
 
     def _write_head(self) -> None:
         """In a file of its own, since mlx-lm refuses an adapter that holds other tensors."""
@@ -223,7 +204,7 @@ class Export:
         policy, model = self._policy, self._policy.settings.model
         with policy.as_reference():
             change = _largest(self._logits(lambda: policy.network) - self._expected)
-        of_base = policy.backend.config.get("eos_token_id", policy.chat.tokenizer.eos_token_id)
+        of_base = policy.config.get("eos_token_id", policy.chat.tokenizer.eos_token_id)
         unlisted = [
             each for each in end_tokens(policy) if each not in (of_base if isinstance(of_base, list) else [of_base])
         ]

@@ -56,12 +56,12 @@ def memory_limit_bytes() -> int:
     )
 
 
-def useful_pass_bytes(weight_bytes: float, packs_rows: bool = False) -> float:
+def useful_pass_bytes(weight_bytes: float, packs_rows: bool) -> float:
     """A GPU is faster the more a backward pass holds. A CPU gains little past a hundred tokens or so, unless the rows
     are packed: those bring no padding with them, and share only what is in one pass.
     """
     usual = max(_LEAST_CPU_PASS_BYTES, _CPU_PASS_SHARE * weight_bytes) if on_cpu() else math.inf
-    return max(usual, _PACKED_CPU_PASS_BYTES * packs_rows)
+    return max(usual, _PACKED_CPU_PASS_BYTES) if packs_rows else usual
 
 
 def attention_span_tokens(row_tokens: int) -> int:

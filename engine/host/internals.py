@@ -1,18 +1,16 @@
 """Every private name of mlx-lm and mlx-vlm that Tiller relies on. An upgrade that moves one fails its test."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import datetime
-from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper, _infer_tool_parser
 from mlx_lm.utils import _get_classes
 
-from engine.host.patching import replaced
+from engine.host.patching import wrapped
 
 # Qwen's and GLM's language models in mlx-vlm keep these from their last call.
 POSITION_IDS = "_position_ids"
@@ -26,15 +24,15 @@ GATED_DELTA_RULES = {
 TEMPLATE_CLOCKS = ("transformers.utils.chat_template_utils", "mlx_vlm.models.chat_template")
 
 
-@contextmanager
-def templates_dated(day: str | None) -> Iterator[None]:
+class _Clock(datetime):
+    """`datetime` itself is built in, so its `now` cannot be wrapped."""
+
+
+def templates_dated(day: str | None) -> AbstractContextManager[None]:
     """transformers turns a function among a template's options into text, so the clock itself has to be replaced."""
-    with ExitStack() as stack:
-        for module in filter(None, map(sys.modules.get, TEMPLATE_CLOCKS if day else ())):
-            stack.enter_context(
-                replaced(module, "datetime", SimpleNamespace(now=partial(datetime.fromisoformat, day or "")))
-            )
-        yield
+    for module in filter(None, map(sys.modules.get, TEMPLATE_CLOCKS)):
+        vars(module)["datetime"] = _Clock
+    return wrapped(_Clock, "now", lambda now: datetime.fromisoformat(day) if day else now())
 
 
 def text_model_classes(config: dict[str, Any]) -> tuple[Any, Any]:

@@ -10,8 +10,8 @@ import mlx.core as mx
 from engine.core.control import Control
 from engine.core.records import Group, Metrics
 from engine.methods.base import Method
+from engine.models.load import Models
 from engine.models.passes.decoding import Prefixes
-from engine.models.reference import Models
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.sequences import TokenSequence
 from engine.tokens.tasks import Task

@@ -7,7 +7,7 @@ from engine.core.records import finite
 from engine.learners.batch import LossOutput
 from engine.learners.responses import ResponseLearner
 from engine.methods.gkd import Gkd
-from engine.models.passes.chunks import after
+from engine.models.passes.logprobs import after
 from engine.objectives.distillation import divergence, tempered_logprobs, weighted_divergence
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.sequences import TokenSequence

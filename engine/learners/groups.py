@@ -8,10 +8,9 @@ import mlx.core as mx
 from engine.core.control import Control
 from engine.core.records import Metrics, finite
 from engine.learners.batch import Batch, LossOutput, Update
-from engine.learners.planning import plan_passes
-from engine.learners.without_gradient import fix_reference_logprobs
+from engine.learners.planning import fix_reference_logprobs, plan_passes
 from engine.methods.group import GroupMethod
-from engine.models.reference import Models
+from engine.models.load import Models
 from engine.objectives.group import GroupInputs, TokenCounts, kl_estimate
 from engine.tokens.micro_batch import MicroBatch, per_token
 from engine.tokens.sequences import TokenSequence

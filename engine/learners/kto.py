@@ -3,8 +3,8 @@
 import mlx.core as mx
 
 from engine.learners.batch import LossOutput
+from engine.learners.planning import fix_logprobs
 from engine.learners.responses import ResponseLearner
-from engine.learners.without_gradient import fix_logprobs
 from engine.methods.kto import Kto
 from engine.objectives.kto import kto_loss, reference_point
 from engine.objectives.likelihood import Likelihood

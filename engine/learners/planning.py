@@ -1,12 +1,22 @@
-"""Divides a step into backward passes. The plan follows from the settings, never from free memory."""
+"""Divides a step into passes, and makes those that need no gradient.
+
+The plan follows from the settings, never from free memory.
+"""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
+import mlx.core as mx
+
+from engine.core.control import Control
+from engine.core.events import Progress
 from engine.core.prefixes import common_length
+from engine.models.load import Models
 from engine.models.memory.budget import Budget
 from engine.models.memory.costs import PassSize
+from engine.models.policy import Policy
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence
@@ -106,3 +116,28 @@ def _by_length(group: list[TokenSequence], most_tokens: int) -> Groups:
 
 def _width(group: list[TokenSequence]) -> int:
     return max(len(sequence.targets) for sequence in group)
+
+
+def with_prefixes(policy: Policy, parts: list[MicroBatch], control: Control) -> Iterator[MicroBatch]:
+    """Each part in turn, with the prompt of a divided group read once for all of its pieces."""
+    common = policy.common_prefix_of(parts)
+    for prompt, run in by_divided_prompt(parts):
+        prefix = policy.cached_prefill(prompt, common) if prompt else common
+        for number, part in run:
+            control.emit(Progress("reference", number, len(parts)))
+            control.poll()
+            yield replace(part, prefix=prefix)
+
+
+def fix_logprobs(
+    name: str, policy: Policy, parts: list[MicroBatch], control: Control, temperature: float = 1.0
+) -> None:
+    for part in with_prefixes(policy, parts, control):
+        part.fixed[name] = policy.logprobs(part, temperature)
+        mx.eval(part.fixed[name])
+
+
+def fix_reference_logprobs(models: Models, parts: list[MicroBatch], control: Control, temperature: float = 1.0) -> None:
+    if parts:
+        with models.reference() as reference:
+            fix_logprobs("reference", reference, parts, control, temperature)

@@ -12,10 +12,9 @@ from engine.core.control import Control
 from engine.core.events import GroupsUpdated
 from engine.core.records import Metrics, finite
 from engine.learners.batch import Batch, LossOutput, Update
-from engine.learners.planning import plan_passes
-from engine.learners.without_gradient import fix_reference_logprobs, with_prefixes
+from engine.learners.planning import fix_reference_logprobs, plan_passes, with_prefixes
 from engine.methods.ppo import Ppo
-from engine.models.reference import Models
+from engine.models.load import Models
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
 from engine.tokens.micro_batch import MicroBatch, per_token
 from engine.tokens.sequences import TokenSequence

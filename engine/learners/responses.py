@@ -8,10 +8,9 @@ import numpy as np
 from engine.core.control import Control
 from engine.core.records import Metrics, finite
 from engine.learners.batch import Batch, Update
-from engine.learners.planning import plan_passes
-from engine.learners.without_gradient import fix_reference_logprobs
+from engine.learners.planning import fix_reference_logprobs, plan_passes
 from engine.methods.base import Method
-from engine.models.reference import Models
+from engine.models.load import Models
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.sequences import TokenSequence
 

@@ -14,6 +14,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError, RewardError
 from engine.models.load import load_policy
 from engine.models.passes.shared_prompt import Cache
+from engine.models.weights.names import language_config
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import validate
 
@@ -34,10 +35,10 @@ class Judge:
     """Each question is read by itself, so its score cannot depend on which others were asked, or already known."""
 
     def __init__(self, model: ModelSettings, control: Control) -> None:
-        self.backend = backend = load_policy(judge_settings(model), control, trains=False).backend
-        if backend.library != "mlx-lm":
+        self.policy = policy = load_policy(judge_settings(model), control, trains=False)
+        if policy.backend.library != "mlx-lm":
             raise InputError(f"`model`: mlx-lm does not load {model.name}. Choose a text model, or serve it at a `url`")
-        self._chat, config = backend.chat, backend.config | (backend.config.get("text_config") or {})
+        self._chat, config = policy.chat, language_config(policy.config)
         self._most_tokens = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
         self.yes, self.no = self._answer_tokens()
         # For each leading part of the last question: the tokens up to its end, and their cache.
@@ -62,9 +63,9 @@ class Judge:
         return {"score": score, "reason": doubt if share < _LEAST_SHARE else ""}
 
     def _last_logits(self, tokens: list[int], parts: Sequence[str]) -> mx.array:
-        network, head = self.backend.network, self.backend.output_head
+        network, head = self.policy.network, self.policy.backend.output_head
         with head.bypassed():
-            if self.backend.shares_prompts:
+            if self.policy.fast_paths.prompt_sharing:
                 cache, start = self._prefix(tokens, parts)
                 hidden_1TD = self._read(tokens[start:], cache)
             else:
@@ -73,7 +74,7 @@ class Judge:
 
     def _prefix(self, tokens: list[int], parts: Sequence[str]) -> tuple[Cache, int]:
         """A cache of all but the last part, and how many tokens it holds."""
-        cache, start = make_prompt_cache(self.backend.network), 0
+        cache, start = make_prompt_cache(self.policy.network), 0
         for index in range(len(parts) - 1):
             alone = self.tokens("".join(parts[: index + 1]))
             end = max(start, len(list(takewhile(bool, map(eq, alone, tokens[:-1])))))
@@ -86,9 +87,7 @@ class Judge:
 
     def _read(self, tokens: list[int], cache: Cache) -> mx.array:
         for start in range(0, len(tokens), _TOKENS_AT_ONCE):
-            hidden_1TD: mx.array = self.backend.network(
-                mx.array([tokens[start : start + _TOKENS_AT_ONCE]]), cache=cache
-            )
+            hidden_1TD: mx.array = self.policy.network(mx.array([tokens[start : start + _TOKENS_AT_ONCE]]), cache=cache)
             mx.eval([layer.state for layer in cache])
         return hidden_1TD
 
@@ -116,7 +115,7 @@ _LOADED: list[Judge] = []
 def load(model: dict[str, Any], control: Control) -> str:
     """The folder that it was read from."""
     _LOADED[:] = [Judge(ModelSettings(**model), control)]
-    return str(_LOADED[0].backend.folder)
+    return str(_LOADED[0].policy.folder)
 
 
 def verdict(parts: list[str], control: Control) -> dict[str, Any]:

@@ -4,8 +4,9 @@ Axis letters: B sequences, T tokens, N tokens without padding, D hidden size, V 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain, compress, count
 from pathlib import Path
 from typing import Any
@@ -14,18 +15,21 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
 
+from engine.core.control import Control
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
+from engine.models.backend import Backend, Config, FastPaths
 from engine.models.memory.budget import Budget
-from engine.models.memory.costs import Costs, TowerSize
-from engine.models.memory.measuring import measured_costs
+from engine.models.memory.costs import Costs, TowerSize, measured_costs
 from engine.models.passes.array_trees import floats_in, same_shapes
-from engine.models.passes.bodies import hidden_states
-from engine.models.passes.chunks import PerToken, in_chunks
-from engine.models.passes.logprobs import token_logprobs
+from engine.models.passes.common_prefix import KeptPrefixes, common_tokens
+from engine.models.passes.cpu_math import cpu_math
+from engine.models.passes.decoding import Decoder, RowCache
+from engine.models.passes.logprobs import PerToken, in_chunks, repadded, token_logprobs, unpadded
+from engine.models.passes.output_head import hidden_states
 from engine.models.passes.packing import of_targets
-from engine.models.passes.shared_prompt import Stem, repadded, unpadded
-from engine.models.text.backend import TextBackend
+from engine.models.passes.shared_prompt import CommonPrefix
+from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import AdapterDropout
 from engine.models.weights.precision import FLOAT_TYPES, float_type
 from engine.settings import Settings
@@ -33,6 +37,12 @@ from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
 from engine.tokens.prompt import Prompt
 
 Weights = dict[str, mx.array]
+# From some of a step's prompts, how many rows of each, and what to call between prompts.
+Decoders = Callable[[list[Prompt], int, Callable[[], None]], Iterator[Decoder]]
+# A shorter prompt is not worth a cache of its own.
+_LEAST_SHARED_TOKENS = 16
+# A decoding batch's cache grows by at most this many tokens at a time.
+_RESERVED_TOKENS = 256
 
 
 def is_head(weight_name: str) -> bool:
@@ -40,31 +50,51 @@ def is_head(weight_name: str) -> bool:
 
 
 class Policy:
-    """One whose backend does not train is a reference or a teacher."""
+    """One that does not train is a reference or a teacher. It alone tells its backend which fast paths to take."""
 
-    def __init__(self, backend: TextBackend) -> None:
-        self.backend, self.settings, self.network, self.chat = backend, backend.settings, backend.network, backend.chat
+    def __init__(
+        self, library: type[Backend], folder: Path, settings: Settings, control: Control, trains: bool
+    ) -> None:
+        self.folder, self.settings, self._trains = folder, settings, trains
+        self.network, self.config, self.adapter_config = self._load(library)
+        self.chat = library.load_chat(folder, self.network, self.config, settings)
+        control.poll()
+        self.backend = library(self.network, self.chat, settings, trains)
+        self.probe, self._prefixes = Probe(self.backend, trains), KeptPrefixes(self.network)
+        self.fast_paths = paths = self.probe.passing(
+            wanted_paths(settings, library.lacking_paths(self.network), trains)
+        )
+        self.probe.report(settings, control)
+        self.backend.output_head = find_output_head(self.backend)
         # Beyond it, logits belong to padding that another model does not have.
         self.vocabulary_limit: int | None = None
         self.budget = Budget(
-            self._costs(),
-            self.settings,
-            backend.shares_prompts,
-            backend.prompts_per_pass,
-            self._tower_size,
-            backend.packs_rows,
+            self._costs(), settings, library.prompts_per_pass, self._tower_size, paths.prompt_sharing, paths.packing
         )
-        self.head_name = self.settings.method.needs.head if backend.trains else None
+        self.head_name = settings.method.needs.head if trains else None
         if self.head_name:
             self._add_head(self.head_name)
-        self.dropout = AdapterDropout(self.network, self.settings.lora.dropout)
+        self.dropout = AdapterDropout(self.network, settings.lora.dropout)
         # An adapter is small enough to keep. Full weights are read again only if a reference is wanted.
-        self._starting_weights = self._adapter_as_it_starts() if self.settings.lora.rank else None
+        self._starting_weights = self._adapter_as_it_starts() if settings.lora.rank else None
 
     def configure(self, settings: Settings) -> None:
         """Take up changed live settings."""
-        self.budget = replace(self.budget, settings=settings)
+        wanted = wanted_paths(settings, self.backend.lacking_paths(self.network), self._trains)
+        self.fast_paths = paths = self.probe.passing(wanted)
+        self.budget = replace(
+            self.budget, settings=settings, shares_prompts=paths.prompt_sharing, packs_rows=paths.packing
+        )
+        self.settings = settings
         self.backend.configure(settings)
+
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """For a step or an evaluation to run in."""
+        return cpu_math() if self.fast_paths.cpu_math else nullcontext()
+
+    @property
+    def refills(self) -> bool:
+        return self.fast_paths.refilling
 
     def weights(self) -> Weights:
         """The trainable ones."""
@@ -75,8 +105,10 @@ class Policy:
 
     def hidden(self, batch: MicroBatch) -> mx.array:
         """(N, D): what the logits of the targets are made from."""
+        saved = len(batch.sequences) - len(batch.groups) if self.settings.method.scores_samples else 0
+        paths = self._paths(self.budget.is_worth_shared_cache(saved, batch.shared_length, batch.width))
         with self.backend.output_head.bypassed():
-            return unpadded(self.backend.outputs(batch), batch.targets)
+            return unpadded(self.backend.outputs(batch, paths), batch.targets)
 
     def logits_of(self, hidden: mx.array) -> mx.array:
         return self.allowed(self.backend.output_head(hidden))
@@ -114,45 +146,57 @@ class Policy:
         """Both (B, T), from one pass. The head's output at a token is of all that comes before it."""
         with hidden_states(self.network) as states:
             logprobs_BT = self.logprobs(batch, temperature)
-        if batch.is_packed and self.backend.packs_rows:
+        if batch.is_packed and self.fast_paths.packing:
             hidden_BTD = of_targets(states[-1], batch.packing)
         else:
-            of_rows = states[-1:] if self.backend.shares_prompts else states
+            of_rows = states[-1:] if self.fast_paths.prompt_sharing else states
             hidden_BTD = mx.concatenate([each[:, -logprobs_BT.shape[1] :] for each in of_rows])
         return logprobs_BT, self.network[self.head_name](hidden_BTD.astype(mx.float32))[..., 0]
 
+    def plan_decoding(self, prompts: list[Prompt], copies: int, limit: int) -> tuple[Decoders, int]:
+        """How to begin decoding some of these prompts, and the most rows that fit in a batch."""
+        budget, shortest, longest = self.budget, min(map(len, prompts)), max(map(len, prompts))
+        saved = len(prompts) * (copies - 1)
+        paths = self._paths(shortest >= _LEAST_SHARED_TOKENS and budget.is_worth_shared_cache(saved, shortest, limit))
+        length: float = longest + limit
+        if paths.shared_cache:
+            # Its keys are float32, and the sampler's reading of a prompt is kept for the gradient.
+            widened = (1 + 4 / budget.costs.number) / 2
+            length = min(length, widened * (limit + 2 * longest / min(copies, budget.decoding_rows(length))))
+        room, common = min(limit, _RESERVED_TOKENS), self._common_prefix(prompts)
+        return partial(self.backend.decoders, room=room, paths=paths, common=common), budget.decoding_rows(length)
+
+    def resumed(self, rows: list[RowCache], unread: list[list[int]], limit: int) -> Decoder:
+        return self.backend.resumed(rows, unread, min(limit, _RESERVED_TOKENS))
+
     def cached_prefill(
-        self, prompt: Prompt, from_sampling: Callable[[], Any] | None = None, stem: Stem | None = None
+        self, prompt: Prompt, common: CommonPrefix | None, from_sampling: Callable[[], Any] | None = None
     ) -> Any:
         """The prompt's prefix, evaluated. The sampler's is used again, unless padding has left it in another shape."""
+        if not self.fast_paths.prompt_sharing:
+            return None
         prefix = from_sampling() if from_sampling else None
         if prefix is None or (
-            self.backend.prompts_per_pass != 1 and not same_shapes(prefix, self.backend.prefill(prompt, stem))
+            self.backend.prompts_per_pass != 1 and not same_shapes(prefix, self.backend.prefill(prompt, common))
         ):
-            prefix = self.backend.prefill(prompt, stem)
+            prefix = self.backend.prefill(prompt, common)
         mx.eval(floats_in(prefix))
         return prefix
 
-    def stem_of(self, parts: list[MicroBatch]) -> Stem | None:
+    def common_prefix_of(self, parts: list[MicroBatch]) -> CommonPrefix | None:
         """Only where samples are scored: given responses may train on their prompts, and a teacher needs its own.
 
         With dropout, each group draws its own masks for all of its prompt.
         """
-        is_wanted = self.settings.method.scores_samples and not self.settings.lora.dropout
-        return self.backend.stem_of([group[0].prompt for part in parts for group in part.groups]) if is_wanted else None
-
-    def keeps_one_copy(self, part: MicroBatch) -> bool:
-        copies = len(part.sequences) - len(part.groups)
-        is_wanted = self.settings.method.scores_samples and self.budget.is_worth_one_copy(
-            copies, part.shared_length, part.width
-        )
-        return is_wanted and not self.backend.why_passes_copy_prompts
+        if not self.settings.method.scores_samples or self.settings.lora.dropout:
+            return None
+        return self._common_prefix([group[0].prompt for part in parts for group in part.groups])
 
     @contextmanager
     def as_reference(self) -> Iterator["Policy"]:
         """The same network with the weights the run started from."""
         if self._starting_weights is None:
-            self._starting_weights = dict(tree_flatten(self.backend.load()[0].trainable_parameters()))
+            self._starting_weights = dict(tree_flatten(self._load(type(self.backend))[0].trainable_parameters()))
         current, self.backend.is_reference = self.weights(), True
         self.set_weights(self._starting_weights)
         try:
@@ -160,6 +204,30 @@ class Policy:
         finally:
             self.set_weights(current)
             self.backend.is_reference = False
+
+    def _load(self, library: type[Backend]) -> tuple[nn.Module, Config, Config]:
+        """The network as the run begins with it, its config, and the config of its adapter."""
+        network, config = library.load_network(self.folder, self.settings.model)
+        if self._trains:
+            adapter_config = library.make_trainable(network, self.settings)
+        else:
+            adapter_config = library.start_from_adapter(network, self.settings)
+            network.freeze()
+        for module in network.modules():  # Training must score the very policy that sampled.
+            for name in [name for name, child in module.items() if isinstance(child, nn.Dropout)]:
+                module[name] = nn.Identity()
+        mx.eval(network.eval().parameters())
+        return network, config, adapter_config
+
+    def _paths(self, is_worth_shared_cache: bool) -> FastPaths:
+        return self.fast_paths if is_worth_shared_cache else replace(self.fast_paths, shared_cache=False)
+
+    def _common_prefix(self, prompts: list[Prompt]) -> CommonPrefix | None:
+        """Evaluated, under the weights that the network has now."""
+        tokens = common_tokens([prompt.token_ids for prompt in dict.fromkeys(prompts)])
+        return (
+            self._prefixes.of(tokens, self.backend.is_reference) if tokens and self.fast_paths.common_prefix else None
+        )
 
     def _tower_size(self, prompt: Prompt) -> TowerSize:
         """Of the tower's part in the prompt's backward pass."""
@@ -170,8 +238,8 @@ class Policy:
         weight_bytes = sum(weight.nbytes for weight in dict(tree_flatten(network.parameters())).values())
         vocabulary = backend.logits(network, Prompt(backend.sample_tokens[:LEAST_WIDTH])).shape[-1]
         number, is_lora = FLOAT_TYPES[float_type(network)].size, bool(self.settings.lora.rank)
-        costs = Costs.of(network, backend.config, weight_bytes, number, vocabulary, is_lora)
-        if costs.is_known or not backend.trains:
+        costs = Costs.of(network, self.config, weight_bytes, number, vocabulary, is_lora)
+        if costs.is_known or not self._trains:
             return costs
         return measured_costs(costs, backend.output_head, backend.logits, backend.sample_tokens[-1])
 
@@ -187,10 +255,10 @@ class Policy:
     def _add_head(self, name: str) -> None:
         """It starts at zero, unless the starting adapter or model brings its own."""
         with hidden_states(self.network) as states:
-            self.backend.logits(self.network, self.backend.probe)
+            self.backend.logits(self.network, self.backend.sample_prompt)
         head = nn.Linear(states[-1].shape[-1], 1, bias=name == VALUE_HEAD)
         head.apply(mx.zeros_like)
-        if (stored := Path(self.settings.model.adapter or self.backend.folder) / f"{name}.safetensors").is_file():
+        if (stored := Path(self.settings.model.adapter or self.folder) / f"{name}.safetensors").is_file():
             head.load_weights(str(stored))
         self.network[name] = head
         mx.eval(head.parameters())

@@ -1,5 +1,6 @@
 """A decoder with a scalar head, which scores a whole conversation at its last token."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from engine.core.events import Progress
 from engine.core.records import Message
 from engine.data.rows.messages import text_of
 from engine.host.internals import text_model_classes
-from engine.models.frozen import naming, settings_for
-from engine.models.passes.bodies import head_owner, hidden_states
+from engine.models.load import model_folder, naming, settings_for
+from engine.models.passes.output_head import hidden_states
 from engine.models.passes.shared_prompt import padded
-from engine.models.text.loading import load_network, model_folder
+from engine.models.text.backend import TextBackend
+from engine.models.weights.names import language_side
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 from engine.tokens.sequences import scored_tokens
@@ -39,7 +41,8 @@ class RewardModel:
             folder = model_folder(own, control)
             control.emit(Progress("loading the reward model"))
             head: dict[str, mx.array] = {}
-            self.network, self._config = load_network(folder, own.model, lambda config: _headless(config, head))
+            classes = partial(_headless, head=head)
+            self.network, self._config = TextBackend.load_network(folder, own.model, get_model_classes=classes)
             if own.model.adapter:
                 load_adapters(self.network, own.model.adapter)
             self._head = _score_head(head, Path(own.model.adapter or folder), settings.reward_model or "")
@@ -82,8 +85,8 @@ def _headless(config: dict[str, Any], head: dict[str, mx.array]) -> tuple[type[n
     class Headless(model_class):  # type: ignore[valid-type, misc]
         def __init__(self, given: Any) -> None:
             super().__init__(given)
-            if "lm_head" in head_owner(self):
-                head_owner(self).lm_head = nn.Identity()
+            if "lm_head" in language_side(self):
+                language_side(self).lm_head = nn.Identity()
 
         def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
             head.update({name.removeprefix("score."): weights[name] for name in weights if name.startswith("score.")})

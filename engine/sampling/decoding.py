@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -14,15 +14,38 @@ from engine.core.errors import TillerError
 from engine.core.randomness import Key, stream
 from engine.core.records import Finish
 from engine.methods.base import Sampling
-from engine.models.passes.decoding import Decoder, Parked, Prefixes
+from engine.models.passes.decoding import Decoder, Prefixes, RowCache
 from engine.models.policy import Policy
-from engine.sampling.waves import plan_decoding, refills, waves
 from engine.tokens.chat import Chat
 from engine.tokens.prompt import Prompt
 
-RESERVED_TOKENS = 256
 # Dropping finished rows copies the cache, so it waits until this share of the batch has finished.
 _FINISHED_SHARE_TO_DROP = 0.25
+
+
+class Wave(NamedTuple):
+    """Prompts that are read together, with how many completions of each."""
+
+    prompts: list[Prompt]
+    copies: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.prompts) * self.copies
+
+
+def waves(prompts: list[Prompt], copies: int, most_rows: int) -> list[Wave]:
+    """A group that is too large is divided."""
+    if at_once := most_rows // copies:
+        return [Wave(prompts[start : start + at_once], copies) for start in range(0, len(prompts), at_once)]
+    return [
+        Wave([prompt], min(most_rows, copies - start)) for prompt in prompts for start in range(0, copies, most_rows)
+    ]
+
+
+def refills(prompts: list[Prompt], copies: int, most_rows: int) -> list[Wave]:
+    """Smaller waves, each of which joins the batch once it has room. A divided group's each read its prompt again."""
+    return waves(prompts, copies, max(most_rows // 2, copies) if copies <= most_rows else max(1, most_rows * 3 // 4))
 
 
 @dataclass
@@ -38,7 +61,7 @@ class Sample:
     limit: int | None = None
 
 
-Unfinished = list[tuple[Sample, Parked]]
+Unfinished = list[tuple[Sample, RowCache]]
 
 
 @dataclass(eq=False)
@@ -65,23 +88,20 @@ def decode(
 
     If they do not all fit, more join the batch as its rows end, so that a long completion does not run alone.
     """
-    backend, waiting, prefixes, copies = policy.backend, iter(samples), Prefixes(), len(samples) // len(prompts)
+    waiting, prefixes, copies, limit = iter(samples), Prefixes(), len(samples) // len(prompts), sampling.max_length
     between_prompts()
-    sharing, most_rows = plan_decoding(policy, prompts, copies, sampling.max_length)
-    is_refilled = len(samples) > most_rows and (sharing.one_copy or not backend.why_turns_run_alone)
-    planned, room = (
-        (refills if is_refilled else waves)(prompts, copies, most_rows),
-        min(sampling.max_length, RESERVED_TOKENS),
-    )
+    decoders, most_rows = policy.plan_decoding(prompts, copies, limit)
+    is_refilled = len(samples) > most_rows and policy.refills
+    planned = (refills if is_refilled else waves)(prompts, copies, most_rows)
     write, unfinished = partial(decode_batch, policy, sampling=sampling, between_tokens=between_tokens), Unfinished()
     for wave, following in zip_longest(planned, planned[1:]):
         between_prompts()
-        for decoder in backend.decoders(wave.prompts, wave.copies, room, between_prompts, sharing):
-            prefixes, batch = decoder.prefixes, list(islice(waiting, decoder.rows))
+        for decoder in decoders(wave.prompts, wave.copies, between_prompts):
+            prefixes, batch = decoder.prefixes, list(islice(waiting, len(decoder)))
             if unfinished:  # The new rows draw a token, and are then in the same state as the old.
                 unfinished += write(decoder, batch, leave_at=len(batch))
                 batch, last = [sample for sample, _ in unfinished], [sample.token_ids[-1:] for sample, _ in unfinished]
-                decoder = backend.resumed(policy.network, [row for _, row in unfinished], last, room)
+                decoder = policy.resumed([row for _, row in unfinished], last, limit)
                 unfinished.clear()
             unfinished = write(decoder, batch, leave_at=most_rows - following.rows if is_refilled and following else 0)
     return prefixes
@@ -99,7 +119,7 @@ def decode_batch(
     """The device is given the next token's work before this token is read back, so it never waits for Python.
 
     `on_stop` is told of a sample that stops short of its limit, and of its row, which then holds all of its tokens.
-    Once no more than `leave_at` are unfinished, those are parked, with their last token still to be read.
+    Once no more than `leave_at` are unfinished, those leave the batch, with their last token still to be read.
     """
     filters = sampling.top_k, sampling.top_p, sampling.min_p
     rows = [
@@ -118,7 +138,7 @@ def decode_batch(
         return tokens_B, drawn_B3
 
     between_tokens()
-    tokens_B, drawn_B3 = submit(decoder.first_logits(), unread=0)
+    tokens_B, drawn_B3 = submit(decoder.logits_BV, unread=0)
     while True:
         writing, written_B3 = rows, drawn_B3
         going = [number for number, row in enumerate(rows) if row.may_go_on]
@@ -126,7 +146,7 @@ def decode_batch(
             if decoder.can_drop_rows and len(going) <= (1 - _FINISHED_SHARE_TO_DROP) * len(rows):
                 decoder.keep(kept := mx.array(going))
                 rows, tokens_B = [rows[number] for number in going], tokens_B[kept]
-            tokens_B, drawn_B3 = submit(decoder.next_logits(tokens_B), unread=1)
+            tokens_B, drawn_B3 = submit(decoder.read(tokens_B), unread=1)
         figures: Any = written_B3.tolist()
         for row, (token, logprob, entropy) in zip(writing, figures, strict=True):
             if (sample := row.sample).finish is None:
@@ -134,7 +154,7 @@ def decode_batch(
                 if on_stop and sample.finish and len(sample.token_ids) < len(row.uniforms):
                     on_stop(sample, rows.index(row))
         if not goes_on or all(row.sample.finish for row in rows):
-            return [(row.sample, decoder.park(number)) for number, row in enumerate(rows) if not row.sample.finish]
+            return [(row.sample, decoder.extract(number)) for number, row in enumerate(rows) if not row.sample.finish]
         between_tokens()
 
 

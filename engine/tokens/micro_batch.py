@@ -18,8 +18,8 @@ class MicroBatch:
     """Groups of equal size, each of which runs its shared tokens once.
 
     The pieces of a divided group follow one another, and each is given the group's one `prefix`: the model's cache
-    after the prompt. `fixed` holds the arrays that stay the same over a step's iterations. One that `is_packed`
-    runs as its `packing`, on any model that can.
+    after the prompt. Whole groups may be given the step's common prefix there instead. `fixed` holds the arrays that
+    stay the same over a step's iterations. One that `is_packed` runs as its `packing`, on any model that can.
     """
 
     groups: list[list[TokenSequence]]
@@ -27,9 +27,6 @@ class MicroBatch:
     prefix: Any = None
     fixed: dict[str, mx.array] = field(default_factory=dict)
     is_packed: bool = False
-    # The cache after what the step's prompts all begin with, and whether a group attends to one copy of its own.
-    stem: Any = None
-    one_copy: bool = False
 
     @property
     def sequences(self) -> list[TokenSequence]:

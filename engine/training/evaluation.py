@@ -16,7 +16,8 @@ from engine.data.dataset import Dataset
 from engine.learners.batch import Learner, Update
 from engine.methods.metrics import rollout_metrics
 from engine.methods.success import ALL_ROWS
-from engine.models.reference import Models
+from engine.models.load import Models
+from engine.models.weights.names import language_config
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
 from engine.rewards.success import success_candidates
 from engine.settings import Settings
@@ -65,17 +66,16 @@ def evaluate(
     if sampling and method.needs.rewards:
         at_once = max(1, train.batch_size * sampling.copies // train.eval_samples)
         sampling = replace(sampling, copies=train.eval_samples)
-        settings = _with_room_for_any_prompt(settings, policy.backend.config, sampling.max_length)
-    encoder = TaskEncoder(policy.chat, policy.backend.config, settings, scoring.tools(control))
+        settings = _with_room_for_any_prompt(settings, policy.config, sampling.max_length)
+    encoder = TaskEncoder(policy.chat, policy.config, settings, scoring.tools(control))
     # The keys leave out the step, so evaluations differ by the policy and not by luck.
     encoded = (
         encoder.encode(held_out.examples, index, (settings.seed, "evaluation", index)) for index in held_out.indices
     )
     waiting, streaming, summed_loss = filter(None, encoded), _Streaming(control, len(held_out.indices)), 0.0
     # A lot at a time, since each task holds its pixels. All of a lot's images are read before anything is written.
-    sizes = chain(
-        [min(size, at_once) for size in _FIRST_LOTS] * (dataset.has_images and method.needs.rewards), repeat(at_once)
-    )
+    first_lots = _FIRST_LOTS if dataset.has_images and method.needs.rewards else ()
+    sizes = chain((min(size, at_once) for size in first_lots), repeat(at_once))
     try:
         policy.budget = replace(budget, settings=settings)
         while tasks := list(islice(waiting, next(sizes))):
@@ -121,7 +121,7 @@ def _with_room_for_any_prompt(settings: Settings, config: dict[str, Any], comple
 
 
 def context_length(config: dict[str, Any]) -> int | None:
-    of_text = config | (config.get("text_config") or {})
+    of_text = language_config(config)
     return of_text.get("max_position_embeddings") or of_text.get("n_positions")
 
 

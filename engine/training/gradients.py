@@ -15,7 +15,7 @@ from engine.learners.batch import Arrays, LossOutput
 from engine.learners.planning import by_divided_prompt, pass_sizes
 from engine.models.memory.costs import PassSize
 from engine.models.passes.array_trees import floats_in, with_floats
-from engine.models.passes.common_prefix import read_stem
+from engine.models.passes.common_prefix import read_common_prefix
 from engine.models.passes.decoding import Prefixes
 from engine.models.passes.training_mode import training_mode
 from engine.models.policy import Policy, Weights
@@ -62,34 +62,34 @@ def accumulate(
 ) -> Gradient:
     """A divided group's pieces each give a gradient to its prompt's keys and values. One last pass takes their sum
     back through the prompt, so that memory holds the prompt or a piece, and never both. The prompts likewise give a
-    gradient to the stem that they share.
+    gradient to their common prefix.
     """
-    total, stem = Gradient(), policy.stem_of(parts)
-    backward, of_stem = partial(_backward, total, policy, scaler), _Summed(stem)
+    total, common = Gradient(), policy.common_prefix_of(parts)
+    backward, of_common = partial(_backward, total, policy, scaler), _Summed(common)
     for prompt, run in by_divided_prompt(parts):
-        prefix = policy.cached_prefill(prompt, (sampled or {}).get(prompt), stem) if prompt else None
-        of_start = _Summed(prefix) if prompt else of_stem
+        prefix = policy.cached_prefill(prompt, common, (sampled or {}).get(prompt)) if prompt else None
+        of_start = _Summed(prefix) if prompt else of_common
         for number, part in run:
             control.emit(Progress("gradient", number, len(parts)))
             control.poll()
-            sizes, loss = (
-                pass_sizes(policy.budget, part),
-                partial(_continuing, loss_fn, part, policy.keeps_one_copy(part)),
-            )
+            sizes, loss = pass_sizes(policy.budget, part), partial(_continuing, loss_fn, part)
             with policy.dropout.in_pass(number):
-                output = of_start.add(*backward(sizes[0], loss, prefix if prompt else stem))
+                output = of_start.add(*backward(sizes[0], loss, prefix if prompt else common))
             mx.eval(output.loss, output.aux, output.fixed, total.by_weight, of_start.gradients)
             part.fixed.update(output.fixed)
             total.loss += float(output.loss)
             total.aux.append(output.aux)
         if prompt:
             control.poll()
-            of_stem.add(*backward(sizes[-1], partial(of_start.through, partial(policy.backend.prefill, prompt)), stem))
-            mx.eval(total.by_weight, of_stem.gradients)
-    if stem:
+            of_common.add(
+                *backward(sizes[-1], partial(of_start.through, partial(policy.backend.prefill, prompt)), common)
+            )
+            mx.eval(total.by_weight, of_common.gradients)
+    if common:
         control.poll()
-        tokens = parts[0].shared_tokens[0][: stem.length]
-        backward(PassSize(1, stem.length), partial(of_stem.through, lambda _: read_stem(policy.network, tokens)), None)
+        tokens = parts[0].shared_tokens[0][: common.length]
+        loss = partial(of_common.through, lambda _: read_common_prefix(policy.network, tokens))
+        backward(PassSize(1, common.length), loss, None)
         mx.eval(total.by_weight)
     if control.ranks.size > 1:
         if scaler:
@@ -99,11 +99,8 @@ def accumulate(
     return total
 
 
-def _continuing(
-    loss_fn: Callable[[MicroBatch], LossOutput], part: MicroBatch, one_copy: bool, start: Any
-) -> LossOutput:
-    part = replace(part, one_copy=one_copy)
-    return loss_fn(replace(part, prefix=start) if part.is_piece else replace(part, stem=start))
+def _continuing(loss_fn: Callable[[MicroBatch], LossOutput], part: MicroBatch, start: Any) -> LossOutput:
+    return loss_fn(replace(part, prefix=start))
 
 
 def _backward(
@@ -144,8 +141,5 @@ def _differentiate(
         (_, output), (tree, of_prefix) = mx.value_and_grad(scaled, argnums=(0, 1))(weights, floats_in(prefix))
     finally:
         policy.network.update(weights)
-    return (
-        output,
-        {name: unscaled(each) for name, each in dict(tree_flatten(tree)).items()},
-        [*map(unscaled, of_prefix)],
-    )
+    of_weights = {name: unscaled(each) for name, each in dict(tree_flatten(tree)).items()}
+    return output, of_weights, list(map(unscaled, of_prefix))

@@ -1,4 +1,4 @@
-"""The trainer of every language method. `LanguageTrainer.step` is the whole of a training step."""
+"""The trainer of every language method. `LanguageTrainer._step` is the whole of a training step."""
 
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,10 @@ from engine.data.feed import Feed
 from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
 from engine.export.writing import Export
-from engine.host.cpu_math import quicker_cpu_math
 from engine.learners.batch import Batch, Learner, Update
 from engine.methods.base import Sampling
 from engine.methods.metrics import judge_metrics
-from engine.models.frozen import model_commits
-from engine.models.load import load_policy
-from engine.models.reference import Models
+from engine.models.load import Models, load_policy, model_commits
 from engine.settings import Settings
 from engine.tokens.tasks import Task, TaskEncoder
 from engine.training.collect import collect, with_sequences
@@ -61,8 +58,12 @@ class LanguageTrainer:
             raise
         self.policy, self.optimizer = self._models.policy, Optimizer(self._models.policy)
 
-    @quicker_cpu_math()
     def step(self, control: Control) -> StepResult:
+        self.policy.probe.report(self._settings, control)
+        with self.policy.arithmetic():
+            return self._step(control)
+
+    def _step(self, control: Control) -> StepResult:
         step, settings, policy, optimizer = self._steps_done + 1, self._settings, self.policy, self.optimizer
         method, sampling = settings.method, settings.method.sampling_at(settings.seed, step)
         batch, sampled, skipped = self._sample(step, sampling, control)
@@ -83,13 +84,13 @@ class LanguageTrainer:
         metrics = _update_metrics(updates) | learner.report(parts, updates)
         return self._finish(batch, sampled or batch.groups, metrics, skipped)
 
-    @quicker_cpu_math()
     def evaluate(self, control: Control) -> Metrics | None:
-        return evaluate(self._settings, self._models, self._dataset, self._scoring, self._steps_done, control)
+        with self.policy.arithmetic():
+            return evaluate(self._settings, self._models, self._dataset, self._scoring, self._steps_done, control)
 
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
-        values["adapter_config"] = self.policy.backend.adapter_config  # So that another run can start from it.
+        values["adapter_config"] = self.policy.adapter_config  # So that another run can start from it.
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
@@ -106,7 +107,7 @@ class LanguageTrainer:
         check_rows_suffice(settings, self._dataset)
         check_takes_turns(settings, self.policy.chat)
         self._feed.configure(settings.curriculum)
-        self.policy.configure(settings)
+        self._models.configure(settings)
         self._scoring.configure(settings)
         self._settings = settings
 
@@ -149,7 +150,7 @@ class LanguageTrainer:
     def _draw(self, step: int, numbers: range, to_sample: bool, control: Control) -> tuple[list[Task], int]:
         """The step's tasks, and how many rows were passed over because they are too long."""
         settings, examples = self._settings, self._dataset.train.examples
-        encoder = TaskEncoder(self.policy.chat, self.policy.backend.config, settings, self._scoring.tools(control))
+        encoder = TaskEncoder(self.policy.chat, self.policy.config, settings, self._scoring.tools(control))
         tasks, skipped = [], 0
         limits = {"data.max_prompt_length": settings.data.max_prompt_length}
         limits |= {} if settings.method.needs.rewards else {"data.max_length": settings.data.max_length}
@@ -159,10 +160,10 @@ class LanguageTrainer:
             key = (settings.seed, "sample", step, group)
             task, passed = self._feed.take(step, group, partial(encoder.encode, examples, key=key, to_sample=to_sample))
             if task is None:
+                advice = _SMALLER_IMAGES if examples.has_images else ""
                 raise InputError(
                     f"{' or '.join(limits)}: no prompt to draw from in {settings.data.label} fits in "
-                    f"{' and '.join(map(str, limits.values()))} tokens. "
-                    f"Raise it{_SMALLER_IMAGES * examples.has_images}."
+                    f"{' and '.join(map(str, limits.values()))} tokens. Raise it{advice}."
                 )
             tasks.append(task)
             skipped += passed
@@ -188,6 +189,8 @@ class LanguageTrainer:
 
 
 def stored_export(settings: Settings, state: State, folder: Path, control: Control) -> Export:
+    # An export makes only plain passes, so no other need be tried.
+    settings = settings.model_copy(update={"train": settings.train.model_copy(update={"fast_paths": []})})
     policy = load_policy(settings, control, with_images=state.values.get("with_images", False))
     optimizer = Optimizer(policy)
     optimizer.restore(state)

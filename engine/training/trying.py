@@ -58,7 +58,7 @@ def _episode_task(
     if question.text.strip() or question.image:
         task = _task(policy, settings, replace(question, history=[]), tools)
         return replace(task, example=replace(task.example, columns=rows.examples[index].columns, tools=tools))
-    encoder = TaskEncoder(policy.chat, policy.backend.config, settings, tools)
+    encoder = TaskEncoder(policy.chat, policy.config, settings, tools)
     if not (drawn := encoder.encode(rows.examples, index, (settings.seed, "try", question.attempt), to_sample=True)):
         raise InputError(
             f"{rows.examples.describe_row(index)} is past data.max_prompt_length. Try again, or type a prompt."

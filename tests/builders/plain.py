@@ -7,15 +7,15 @@ from mlx.utils import tree_flatten
 
 from engine.core.control import Control
 from engine.models.vision.features import embed
-from engine.models.vision.plain_path import plain_logits
+from engine.models.vision.passes import plain_logits
 from engine.training import step as step_module
 
 
-def step_with_gradient(trainer, monkeypatch):
+def step_with_gradient(trainer, monkeypatch, spread=0.05):
     """The step's batch and gradient, with no update made. The adapter is first made to matter."""
     policy, seen = trainer.policy, {}
     policy.set_weights(
-        {name: mx.random.normal(each.shape, key=mx.random.key(1)) / 20 for name, each in policy.weights().items()}
+        {name: spread * mx.random.normal(each.shape, key=mx.random.key(1)) for name, each in policy.weights().items()}
     )
     with_sequences = step_module.with_sequences
     monkeypatch.setattr(step_module, "with_sequences", lambda *given: seen.setdefault("batch", with_sequences(*given)))

@@ -2,23 +2,23 @@
 
 import io
 import json
-from contextlib import redirect_stderr
+from contextlib import closing, redirect_stderr
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from mlx import nn
-from mlx.utils import tree_flatten
 
 from engine.core.control import Control
 from engine.core.events import Progress
 from engine.host.device import compute_dtype
 from engine.host.hub import download_model
-from engine.models.load import load_policy
-from engine.models.passes.logprobs import plain_logprobs, shared_prompt_logprobs
-from engine.models.passes.training_mode import training_mode
-from tests.builders.text import Recorder, bare_settings, trained_logits
+from engine.learners.planning import plan_passes
+from engine.models.backend import FastPaths
+from engine.trainer import build_trainer
+from tests.builders.plain import check_against_a_plain_pass, step_with_gradient
+from tests.builders.text import Recorder, project_settings, trained_logits
 
 pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,23 +39,20 @@ def test_a_download_reports_its_progress_and_writes_nothing_to_the_terminal(tmp_
     assert "it/s" not in capfd.readouterr().err + stderr.getvalue()
 
 
-def test_the_shared_prompt_gradient_equals_the_plain_one():
-    policy = load_policy(bare_settings({"model.name": MODEL, "model.dtype": "float32"}), Control())
-    policy.set_weights({name: w + 0.002 * mx.random.normal(w.shape) for name, w in policy.weights().items()})
-    prompts = [policy.chat.encode(text).token_ids for text in ("Hi!", "What is the capital of France, please?")]
-    completions = [[504, 3575, 282, 2], [7042, 2], [7042, 30, 2], [504, 3575, 282, 4649, 314]]
-    weights = mx.array([[(-1) ** row] * len(each) + [0] * (5 - len(each)) for row, each in enumerate(completions)])
-
-    def gradient(logprobs):
-        with training_mode(policy.network):
-            differentiate = nn.value_and_grad(
-                policy.network, lambda: (logprobs(policy.network, prompts, completions, 0.7) * weights).sum()
-            )
-            return np.concatenate([np.ravel(part) for _, part in tree_flatten(differentiate()[1])])
-
-    shared, plain = gradient(shared_prompt_logprobs), gradient(plain_logprobs)
-    assert policy.backend.shares_prompts
-    assert np.abs(shared - plain).max() < 1e-4 * np.abs(plain).max()
+def test_a_steps_gradient_on_the_fast_paths_equals_the_plain_one(tmp_path, monkeypatch):
+    """The prompts have a common prefix, and each group is divided into pieces that attend to a shared cache."""
+    changes = {"model.dtype": "float32", "method.beta": 0.0, "method.num_generations": 3, "train.micro_batch_tokens": 8}
+    changes |= {"data.system": "Answer in a few plain words. " * 5, "method.max_completion_length": 4}
+    changes["train.fast_paths"] = ["prompt_sharing", "common_prefix", "shared_cache"]
+    with closing(build_trainer(project_settings(tmp_path, MODEL, changes), Control())) as trainer:
+        policy = trainer.policy
+        policy.budget = replace(policy.budget, least_shared_bytes=0)
+        batch, gradient, _ = step_with_gradient(trainer, monkeypatch, spread=0.002)
+        assert policy.fast_paths == FastPaths(prompt_sharing=True, common_prefix=True, shared_cache=True)
+        parts = plan_passes(policy.budget, batch.sequences)
+        assert all(part.is_piece for part in parts)
+        assert policy.common_prefix_of(parts)
+        check_against_a_plain_pass(policy, batch, gradient)
 
 
 def test_short_answers_learns_and_its_adapter_loads_in_mlx_lm(tiller, tmp_path):

@@ -51,7 +51,7 @@ def logits_of_the_policy(run):
         trainer.restore(session.checkpoints.load(session.steps_done))
         policy = trainer.policy
         prompt = policy.chat.encode("read.", [writing("42")])
-        return np.array(next(policy.backend.decoders([prompt], 1, 1, lambda: None)).first_logits()[0])
+        return np.array(next(policy.backend.decoders([prompt], 1, lambda: None, 1, policy.fast_paths)).logits_BV[0])
 
 
 @pytest.mark.slow

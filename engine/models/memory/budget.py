@@ -20,19 +20,18 @@ _LEAST_CHUNK_TOKENS = 32
 class Budget:
     costs: Costs
     settings: Settings
-    shares_prompts: bool
     prompts_per_pass: int | None
     tower_size: Callable[[Prompt], TowerSize]
-    packs_rows: bool = False
+    shares_prompts: bool
+    packs_rows: bool
     least_shared_bytes: float = field(default_factory=bytes_worth_sharing, kw_only=True)
 
     @property
     def room(self) -> float:
         """For one pass, or one batch of decoding."""
-        chosen = self.settings.train.memory_budget_mb
-        return (
-            chosen * 1e6 if chosen else max(_LEAST_ROOM, _SHARE_OF_ROOM * (memory_limit_bytes() - self.costs.weights))
-        )
+        if chosen := self.settings.train.memory_budget_mb:
+            return chosen * 1e6
+        return max(_LEAST_ROOM, _SHARE_OF_ROOM * (memory_limit_bytes() - self.costs.weights))
 
     @property
     def chunk_tokens(self) -> int:
@@ -58,9 +57,9 @@ class Budget:
             return train.gradient_checkpointing
         return size.tokens > train.micro_batch_tokens or self.pass_bytes(size) > self.room
 
-    def is_worth_one_copy(self, copies: int, prompt_length: int, own_length: int) -> bool:
+    def is_worth_shared_cache(self, copies: int, prompt_length: int, own_length: int) -> bool:
         """`copies` is how many of the prompts it would save. In half precision, a row's own keys then grow wider."""
-        saved = copies * (prompt_length - own_length / 2 * (self.costs.number < 4))
+        saved = copies * (prompt_length - own_length / 2 if self.costs.number < 4 else prompt_length)
         return saved * self.costs.cache_per_token / max(1, self.costs.attention_layers) > self.least_shared_bytes
 
     def decoding_row_bytes(self, length: float) -> float:

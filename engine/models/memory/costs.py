@@ -1,11 +1,23 @@
 """What a backward pass holds in memory, from a network's shapes. `benchmarks/memory.py` checks these factors."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import mlx.core as mx
 from mlx import nn
+from mlx.utils import tree_flatten
 
-LANGUAGE = "language_model"
+from engine.host.device import peak_bytes_of
+from engine.models.passes.output_head import OutputHead
+from engine.models.passes.training_mode import training_mode
+from engine.models.weights.names import language_config, language_side, vision_side
+from engine.tokens.prompt import Prompt
+
+_SHORT_ROW, _LONG_ROW = 16, 64
+# A GPU frees its buffers in no fixed order. Coarse steps keep that from changing the plan from one run to the next.
+_STEPS_PER_DOUBLING = 6
 
 
 @dataclass(frozen=True)
@@ -79,8 +91,8 @@ class Costs:
         cls, network: nn.Module, config: dict[str, Any], weights: float, number: float, vocabulary: int, is_lora: bool
     ) -> "Costs":
         """`number` is the size of one."""
-        layers = network.get(LANGUAGE, network).layers
-        text = config | (config.get("text_config") or config.get("language_config") or {})
+        layers = language_side(network).layers
+        text = language_config(config)
         kept = KNOWN_ARCHITECTURES.get(str(config.get("model_type")), _UNKNOWN)
         hidden = text.get("hidden_size") or text.get("n_embd") or 2048
         heads = text.get("num_attention_heads") or text.get("n_head") or 16
@@ -88,7 +100,7 @@ class Costs:
         delta_layers = sum("linear_attn" in layer for layer in layers if isinstance(layer, nn.Module))
         values = delta_layers * text.get("linear_num_value_heads", 0) * text.get("linear_value_head_dim", 0)
         shapes = linear_shapes(*layers, experts_per_token=text.get("num_experts_per_tok") or 8)
-        widened = _BYTES_PER_WIDENED_INPUT * sum(inputs for _, inputs in shapes) * (is_lora and number < 4)
+        widened = _BYTES_PER_WIDENED_INPUT * sum(inputs for _, inputs in shapes) if is_lora and number < 4 else 0
         per_token = kept.language * number * sum(map(sum, shapes)) + widened + _KEPT_PER_DELTA_VALUE * 4 * values
         return cls(
             weights,
@@ -113,12 +125,13 @@ class Costs:
         of_prompts, of_rows = size.prompts * size.prompt_length, size.rows * size.row_length
         length = size.prompt_length + size.row_length
         pairs = of_prompts * size.prompt_length * max(0, attending - idle) + of_rows * length * (attending + 2)
+        kept_inputs = self.number * self.hidden * self.layers * size.tokens if is_checkpointed else 0
         return (
             self.per_token * (of_prompts * (layers - idle) + of_rows * (layers + 1))
             + self.per_pair * pairs
             + self.cache_per_token * size.rows * length
             + _KEPT_PER_STATE * self.state_per_row * (size.prompts + size.rows)
-            + is_checkpointed * self.number * self.hidden * self.layers * size.tokens
+            + kept_inputs
         )
 
     def tower_bytes(self, tower: TowerSize, is_checkpointed: bool) -> float:
@@ -126,16 +139,11 @@ class Costs:
         if is_checkpointed:
             return in_hand + self.number * (2 * tower.largest_scores + 14 * tower.largest_output)
         kept = self.kept_by_tower * (tower.inputs + tower.outputs) + 1.9 * tower.scores
-        return in_hand + self.number * kept + 2.4 * tower.inputs * (self.number < 4)
+        return in_hand + self.number * kept + (2.4 * tower.inputs if self.number < 4 else 0)
 
     def frozen_tower_bytes(self, tower: TowerSize) -> float:
         """With no gradient, memory holds one layer at a time."""
         return (7 * 4 + 3 * self.number) * tower.largest_output + self.number * tower.largest_scores
-
-
-def vision_side(network: nn.Module) -> list[nn.Module]:
-    others = [module for name, module in network.items() if isinstance(module, nn.Module) and name != LANGUAGE]
-    return others if LANGUAGE in network else []
 
 
 def linear_shapes(*modules: nn.Module, experts_per_token: int = 1 << 30) -> list[tuple[int, int]]:
@@ -146,3 +154,27 @@ def linear_shapes(*modules: nn.Module, experts_per_token: int = 1 << 30) -> list
             *experts, outputs, inputs = each["weight"].shape
             shapes += [(outputs, inputs * 32 // getattr(each, "bits", 32))] * min([*experts, 1][0], experts_per_token)
     return shapes
+
+
+def measured_costs(
+    costs: Costs, head: OutputHead, forward: Callable[[nn.Module, Prompt], mx.array], token: int
+) -> Costs:
+    """For an architecture that is not known: the difference of two backward passes is what grows with the tokens."""
+    network = head.network
+
+    def backward(length: int) -> None:
+        with training_mode(network), head.bypassed():
+            _, tree = nn.value_and_grad(
+                network, lambda: forward(network, Prompt([token] * length)).astype(mx.float32).sum()
+            )()
+        # The gradients of whole matrices would hide the activations.
+        mx.eval([each for name, each in dict(tree_flatten(tree)).items() if "lora_" in name or each.ndim == 1])
+
+    def growth(of: Costs) -> float:
+        return of.language_bytes(PassSize(0, 0, 1, _LONG_ROW)) - of.language_bytes(PassSize(0, 0, 1, _SHORT_ROW))
+
+    measured = peak_bytes_of(lambda: backward(_LONG_ROW)) - peak_bytes_of(lambda: backward(_SHORT_ROW))
+    of_attention = growth(replace(costs, per_token=0))
+    factor = max(1.0, (measured - of_attention) / max(1.0, growth(costs) - of_attention))
+    rounded = 2 ** (round(_STEPS_PER_DOUBLING * math.log2(factor)) / _STEPS_PER_DOUBLING)
+    return replace(costs, per_token=rounded * costs.per_token)

@@ -1,100 +1,63 @@
 """A batch of completions in the middle of being written. Axis letters: B completions, V vocabulary."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
-from mlx import nn
 
-from engine.models.passes.shared_cache import one_copy_attention
-from engine.models.passes.shared_prompt import Cache, Stem, merged, read_into
+from engine.models.passes.shared_prompt import Cache, Forward, continued
 from engine.tokens.prompt import Prompt
 
 # For each prompt that the sampler has read, a way to get its prefix without reading it again.
 Prefixes = dict[Prompt, Callable[[], Any]]
 
 
-class Sharing(NamedTuple):
-    """What the rows of a pass or of a decoding batch have only once."""
-
-    stem: Stem | None = None
-    # Of each prompt's keys and values.
-    one_copy: bool = False
-
-
-UNSHARED = Sharing()
-
-
-class Parked(NamedTuple):
-    """One row of a batch, set aside while its episode waits. Some vision models need its next `position` too."""
+class RowCache(NamedTuple):
+    """What a model holds of one row that has left its batch, and may join another."""
 
     cache: Cache
     position: mx.array | None = None
-    position_axes: int = 0
 
 
-class Decoder(ABC):
-    def __init__(self, network: nn.Module, cache: Cache, rows: int, can_drop_rows: bool) -> None:
-        self.network, self.cache, self.rows, self.can_drop_rows = network, cache, rows, can_drop_rows
-        self.prefixes: Prefixes = {}
+@dataclass(eq=False)
+class Decoder:
+    """`logits_BV` are those of each row's next token, and `positions` are as `continued` takes them."""
 
-    @abstractmethod
-    def first_logits(self) -> mx.array:
-        """(B, V), for each completion's first token."""
+    forward: Forward
+    cache: Cache
+    logits_BV: mx.array
+    positions: mx.array | None = None
+    can_drop_rows: bool = True
+    prefixes: Prefixes = field(default_factory=dict)
 
-    @abstractmethod
-    def next_logits(self, tokens_B: mx.array) -> mx.array:
-        """(B, V), once these tokens are written."""
+    @classmethod
+    def after(cls, forward: Forward, cache: Cache, unread_BT: mx.array, positions: mx.array | None = None) -> Self:
+        """One that has read what the cache does not yet hold of each row."""
+        logits_BV = continued(forward, unread_BT, cache, positions)[:, -1]
+        return cls(forward, cache, logits_BV, None if positions is None else positions + unread_BT.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.logits_BV)
+
+    def read(self, tokens_B: mx.array) -> mx.array:
+        """The logits of the tokens that follow these."""
+        self.logits_BV = continued(self.forward, tokens_B[:, None], self.cache, self.positions)[:, -1]
+        self.positions = None if self.positions is None else self.positions + 1
+        return self.logits_BV
+
+    def read_alone(self, tokens: list[int]) -> None:
+        """For a decoder of one row. Any model can read a token at a time."""
+        for token in tokens:
+            self.read(mx.array([token]))
+            mx.async_eval([layer.state for layer in self.cache])
 
     def keep(self, rows: mx.array) -> None:
+        """Until the next `read`, the logits are still those of all the rows."""
         for layer in self.cache:
             layer.filter(rows)
+        self.positions = None if self.positions is None else self.positions[..., rows]
 
-    def park(self, row: int) -> Parked:
-        return Parked([layer.extract(row) for layer in self.cache])
-
-
-class TextDecoder(Decoder):
-    """`unread_BT` is what the cache does not yet hold of each prompt."""
-
-    def __init__(self, network: nn.Module, cache: Cache, unread_BT: mx.array, can_drop_rows: bool) -> None:
-        super().__init__(network, cache, len(unread_BT), can_drop_rows)
-        self._unread_BT = unread_BT
-
-    def first_logits(self) -> mx.array:
-        return self._last_logits(self._unread_BT)
-
-    def next_logits(self, tokens_B: mx.array) -> mx.array:
-        return self._last_logits(tokens_B[:, None])
-
-    def _last_logits(self, inputs_BT: mx.array) -> mx.array:
-        with one_copy_attention():
-            logits_BV: mx.array = self.network(inputs_BT, cache=self.cache)[:, -1]
-        return logits_BV
-
-
-class ResumedAlone(Decoder):
-    """A decoder of one row, which goes on after reading more. Any model can read a token at a time."""
-
-    def __init__(self, earlier: Decoder, unread: list[int]) -> None:
-        super().__init__(earlier.network, earlier.cache, 1, can_drop_rows=False)
-        self.original: Decoder = earlier.original if isinstance(earlier, ResumedAlone) else earlier
-        self._unread = unread
-
-    def first_logits(self) -> mx.array:
-        for token in self._unread[:-1]:
-            self.next_logits(mx.array([token]))
-            mx.async_eval([layer.state for layer in self.cache])
-        return self.next_logits(mx.array(self._unread[-1:]))
-
-    def next_logits(self, tokens_B: mx.array) -> mx.array:
-        return self.original.next_logits(tokens_B)
-
-
-def resumed(network: nn.Module, rows: list[Parked], unread: list[list[int]], room: int) -> Decoder:
-    """One batch of parked rows, each of which reads its own tokens before it writes."""
-    cache = merged([row.cache for row in rows], room)
-    read_into(cache, [tokens[:-1] for tokens in unread], partial(network, cache=cache))
-    return TextDecoder(network, cache, mx.array([tokens[-1:] for tokens in unread]), can_drop_rows=True)
+    def extract(self, row: int) -> RowCache:
+        position = None if self.positions is None else self.positions[..., row : row + 1]
+        return RowCache([layer.extract(row) for layer in self.cache], position)

@@ -1,6 +1,6 @@
-"""A model's last layer, set apart so that it can be applied to a few tokens at a time."""
+"""A model's last layer, set apart so that it can take a few tokens at a time, and the hidden states beneath it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -9,12 +9,12 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from engine.host.device import float32_tolerance
-from engine.models.text.sharing_check import MODEL_ERRORS, TOLERANCE
-from engine.models.weights.precision import computing_in_float32
+from engine.core.errors import InputError
+from engine.models.weights.names import language_side
 
 # Gemma caps its logits with `c · tanh(x / c)`, which leaves any x as it is once c is this large.
 _CAP, _NO_CAP = "final_logit_softcapping", 2.0**20
+_BODY_NAMES = ("model", "backbone", "transformer")
 
 
 @dataclass(frozen=True)
@@ -61,24 +61,37 @@ class OutputHead:
         return {depth: cap for depth in range(len(self.path)) if (cap := getattr(self._owner(depth), _CAP, None))}
 
 
-def find_output_head(network: nn.Module, logits_of_a_sample: Callable[[nn.Module], mx.array]) -> OutputHead:
-    """Each layer of the vocabulary's size is tried. One is trusted only if it gives the model's own logits."""
-    widened, tolerance = computing_in_float32(network), float32_tolerance(TOLERANCE)
-    expected = logits_of_a_sample(widened)
-    for name, module in widened.named_modules():
-        if isinstance(weight := module.get("weight"), mx.array) and weight.shape[:1] == expected.shape[-1:]:
-            head = OutputHead(widened, tuple(name.split(".")))
-            try:
-                with head.bypassed():
-                    hidden = logits_of_a_sample(widened)
-                if hidden.shape != expected.shape and mx.abs(head(hidden) - expected).max() <= tolerance:
-                    return OutputHead(network, head.path)
-            except MODEL_ERRORS:
-                continue
-    return OutputHead(network)
-
-
 @cache
 def _passing_through(kind: type) -> type:
     """A tied embedding still has to embed."""
     return type(kind.__name__, (kind,), {"as_linear" if hasattr(kind, "as_linear") else "__call__": lambda _, x: x})
+
+
+class _Tap:
+    def __init__(self, body: nn.Module, outputs: list[mx.array]) -> None:
+        self._body, self._outputs = body, outputs
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        self._outputs.append(self._body(*given, **named))
+        return self._outputs[-1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._body, name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._body[name]
+
+
+@contextmanager
+def hidden_states(network: nn.Module) -> Iterator[list[mx.array]]:
+    """Collects those of each call. Logits that nothing reads are never computed, so this costs no second pass."""
+    owner = language_side(network)
+    name = next((name for name in _BODY_NAMES if isinstance(owner.get(name), nn.Module)), None)
+    if name is None:
+        raise InputError(f"A scalar head needs hidden states, which {type(network).__module__} does not set apart.")
+    body, outputs = owner[name], list[mx.array]()
+    owner[name] = _Tap(body, outputs)
+    try:
+        yield outputs
+    finally:
+        owner[name] = body

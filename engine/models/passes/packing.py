@@ -1,11 +1,8 @@
 """Runs a network on packed sequences. Axis letters: N the row's tokens, H heads, Q queries, K keys, B sequences.
 
-Only rotary positions and attention know where a token stands, so only those two are replaced. A network is handed a
-cache whose offset and mask mean something to them alone. One that does anything else with either raises an error.
+Only rotary positions and attention know where a token stands, so the cache has an offset and a mask for those.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,18 +12,13 @@ import numpy as np
 from mlx import nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from engine.host.patching import replaced
+from engine.models.passes.attention import CustomMask, TokenPositions, custom_attention
 from engine.models.passes.shared_prompt import padded
 from engine.tokens.micro_batch import LEAST_WIDTH
 from engine.tokens.packing import Packing
 
 
-class _Positions:
-    def __init__(self, packing: Packing) -> None:
-        self.of_tokens_N = mx.array(packing.positions, mx.int32)
-
-
-class _Spans:
+class _Spans(CustomMask):
     """Attention goes a span of queries at a time, over the keys that the span can see, and never over N × N."""
 
     def __init__(self, packing: Packing, span_tokens: int, window: int | None) -> None:
@@ -42,10 +34,8 @@ class _Spans:
             earliest = positions[span].min() - window + 1 if window else 0
             own = [number for number, piece in enumerate(pieces) if any(piece.start in run for run in runs)]
             self._pieces.append([number for number in own if positions[pieces[number]].max() >= earliest])
-            keys_K, queries_Q1 = (
-                np.concatenate([pieces[number] for number in self._pieces[-1]]),
-                np.array(span)[:, None],
-            )
+            keys_K = np.concatenate([pieces[number] for number in self._pieces[-1]])
+            queries_Q1 = np.array(span)[:, None]
             causal_QK = keys_K <= queries_Q1
             sees_QK = causal_QK & (queries_Q1 < ends[keys_K])
             if window:
@@ -65,7 +55,8 @@ class _PackedCache:
     """It keeps nothing, so every layer can have the same one."""
 
     def __init__(self, packing: Packing, span_tokens: int) -> None:
-        self.offset, self._spans = _Positions(packing), partial(_Spans, packing, span_tokens)
+        self.offset = TokenPositions(mx.array(packing.positions, mx.int32))
+        self._spans = partial(_Spans, packing, span_tokens)
 
     def make_mask(self, length: int, return_array: bool = False, window_size: int | None = None) -> _Spans:
         return self._spans(window_size)
@@ -82,7 +73,7 @@ def has_only_attention(network: nn.Module) -> bool:
 def packed_outputs(network: nn.Module, packing: Packing, span_tokens: int) -> mx.array:
     """(1, N, V), or hidden states while the output head is bypassed."""
     cache = [_PackedCache(packing, span_tokens)] * len(make_prompt_cache(network))
-    with packed_attention():
+    with custom_attention():
         outputs_1NV: mx.array = network(mx.array([packing.tokens]), cache=cache)
     return outputs_1NV
 
@@ -90,26 +81,6 @@ def packed_outputs(network: nn.Module, packing: Packing, span_tokens: int) -> mx
 def of_targets(array_1ND: mx.array, packing: Packing) -> mx.array:
     """(B, T, D). Padding holds no meaning."""
     return array_1ND.squeeze(0)[padded(list(map(list, packing.predicting)), LEAST_WIDTH)]
-
-
-@contextmanager
-def packed_attention() -> Iterator[None]:
-    """It changes no other pass. A checkpointed block needs it again when its gradient is taken."""
-    usual_rope, usual_attention = mx.fast.rope, mx.fast.scaled_dot_product_attention
-
-    def rope(x_1HND: mx.array, *given: Any, offset: Any, **named: Any) -> mx.array:
-        if not isinstance(offset, _Positions):
-            return usual_rope(x_1HND, *given, offset=offset, **named)
-        # MLX takes an offset for each row of a batch, so each token is made a row.
-        return usual_rope(x_1HND.swapaxes(0, 2), *given, offset=offset.of_tokens_N, **named).swapaxes(0, 2)
-
-    def attention(*given: Any, mask: Any = None, **named: Any) -> mx.array:
-        if isinstance(mask, _Spans):
-            return mask.attend(usual_attention, *given, **named)
-        return usual_attention(*given, mask=mask, **named)
-
-    with replaced(mx.fast, "rope", rope), replaced(mx.fast, "scaled_dot_product_attention", attention):
-        yield
 
 
 def _cut(array_1HND: mx.array, cuts: list[int]) -> list[mx.array]:

@@ -1,19 +1,15 @@
 """An attention cache that keeps one copy of a prompt's keys and values, however many rows go on from it.
 
-A layer is handed keys and a mask that mean something only to the attention here, which takes the place of MLX's. A
-model that does anything else with them raises an error, and is given a copy for each row.
-
 Axis letters: P prompts, G rows of one prompt, B rows, H heads, K key heads, T queries, L and S keys, D a head's size.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import mlx.core as mx
 
-from engine.host.patching import replaced
+from engine.host.patching import Function
+from engine.models.passes.attention import CustomMask
 
 _UNSEEN = -1e30
 
@@ -55,13 +51,27 @@ class _Divided:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """Stands for the mask. Where every prompt has equally many rows, in order, it needs no indices."""
+class _Layout(CustomMask):
+    """Where every prompt has equally many rows, in order, it needs no indices."""
 
     prompt_bias_P11L: mx.array
     own_bias_B11TS: mx.array
     rows_PG: mx.array | None
     places_B: mx.array | None
+
+    def attend(self, usual: Function, queries: mx.array, keys: _Divided, values: _Divided, **named: Any) -> mx.array:
+        if named.get("sinks") is not None:
+            raise ValueError("its attention has sinks")
+        (rows, heads, length, size), key_heads = queries.shape, keys.own.shape[1]
+        # The heads that share a key head count as more queries of it.
+        queries_BKMD = (queries.astype(mx.float32) * named["scale"]).reshape(rows, key_heads, -1, size)
+        own_BKXTS = mx.unflatten(queries_BKMD @ keys.own.swapaxes(2, 3), 2, (-1, length)) + self.own_bias_B11TS
+        of_prompts = self.by_prompt(queries_BKMD) @ keys.of_prompts.swapaxes(2, 3) + self.prompt_bias_P11L
+        weights = mx.softmax(mx.concatenate([of_prompts, self.by_prompt(own_BKXTS.flatten(2, 3))], axis=-1), axis=-1)
+        on_prompts, on_own = mx.split(weights.astype(queries.dtype), [of_prompts.shape[-1]], axis=-1)
+        of_a_row = queries_BKMD.shape[2]
+        mixed = self.by_row(on_prompts @ values.of_prompts, of_a_row) + self.by_row(on_own, of_a_row) @ values.own
+        return mixed.reshape(rows, heads, length, -1)
 
     def by_prompt(self, array_BKMX: mx.array) -> mx.array:
         """(P, K, G·M, X), so that one product serves all of a prompt's rows."""
@@ -76,7 +86,7 @@ class _Layout:
         return array_BKMX if self.places_B is None else array_BKMX[self.places_B]
 
 
-class OneCopyCache:
+class SharedCache:
     """`own` is the library's batch cache, of what each row has added. `of_row` is the number of each row's prompt."""
 
     def __init__(self, prompts: _Prompts, own: Any, of_row: list[int]) -> None:
@@ -142,18 +152,18 @@ class OneCopyCache:
         self.own.filter(rows)
         self.prompts, self.of_row = self.prompts.only(left), list(map(left.index, kept))
 
-    def extract(self, row: int) -> "_ParkedRow":
-        return _ParkedRow(self.prompts, self.of_row[row], self.own.extract(row))
+    def extract(self, row: int) -> "_ExtractedRow":
+        return _ExtractedRow(self.prompts, self.of_row[row], self.own.extract(row))
 
 
 @dataclass(frozen=True)
-class _ParkedRow:
+class _ExtractedRow:
     prompts: _Prompts
     number: int
     own: Any
 
     @staticmethod
-    def merge(rows: list["_ParkedRow"]) -> OneCopyCache:
+    def merge(rows: list["_ExtractedRow"]) -> SharedCache:
         used: dict[_Prompts, list[int]] = {}
         for prompts, number in dict.fromkeys((row.prompts, row.number) for row in rows):
             used.setdefault(prompts, []).append(number)
@@ -162,35 +172,4 @@ class _ParkedRow:
         own = rows[0].own.merge([row.own for row in rows])
         if own.values is not None:  # The library gives them the type of the keys.
             own.values = own.values.astype(joined.values_PKLD.dtype)
-        return OneCopyCache(joined, own, [order.index((row.prompts, row.number)) for row in rows])
-
-
-@contextmanager
-def one_copy_attention() -> Iterator[None]:
-    """It changes no other pass. A checkpointed block needs it again when its gradient is taken."""
-    usual = mx.fast.scaled_dot_product_attention
-
-    def attention(queries: mx.array, keys: Any, values: Any, **named: Any) -> mx.array:
-        return (_attend if isinstance(keys, _Divided) else usual)(queries, keys, values, **named)
-
-    with replaced(mx.fast, "scaled_dot_product_attention", attention):
-        yield
-
-
-def _attend(
-    queries_BHTD: mx.array, keys: _Divided, values: _Divided, scale: float, mask: _Layout, sinks: Any = None
-) -> mx.array:
-    if sinks is not None:
-        raise ValueError("its attention has sinks")
-    (rows, heads, length, size), key_heads = queries_BHTD.shape, keys.own.shape[1]
-    # The heads that share a key head count as more queries of it.
-    queries_BKMD = (queries_BHTD.astype(mx.float32) * scale).reshape(rows, key_heads, -1, size)
-    own_BKMS = (mx.unflatten(queries_BKMD @ keys.own.swapaxes(2, 3), 2, (-1, length)) + mask.own_bias_B11TS).flatten(
-        2, 3
-    )
-    of_prompts = mask.by_prompt(queries_BKMD) @ keys.of_prompts.swapaxes(2, 3) + mask.prompt_bias_P11L
-    weights = mx.softmax(mx.concatenate([of_prompts, mask.by_prompt(own_BKMS)], axis=-1), axis=-1)
-    on_prompts, on_own = mx.split(weights.astype(queries_BHTD.dtype), [of_prompts.shape[-1]], axis=-1)
-    of_a_row = queries_BKMD.shape[2]
-    mixed = mask.by_row(on_prompts @ values.of_prompts, of_a_row) + mask.by_row(on_own, of_a_row) @ values.own
-    return mixed.reshape(rows, heads, length, -1)
+        return SharedCache(joined, own, [order.index((row.prompts, row.number)) for row in rows])

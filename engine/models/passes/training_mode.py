@@ -1,27 +1,102 @@
-"""The state that a network must be in for its gradient to be taken."""
+"""The state that a network must be in for its gradient to be taken, with gradient checkpointing if that is wanted."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
+import mlx.core as mx
 from mlx import nn
 
-from engine.models.memory.checkpointing import checkpointed
-from engine.models.passes.gated_delta import chunked_gated_delta
-from engine.models.passes.packing import packed_attention
-from engine.models.passes.shared_cache import one_copy_attention
+from engine.host.internals import GATED_DELTA_RULES
+from engine.host.patching import Function, wrapped
+from engine.models.passes.array_trees import copied, floats_in, is_cache, with_floats
+from engine.models.passes.attention import custom_attention
+
+# Longer chunks hold more per token, and shorter ones more states.
+DELTA_CHUNK_TOKENS = 32
 
 
 @contextmanager
 def training_mode(network: nn.Module, with_checkpoints: bool = False) -> Iterator[None]:
     """Outside it, recurrent layers use Metal kernels that have no gradient."""
-    network.train()
-    try:
-        with (
-            chunked_gated_delta(),
-            one_copy_attention(),
-            packed_attention(),
-            checkpointed(network) if with_checkpoints else nullcontext(),
-        ):
-            yield
-    finally:
-        network.eval()
+    rules = [(sys.modules[module], name) for module, name in GATED_DELTA_RULES.items() if module in sys.modules]
+    patches = [custom_attention(), *(wrapped(*rule, _chunked_gated_delta) for rule in rules)]
+    checkpoints = _checkpointing(network) if with_checkpoints else []
+    with ExitStack() as stack:
+        for patch in (*patches, *checkpoints):
+            stack.enter_context(patch)
+        network.train()
+        stack.callback(network.eval)
+        yield
+
+
+def _chunked_gated_delta(usual: Function, *arrays: Any) -> Any:
+    """The gated delta rule of Qwen3.5 and its relatives, in a form whose backward pass fits in memory.
+
+    Wherever it cannot use its Metal kernel, which has no gradient, mlx-lm loops over tokens and keeps a state for
+    each. mlx-vlm's chunked form keeps one for each chunk, and under a checkpoint only while its own layer is in hand.
+    """
+    from mlx_vlm.models.qwen3_5.gated_delta import gated_delta_chunked  # Takes seconds.
+
+    q, k, v, g, beta, state, mask, *chunk_size = arrays
+    # A chunk size marks the call below. The chunked form has no gate per channel, which Kimi Linear uses.
+    if chunk_size or g.ndim > 3 or state is None:
+        return usual(*arrays)
+    size = min(DELTA_CHUNK_TOKENS, q.shape[1])
+    rule: Function = gated_delta_chunked
+    return mx.checkpoint(lambda *inputs: rule(*inputs, mask, size))(q, k, v, g, beta, state)
+
+
+def _checkpointing(network: nn.Module) -> list[AbstractContextManager[None]]:
+    """A block keeps only its inputs, and runs again for the backward pass.
+
+    mlx-lm's own checkpointing does not reach into a cache, and here the gradient passes through the prompt's.
+    """
+    kinds = {id(block): type(block) for block in _blocks(network)}
+
+    def calling(kind: type, call: Function, block: nn.Module, *given: Any, **named: Any) -> Any:
+        if kinds.get(id(block)) is not kind:
+            return call(block, *given, **named)
+        return _recomputed(call, block, list(given), named)
+
+    return [wrapped(kind, "__call__", partial(calling, kind)) for kind in set(kinds.values())]
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Those of the outermost lists of modules, in the language model and in a vision tower."""
+    for child in module.values():
+        if isinstance(child, nn.Module):
+            yield from _blocks(child)
+        elif isinstance(child, list):
+            yield from (each for each in child if isinstance(each, nn.Module) and callable(each))
+
+
+def _recomputed(call: Callable[..., Any], block: nn.Module, given: list[Any], named: dict[str, Any]) -> Any:
+    inputs = copied((given, named))
+    outcomes: list[Any] | None = []
+
+    def run(weights: dict[str, Any], floats: list[mx.array]) -> list[mx.array]:
+        own_given, own_named = with_floats(inputs, floats)
+        usual = block.trainable_parameters()
+        block.update(weights)
+        try:
+            outcome = call(block, *own_given, **own_named), _caches(own_given, own_named)
+        finally:
+            block.update(usual)
+        if outcomes is not None:
+            outcomes.append(outcome)
+        return floats_in(outcome)
+
+    floats = mx.checkpoint(run)(block.trainable_parameters(), floats_in(inputs))
+    assert outcomes
+    output, written = with_floats(outcomes.pop(), floats)
+    outcomes = None  # Whatever the backward pass left there would never be freed.
+    for cache, after in zip(_caches(given, named), written, strict=True):
+        vars(cache).update(vars(after))
+    return output
+
+
+def _caches(given: list[Any], named: dict[str, Any]) -> list[Any]:
+    return [each for each in (*given, *(named[key] for key in sorted(named))) if is_cache(each)]

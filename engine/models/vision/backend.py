@@ -1,35 +1,35 @@
-"""Loads an mlx-vlm model, and runs its passes."""
+"""Runs the passes of an mlx-vlm model."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import mlx.core as mx
 from mlx import nn
-from mlx_vlm.trainer.peft.utils import apply_lora_layers
 
+from engine.core.errors import InputError
+from engine.models.backend import MODEL_ERRORS, Backend, Config, FastPaths
 from engine.models.passes.array_trees import copied, floats_in
-from engine.models.passes.decoding import UNSHARED, Decoder, Sharing
-from engine.models.passes.shared_prompt import Stem, padded
-from engine.models.text.backend import TextBackend
+from engine.models.passes.decoding import Decoder, RowCache
+from engine.models.passes.output_head import OutputHead
+from engine.models.passes.shared_prompt import CommonPrefix, merged, padded, spread
+from engine.models.probe import check_gradient
 from engine.models.vision import loading
-from engine.models.vision.chat import VisionChat
-from engine.models.vision.features import FeatureCache, Features, embed
-from engine.models.vision.plain_path import PlainDecoder, plain_logits
-from engine.models.vision.processor import changed_settings
-from engine.models.vision.shared_prompt import (
+from engine.models.vision.chat import VisionChat, changed_settings
+from engine.models.vision.features import FeatureCache, Features, embed, tower_size
+from engine.models.vision.passes import (
     Prefill,
-    SharedDecoder,
+    forward,
+    joined_positions,
     logits_after,
+    plain_decoder,
+    plain_logits,
     prefill,
-    resumed,
     run_language_model,
-    shared_logits,
 )
-from engine.models.vision.sharing_check import VisionTrial
-from engine.models.vision.tower_size import tower_size
 from engine.settings import Settings
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
 from engine.tokens.prompt import Prompt
@@ -38,107 +38,149 @@ from engine.tokens.prompt import Prompt
 _IMPOSSIBLE = -1e9
 
 
-class VisionBackend(TextBackend):
+class VisionBackend(Backend):
     library = "mlx-vlm"
     # Its prompts run one by one anyway, and a tower's backward pass is large enough alone.
     prompts_per_pass = 1
-    load_network = staticmethod(loading.load_network)  # type: ignore[assignment]
+    build_network = staticmethod(loading.build_network)
+    load_network = staticmethod(loading.load_network)
     start_from_adapter = staticmethod(loading.start_from_adapter)
     make_trainable = staticmethod(loading.make_trainable)
     tower_size = staticmethod(tower_size)
-    resumed = staticmethod(resumed)
-    chat: VisionChat
+    # In a probe's copy, the features of every image. Words stand in for it, since a tower can take many seconds.
+    stand_in: Features | None = None
 
-    def configure(self, settings: Settings) -> None:
-        self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
-
-    def image_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return changed_settings(self.chat.processor, self.settings.data)
-
-    @property
-    def probe(self) -> Prompt:
-        return self.chat.probe
+    def __init__(self, network: nn.Module, chat: VisionChat, settings: Settings, trains: bool) -> None:
+        super().__init__(network, chat, settings, trains)
+        self._processor, self.sample_prompt, lora = chat.processor, chat.probe, settings.lora
+        try:
+            pictured = embed(network, chat.probe)
+            vocabulary = plain_logits(network, chat.probe, pictured, mx.array([self.sample_tokens[:3]])).shape[-1]
+        except MODEL_ERRORS as error:
+            raise InputError(
+                f"model.name: Tiller cannot train this architecture, whose plain forward pass failed: {error!s:.400}"
+            ) from error
+        if lora.vision:
+            _require_tower_gradient(network, chat.probe)
+        banned = mx.array([token for token in chat.image_tokens if 0 <= token < vocabulary], mx.int32)
+        self._penalty_V = mx.zeros(vocabulary).at[banned].add(_IMPOSSIBLE)
+        mx.eval(self._penalty_V)
+        words_train = trains and not lora.rank and lora.language
+        words_can_be_replaced = (
+            pictured.embeddings_1TD.shape[1] == len(chat.probe) and "per_layer_inputs" not in pictured.arguments
+        )
+        self._features_change = lora.vision or (words_train and not words_can_be_replaced)
+        self.feature_cache = FeatureCache(network, words_train and not self._features_change)
+        self.configure(settings)
 
     @staticmethod
-    def apply_adapter(network: nn.Module, folder: Path) -> nn.Module:
-        return apply_lora_layers(network, folder)
+    def load_chat(folder: Path, network: nn.Module, config: Config, settings: Settings) -> VisionChat:
+        return VisionChat(folder, network.config, settings)
+
+    @staticmethod
+    def lacking_paths(network: nn.Module) -> set[str]:
+        return {"common_prefix", "packing"}
 
     @staticmethod
     def logits(network: nn.Module, prompt: Prompt) -> mx.array:
         logits_1TV: mx.array = run_language_model(network, prompt, embed(network, prompt)).logits
         return logits_1TV
 
-    def prefill(self, prompt: Prompt, stem: Stem | None = None) -> Prefill:
+    def for_probe(self, network: nn.Module) -> tuple[Self, list[Prompt]]:
+        """A prompt with an image beside one without, so that their positions differ too."""
+        tried, text = copy.copy(self), Prompt((self.sample_tokens * 8)[:8])
+        pictured, words_1TD = embed(self.network, self.sample_prompt), embed(network, text).embeddings_1TD
+        places_T = mx.arange(pictured.embeddings_1TD.shape[1]) % len(text)
+        tried.network, tried.output_head = network, OutputHead(network)
+        tried.stand_in = replace(pictured, embeddings_1TD=words_1TD[:, places_T])
+        return tried, [self.sample_prompt, text]
+
+    def prefill(self, prompt: Prompt, common: CommonPrefix | None = None) -> Prefill:
         with self.output_head.bypassed():
             return prefill(self.network, prompt, self._features(prompt))
 
-    def outputs(self, batch: MicroBatch) -> mx.array:
+    def outputs(self, batch: MicroBatch, paths: FastPaths) -> mx.array:
         """A prompt with images can only be run whole, even where training reaches back into it."""
-        compute, targets_BT = shared_logits if self.shares_prompts else plain_logits, padded(batch.targets, LEAST_WIDTH)
+        network, targets_BT, rows = self.network, padded(batch.targets, LEAST_WIDTH), []
         if batch.prefix:
-            return logits_after(self.network, batch.prefix, targets_BT)
-        rows = []
-        for group, shared, own_BT in zip(
-            batch.groups, batch.shared_tokens, mx.split(targets_BT, len(batch.groups)), strict=True
-        ):
+            return logits_after(network, batch.prefix, targets_BT)
+        of_groups, width = mx.split(targets_BT, len(batch.groups)), targets_BT.shape[1]
+        for group, shared, own_BT in zip(batch.groups, batch.shared_tokens, of_groups, strict=True):
             prompt = group[0].prompt if group[0].prompt.image_inputs else Prompt(shared)
-            reach = len(prompt) - len(shared)
-            written_BT = mx.pad(own_BT[:, reach:], [(0, 0), (0, max(0, reach + LEAST_WIDTH - own_BT.shape[1]))])
-            rows.append(compute(self.network, prompt, self._features(prompt), written_BT, reach)[:, : own_BT.shape[1]])
+            features, reach = self._features(prompt), len(prompt) - len(shared)
+            written_BT = mx.pad(own_BT[:, reach:], [(0, 0), (0, max(0, reach + LEAST_WIDTH - width))])
+            if paths.prompt_sharing:
+                logits_BTV = logits_after(network, prefill(network, prompt, features, reach=reach), written_BT)
+            else:
+                logits_BTV = plain_logits(network, prompt, features, written_BT, reach)
+            rows.append(logits_BTV[:, :width])
         return mx.concatenate(rows)
-
-    def allowed(self, logits: mx.array) -> mx.array:
-        return logits.astype(mx.float32) + self._penalty_V
 
     def decoders(
         self,
         prompts: list[Prompt],
         copies: int,
-        room: int,
         between_prompts: Callable[[], None],
-        sharing: Sharing = UNSHARED,
+        room: int,
+        paths: FastPaths,
+        common: CommonPrefix | None = None,
     ) -> Iterator[Decoder]:
         prefixes = {}
         for prompt in prompts:
             between_prompts()
-            if self.shares_prompts:
+            if paths.prompt_sharing:
                 prefixes[prompt] = self.prefill(prompt)
                 mx.eval(floats_in(prefixes[prompt]))
             else:
                 features = self._features(prompt)
-                yield from (PlainDecoder(self.network, prompt, features, room) for _ in range(copies))
+                yield from (plain_decoder(self.network, prompt, features, room) for _ in range(copies))
         if prefixes:
-            runs = [
-                replace(copied(each), logits_1TV=self.output_head(each.logits_1TV))
-                for each in map(prefixes.__getitem__, prompts)
-            ]
-            decoder = SharedDecoder(self.network, runs, copies, room, sharing.one_copy)
-            decoder.prefixes = {prompt: partial(copied, prefix) for prompt, prefix in prefixes.items()}
-            del runs
-            yield decoder
+            runs = [prefixes[prompt] for prompt in prompts]
+            yield Decoder(
+                partial(forward, self.network),
+                spread(merged([copied(run.cache) for run in runs], room), copies, room, paths.shared_cache),
+                mx.repeat(mx.concatenate([self.output_head(run.logits_1TV)[:, -1] for run in runs]), copies, axis=0),
+                joined_positions([run.position for run in runs for _ in range(copies)]),
+                prefixes={prompt: partial(copied, prefix) for prompt, prefix in prefixes.items()},
+            )
 
-    def _load_chat(self) -> VisionChat:
-        return VisionChat(self.folder, self.network.config, self.settings)
+    def resumed(self, rows: list[RowCache], unread: list[list[int]], room: int) -> Decoder:
+        """Rows with equally many tokens to read share a pass, so that none is padded."""
 
-    def _trial(self) -> VisionTrial:
-        lora, probe = self.settings.lora, self.chat.probe
-        trial = VisionTrial(self.network, probe, self.sample_tokens)
-        if lora.vision:
-            trial.check_tower_gradient()
-        banned = mx.array([token for token in self.chat.image_tokens if 0 <= token < trial.vocabulary], mx.int32)
-        self._penalty_V = mx.zeros(trial.vocabulary).at[banned].add(_IMPOSSIBLE)
-        mx.eval(self._penalty_V)
-        words_train = self.trains and not lora.rank and lora.language
-        words_can_be_replaced = (
-            trial.pictured.embeddings_1TD.shape[1] == len(probe) and "per_layer_inputs" not in trial.pictured.arguments
-        )
-        self._features_change = lora.vision or (words_train and not words_can_be_replaced)
-        self.feature_cache = FeatureCache(self.network, words_train and not self._features_change)
-        self.configure(self.settings)
-        return trial
+        def after(own: list[RowCache], tokens: list[list[int]], room: int) -> Decoder:
+            cache, positions = merged([row.cache for row in own], room), joined_positions([row.position for row in own])
+            return Decoder.after(partial(forward, self.network), cache, mx.array(tokens), positions)
+
+        rows = list(rows)
+        for length in set(map(len, unread)) - {1}:
+            places = [place for place, tokens in enumerate(unread) if len(tokens) == length]
+            decoder = after([rows[place] for place in places], [unread[place][:-1] for place in places], room=1)
+            for row, place in enumerate(places):
+                rows[place] = decoder.extract(row)
+        return after(rows, [tokens[-1:] for tokens in unread], room)
+
+    def allowed(self, logits: mx.array) -> mx.array:
+        return logits.astype(mx.float32) + self._penalty_V
+
+    def configure(self, settings: Settings) -> None:
+        self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
+
+    def image_settings(self, settings: Settings) -> tuple[Config, Config]:
+        return changed_settings(self._processor, settings.data)
 
     def _features(self, prompt: Prompt) -> Features:
         """The reference's tower never changes, even where the policy's trains."""
+        if prompt.image_inputs and self.stand_in:
+            return self.stand_in
         if prompt.image_inputs and (self.is_reference or not self._features_change):
             return self.feature_cache.features_of(prompt)
         return embed(self.network, prompt)
+
+
+def _require_tower_gradient(network: nn.Module, prompt: Prompt) -> None:
+    try:
+        check_gradient(network, lambda: embed(network, prompt).embeddings_1TD)
+    except MODEL_ERRORS as error:
+        raise InputError(
+            f"lora.vision: this model's vision tower has no gradient ({error!s:.300}). Set it to false."
+        ) from error

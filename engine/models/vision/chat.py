@@ -1,26 +1,40 @@
 """From messages and images to tokens and pixels, through the model's own template and processor."""
 
 import hashlib
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import transformers
 from mlx_lm.tokenizer_utils import NaiveStreamingDetokenizer, TokenizerWrapper
 from mlx_vlm.prompt_utils import apply_chat_template
-from mlx_vlm.utils import prepare_inputs, resolve_eos_token_ids, should_add_special_tokens
+from mlx_vlm.utils import (
+    load_image_processor,
+    load_processor,
+    prepare_inputs,
+    resolve_eos_token_ids,
+    should_add_special_tokens,
+)
 from PIL import Image
 
 from engine.core.errors import InputError
 from engine.core.records import Message, as_turns
 from engine.host.quiet import silenced
-from engine.models.vision.processor import load_vision_processor, splitting
-from engine.settings import Settings
+from engine.models.backend import cause_of
+from engine.settings import DataSettings, ModelSettings, Settings
 from engine.tokens.chat import CUT, Chat
 from engine.tokens.prompt import Prompt
 
 _MEDIA_TOKEN_KEY = re.compile(r"(image|img|video|vision|audio|boi|eoi)\w*_token_(id|index)")
 _PROBE_TEXT = "12+34="
+# Each family has its own name for cutting an image into tiles.
+_UNSPLIT = {
+    **dict.fromkeys(("do_image_splitting", "crop_to_patches", "do_pan_and_scan", "slice_mode", "cropping"), False),
+    **dict.fromkeys(("max_dynamic_patch", "max_num_tiles", "max_tiles", "max_crops"), 1),
+}
 
 
 class VisionChat(Chat):
@@ -112,3 +126,59 @@ class VisionChat(Chat):
             return ""
         between = answered.partition(reply)[0].removeprefix(asked)
         return between if between.isspace() else ""
+
+
+def load_vision_processor(folder: Path, settings: ModelSettings, most_pixels: int | None) -> Any:
+    transformers.logging.set_verbosity_error()
+    try:
+        with silenced():
+            # Unless told otherwise, mlx-vlm lets a checkpoint's own code run.
+            processor = load_processor(folder, add_detokenizer=False, trust_remote_code=settings.trust_remote_code)
+            if image_processor := load_image_processor(folder, trust_remote_code=settings.trust_remote_code):
+                processor.image_processor = image_processor
+    except Exception as error:  # Processors raise whatever they like.
+        raise InputError(f"model.name: no image processor loads from {settings.name}: {cause_of(error)}") from error
+    if most_pixels:
+        _stop_enlarging(getattr(processor, "image_processor", None), most_pixels)
+    return processor
+
+
+@contextmanager
+def splitting(processor: Any, allowed: bool) -> Iterator[None]:
+    owners = [] if allowed else [processor, getattr(processor, "image_processor", None)]
+    usual = [(owner, name, getattr(owner, name)) for owner in owners for name in _UNSPLIT if hasattr(owner, name)]
+    for owner, name, _ in usual:
+        setattr(owner, name, _UNSPLIT[name])
+    try:
+        yield
+    finally:
+        for owner, name, value in usual:
+            setattr(owner, name, value)
+
+
+def changed_settings(processor: Any, data: DataSettings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entries of the image processor's config, and of the processor's, that prepare images as the run does."""
+    image_processor: Any = getattr(processor, "image_processor", None)
+    unsplit: dict[str, Any] = {} if data.image_splitting else _UNSPLIT
+    of_images, of_processor = (
+        {name: value for name, value in unsplit.items() if hasattr(owner, name)}
+        for owner in (image_processor, processor)
+    )
+    if data.max_pixels and (most := getattr(image_processor, "max_pixels", None)):
+        # GLM counts an image's pixels once for each frame of a patch.
+        frames = image_processor.temporal_patch_size if "Glm" in type(image_processor).__name__ else 1
+        least, most = image_processor.min_pixels, min(most, data.max_pixels * frames)
+        of_images |= {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
+    elif data.max_pixels and getattr(image_processor, "max_image_size", None):
+        of_images["size"] = {"longest_edge": image_processor.size["longest_edge"]}
+    return of_images, of_processor
+
+
+def _stop_enlarging(image_processor: Any, most_pixels: int) -> None:
+    """Some processors would scale an image that was just shrunk up again."""
+    if getattr(image_processor, "min_pixels", None):
+        image_processor.min_pixels = min(image_processor.min_pixels, most_pixels)
+    if tile := getattr(image_processor, "max_image_size", None):
+        size, tile_side = image_processor.size, tile["longest_edge"]
+        whole_tiles = max(1, math.isqrt(most_pixels) // tile_side) * tile_side
+        size["longest_edge"] = min(size["longest_edge"], whole_tiles)

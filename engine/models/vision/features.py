@@ -1,4 +1,4 @@
-"""Takes a prompt's images through the vision tower, no more often than need be."""
+"""Takes a prompt's images through the vision tower, no more often than need be, and measures what that takes."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, replace
@@ -8,6 +8,9 @@ import mlx.core as mx
 from mlx import nn
 
 from engine.host.internals import REMEMBERED_POSITIONS
+from engine.host.patching import Function, wrapped
+from engine.models.memory.costs import TowerSize
+from engine.models.passes.attention import wrapped_attention
 from engine.tokens.prompt import Prompt
 
 
@@ -94,3 +97,33 @@ class FeatureCache:
 
 def _size(features: Features) -> int:
     return sum(array.nbytes for array in features.arrays)
+
+
+def tower_size(network: nn.Module, prompt: Prompt) -> TowerSize:
+    if prompt.image_inputs and TowerSize not in prompt.cache:
+        prompt.cache[TowerSize] = _traced(network, prompt)
+    size: TowerSize = prompt.cache.get(TowerSize, TowerSize())
+    return size
+
+
+def _traced(network: nn.Module, prompt: Prompt) -> TowerSize:
+    """Each tower tiles, windows and merges in its own way, so this reads its graph, which is never evaluated."""
+    inputs, outputs, scores = [0], [0], [0]
+
+    def linear(usual: Function, layer: nn.Module, x: mx.array) -> Any:
+        inputs.append(x.size)
+        scores.append(0)  # A layer may attend window by window, and ends with a projection.
+        outputs.append((y := usual(layer, x)).size)
+        return y
+
+    def attention(usual: Function, q: mx.array, k: mx.array, *others: Any, **named: Any) -> Any:
+        scores[-1] += q.size // q.shape[-1] * k.shape[-2]
+        return usual(q, k, *others, **named)
+
+    with (
+        wrapped_attention(attention),
+        wrapped(nn.Linear, "__call__", linear),
+        wrapped(nn.QuantizedLinear, "__call__", linear),
+    ):
+        embed(network, prompt)
+    return TowerSize(sum(inputs), sum(outputs), max(outputs), sum(scores), max(scores))

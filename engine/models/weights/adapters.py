@@ -1,15 +1,21 @@
-"""Which layers an adapter goes on, and its dropout."""
+"""Which layers an adapter goes on, starting from one, and its dropout."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.core as mx
 from mlx import nn
 
 from engine.core.errors import InputError, nearest
 from engine.core.randomness import Key, derive_seed
-from engine.models.memory.costs import LANGUAGE
-from engine.settings import LoraSettings
+from engine.models.weights.names import LANGUAGE, is_language, language_side
+from engine.models.weights.peft import Config, in_mlx_layout, is_peft, peft_weights_file
+from engine.settings import LoraSettings, Settings
+from engine.settings.loading import adapter_shape, read_adapter_config
+
+ADAPTER_WEIGHTS = ("lora_a", "lora_b", "m")
 
 
 def chosen_layers(network: nn.Module, lora: LoraSettings) -> dict[str, nn.Module]:
@@ -17,17 +23,14 @@ def chosen_layers(network: nn.Module, lora: LoraSettings) -> dict[str, nn.Module
 
     As in PEFT, a target is a name's last part, or its last few.
     """
-    blocks = network.get(LANGUAGE, network).layers
+    blocks = language_side(network).layers
     if (lora.layers or 0) > len(blocks):
         raise InputError(f"lora.layers: the model has only {len(blocks)} blocks.")
-    inside = (
-        {id(module) for block in blocks[-(lora.layers or 0) :] for module in block.modules()}
-        if lora.language
-        else set()
-    )
+    adapted_blocks = blocks[-(lora.layers or 0) :] if lora.language else []
+    inside = {id(module) for block in adapted_blocks for module in block.modules()}
     layers = {}
     for name, module in network.named_modules():
-        is_of_tower = lora.vision and LANGUAGE in network and name.partition(".")[0] != LANGUAGE
+        is_of_tower = lora.vision and LANGUAGE in network and not is_language(name)
         if "Linear" in type(module).__name__ and (id(module) in inside or is_of_tower):
             layers[name] = module
     layers = {
@@ -57,6 +60,32 @@ def check_adapter_is_as_chosen(network: nn.Module, lora: LoraSettings) -> None:
             raise InputError(
                 "lora.target_modules and lora.layers: model.adapter is on other layers. Unset them, to train those."
             )
+
+
+def checked_adapter_config(settings: Settings) -> Config:
+    """That of `model.adapter`, which must have the shape that the settings give."""
+    config = read_adapter_config(folder := Path(settings.model.adapter or ""))
+    for key, value in adapter_shape(config).items():
+        if not math.isclose(getattr(settings.lora, key), value):
+            raise InputError(f"lora.{key}: the adapter in {folder} has {value:g}. Set it to that, or unset it.")
+    if is_peft(config):
+        peft_weights_file(folder)
+    return config
+
+
+def apply_adapter(
+    network: nn.Module, settings: Settings, apply: Callable[[nn.Module, str], object], has_full_names: bool = False
+) -> Config:
+    """Puts on `model.adapter`, if there is one, with the library's `apply`, and gives its config."""
+    if not settings.model.adapter:
+        return {}
+    folder, config = Path(settings.model.adapter), checked_adapter_config(settings)
+    try:
+        with in_mlx_layout(folder, config, network, settings, has_full_names) as (converted, config):
+            apply(network, str(converted))
+    except (OSError, ValueError, RuntimeError, AttributeError, LookupError) as error:
+        raise InputError(f"model.adapter: {folder} does not fit this model: {error!s:.400}") from error
+    return {key: config[key] for key in ("fine_tune_type", "num_layers", "lora_parameters") if key in config}
 
 
 class AdapterDropout:

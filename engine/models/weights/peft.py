@@ -12,12 +12,19 @@ import mlx.core as mx
 from mlx import nn
 
 from engine.core.errors import InputError
-from engine.models.weights.hf_names import stored_names, transformers_name
+from engine.models.weights.names import stored_names, transformers_name
 from engine.settings import LoraSettings, Settings
 
 Config = dict[str, Any]
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX, _HALVES = "base_model.model.", {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
+
+
+def adapter_config(lora: LoraSettings, blocks: int, keys: list[str] | None, kind: str = "lora") -> Config:
+    """As mlx-lm and mlx-vlm read it."""
+    parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0}
+    named = {} if keys is None else {"keys": keys}
+    return {"fine_tune_type": kind, "num_layers": blocks, "lora_parameters": parameters | named}
 
 
 def is_peft(config: Config) -> bool:
@@ -58,7 +65,7 @@ def write_peft(network: nn.Module, model_type: str, lora: LoraSettings, base: Co
 
 @contextmanager
 def in_mlx_layout(
-    folder: Path, config: Config, network: nn.Module, settings: Settings, has_full_names: bool = False
+    folder: Path, config: Config, network: nn.Module, settings: Settings, has_full_names: bool
 ) -> Iterator[tuple[Path, Config]]:
     """A folder that mlx-lm or mlx-vlm can apply to the network, with its config. One of theirs is given as it is."""
     if not is_peft(config):
@@ -75,10 +82,9 @@ def in_mlx_layout(
             }
     if stored or not weights:
         raise ValueError(f"this PEFT adapter's {min(stored, default='file')} belongs to none of its layers")
-    names, lora = sorted({name.rpartition(".")[0] for name in weights}), settings.lora
+    names = sorted({name.rpartition(".")[0] for name in weights})
     layers, blocks = (names, -1) if has_full_names else _within_blocks(names, network)
-    parameters = {"rank": lora.rank, "scale": lora.alpha / lora.rank, "dropout": 0.0, "keys": layers}
-    config = {"fine_tune_type": "lora", "num_layers": blocks, "lora_parameters": parameters}
+    config = adapter_config(settings.lora, blocks, layers)
     with tempfile.TemporaryDirectory() as scratch:
         mx.save_safetensors(f"{scratch}/adapters.safetensors", weights)
         (Path(scratch) / "adapter_config.json").write_text(json.dumps(config))

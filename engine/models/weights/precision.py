@@ -1,4 +1,4 @@
-"""The number formats of a network, and copies of it in other ones. Copies are lazy, and leave the original alone."""
+"""The number formats of a network, packed ones too, and lazy copies of it in others that leave the original alone."""
 
 import copy
 from statistics import mode
@@ -7,10 +7,18 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten
+from mlx_lm.utils import quantize_model
 
-from engine.models.passes.bodies import head_owner
+from engine.core.errors import InputError
+from engine.host.device import compute_dtype
+from engine.host.quiet import silenced
+from engine.methods.ppo import VALUE_HEAD
+from engine.methods.reward import SCORE_HEAD
+from engine.models.weights.names import LANGUAGE, is_language, language_side
+from engine.settings import ModelSettings
 
 FLOAT_TYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
+Config = dict[str, Any]
 
 
 def float_type(network: nn.Module) -> str:
@@ -54,8 +62,48 @@ def computing_in_float32(network: nn.Module) -> nn.Module:
     The language model's matrices stay narrow. Each is widened by the product that uses it, and only for that long.
     """
     widened = in_float32(network)
-    originals = dict(head_owner(network).named_modules())
-    for name, module in head_owner(widened).named_modules():
+    originals = dict(language_side(network).named_modules())
+    for name, module in language_side(widened).named_modules():
         if "Linear" in type(module).__name__ and "weight" in module:
             module.weight = originals[name].weight
     return widened
+
+
+def set_precision(network: nn.Module, config: Config, settings: ModelSettings) -> Config:
+    """As it loads, and gives its config afterwards. The weights are lazy, so memory never holds them all unpacked."""
+    config = _quantised_as_chosen(network, config, settings)
+    if dtype := compute_dtype(settings.dtype):
+        network.set_dtype(dtype)
+    return config
+
+
+def _quantised_as_chosen(network: nn.Module, config: Config, settings: ModelSettings) -> Config:
+    packed = (config.get("quantization") or {}).get("bits")
+    if not settings.quantize or packed == settings.quantize:
+        return config
+    if packed:
+        raise InputError(
+            f"model.quantize: {settings.name} is already {packed}-bit. Unset it, or name the unquantised model."
+        )
+    config = quantise(network, config, settings.quantize, {})
+    if not any("scales" in module for module in network.modules()):
+        raise InputError(
+            f"model.quantize: no layer of {settings.name} is as wide as a multiple of 64, so none can be packed."
+        )
+    return config
+
+
+def quantise(network: nn.Module, config: Config, bits: int, of_base: Config) -> Config:
+    """As mlx-lm and mlx-vlm convert a model: the language side alone, less what the model itself holds back."""
+    own_rule = getattr(network, "quant_predicate", None) or (lambda *_: True)
+
+    def packs(name: str, module: nn.Module) -> Any:
+        is_of_language = LANGUAGE not in network or is_language(name)
+        return is_of_language and name not in (VALUE_HEAD, SCORE_HEAD) and own_rule(name, module)
+
+    like_base = of_base if of_base.get("bits") == bits else {}
+    with silenced():
+        _, config = quantize_model(
+            network, config, like_base.get("group_size"), bits, like_base.get("mode", "affine"), quant_predicate=packs
+        )
+    return config

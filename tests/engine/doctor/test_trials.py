@@ -57,7 +57,7 @@ def lose_a_token(monkeypatch):
         (drop_the_prefixs_gradient, "grpo", "gradient is off"),
         (sample_at_another_temperature, "grpo", "log-probabilities are off"),
         (forget_adams_moments, "dpo", "resumed step differs"),
-        (let_packed_rows_see_each_other, "dpo", "log-probabilities are off"),
+        (let_packed_rows_see_each_other, "dpo", "packing is not taken, as its log-probabilities moved"),
         (lose_a_token, "dpo", "log-probabilities are off"),
     ],
 )

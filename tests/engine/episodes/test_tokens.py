@@ -83,23 +83,22 @@ def test_each_template_trains_on_the_sampled_ids_with_its_own_between_them(tmp_p
 def test_episodes_of_uneven_turns_equal_a_plain_pass(tmp_path, monkeypatch, architecture):
     with episode_trainer(tmp_path, write_model(tmp_path / "model", architecture)) as trainer:
         check_against_a_plain_pass(trainer.policy, *step_with_gradient(trainer, monkeypatch)[:2])
-        assert (trainer.policy.backend.why_turns_run_alone is None) == trainer.policy.backend.shares_prompts
+        assert trainer.policy.refills == (architecture != "mamba")
 
 
 def test_episodes_played_alone_or_in_waves_are_those_of_one_batch(tmp_path, chat_model):
-    def played(name, changes=None, alone=None):
+    def played(name, changes=None):
         with episode_trainer(tmp_path / name, chat_model, changes=changes) as trainer:
-            trainer.policy.backend.why_turns_run_alone = alone
             return [(each.token_ids, each.turns) for group in trainer.step(Control()).groups for each in group.rollouts]
 
-    assert played("batch") == played("alone", alone="a trial") == played("waves", {"train.memory_budget_mb": 1})
+    alone = played("alone", {"train.fast_paths": ["prompt_sharing"]})
+    assert played("batch") == alone == played("waves", {"train.memory_budget_mb": 1})
 
 
 def test_no_token_is_read_twice_while_sampling(tmp_path, monkeypatch):
     model = write_model_with_habit(tmp_path / "model")
     with episode_trainer(tmp_path, model, TALK, BOTH | {"train.eval_samples": 1, "data.holdout": 1}) as trainer:
         script(monkeypatch, trainer.policy.chat, in_turn(call("add", a=1, b=2), "well", "bye"))
-        assert trainer.policy.backend.why_turns_run_alone is None
         kind, read, keeper = type(trainer.policy.network), [], HeldOutKeeper(Control())
         run = kind.__call__
         monkeypatch.setattr(
@@ -126,13 +125,13 @@ def test_text_from_reset_and_respond_cannot_forge_a_turn(tmp_path, chat_model, m
 
 
 @pytest.mark.parametrize("architecture", slow_after(1, ["idefics3", "qwen2_5_vl", "qwen3_5"]))
-@pytest.mark.parametrize("alone", [None, "a trial"])
-def test_episodes_about_an_image_equal_a_plain_pass(tmp_path, monkeypatch, architecture, alone):
+@pytest.mark.parametrize("paths", [None, ["prompt_sharing"]])
+def test_episodes_about_an_image_equal_a_plain_pass(tmp_path, monkeypatch, architecture, paths):
     (tmp_path / "world.py").write_text(ECHO)
     changes = {"environment.file": "world.py", "environment.name": "Echo", "method.stop": STOPS, "method.beta": 0.0}
+    changes["train.fast_paths"] = paths
     model = write_vision_model(tmp_path / "model", architecture)
     settings = load_settings(write_vision_project(tmp_path, model, changes | {"method.max_completion_length": 80}))
     with closing(build_trainer(settings, Control())) as trainer:
-        assert trainer.policy.backend.why_turns_run_alone is None
-        trainer.policy.backend.why_turns_run_alone = alone
+        assert trainer.policy.refills == (paths is None)
         check_against_a_plain_pass(trainer.policy, *step_with_gradient(trainer, monkeypatch)[:2])

@@ -10,8 +10,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.pixels import bounded
 from engine.export.writing import Export
-from engine.models.frozen import settings_for
-from engine.models.load import load_policy
+from engine.models.load import load_policy, settings_for
 from engine.models.vision.chat import VisionChat
 from engine.training.optimizer import Optimizer
 from tests.builders.marks import slow_after

@@ -134,7 +134,7 @@ def test_a_reference_model_replaces_the_starting_policy(build_method, tmp_path, 
 @pytest.mark.parametrize("name", ["dpo", "kto", "ppo"])
 def test_under_lora_the_reference_is_no_second_copy(build_method, monkeypatch, name):
     trainer = build_method(name)
-    monkeypatch.setattr("engine.models.text.loading.load_model", None)
+    monkeypatch.setattr("engine.models.text.backend.load_model", None)
     assert trainer.step(Control()).metrics["grad_norm"] > 0
 
 

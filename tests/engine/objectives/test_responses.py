@@ -12,7 +12,7 @@ from engine.methods.catalogue import METHODS
 from engine.methods.gkd import Gkd
 from engine.methods.kto import Kto
 from engine.methods.ppo import Ppo
-from engine.models.reference import Models
+from engine.models.load import Models
 from engine.objectives.kto import kto_loss, reference_point
 from engine.objectives.likelihood import Likelihood
 from engine.objectives.pairs import PairCounts, PairInputs, ranking_loss

@@ -10,7 +10,6 @@ from engine.methods.base import Sampling
 from engine.models.load import load_policy
 from engine.models.memory.budget import Budget
 from engine.models.passes.array_trees import floats_in
-from engine.models.passes.decoding import Sharing
 from engine.sampling import decoding
 from engine.sampling.decoding import Sample, decode, draw_tokens
 from engine.tokens.prompt import Prompt
@@ -67,9 +66,9 @@ def test_a_stop_text_ends_a_completion_and_stays_in_it(tiller, tmp_path, chat_mo
         assert stop not in text or row["finish"] == "stop"
 
 
-def policy_of(folder, architecture="llama", one_copy=False):
+def policy_of(folder, architecture="llama", shared_cache=False):
     policy = load_policy(bare_settings({"model.name": str(write_model(folder, architecture))}), Control(), False)
-    policy.budget = replace(policy.budget, least_shared_bytes=0 if one_copy else math.inf)
+    policy.budget = replace(policy.budget, least_shared_bytes=0 if shared_cache else math.inf)
     return policy
 
 
@@ -80,9 +79,8 @@ def written(policy, prompts, copies, limit, stop=(), between_tokens=lambda: None
 
 
 def test_each_token_is_one_evaluation_and_one_read_and_the_next_is_submitted_first(tmp_path, monkeypatch):
-    policy, events = policy_of(tmp_path, one_copy=True), []
+    policy, events = policy_of(tmp_path, shared_cache=True), []
     policy.chat.end_tokens = set()
-    written(policy, [[5] * 20, [6] * 30], 3, 2)  # The trials are made once.
     for owner, name in [
         (mx, "eval"),
         (mx, "async_eval"),
@@ -95,14 +93,14 @@ def test_each_token_is_one_evaluation_and_one_read_and_the_next_is_submitted_fir
 
 
 @pytest.mark.parametrize(
-    ("architecture", "one_copy"), slow_after(1, [("llama", True), ("llama", False), ("qwen3_5", True)])
+    ("architecture", "shared_cache"), slow_after(1, [("llama", True), ("llama", False), ("qwen3_5", True)])
 )
 @pytest.mark.parametrize("copies", [2, 12])
 def test_a_refilled_batch_writes_the_same_samples_in_fewer_passes(
-    tmp_path, monkeypatch, architecture, one_copy, copies
+    tmp_path, monkeypatch, architecture, shared_cache, copies
 ):
     policy, prompts = (
-        policy_of(tmp_path, architecture, one_copy=one_copy),
+        policy_of(tmp_path, architecture, shared_cache=shared_cache),
         [[5 + n] * (17 + n) for n in range(48 // copies)],
     )
     whole, widths, draw = written(policy, prompts, copies, 60, ("a", "b")), [], decoding._draw_compiled
@@ -124,18 +122,17 @@ def test_a_decoding_batch_holds_a_prompt_once_however_large_its_group(tmp_path):
     policy = policy_of(tmp_path)
 
     def held(copies):
-        [decoder] = policy.backend.decoders([Prompt([5] * 400)], copies, 1, lambda: None, Sharing(one_copy=True))
-        decoder.first_logits()
+        [decoder] = policy.backend.decoders([Prompt([5] * 400)], copies, lambda: None, 1, policy.fast_paths)
         return sum(each.size for each in floats_in(decoder.cache))
 
     assert held(40) / held(1) == pytest.approx((399 + 40) / 400)
 
 
-@pytest.mark.parametrize("one_copy", [False, True])
-def test_a_vision_batch_is_refilled_too(tmp_path, monkeypatch, one_copy):
+@pytest.mark.parametrize("shared_cache", [False, True])
+def test_a_vision_batch_is_refilled_too(tmp_path, monkeypatch, shared_cache):
     settings = bare_settings({"model.name": str(write_vision_model(tmp_path, "qwen2_5_vl"))})
     policy = load_policy(settings, Control(), True)
-    policy.budget = replace(policy.budget, least_shared_bytes=0 if one_copy else math.inf)
+    policy.budget = replace(policy.budget, least_shared_bytes=0 if shared_cache else math.inf)
     prompts = [policy.chat.encode("read it out." + "a" * n, [writing("1", (64 + 32 * n, 64))]) for n in range(3)]
     whole = sampled(policy, prompts, range(3), 2, 1.0, 12)
     monkeypatch.setattr(Budget, "decoding_rows", lambda *_: 4)

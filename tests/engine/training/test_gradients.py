@@ -17,7 +17,7 @@ from engine.models.load import load_policy
 from engine.models.memory import budget
 from engine.models.passes.training_mode import training_mode
 from engine.models.vision.features import embed
-from engine.models.vision.plain_path import plain_logits
+from engine.models.vision.passes import plain_logits
 from engine.sampling.decoding import Sample, decode
 from engine.settings.loading import changed
 from engine.tokens.micro_batch import per_token
@@ -82,7 +82,7 @@ def check_against(policy, prompts, plain_row):
             decode(policy, [group[0].prompt for group in groups], samples, Sampling(1.0, 3)) if after_sampling else {}
         )
         batches = plan_passes(policy.budget, groups)
-        assert any(batch.is_piece for batch in batches) == (tokens == 7 and policy.backend.shares_prompts)
+        assert any(batch.is_piece for batch in batches) == (tokens == 7 and policy.fast_paths.prompt_sharing)
         total = accumulate(policy, batches, measure, Control(), prefixes)
         assert total.loss == pytest.approx(float(loss), rel=1e-4)
         assert np.abs(flat(total.by_weight) - expected).max() < 2e-4 * np.abs(expected).max(), (tokens, checkpointing)

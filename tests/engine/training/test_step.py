@@ -200,7 +200,7 @@ def test_small_steps_add_up_in_half_precision(chat_model):
             Gradient(0.0, {name: mx.ones(weight.shape) for name, weight in policy.weights().items()}), train, step
         )
     norm = policy.weights()["model.norm.weight"]
-    assert policy.backend.shares_prompts
+    assert policy.fast_paths.prompt_sharing
     assert norm.dtype == mx.bfloat16
     assert float(norm[0]) == pytest.approx(0.98, abs=0.003)
 

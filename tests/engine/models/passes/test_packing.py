@@ -15,7 +15,7 @@ from engine.models.load import load_policy
 from engine.models.passes.training_mode import training_mode
 from engine.models.text import backend as text_backend
 from engine.models.vision.features import embed
-from engine.models.vision.plain_path import plain_logits
+from engine.models.vision.passes import plain_logits
 from engine.settings.loading import changed, validate
 from engine.tokens.prompt import Prompt
 from engine.tokens.sequences import TokenSequence
@@ -77,7 +77,7 @@ def check_against(policy, groups, plain_logprobs):
         sizes = {"train.micro_batch_tokens": tokens, "train.gradient_checkpointing": checkpointing}
         policy.configure(changed(policy.settings, sizes))
         batches = plan_passes(policy.budget, groups, divisible=False)
-        assert {batch.is_packed for batch in batches} == {policy.backend.packs_rows}
+        assert {batch.is_packed for batch in batches} == {policy.fast_paths.packing}
         total = accumulate(policy, batches, loss, Control())
         for batch, aux in zip(batches, total.aux, strict=True):
             for each, row in zip(batch.sequences, np.array(aux["logprobs"]), strict=True):
@@ -98,7 +98,7 @@ def test_logprobs_and_gradient_equal_the_plain_ones(tmp_path, monkeypatch, kind)
     monkeypatch.setitem(builders.ARCHITECTURES, "llama", {"rope_scaling": SCALED_ROPES.get(kind)})
     folder = write_model(tmp_path, kind if kind in builders.ARCHITECTURES else "llama", kind == "4-bit")
     policy = policy_of(folder, {"lora.rank": 0} if kind == "full weights" else {})
-    assert policy.backend.packs_rows == (kind not in PADDED)
+    assert policy.fast_paths.packing == (kind not in PADDED)
 
     def plain_logprobs(each):
         logits = policy.network(mx.array([each.prompt.token_ids + each.reply]))[0, each.shared_length - 1 : -1]
@@ -111,7 +111,7 @@ def test_logprobs_and_gradient_equal_the_plain_ones(tmp_path, monkeypatch, kind)
 @pytest.mark.slow
 def test_a_vision_model_is_not_packed_and_makes_no_logits_between_replies(tmp_path):
     policy = policy_of(write_vision_model(tmp_path, "idefics3"), with_images=True)
-    assert not policy.backend.packs_rows
+    assert not policy.fast_paths.packing
     prompt = policy.chat.encode("read all of this", [writing("abc")])
 
     def plain_logprobs(each):
@@ -144,5 +144,5 @@ def test_a_model_that_handles_positions_or_masks_itself_is_not_packed(chat_model
         return call(layer, x, mask, cache)
 
     monkeypatch.setattr(llama.Attention, "__call__", attention)
-    backend = policy_of(chat_model).backend
-    assert (backend.shares_prompts, backend.packs_rows) == (True, False)
+    paths = policy_of(chat_model).fast_paths
+    assert (paths.prompt_sharing, paths.packing) == (True, False)

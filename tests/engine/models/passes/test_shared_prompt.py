@@ -34,7 +34,7 @@ def policy(request, tmp_path_factory):
     folder, control = write_model(tmp_path_factory.mktemp("model"), architecture, kind == "4-bit"), Recorder()
     loaded = moved_policy(folder, 0 if kind == "full weights" else 4, control)
     said_so = any("plain path" in notice.text for notice in control.of(Notice))
-    assert said_so == (not loaded.backend.shares_prompts) == (kind in CANNOT_SHARE), control.of(Notice)
+    assert said_so == (not loaded.fast_paths.prompt_sharing) == (kind in CANNOT_SHARE), control.of(Notice)
     return loaded
 
 

@@ -3,9 +3,15 @@ import pytest
 from mlx import nn
 
 from engine.host import device
-from engine.host.cpu_math import LEAST_NUMBERS, quicker_cpu_math
+from engine.models.passes.cpu_math import LEAST_NUMBERS, cpu_math
 
 pytestmark = pytest.mark.skipif(not device.on_cpu(), reason="A GPU keeps MLX's own kernels.")
+
+
+@pytest.fixture(autouse=True)
+def plain_arithmetic():
+    """In place of the fixture that turns it off."""
+
 
 FUNCTIONS = {
     "exp": lambda x: mx.exp(x),
@@ -33,7 +39,7 @@ def drawn(seed):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients_are_mlxs_own_to_rounding(name):
     (value,), (gradient,) = mx.vjp(FUNCTIONS[name], [drawn(0)], [drawn(1)])
-    with quicker_cpu_math():
+    with cpu_math():
         (quick_value,), (quick_gradient,) = mx.vjp(FUNCTIONS[name], [drawn(0)], [drawn(1)])
     assert not mx.array_equal(value, quick_value)
     for usual, quick in ((value, quick_value), (gradient, quick_gradient)):
@@ -43,7 +49,7 @@ def test_values_and_gradients_are_mlxs_own_to_rounding(name):
 @pytest.mark.parametrize("name", ["silu", "gelu", "softmax"])
 def test_very_large_inputs_overflow_nothing(name):
     x = 1e4 * drawn(0)
-    with quicker_cpu_math():
+    with cpu_math():
         (value,), (gradient,) = mx.vjp(FUNCTIONS[name], [x], [drawn(1)])
     assert mx.allclose(value, FUNCTIONS[name](x), atol=1e-5)
     assert mx.isfinite(gradient).all()
@@ -51,15 +57,6 @@ def test_very_large_inputs_overflow_nothing(name):
 
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_other_calls_reach_mlx(name):
-    with quicker_cpu_math():
+    with cpu_math():
         found = LEFT_ALONE[name](drawn(0))
     assert mx.array_equal(found, LEFT_ALONE[name](drawn(0)))
-
-
-def test_a_gpu_keeps_its_kernels_and_so_does_the_program_afterwards(monkeypatch):
-    usual = mx.exp
-    with quicker_cpu_math():
-        assert mx.exp is not usual
-    monkeypatch.setattr(device, "on_cpu", lambda: False)
-    with quicker_cpu_math():
-        assert mx.exp is usual

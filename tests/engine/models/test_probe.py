@@ -1,5 +1,7 @@
 """Each check that a model gets as it loads, against a planted fault, in every precision."""
 
+from dataclasses import asdict
+
 import mlx.core as mx
 import pytest
 from mlx import nn
@@ -8,13 +10,16 @@ from mlx_lm.models import cache, llama
 from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.host.device import float32_tolerance
+from engine.models import probe
 from engine.models.load import load_policy
-from engine.models.passes import logprobs
-from engine.models.vision import shared_prompt as vision_passes
+from engine.models.passes.shared_cache import SharedCache
+from engine.models.text import backend as text_backend
+from engine.models.vision import passes as vision_passes
+from tests.builders.marks import slow_after
 from tests.builders.text import PRECISIONS, Recorder, bare_settings, write_model_in, write_project
 from tests.builders.vision import write_vision_model
 
-pytestmark = pytest.mark.parametrize("precision", PRECISIONS)
+pytestmark = pytest.mark.parametrize("precision", slow_after(1, PRECISIONS))
 
 
 def loaded(changes, with_images=False):
@@ -24,7 +29,7 @@ def loaded(changes, with_images=False):
 
 
 def shift_positions(monkeypatch):
-    spread = logprobs.spread
+    spread = text_backend.spread
 
     def shifted(*given, **named):
         layers = spread(*given, **named)
@@ -32,7 +37,12 @@ def shift_positions(monkeypatch):
             layer.offset = layer.offset + 1
         return layers
 
-    monkeypatch.setattr(logprobs, "spread", shifted)
+    monkeypatch.setattr(text_backend, "spread", shifted)
+
+
+def shift_image_positions(monkeypatch):
+    joined = vision_passes.joined_positions
+    monkeypatch.setattr(vision_passes, "joined_positions", lambda of_rows: joined(of_rows) + 2)
 
 
 def multiply_in_tf32(monkeypatch):
@@ -51,20 +61,50 @@ def multiply_in_tf32(monkeypatch):
 
 def test_a_position_that_is_off_by_one_is_caught(tmp_path, monkeypatch, precision):
     changes = write_model_in(precision, tmp_path)
-    assert loaded(changes)[0].backend.shares_prompts
+    assert loaded(changes)[0].fast_paths.prompt_sharing
     shift_positions(monkeypatch)
     policy, said = loaded(changes)
-    assert not policy.backend.shares_prompts
+    assert not policy.fast_paths.prompt_sharing
     assert "plain path" in said
     assert "Do not trust" not in said
 
 
 @pytest.mark.slow
 def test_wrong_image_positions_are_caught(tmp_path, monkeypatch, precision):
-    changes, go_on = write_model_in(precision, tmp_path, "qwen2_5_vl", write_vision_model), vision_passes._continue
-    assert loaded(changes, with_images=True)[0].backend.shares_prompts
-    monkeypatch.setattr(vision_passes, "_continue", lambda *given: go_on(*given[:3], given[3] + 2, given[4]))
+    changes = write_model_in(precision, tmp_path, "qwen2_5_vl", write_vision_model)
+    assert loaded(changes, with_images=True)[0].fast_paths.prompt_sharing
+    shift_image_positions(monkeypatch)
     assert "its log-probabilities moved" in loaded(changes, with_images=True)[1]
+
+
+def lose_the_common_prefix(monkeypatch):
+    read = probe.read_common_prefix
+    monkeypatch.setattr(probe, "read_common_prefix", lambda network, tokens: read(network, tokens[::-1]))
+
+
+def attend_to_other_values(monkeypatch):
+    fetch = SharedCache.update_and_fetch
+    monkeypatch.setattr(SharedCache, "update_and_fetch", lambda own, keys, values: fetch(own, keys, 0.8 * values))
+
+
+def lose_rows_that_leave(monkeypatch):
+    extract = cache.BatchKVCache.extract
+    monkeypatch.setattr(cache.BatchKVCache, "extract", lambda own, row: extract(own, 0))
+
+
+@pytest.mark.parametrize(
+    ("plant", "lost"),
+    [
+        (lose_the_common_prefix, {"common_prefix"}),
+        (attend_to_other_values, {"shared_cache"}),
+        (lose_rows_that_leave, {"shared_cache", "refilling"}),
+    ],
+)
+def test_a_fault_costs_only_the_paths_that_it_is_on(tmp_path, monkeypatch, precision, plant, lost):
+    plant(monkeypatch)
+    policy, said = loaded(write_model_in(precision, tmp_path))
+    assert {name for name, is_on in asdict(policy.fast_paths).items() if not is_on} - {"packing", "cpu_math"} == lost
+    assert not said
 
 
 def test_a_cache_that_misleads_the_plain_path_too_is_named(tmp_path, monkeypatch, precision):
@@ -88,9 +128,9 @@ def test_tf32_does_not_send_a_sound_model_to_the_plain_path(tmp_path, monkeypatc
     assert float32_tolerance(1e-3) == 1e-3
     multiply_in_tf32(monkeypatch)
     assert float32_tolerance(1e-3) > 4e-3
-    assert loaded(changes)[0].backend.shares_prompts
+    assert loaded(changes)[0].fast_paths.prompt_sharing
     shift_positions(monkeypatch)
-    assert not loaded(changes)[0].backend.shares_prompts
+    assert not loaded(changes)[0].fast_paths.prompt_sharing
 
 
 def test_a_kernel_without_a_gradient_is_refused_by_its_cause(tiller, tmp_path, monkeypatch, precision):

@@ -1,7 +1,11 @@
-"""What transformers calls the layers of a network that MLX has loaded. A text model's names are mostly the same."""
+"""What the parts of a network are called, in MLX and in transformers. A text model's names are mostly the same."""
 
 import re
+from typing import Any
 
+from mlx import nn
+
+LANGUAGE = "language_model"
 _SMOLVLM = {r"language_model\.(?!lm_head)": "model.text_model.", r"(?=vision_model|connector)": "model."}
 _QWEN_VL = {r"(vision_tower|visual)\.": "model.visual."}
 # By model type: what a name begins with in MLX, and in transformers.
@@ -17,6 +21,26 @@ _USUAL_PREFIXES = {
 }
 # `AutoModelForCausalLM` loads the language model of these alone, with no prefix.
 _TEXT_ALONE = ("qwen3_5", "qwen3_5_moe")
+
+
+def language_side(network: nn.Module) -> nn.Module:
+    """The module that holds the language model's body and its output head."""
+    inner = network.get(LANGUAGE)
+    return inner if isinstance(inner, nn.Module) else network
+
+
+def vision_side(network: nn.Module) -> list[nn.Module]:
+    others = [module for name, module in network.items() if isinstance(module, nn.Module) and name != LANGUAGE]
+    return others if LANGUAGE in network else []
+
+
+def is_language(name: str) -> bool:
+    return name.partition(".")[0] == LANGUAGE
+
+
+def language_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A vision model's config keeps its language model's entries one level down."""
+    return config | (config.get("text_config") or config.get("language_config") or {})
 
 
 def transformers_name(name: str, model_type: str, is_text: bool = False) -> str:

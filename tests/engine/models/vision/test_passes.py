@@ -8,12 +8,12 @@ from mlx.utils import tree_flatten
 from mlx_vlm.models.cache import KVCache
 
 from engine.core.events import Notice
+from engine.models.backend import FastPaths
 from engine.models.load import load_policy
 from engine.models.passes.training_mode import training_mode
-from engine.models.vision import shared_prompt
 from tests.builders.passes import micro_batch, sampled
 from tests.builders.text import Recorder, bare_settings
-from tests.builders.vision import TOKEN, write_vision_model, writing
+from tests.builders.vision import TOKEN, writing
 
 COMPLETIONS = [[20, 21, 22, 23, 24, 1], [1], [30, 31, 1], [27, 27], [40, 41, 42, 43], [35, 2]]
 TEMPERATURE = 0.7
@@ -38,13 +38,14 @@ def prompts_for(policy):
 def loaded(each_vision_model):
     control = Recorder()
     policy = trained_a_little(each_vision_model, control=control)
-    assert policy.backend.shares_prompts, control.of(Notice)
+    assert policy.fast_paths.prompt_sharing, control.of(Notice)
     return policy
 
 
 @pytest.fixture(params=["shared", "plain"])
 def policy(request, loaded, monkeypatch):
-    monkeypatch.setattr(loaded.backend, "shares_prompts", request.param == "shared")
+    if request.param == "plain":
+        monkeypatch.setattr(loaded, "fast_paths", FastPaths())
     return loaded
 
 
@@ -149,17 +150,6 @@ def test_the_reference_sees_through_the_starting_tower(vision_model):
     )
     assert not np.allclose(before, reference, atol=1e-2)
     np.testing.assert_array_equal(policy.logprobs(micro_batch(prompts, COMPLETIONS), 1.0), before)
-
-
-def test_wrong_image_positions_are_noticed_at_loading_and_the_plain_path_is_taken(tmp_path, monkeypatch):
-    go_on = shared_prompt._continue
-    monkeypatch.setattr(
-        shared_prompt, "_continue", lambda *given: go_on(*given[:3], 0 * given[3] + given[2][0].size(), given[4])
-    )
-    control = Recorder()
-    policy = trained_a_little(write_vision_model(tmp_path, "qwen2_5_vl"), control=control)
-    assert not policy.backend.shares_prompts
-    assert "plain path, as it cannot share prompts: its log-probabilities moved" in control.of(Notice)[-1].text
 
 
 def test_a_cache_that_cannot_be_batched_takes_the_plain_path_and_says_so(vision_model, monkeypatch):

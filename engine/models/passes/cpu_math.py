@@ -6,15 +6,16 @@ they took longer than the matrix products. A GPU has fused kernels for all of th
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.nn.layers import activations
 
-from engine.host import device
-from engine.host.patching import replaced
+from engine.host.patching import Function, wrapped
+from engine.models.passes.attention import wrapped_attention
 
 # With no more than these, the added operations cost more than they save.
 LEAST_NUMBERS = 8192
@@ -49,41 +50,30 @@ def _gains(x: object) -> bool:
     return isinstance(x, mx.array) and x.dtype == mx.float32 and x.size > LEAST_NUMBERS
 
 
-def _where_it_gains(quicker: Callable[[mx.array], mx.array], usual: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, **named: quicker(x) if _gains(x) and not named else usual(x, **named)
+def _where_it_gains(quicker: Function, usual: Function, x: mx.array, **named: Any) -> Any:
+    return quicker(x) if _gains(x) and not named else usual(x, **named)
 
 
-def _softmax_over_the_last_axis(usual: Callable[..., Any]) -> Callable[..., Any]:
-    def softmax(x: mx.array, axis: Any = None, **named: Any) -> Any:
-        return _softmax(x) if _gains(x) and axis == -1 else usual(x, axis, **named)
-
-    return softmax
+def _softmax_over_the_last_axis(usual: Function, x: mx.array, axis: Any = None, **named: Any) -> Any:
+    return _softmax(x) if _gains(x) and axis == -1 else usual(x, axis, **named)
 
 
-def _unmasked_attention(usual: Callable[..., Any]) -> Callable[..., Any]:
+def _unmasked_attention(usual: Function, queries: mx.array, keys: Any, values: Any, scale: float, **named: Any) -> Any:
     """As a tower has it. A language model's is masked, and a smaller part of its time."""
-
-    def attention(queries: mx.array, keys: Any, values: Any, *, scale: float, **named: Any) -> Any:
-        if _gains(queries) and queries.shape == keys.shape and all(each is None for each in named.values()):
-            return _softmax((queries * scale) @ keys.swapaxes(-1, -2)) @ values
-        return usual(queries, keys, values, scale=scale, **named)
-
-    return attention
+    if _gains(queries) and queries.shape == keys.shape and all(each is None for each in named.values()):
+        return _softmax((queries * scale) @ keys.swapaxes(-1, -2)) @ values
+    return usual(queries, keys, values, scale=scale, **named)
 
 
 @contextmanager
-def quicker_cpu_math() -> Iterator[None]:
-    """Results change only by rounding. On a GPU it does nothing."""
-    gelu = _where_it_gains(_tanh_gelu, nn.gelu_approx)
-    substitutes = [
-        (mx, "exp", _where_it_gains(_exp, mx.exp)),
-        (mx, "sigmoid", _where_it_gains(_sigmoid, mx.sigmoid)),
-        (mx, "softmax", _softmax_over_the_last_axis(mx.softmax)),
-        (mx.fast, "scaled_dot_product_attention", _unmasked_attention(mx.fast.scaled_dot_product_attention)),
-        (nn, "gelu_approx", gelu),
-        (activations, "gelu_approx", gelu),
-    ]
-    with ExitStack() as stack:
-        for owner, name, substitute in substitutes if device.on_cpu() else ():
-            stack.enter_context(replaced(owner, name, substitute))
+def cpu_math() -> Iterator[None]:
+    """Results change only by rounding."""
+    with (
+        wrapped(mx, "exp", partial(_where_it_gains, _exp)),
+        wrapped(mx, "sigmoid", partial(_where_it_gains, _sigmoid)),
+        wrapped(nn, "gelu_approx", partial(_where_it_gains, _tanh_gelu)),
+        wrapped(activations, "gelu_approx", partial(_where_it_gains, _tanh_gelu)),
+        wrapped(mx, "softmax", _softmax_over_the_last_axis),
+        wrapped_attention(_unmasked_attention),
+    ):
         yield

@@ -7,8 +7,7 @@ from mlx.utils import tree_flatten
 from engine.core.control import Control
 from engine.host.device import peak_bytes_of
 from engine.models.load import load_policy
-from engine.models.passes.gated_delta import CHUNK_TOKENS
-from engine.models.passes.training_mode import training_mode
+from engine.models.passes.training_mode import DELTA_CHUNK_TOKENS, training_mode
 from tests.builders import text
 from tests.builders.passes import micro_batch
 
@@ -24,8 +23,10 @@ def policy(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_over_several_chunks_the_gradient_is_that_of_mlx_lms_loop_in_a_fraction_of_its_memory(policy):
-    tokens = np.random.default_rng(0).integers(4, 40, (6, 2 * CHUNK_TOKENS + 5)).tolist()
-    batch = micro_batch([tokens[0], tokens[1][:7]], [tokens[2], tokens[3][:3], tokens[4][:CHUNK_TOKENS], tokens[5]])
+    tokens = np.random.default_rng(0).integers(4, 40, (6, 2 * DELTA_CHUNK_TOKENS + 5)).tolist()
+    batch = micro_batch(
+        [tokens[0], tokens[1][:7]], [tokens[2], tokens[3][:3], tokens[4][:DELTA_CHUNK_TOKENS], tokens[5]]
+    )
     gradients = []
 
     def differentiate():

@@ -1,0 +1,9 @@
+import math
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def plain_arithmetic(monkeypatch):
+    """The engine's results are checked in MLX's own arithmetic, which is what a Mac runs."""
+    monkeypatch.setattr("engine.models.passes.cpu_math.LEAST_NUMBERS", math.inf)
