@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -76,9 +77,34 @@ class CommandLine:
         return metrics, self.json("rollouts", run)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def tiller():
     return CommandLine()
+
+
+@pytest.fixture(scope="session")
+def train_once(tiller, tmp_path_factory):
+    """Trains the project that `write` makes in a folder. What it returns puts both back as they were then.
+
+    A session holds absolute paths, so every test gets it in the same place, and listed in the test's own home.
+    """
+
+    def training(write):
+        folder, kept = (tmp_path_factory.mktemp(name) for name in ("trained", "kept"))
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setenv("TILLER_HOME", str(folder / "home"))
+            tiller("run", write(folder / "project"), "--dir", folder / "run")
+        shutil.copytree(folder, kept, symlinks=True, dirs_exist_ok=True)
+
+        def restoring():
+            shutil.rmtree(folder)
+            shutil.copytree(kept, folder, symlinks=True)
+            shutil.copytree(kept / "home", os.environ["TILLER_HOME"], symlinks=True, dirs_exist_ok=True)
+            return folder / "run"
+
+        return restoring
+
+    return training
 
 
 @pytest.fixture

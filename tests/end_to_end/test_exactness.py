@@ -15,41 +15,35 @@ SMALL = ["train.batch_size=6", "train.checkpoint_every=5", "train.eval_every=0"]
 EDIT = ["rewards.near_miss.weight=0.5", "train.learning_rate=1e-4"]
 
 
-@pytest.mark.slow
-def test_ten_steps_and_ten_more_equal_twenty(tiller, tmp_path):
-    straight, resumed, fork = (tmp_path / name for name in ("straight", "resumed", "fork"))
-    tiller("run", "addition", "--dir", straight, set=[*SMALL, "train.steps=20"])
-    tiller("run", "addition", "--dir", resumed, set=[*SMALL, "train.steps=10"])
-    tiller("resume", resumed, set=["train.steps=20"])
-    expected = tiller.history(straight)
-    assert len(expected[1]) == 20 * 6 * 8
-    assert tiller.history(resumed) == expected
-
-    tiller("fork", resumed, "--step", 10, "--dir", fork)
-    shutil.rmtree(resumed)
-    assert len(tiller.history(fork)[0]) == 10
-    tiller("resume", fork)
-    assert tiller.history(fork) == expected
+@pytest.fixture(scope="module")
+def straight(tiller, tmp_path_factory):
+    """The history of fifteen steps that never stopped."""
+    folder = tmp_path_factory.mktemp("straight")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("TILLER_HOME", str(folder))
+        tiller("run", "addition", set=[*SMALL, "train.steps=15"])
+        return tiller.history("addition-1")
 
 
 @pytest.mark.slow
-def test_resuming_is_exact_after_a_reward_edit_and_a_fork_takes_no_later_edit(tiller, tmp_path):
-    once, twice, plain = (tmp_path / name for name in ("once", "twice", "plain"))
-    for run in (once, twice):
-        tiller("run", "addition", "--dir", run, set=[*SMALL, "train.steps=5"])
-    tiller("resume", once, set=[*EDIT, "train.steps=20"])
+def test_resumes_and_forks_are_exact_before_and_after_a_reward_edit(tiller, tmp_path, straight):
+    once, twice, early, late = (tmp_path / name for name in ("once", "twice", "early", "late"))
+    tiller("run", "addition", "--dir", once, set=[*SMALL, "train.steps=5"])
+    shutil.copytree(once, twice)
+    tiller("resume", once, set=[*EDIT, "train.steps=15"])
     tiller("resume", twice, set=[*EDIT, "train.steps=10"])
-    tiller("resume", twice, set=["train.steps=20"])
+    tiller("resume", twice, set=["train.steps=15"])
     edited = tiller.history(once)
-    assert tiller.history(twice) == edited
-    assert [row["reward_version"] for row in edited[0]] == [1] * 5 + [2] * 15
+    assert tiller.history(twice) == edited != straight
+    assert len(edited[1]) == 15 * 6 * 8
+    assert [row["reward_version"] for row in edited[0]] == [1] * 5 + [2] * 10
 
-    tiller("run", "addition", "--dir", plain, set=[*SMALL, "train.steps=20"])
-    assert tiller.history(plain) != edited
-    for step, expected in ((5, tiller.history(plain)), (10, edited)):
-        tiller("fork", once, "--step", step, "--dir", tmp_path / f"fork-{step}")
-        tiller("resume", tmp_path / f"fork-{step}")
-        assert tiller.history(tmp_path / f"fork-{step}") == expected
+    tiller("fork", once, "--step", 5, "--dir", early)
+    tiller("fork", once, "--step", 10, "--dir", late)
+    shutil.rmtree(once)
+    assert len(tiller.history(late)[0]) == 10
+    tiller("resume", early, late)
+    assert (tiller.history(early), tiller.history(late)) == (straight, edited)
 
 
 @pytest.mark.slow
@@ -82,7 +76,7 @@ def test_damaged_checkpoints_are_passed_over_and_edits_replayed(tiller, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("sent", "state"), [(signal.SIGINT, "stopped"), (signal.SIGKILL, "crashed")])
-def test_a_signalled_process_resumes_to_the_same_end(tiller, tmp_path, sent, state):
+def test_a_signalled_process_resumes_to_the_same_end(tiller, tmp_path, straight, sent, state):
     run, settings = tmp_path / "run", [part for each in SMALL for part in ("--set", each)]
     command = [sys.executable, "-m", "tiller", "run", "addition", "--dir", run, *settings]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
@@ -96,10 +90,8 @@ def test_a_signalled_process_resumes_to_the_same_end(tiller, tmp_path, sent, sta
     if sent == signal.SIGINT:
         assert process.returncode == 1
         assert f"Saved at step {listed['step']}" in errors
-    steps = f"train.steps={listed['step'] + 3}"
-    tiller("resume", set=[steps])
-    tiller("run", "addition", "--dir", tmp_path / "straight", set=[*SMALL, steps])
-    assert tiller.history(run) == tiller.history(tmp_path / "straight")
+    tiller("resume", set=["train.steps=15"])
+    assert tiller.history(run) == straight
 
 
 @pytest.mark.slow

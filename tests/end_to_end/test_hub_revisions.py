@@ -54,10 +54,10 @@ def test_a_resume_and_a_fork_keep_the_commits_of_the_start(hub, tiller, tmp_path
     push_rows(hub, tmp_path / "data", PAIRS[::-1], suffix)
     hub.tiller("run", toml, "--dir", second)  # It takes the new ones, and leaves them in the cache as `main`.
     assert tiller.history(second) != tiller.history(first)
-    for offline in (False, True):
-        hub.tiller("fork", first, "--step", 2, "--dir", fork := tmp_path / f"fork-{offline}")
-        hub.tiller("resume", fork, offline=offline)
-        assert tiller.history(fork) == tiller.history(first)
+    hub.tiller("fork", first, "--step", 2, "--dir", fork := tmp_path / "fork")
+    hub.tiller("resume", fork, "--set", "train.steps=3")
+    hub.tiller("resume", fork, "--set", "train.steps=4", offline=True)
+    assert tiller.history(fork) == tiller.history(first)
 
     pinned = [f"model.revision={commits[0]}", f"data.revision={commits[2]}", "method.ref_model="]
     hub.tiller("run", toml, "--dir", tmp_path / "pinned", *(part for each in pinned for part in ("--set", each)))

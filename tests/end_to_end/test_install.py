@@ -10,8 +10,8 @@ from tests.builders.text import CHECKOUT
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_tool_runs_addition(tmp_path, source):
+def test_an_installed_tool_runs_addition(tmp_path):
+    """uv builds a wheel from what is committed, so this also finds a file that the wheel or git leaves out."""
     environment = os.environ | {"UV_TOOL_DIR": str(tmp_path / "tools"), "UV_TOOL_BIN_DIR": str(tmp_path / "bin")}
 
     def run(*command):
@@ -19,9 +19,5 @@ def test_an_installed_tool_runs_addition(tmp_path, source):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    package = f"git+{CHECKOUT.as_uri()}"
-    if source == "wheel":
-        run("uv", "build", "--wheel", "--out-dir", tmp_path, CHECKOUT)
-        [package] = tmp_path.glob("*.whl")
-    run("uv", "tool", "install", package)
+    run("uv", "tool", "install", f"git+{CHECKOUT.as_uri()}")
     assert "Finished at step 3" in run(tmp_path / "bin" / "tiller", "run", "addition", "--set", "train.steps=3")

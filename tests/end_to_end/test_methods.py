@@ -55,8 +55,9 @@ def test_a_fork_may_change_the_method_and_a_resume_its_live_settings(tiller, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sft", "dpo", "cpo", "simpo", "orpo", "kto"])
+@pytest.mark.parametrize("name", ["sft", "dpo", "orpo", "kto"])
 def test_the_response_methods_train_on_images(tiller, tmp_path, vision_model, name):
+    """CPO and SimPO differ from ORPO only in their loss, which sees no image."""
     changes = {"method.name": name, "lora.vision": name in ("sft", "dpo", "kto"), "data.source": "images/pairs.jsonl"}
     toml, run = write_vision_project(tmp_path, vision_model, changes), tmp_path / "run"
     write_rows(tmp_path / "images/pairs.jsonl", [row | {"image": f"{n}.png"} for n, row in enumerate(PAIRS[:8])])

@@ -15,10 +15,14 @@ def toml(tmp_path, chat_model):
     return write_project(tmp_path / "project", chat_model)
 
 
+@pytest.fixture(scope="module")
+def trained(train_once, chat_model):
+    return train_once(lambda folder: write_project(folder, chat_model))
+
+
 @pytest.fixture
-def run(tiller, toml, tmp_path):
-    tiller("run", toml, "--dir", tmp_path / "run", "--headless")
-    return tmp_path / "run"
+def run(trained):
+    return trained()
 
 
 def test_metrics_rollouts_and_eval_print_the_promised_fields(tiller, run):
@@ -49,7 +53,7 @@ def test_the_session_toml_is_resolved_and_runs_as_it_is(tiller, run, tmp_path):
 
 
 def test_sessions_are_listed_and_found_by_name(tiller, toml, run):
-    tiller("run", toml, set=["train.steps=1"])
+    tiller("run", toml, set=["train.steps=1", "train.eval_every=0"])
     assert [(row["name"], row["state"], row["step"]) for row in tiller.json("list")] == [
         ("run-1", "finished", 1),
         ("run", "finished", 4),
@@ -88,7 +92,8 @@ def test_a_refused_resume_changes_nothing(tiller, run, assignment, message):
 
 
 @pytest.mark.slow
-def test_a_changed_original_is_offered_and_taken_only_when_asked(tiller, toml, run):
+def test_a_changed_original_is_offered_and_taken_only_when_asked(tiller, run):
+    toml = run.parent / "project" / "run.toml"
     toml.with_name("helper.py").write_text("SCORE = 7\n")
     toml.with_name("rewards.py").write_text("from helper import SCORE\ndef vowels(a, b): return SCORE\n")
     assert "--reload-rewards" in tiller("resume", run, set=["train.steps=5"]).stdout
@@ -187,11 +192,11 @@ def test_a_failing_reward_ends_a_headless_run_with_the_cause_and_can_be_mended(t
 def test_ties_and_unscored_completions_are_said(tiller, tmp_path, chat_model):
     for score, remark in (("1", "Every group tied"), ("None", "None from every reward")):
         toml = write_project(tmp_path / score, chat_model, reward_code=f"def vowels(a, b): return {score}")
-        assert remark in tiller("run", toml, set=["train.steps=1"]).stdout
+        assert remark in tiller("run", toml, set=["train.steps=1", "train.eval_every=0"]).stdout
 
 
 def test_with_no_holdout_every_row_trains_and_eval_says_why_not(tiller, toml):
-    tiller("run", toml, set=["data.holdout=0", "curriculum=", "train.steps=7"])
+    tiller("run", toml, set=["data.holdout=0", "curriculum=", "train.steps=2", "train.batch_size=7"])
     assert len({row["prompt"] for row in tiller.json("rollouts", "run-1")}) == 14
     assert "data.holdout" in tiller("eval", "run-1", status=2).stderr
 
@@ -241,7 +246,7 @@ def test_doctor_names_the_device_and_a_missing_blas(tiller, monkeypatch):
 
 def test_an_included_data_file_is_stored_with_the_reward(tiller, tmp_path, chat_model):
     code = "import pathlib\ndef vowels(a, b): return int(pathlib.Path(__file__).with_name('n.txt').read_text())"
-    toml = write_project(tmp_path / "project", chat_model, {"train.steps": 1}, code)
+    toml = write_project(tmp_path / "project", chat_model, {"train.steps": 1, "train.eval_every": 0}, code)
     toml.with_name("n.txt").write_text("5")
     assert "`include`" in tiller("run", toml, status=1).stderr
     tiller("run", toml, set=["rewards.vowels.include=['*.txt']"])

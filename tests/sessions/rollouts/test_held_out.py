@@ -17,11 +17,14 @@ REWARDS = [{"name": name, "file": "rewards.py"} for name in ("neat", "vowels")]
 SETTINGS = {"rewards": REWARDS, "curriculum": None, "train.eval_samples": 4, "train.steps": 2, "train.batch_size": 1}
 
 
+@pytest.fixture(scope="module")
+def trained(train_once, chat_model):
+    return train_once(lambda folder: write_project(folder, chat_model, SETTINGS | {"train.success": "vowels"}, CODE))
+
+
 @pytest.fixture
-def run(tiller, tmp_path, chat_model):
-    toml = write_project(tmp_path / "project", chat_model, SETTINGS | {"train.success": "vowels"}, CODE)
-    assert "pass@1 (vowels)" in tiller("run", toml, "--dir", tmp_path / "run").stdout
-    return tmp_path / "run"
+def run(trained):
+    return trained()
 
 
 def test_they_are_kept_with_the_usual_fields_and_give_the_figures(tiller, run):
@@ -32,6 +35,7 @@ def test_they_are_kept_with_the_usual_fields_and_give_the_figures(tiller, run):
     for bucket, share in figures["pass_at_1"].items():
         assert 1 > share == fmean(row["rewards"]["vowels"] for row in rows if row["bucket"] == bucket)
     assert {row["step"] for row in tiller.json("rollouts", run, "--same-prompt", "h2-1-0")} == {0, 2}
+    assert "pass@1 (vowels)" in tiller("metrics", run).stdout
     assert "at steps 0, 2" in tiller("rollouts", run, "--held-out", "--step", 1, status=2).output
     assert "must be one of the rewards" in tiller("resume", run, set=["train.success=x"], status=2).output
 

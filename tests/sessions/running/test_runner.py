@@ -13,7 +13,7 @@ from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState
 from sessions.store.writer import Writer
-from tests.builders.text import VOWELS, new_session, wait_until
+from tests.builders.text import VOWELS, new_session, wait_until, write_project
 
 DOUBLED = Edit({"rewards.vowels.weight": 2.0, "method.temperature": 0.5})
 BROKEN = Edit(code={"rewards.py": "def vowels(response, truth):\n    return oops\n"})
@@ -64,11 +64,14 @@ def reach(session, state, step):
     wait_until(lambda: session.status().state is state and session.steps_done == step)
 
 
+@pytest.fixture(scope="module")
+def trained(train_once, chat_model):
+    return train_once(lambda folder: write_project(folder, chat_model, {"train.checkpoint_every": 0}))
+
+
 @pytest.fixture
-def straight(start, tiller):
-    session, _ = start()
-    reach(session, RunState.FINISHED, 4)
-    return tiller.history(session.folder)
+def straight(trained, tiller):
+    return tiller.history(trained())
 
 
 def test_pause_holds_between_tokens_then_steps_and_resumes(start, straight, tiller):
