@@ -4,7 +4,7 @@ import os
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-_LONG_FILES = ("tests/end_to_end/test_real_text.py", "tests/presets/test_presets.py", "tests/tui/test_workbench.py")
+_LONG_FILES = ("tests/end_to_end/test_real_text.py", "tests/presets/test_presets.py", "tests/tui/repair/test_tools.py")
 
 
 def pytest_collection_modifyitems(items):

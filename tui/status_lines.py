@@ -15,7 +15,7 @@ from sessions.formatting.wording import duration, one_line, printable, remark_on
 from sessions.store.session import CUT_OFF, RunState
 from tui.followed_run import FollowedRun
 from tui.history import pass_at_1_of
-from tui.widgets.language import retell, say
+from tui.widgets.language import say
 
 STATE_MARKS = {
     RunState.READY: ("○", ""),
@@ -121,19 +121,19 @@ class MessageLine(_Line):
     def show(self, run: FollowedRun | None, has_runs: bool = False) -> None:
         if run and time.monotonic() >= self._next_file_check:
             self._next_file_check = time.monotonic() + _SECONDS_BETWEEN_FILE_CHECKS
-            offers = changed_originals(run.session), changed_working_copy(run.session)
-            self._changed_files = [path.name for offer in offers for path in offer.paths]
+            edits = changed_originals(run.session), changed_working_copy(run.session)
+            self._changed_files = [path.name for edit in edits for path in edit.paths]
         lines = []
         if run and run.status.reason not in ("", CUT_OFF) and run.status.state in (RunState.PAUSED, RunState.FAILED):
             is_paused = run.status.state is RunState.PAUSED
             advice = say("Mend it with e or s, then press space.") if is_paused else say("Space tries again.")
             lines.append(Text.assemble((printable(run.status.reason), "bold red"), f" {advice}"))
         elif time.monotonic() < self._announced_until:
-            lines.append(Text(printable(retell(self._announcement)), "bold"))
+            lines.append(Text(printable(say(self._announcement)), "bold"))
         if run and self._changed_files:
             files = one_line(", ".join(self._changed_files))
-            offer = say("{files} changed on disk. Press e to review and apply it.", files=files)
-            lines.append(Text(offer, "bold yellow"))
+            advice = say("{files} changed on disk. Press e to review and apply it.", files=files)
+            lines.append(Text(advice, "bold yellow"))
         is_busy = run and run.has_runner and ((run.progress.is_loading and run.is_training) or run.being_evaluated)
         if is_busy or not lines:
             lines.append(_situation(run) if run else Text(say(_AT_HOME[has_runs])))
@@ -153,7 +153,7 @@ def _situation(run: FollowedRun) -> Text:
     progress, line = run.progress, Text(no_wrap=True, overflow="ellipsis")
     is_quick = (run.seconds_per_step or _SLOW_STEP_SECONDS) < _SLOW_STEP_SECONDS
     if progress.activity and not (is_quick and progress.activity in STEP_PHASES):
-        line.append(one_line(retell(_ACTIVITIES.get(progress.activity, progress.activity))))
+        line.append(one_line(say(_ACTIVITIES.get(progress.activity, progress.activity))))
         if progress.total:
             filled = _BAR_WIDTH * progress.done // progress.total
             line.append(f" {'█' * filled}{'░' * (_BAR_WIDTH - filled)} {progress.done}/{progress.total}")

@@ -37,10 +37,9 @@ def _bar(share: float, width: int) -> str:
 def _actions_and_losses(metrics: Metrics, environment: str, width: int) -> Text:
     shares = dict(zip(action_names(environment, len(metrics["actions"])), metrics["actions"], strict=True))
     room = max(0, width - 8)
-    lines = [
-        Text.assemble(f"{name:>2}", (_bar(share, room), "cyan"), f"{share:5.0%}") for name, share in shares.items()
-    ]
-    lines.insert(0, Text(set_cell_size(say("action"), max(0, width - 6)) + say("share"), "dim"))
+    lines = [Text(set_cell_size(say("action"), max(0, width - 6)) + say("share"), "dim")]
+    for name, share in shares.items():
+        lines.append(Text.assemble(f"{name:>2}", (_bar(share, room), "cyan"), f"{share:5.0%}"))
     names = {key: say(name) for key, name in LOSS_TERMS.items()}
     widest = max(map(cell_len, names.values()))
     terms = [

@@ -78,9 +78,8 @@ class RewardRow(VerticalGroup):
             return {} if self._is_new else {self._key: None}
         source = {"file": self.reward.file} if self.reward.file else {"function": self.reward.name}
         added = {f"{self._key}.{key}": value for key, value in source.items()} if self._is_new else {}
-        typed = {
-            field.key: parse_value(field.key, field.value) for field in self.query(SettingInput) if field.is_changed
-        }
+        edited = [field for field in self.query(SettingInput) if field.is_changed]
+        typed = {field.key: parse_value(field.key, field.value) for field in edited}
         if self._rubric.text != self._loaded_rubric:
             typed[f"{self._key}.rubric"] = self._rubric.text.strip() or None
         return added | typed

@@ -173,7 +173,7 @@ class Draft:
             if name := self._typed.get(RUN_NAME, "").strip():
                 named_folder(name)
         except InputError as error:
-            return {line.partition(":")[0]: line for line in reversed(str(error).splitlines())}
+            return {problem.partition(":")[0]: problem for problem in reversed(error.args)}
         return {}
 
     @property

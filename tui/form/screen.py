@@ -27,7 +27,7 @@ from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
 from tui.form.models import fetch_config, is_worth_fetching, suggested_models
 from tui.form.rows import Line, View, help_for, lines_of, placeholder, remark_on_value
 from tui.widgets.asking import AskForText
-from tui.widgets.language import KeyHints, retell, say
+from tui.widgets.language import KeyHints, say
 from tui.widgets.text import error_text
 
 _MOVES = {"up": -1, "shift+tab": -1, "down": 1, "tab": 1}
@@ -217,7 +217,7 @@ class Form(Dialog):
             second = Text(" ").join(Text(f"[{each}]" if each == text else each, "cyan") for each in choices)
         else:
             second = Text(remark_on_value(self.draft, self.key, text), "yellow")
-        return [help_for(self.draft, self.key), error_text(retell(problems[0]) if problems else ""), second]
+        return [help_for(self.draft, self.key), error_text(say(problems[0]) if problems else ""), second]
 
     def _sections(self, faulty: set[str] | None = None, texts: dict[str, str] | None = None) -> dict[str, list[str]]:
         """The setting that is being edited is always among them."""

@@ -8,6 +8,7 @@ from engine.core.records import Group
 from sessions.formatting.wording import number, one_line
 from tui.rollouts.cards import View
 from tui.widgets.language import say
+from tui.widgets.text import fitted
 
 _RESPONSE_WIDTH = 18
 _FIGURE_WIDTHS = 11, 17
@@ -21,17 +22,10 @@ def draw_lab(console: Console, group: Group, selected: int, width: int, height: 
     reach = max(2 * epsilon, 0.1, *(abs(ratio - 1) for ratio in ratios))
 
     def row(first: Text, *halves: Text) -> Text:
-        parts = [first, *halves]
-        for part, cells in zip(parts, [_RESPONSE_WIDTH, *widths], strict=True):
-            part.truncate(cells, pad=True)
-        return Text().join(parts)
+        return Text().join(map(fitted, [first, *halves], [_RESPONSE_WIDTH, *widths]))
 
-    heading = say(
-        "Updates made: {updates}. The clip band is [{low:.2f}, {high:.2f}].",
-        updates=state["updates"],
-        low=1 - epsilon,
-        high=1 + epsilon,
-    )
+    values = {"updates": state["updates"], "low": 1 - epsilon, "high": 1 + epsilon}
+    heading = say("Updates made: {updates}. The clip band is [{low:.2f}, {high:.2f}].", **values)
     lines = [
         Text(heading),
         row(
@@ -45,13 +39,11 @@ def draw_lab(console: Console, group: Group, selected: int, width: int, height: 
         facts = f" {number(rollout.reward):>5} {number(rollout.advantage, '+z.2f'):>6}"
         halves = [([details["ratio"]], [details["flat"]]), (details["grpo_ratios"], details["grpo_flat"])]
         response = Text.assemble(pointer, (one_line(rollout.completion), "bold"), facts)
-        lines.append(
-            row(response, *(_against_band(*half, bool(rollout.advantage), epsilon, reach, band) for half in halves))
-        )
+        bands = [_against_band(*half, bool(rollout.advantage), epsilon, reach, band) for half in halves]
+        lines.append(row(response, *bands))
     for key, title in (("objective", "objective"), ("exact_expected_reward", "expected reward")):
-        lines.append(
-            row(Text(say(title), "dim"), *(Text(number(each[key], "z.6f")) for each in (state, state["grpo"])))
-        )
+        figures = [Text(number(each[key], "z.6f")) for each in (state, state["grpo"])]
+        lines.append(row(Text(say(title), "dim"), *figures))
     lines.append(Text(say("● still pulls   ○ advantage 0: never pulls   ✕ flat: clipped, no gradient"), "dim"))
     return Text("\n", no_wrap=True).join(lines)
 

@@ -1,16 +1,17 @@
 """The language of the screen. Text is written in English, and `chinese.toml` holds its translation."""
 
 import os
-import re
 import tomllib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pydantic.fields import FieldInfo
 from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.widgets import Footer
 
+from engine.core.errors import Message
 from engine.settings.ranges import extra
 
 LANGUAGES = ("en", "zh")
@@ -34,17 +35,11 @@ def use_language(name: str) -> None:
 
 def say(english: str, **values: object) -> str:
     """In the screen's language, with `values` filled in. What has no translation stays as it is."""
-    text = chinese()["phrases"].get(english, english) if _current == "zh" else english
+    if isinstance(english, Message):
+        values = {name: say(value) if isinstance(value, Message) else value for name, value in english.values.items()}
+        english = english.key
+    text = chinese().get(english, english) if _current == "zh" else english
     return text.format(**values) if values else text
-
-
-def retell(message: str) -> str:
-    """As `say`, for what was put into words outside the app."""
-    if _current == "zh" and message not in chinese()["phrases"]:
-        for english, translated in chinese()["messages"].items():
-            if match := re.fullmatch(re.sub(r"\\{(\w+)\\}", r"(?P<\1>.+?)", re.escape(english)), message):
-                return translated.format(**match.groupdict())
-    return say(message)
 
 
 def label_of(field: FieldInfo) -> str:
@@ -52,7 +47,7 @@ def label_of(field: FieldInfo) -> str:
 
 
 @cache
-def chinese() -> dict[str, dict[str, str]]:
+def chinese() -> dict[str, str]:
     return tomllib.loads((Path(__file__).parents[1] / "chinese.toml").read_text(encoding="utf-8"))
 
 
@@ -62,16 +57,13 @@ class KeyHints(Footer):
 
     def compose(self) -> ComposeResult:
         """Those that come last are left out where there is no room, but never the ways out."""
-        keys, widths = list(super().compose()), []
+        keys: list[Any] = list(super().compose())  # Their class is private to Textual.
         for key in keys:
-            if description := getattr(key, "description", ""):
-                key.description = say(description)  # type: ignore[attr-defined]
-            widths.append(cell_len(f"{getattr(key, 'key_display', '')} {say(description)} ") * bool(description))
-        is_kept = [getattr(key, "key", "") in _WAYS_OUT for key in keys]
-        room = self.app.size.width - sum(width for width, kept in zip(widths, is_kept, strict=True) if kept)
-        for key, width, kept in zip(keys, widths, is_kept, strict=True):
-            room -= width * (not kept)
-            if kept or room >= 0:
+            key.description = say(key.description)
+        widths = {key: cell_len(f"{key.key_display} {key.description} ") for key in keys}
+        room = self.app.size.width - sum(widths[key] for key in keys if key.key in _WAYS_OUT)
+        for key in keys:
+            if key.key in _WAYS_OUT or (room := room - widths[key]) >= 0:
                 yield key
 
     def on_resize(self) -> None:

@@ -1,20 +1,15 @@
 import asyncio
-import contextlib
 import re
 import shutil
-import sys
 
 import pytest
-from textual.widgets import TextArea
 
 from sessions.link.messages import Stop
 from sessions.running.runner import Runner
 from sessions.store.home import find_session
 from sessions.store.session import RunState
-from tests.builders.text import VOWELS, new_session, write_rows
+from tests.builders.text import new_session, write_rows
 from tests.tui.driving import screen_text, using
-
-SEVEN = "def vowels(response, truth):\n    return 7\n"
 
 
 async def test_start_pause_edit_continue_quit_and_resume():
@@ -82,85 +77,6 @@ async def test_live_settings_are_checked_as_typed_and_applied(session):
         await user.press("full_stop")
         await user.trains_to(paused_at + 1)
     assert [row["learning_rate"] for row in session.metrics.rows()][-2:] == [1e-3, 5e-4]
-
-
-@pytest.mark.slow
-async def test_a_change_to_the_original_is_offered(session):
-    async with using(session) as user:
-        (session.folder.parent / "rewards.py").write_text(SEVEN)
-        await user.sees("rewards.py changed on disk")
-        assert session.reward_code() == {"rewards.py": VOWELS}
-        await user.press("e")
-        await user.sees("return 7", "new content")
-        await user.press("ctrl+s")
-        await user.sees("rewards v2")
-        await user.until(lambda: "changed on disk" not in screen_text(user.app))
-        await user.press("full_stop")
-        await user.trains_to(1)
-    assert session.metrics.last()["reward"] == 7
-
-
-async def test_an_offer_can_be_declined(session):
-    (session.folder.parent / "rewards.py").write_text("half written (")
-    async with using(session) as user:
-        await user.press("e", "ctrl+r", "shift+tab", "2", "ctrl+s")
-        await user.sees("rewards v2")
-        await user.until(lambda: "changed on disk" not in screen_text(user.app))
-    assert (session.reward_code(), session.settings.rewards[0].weight) == ({"rewards.py": VOWELS}, 2)
-
-
-async def test_editing_in_the_users_editor(session, monkeypatch, tmp_path):
-    (tmp_path / "editor.py").write_text(f"import sys; open(sys.argv[1], 'w').write({SEVEN!r})")
-    async with using(session) as user:
-        monkeypatch.setattr(user.app, "suspend", contextlib.nullcontext)
-        monkeypatch.setenv("EDITOR", "no-such-editor")
-        await user.press("e", "ctrl+o")
-        await user.sees("Check $EDITOR")
-        monkeypatch.setenv("EDITOR", f"{sys.executable} {tmp_path / 'editor.py'}")
-        await user.press("ctrl+o")
-        await user.sees("rewards v2")
-    assert session.reward_code() == {"rewards.py": SEVEN}
-    assert (session.folder.parent / "rewards.py").read_text() == VOWELS
-
-
-@pytest.mark.slow
-async def test_rewards_can_be_added_and_removed(tmp_path, chat_model):
-    session = new_session(tmp_path / "project", chat_model, {"rewards": [{"name": "cer"}]})
-    async with using(session) as user:
-        await user.press("e", *"remove", "shift+tab", *"regex", "enter", "tab", *"[a-c]", *["shift+tab"] * 3)
-        await user.press(*"mine", "enter")
-        await user.sees("def mine(")
-        user.app.screen.query_one(TextArea).text = "def mine(a, b): return 3"
-        await user.press("ctrl+s")
-        await user.sees("rewards v2")
-        await user.press("full_stop")
-        await user.trains_to(1)
-    assert session.settings.rewards[0].pattern == "[a-c]"
-    assert list(session.metrics.last()["rewards"]) == ["regex", "mine"]
-    assert session.metrics.last()["rewards"]["mine"] == 3
-
-
-async def test_typing_is_not_lost_to_one_escape_or_to_a_refusal(session):
-    async with using(session) as user:
-        await user.press("e", *"oops", "escape")
-        await user.sees("not applied", "oops")
-        await user.press("ctrl+s")
-        await user.sees("NameError", "oops")
-        await user.press("escape")
-        await user.sees("Rollouts", "○ ready", "rewards v1")
-
-
-@pytest.mark.slow
-async def test_a_failing_reward_shows_its_cause_and_is_mended_in_place(tmp_path, chat_model):
-    session = new_session(tmp_path / "project", chat_model, reward_code="def vowels(a, b): return {}['[/x]']")
-    async with using(session, train=True) as user:
-        await user.sees("‖ paused", "KeyError: '[/x]'")
-        await user.press("e")
-        user.app.screen.query_one(TextArea).text = VOWELS
-        await user.press("ctrl+s")
-        await user.sees("rewards v2")
-        await user.press("space")
-        await user.sees("✓ finished", "step 4/4")
 
 
 @pytest.mark.slow

@@ -4,10 +4,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from engine.data.rows.column_names import USUAL_NAMES
 
 import tui
 from engine.core.events import STEP_PHASES
+from engine.data.column_names import USUAL_NAMES
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
@@ -38,7 +38,7 @@ from tui.rollouts.contents import OBSERVATIONS
 from tui.rollouts.pane import LAYOUTS
 from tui.shell import help as help_screen
 from tui.shell.open_runs import BUSY
-from tui.widgets.language import chinese, language_of_locale
+from tui.widgets.language import chinese, language_of_locale, say, use_language
 
 # Where each of these functions takes text for the screen.
 TEXT_ARGUMENTS = {"say": 0, "Message": 0, "arrows": 1, "Binding": 2}
@@ -106,6 +106,7 @@ def all_english():
         ),
         *("evaluation", " over {episodes} episodes", "Your own", "Drawn as steps finish.", BUSY, series.NO_PASS_AT_1),
         *(form.heading for form in Form.__subclasses__()),
+        *("should be a valid integer", "should be a valid number", "should be a finite number"),
         *("why", "model", "data", "steps", "rewards", "folder"),
         *(
             *rescoring.SENTENCES,
@@ -120,7 +121,7 @@ def all_english():
 
 
 def test_everything_has_a_translation_with_the_same_blanks():
-    known = chinese()["phrases"]
+    known = chinese()
     assert [text for text in all_english() if text not in known] == []
     for english, translated in known.items():
         assert set(re.findall(r"\{\w+\S*?\}", english)) == set(re.findall(r"\{\w+\S*?\}", translated)), english
@@ -128,7 +129,25 @@ def test_everything_has_a_translation_with_the_same_blanks():
 
 def test_every_translation_is_of_something_that_is_said():
     known = {node.value for node in source_nodes() if isinstance(node, ast.Constant)}.union(all_english())
-    assert [english for english in chinese()["phrases"] if english not in known] == []
+    assert [english for english in chinese() if english not in known] == []
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "told"),
+    [
+        ("train.steps", "x", "train.steps：应为整数，而不是 'x'。"),
+        ("train.learning_rate", "-1", "train.learning_rate：应不小于 0，而不是 -1。"),
+        ("train.learning_rate", "{a}", "train.learning_rate：应为数字，而不是 '{a}'。"),
+        ("model.name", "", "model.name：此项必填。"),
+    ],
+)
+def test_a_problem_with_a_setting_is_translated_by_its_key(key, typed, told):
+    draft = Draft(bare_settings())
+    draft.type(key, typed)
+    problem = draft.problems()[key]
+    assert say(problem) == problem
+    use_language("zh")
+    assert say(problem) == told
 
 
 @pytest.mark.parametrize(
