@@ -9,8 +9,7 @@ from engine.core.commands import command
 from engine.core.errors import InputError, nearest
 from engine.host.home import home
 from engine.settings import Settings
-from engine.settings.keys import Changes
-from engine.settings.loading import BUNDLED_PREFIX, changed, other_models, read_toml_text
+from engine.settings.loading import BUNDLED_PREFIX, PATH_OR_ID_KEYS, read_toml_text, with_paths_moved
 
 _FOLDER = Path(__file__).resolve().parent
 # Stored sessions name these files, so a released one must never change. Add another under a new name.
@@ -73,21 +72,7 @@ def is_bundled(path: Path) -> bool:
 
 def with_bundled_paths(settings: Settings) -> Settings:
     """Sessions keep the `bundled:` names, which outlast a reinstall. The engine gets paths."""
-    source = settings.data.source
-    named = {
-        "model.name": settings.model.name,
-        "data.source": source if isinstance(source, str) else None,
-        "data.eval_source": settings.data.eval_source,
-        **other_models(settings),
-    }
-    changes: Changes = {key: bundled_path(name) for key, name in named.items() if name}
-    if not isinstance(source, str):
-        changes["data.source"] = [
-            each.model_dump(exclude_none=True) | {"source": bundled_path(each.source)} for each in source
-        ]
-    swept = {key: values for key, values in (settings.sweep or {}).items() if key in named}
-    changes |= {f"sweep.{key}": [bundled_path(str(name)) for name in names] for key, names in swept.items()}
-    return changed(settings, changes)
+    return with_paths_moved(settings, lambda key, name: bundled_path(name) if key in PATH_OR_ID_KEYS else name)
 
 
 def bundled_path(name: str) -> str:

@@ -4,11 +4,11 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import InputError
@@ -26,26 +26,15 @@ from engine.workers.worker import Worker, WorkerError, WorkerLost, WorkerTimeout
 MOST_SECONDS = 120.0
 
 
-class MappedRows(Sequence[Row]):
+class MappedRows(StoredRows):
     """JSON has no bytes, so an embedded image is kept as text until its row is read."""
 
-    def __init__(self, stored: StoredRows, given_names: set[str], is_padded: bool) -> None:
-        self._stored, self.given_names, self.is_padded = stored, given_names, is_padded
+    def __init__(self, texts: Iterable[str], given_names: set[str], is_padded: bool) -> None:
+        super().__init__(texts)
+        self.given_names, self.is_padded = given_names, is_padded
 
-    def __len__(self) -> int:
-        return len(self._stored)
-
-    @overload
-    def __getitem__(self, index: int) -> Row: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Row]: ...
-
-    def __getitem__(self, index: int | slice) -> Row | Sequence[Row]:
-        rows: Row | Sequence[Row] = _with_bytes(
-            self._stored[index] if isinstance(index, int) else [*self._stored[index]]
-        )
-        return rows
+    def __getitem__(self, index: int) -> Row:
+        return dict(_with_bytes(super().__getitem__(index)))
 
 
 def code_of_map(data: DataSettings) -> tuple[Path, str, Code]:
@@ -75,14 +64,15 @@ def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> 
             if is_sessions:
                 _keep(scratch / "mapped", kept, control)
         with (kept if is_sessions else scratch / "mapped").open(encoding="utf-8") as texts:
-            stored = StoredRows(watched(map(str.strip, texts), control, "storing the rows", count))
+            results = watched(map(str.strip, texts), control, "storing the rows", count)
+            stored = MappedRows(results, names, is_padded=hasattr(rows, "column_names"))
     if count and not len(stored):
         raise InputError(
             f"data.map: {function}() returned None for every row of {data.source}, which drops it. Return the row."
         )
     if len(stored) < count:
         control.emit(Notice(f"data.map dropped {count - len(stored)} of the {count} rows of {Path(data.source).name}."))
-    return MappedRows(stored, names, is_padded=hasattr(rows, "column_names"))
+    return stored
 
 
 def _keep(result: Path, link: Path, control: Control) -> None:
@@ -116,10 +106,8 @@ def _as_json(value: Any) -> Any:
 
 
 def _with_bytes(value: Any) -> Any:
+    if isinstance(value, dict) and BYTES in value:
+        return base64.b64decode(value[BYTES])
     if isinstance(value, dict):
-        return (
-            base64.b64decode(value[BYTES])
-            if BYTES in value
-            else {key: _with_bytes(each) for key, each in value.items()}
-        )
+        return {key: _with_bytes(each) for key, each in value.items()}
     return list(map(_with_bytes, value)) if isinstance(value, list) else value

@@ -1,13 +1,18 @@
 """Opens a split of a data source: a bundled task, a file, a folder or a hub data set."""
 
 import contextlib
+import hashlib
+import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
+
+from filelock import FileLock
 
 from engine.core.control import Control
 from engine.core.errors import InputError, Message
@@ -15,7 +20,6 @@ from engine.core.events import Progress
 from engine.core.progress import watched
 from engine.core.text_files import encoding_of
 from engine.core.user_code import is_litter
-from engine.data.fetching import LocalCopy, fetch
 from engine.data.formats.archives import unpacked
 from engine.data.formats.image_folders import image_folder_splits
 from engine.data.formats.text_formats import (
@@ -27,6 +31,7 @@ from engine.data.formats.text_formats import (
     row_texts,
     suffix_of,
 )
+from engine.host.home import private_folder
 from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
 from engine.settings.environment import MADE_UP_TASKS
@@ -40,6 +45,33 @@ TASKS = {
 }
 # `datasets` calls the split of a file with any of these names `validation`.
 _VALIDATION = r"\b(validation|valid|val|dev)\b"
+
+
+@dataclass
+class LocalCopy:
+    """JSON and CSV are `files`: by split, each address with its path. Anything else is `prepared` as Arrow."""
+
+    commit: str | None
+    is_csv: bool = False
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
+    prepared: dict[str, str] | None = None
+
+    def has(self, splits: set[str]) -> bool:
+        if self.prepared:
+            return Path(self.prepared["folder"]).is_dir()
+        return all(
+            self.files.get(name) and all(Path(each).exists() for each in self.files[name].values()) for name in splits
+        )
+
+    def open_prepared(self, split: str) -> Any:
+        import datasets
+        from datasets.arrow_reader import ArrowReader
+
+        assert self.prepared
+        info = datasets.DatasetInfo.from_directory(self.prepared["folder"])
+        instruction = "+".join(info.splits) if split == "all" else split
+        reader = ArrowReader(self.prepared["folder"], info)
+        return datasets.Dataset(**reader.read(self.prepared["name"], instruction, info.splits.values()))
 
 
 def blank_splits() -> dict[str, Rows]:
@@ -108,7 +140,7 @@ def _fetched(data: OneSource, path: Path, split: str) -> tuple[LocalCopy, Any]:
     datasets.disable_progress_bars()
     try:
         names = {part.split("[")[0].strip() for part in split.split("+")}
-        copy = fetch(data.reading(str(path)) if path.is_absolute() else data, names)
+        copy = _fetch(data.reading(str(path)) if path.is_absolute() else data, names)
         if copy.prepared is None:
             return copy, None
         dataset = copy.open_prepared(split)
@@ -154,7 +186,63 @@ def _sliced(splits: Mapping[str, Rows], split: str, source: str, control: Contro
             f"{source}: there is no split '{split}'. In data.split and data.eval_split, "
             f"use {' or '.join(splits)}, or a slice such as train[:100]."
         ) from error
-    pieces = [splits[part.splitname][part.from_ : part.to] for part in parts]
-    if stored := [piece.texts() for piece in pieces if isinstance(piece, StoredRows)]:
-        return StoredRows(watched(chain(*stored), control, "storing the rows", sum(map(len, pieces))))
-    return list(chain(*pieces))
+    chosen = [(splits[part.splitname], range(len(splits[part.splitname]))[part.from_ : part.to]) for part in parts]
+    if stored := [map(rows.text, indices) for rows, indices in chosen if isinstance(rows, StoredRows)]:
+        return StoredRows(watched(chain(*stored), control, "storing the rows", sum(len(each) for _, each in chosen)))
+    return [rows[index] for rows, indices in chosen for index in indices]
+
+
+def _fetch(data: OneSource, splits: set[str]) -> LocalCopy:
+    """It notes where a commit's files went, so that the data set opens again with no network.
+
+    Left to itself offline, `datasets` opens whichever commit it prepared last, and no unprepared JSON or CSV.
+    """
+    if Path(data.source).is_absolute():
+        return _through_datasets(data, splits)
+    note = _note_of(data, splits)
+    with FileLock(note.with_suffix(".lock")):
+        known = LocalCopy(**json.loads(note.read_text())) if note.is_file() and note.stat().st_size else None
+    known = known if known and known.has(splits) else None
+    if known and known.commit == data.revision:
+        return known
+    try:
+        copy = _through_datasets(data, splits)
+    except ConnectionError:
+        if known is None:
+            raise
+        return known
+    if copy.commit is None:  # The hub is out of reach, and `datasets` has offered what it prepared last.
+        if data.revision and not known:
+            raise ConnectionError(f"the hub is out of reach, and revision {data.revision} was never fetched")
+        return known or copy
+    for path in {note, _note_of(data.model_copy(update={"revision": copy.commit}), splits)}:
+        with FileLock(path.with_suffix(".lock")):
+            path.write_text(json.dumps(asdict(copy)))
+    return copy
+
+
+def _note_of(data: OneSource, splits: set[str]) -> Path:
+    key = json.dumps([data.hub_key, data.subset, sorted(splits)])
+    return private_folder("downloads/datasets") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+
+
+def _through_datasets(data: OneSource, splits: set[str]) -> LocalCopy:
+    import datasets
+
+    path = Path(data.source)
+    if path.is_absolute() and path.is_file():
+        builder = datasets.load_dataset_builder("parquet", data_files=str(path))
+    else:
+        builder = datasets.load_dataset_builder(data.source, data.subset, revision=data.revision)
+    # It reads a hub data set from hf://datasets/NAME@COMMIT.
+    commit = builder.base_path.rpartition("@")[2] if builder.repo_id and builder.base_path else None
+    if builder.name not in ("csv", "json"):
+        builder.download_and_prepare()
+        return LocalCopy(commit, prepared={"folder": builder.cache_dir, "name": builder.dataset_name})
+    # It would go on reading what it unpacked first, however the user's archive has changed since.
+    downloads = datasets.DownloadManager(download_config=datasets.DownloadConfig(force_extract=path.is_absolute()))
+    files = {}
+    for name, listed in builder.config.data_files.items():
+        urls = [str(url) for url in listed if name in splits]
+        files[str(name)] = dict(zip(urls, map(str, downloads.download_and_extract(urls)), strict=True))
+    return LocalCopy(commit, builder.name == "csv", files)

@@ -21,6 +21,8 @@ from engine.settings.environment import OWN_REWARD, has_own_reward
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, as_chosen, flatten, why_unknown, with_changes
 from engine.settings.tables import ADDITION_TASK, FORMAT, Settings, dotted
 
+# From a setting's key, and text in it that may be a path, to the text that takes its place.
+Move = Callable[[str, str], str]
 BUNDLED_PREFIX = "bundled:"
 _BEYOND_PLAIN_LORA = (
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "bias", "lora_bias", "target_parameters"),
@@ -37,7 +39,7 @@ _BOUNDS = {
 _PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|environment\.file|rewards\.[^.]+\.file")
 _JUDGE_KEY = re.compile(r"rewards\.[^.]+\.model")
 _NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
-_PATH_OR_ID_KEYS = ("model.name", "data.source", "data.eval_source", *OTHER_MODELS)
+PATH_OR_ID_KEYS = ("model.name", "data.source", "data.eval_source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
 
 
@@ -83,26 +85,19 @@ def changed(settings: Settings, changes: Changes) -> Settings:
 
 def anchor(settings: Settings, folder: Path) -> Settings:
     """Make paths that are relative to `folder` absolute. The engine takes whatever is left for a hub id."""
-    paths = {
-        "model.name": settings.model.name,
-        "model.adapter": settings.model.adapter,
-        **{
-            f"data.{key}": value
-            for key, value in settings.data.model_dump(
-                include={"source", "eval_source", "map"}, exclude_none=True
-            ).items()
-        },
-        "method.weights": flatten(settings.to_document()).get("method.weights"),
-        **other_models(settings),
-        **{f"rewards.{judge.name}.model": judge.model for judge in settings.judges if not judge.url},
-        **{key: file for key, (file, _) in settings.code_files.items()},
-    }
-    named: Changes = {key: value for key, value in paths.items() if value}
-    named |= {f"sweep.{key}": values for key, values in (settings.sweep or {}).items()}
-    settings = changed(settings, {key: _each_path(key, value, lambda _: folder) for key, value in named.items()})
+    settings = with_paths_moved(settings, lambda key, path: _anchored(key, path, folder))
     if settings.environment and (file := Path(settings.environment.file)).is_file():
         return with_environment_reward(settings, collect(file, []))
     return settings
+
+
+def with_paths_moved(settings: Settings, move: Move) -> Settings:
+    written = flatten(settings.to_document())
+    for judge in settings.rewards:
+        if judge.url:  # Its `model` is the endpoint's name for one.
+            del written[f"rewards.{judge.name}.model"]
+    moved = {key: _each_path(key, value, move) for key, value in written.items()}
+    return changed(settings, {key: value for key, value in moved.items() if value != written[key]})
 
 
 def with_environment_reward(settings: Settings, code: Code) -> Settings:
@@ -123,32 +118,32 @@ def other_models(settings: Settings) -> dict[str, str]:
 def anchor_changes(changes: Changes, fallback: Path) -> Changes:
     """A path typed on the command line starts at the working directory, unless only `fallback` has it."""
 
-    def start_of(value: str) -> Path:
-        return fallback if _exists(fallback / value) and not _exists(Path(value)) else Path.cwd()
+    def move(key: str, path: str) -> str:
+        return _anchored(key, path, fallback if _exists(fallback / path) and not _exists(Path(path)) else Path.cwd())
 
-    return {key: _each_path(key, value, start_of) for key, value in changes.items()}
+    return {key: _each_path(key, value, move) for key, value in changes.items()}
 
 
-def _each_path(key: str, value: Any, start_of: Callable[[str], Path]) -> Any:
+def _each_path(key: str, value: Any, move: Move) -> Any:
     if key == "sweep" and isinstance(value, dict):
-        return {swept: _each_path(f"sweep.{swept}", values, start_of) for swept, values in dotted(value).items()}
+        return {swept: _each_path(f"sweep.{swept}", values, move) for swept, values in dotted(value).items()}
     if key.startswith("sweep.") and isinstance(value, list):
-        return [_each_path(key.removeprefix("sweep."), each, start_of) for each in value]
+        return [_each_path(key.removeprefix("sweep."), each, move) for each in value]
     if key == "data.source" and isinstance(value, list):
         return [
-            each | {"source": _each_path(key, each["source"], start_of)}
+            each | {"source": _each_path(key, each["source"], move)}
             if isinstance(each, dict) and "source" in each
-            else _each_path(key, each, start_of)
+            else _each_path(key, each, move)
             for each in value
         ]
     if key == "rewards" and isinstance(value, list):
-        return [_each_path("rewards.any", each, start_of) for each in value]
+        return [_each_path("rewards.any", each, move) for each in value]
     if isinstance(value, dict):
-        return {name: _each_path(f"{key}.{name}", each, start_of) for name, each in value.items()}
+        return {name: _each_path(f"{key}.{name}", each, move) for name, each in value.items()}
     if key == "data.map" and isinstance(value, str) and ":" in value:
         file, _, name = value.rpartition(":")
-        return f"{_anchored(key, file, start_of(file))}:{name}" if file else value
-    return _anchored(key, value, start_of(value)) if isinstance(value, str) else value
+        return f"{move(key, file)}:{name}" if file else value
+    return move(key, value) if isinstance(value, str) else value
 
 
 def _swept(document: Document) -> dict[str, Any]:
@@ -183,7 +178,7 @@ def _anchored(key: str, value: str, folder: Path) -> str:
         is_folder = value.startswith((".", "~")) or _exists(folder / value / "config.json")
         return str((folder / Path(value).expanduser()).resolve()) if is_folder else value
     is_path = _PATH_KEY.fullmatch(key) or (
-        key in _PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))
+        key in PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))
     )
     if not is_path:
         return value

@@ -18,8 +18,7 @@ from engine.data.rows.turns import CONTINUED, reply_text
 from engine.host.internals import template_renderer, templates_dated
 from engine.settings import Settings
 from engine.tokens.prompt import Prompt
-from engine.tokens.reasoning import ThinkTags
-from engine.tokens.template_traits import TemplateTraits
+from engine.tokens.template_traits import TemplateTraits, ThinkTags
 from engine.tokens.transcript import Transcript
 
 Tools = Sequence[dict[str, Any]]
@@ -33,11 +32,11 @@ _QUESTION, _REPLY = {"role": "user", "content": "Hello."}, {"role": "assistant",
 class Chat:
     def __init__(self, folder: Path, config: dict[str, Any], settings: Settings) -> None:
         self._tokenizer = self._load_tokenizer(folder, config, settings)
-        self._templated = self._uses_template(settings)
+        self.has_turns = self._uses_template(settings)
         self._options = settings.data.template_options or {}
         self._date = settings.data.date
-        self._tags = ThinkTags(self._tokenizer.think_start or "<think>", self._tokenizer.think_end or "</think>")
-        self._traits = TemplateTraits(self._apply_with_options, self._template_source() if self._templated else "")
+        self.tags = ThinkTags(self._tokenizer.think_start or "<think>", self._tokenizer.think_end or "</think>")
+        self._traits = TemplateTraits(self._apply_with_options, self._template_source() if self.has_turns else "")
         self._special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
         self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
@@ -124,7 +123,7 @@ class Chat:
         def prompt(**options: bool) -> str:
             return self._apply_with_options([_QUESTION], add_generation_prompt=True, **options)
 
-        if not self._templated:
+        if not self.has_turns:
             return None
         try:
             on, off = prompt(enable_thinking=True), prompt(enable_thinking=False)
@@ -136,10 +135,6 @@ class Chat:
         return self._render(turns, opens_reply)
 
     @property
-    def tags(self) -> ThinkTags:
-        return self._tags
-
-    @property
     def tokenizer(self) -> TokenizerWrapper:
         return self._tokenizer
 
@@ -147,10 +142,6 @@ class Chat:
     def writes_calls(self) -> bool:
         """Whether the template has a form of its own for tool calls."""
         return self._traits.writes_calls
-
-    @property
-    def has_turns(self) -> bool:
-        return self._templated
 
     @cached_property
     def control_texts(self) -> dict[str, int]:
@@ -187,7 +178,7 @@ class Chat:
     def _tokens(self, text: str, has_markers: bool | None = None) -> list[int]:
         """`has_markers` says that the text holds its own special tokens, as a template's does."""
         bos = self._tokenizer.bos_token
-        has_markers = (self._templated if has_markers is None else has_markers) or bool(bos and text.startswith(bos))
+        has_markers = (self.has_turns if has_markers is None else has_markers) or bool(bos and text.startswith(bos))
         first, *others = text.split(CUT)
         later = [token for piece in others for token in self.tokens_going_on(piece)]
         return [*self._tokenizer.encode(first, add_special_tokens=not has_markers), *later]
@@ -222,19 +213,19 @@ class Chat:
         *earlier, last = turns
         if last["role"] == "assistant":
             asked = self._transcript(earlier, images, tools).prompt()
-            return "".join(self._tags.joined(asked, last["content"], is_whole=False))
+            return "".join(self.tags.joined(asked, last["content"], is_whole=False))
         if earlier and not last.get(CONTINUED):
             raise ValueError("its prompt already holds the chat template, so a system prompt has no place in it")
         return self._bos + "\n\n".join(turn["content"] for turn in turns).removeprefix(self._bos)
 
     def _exchange_texts(self, turns: list[Message], images: int, tools: Tools) -> tuple[str, str]:
         asked = self._prompt_text(turns[:-1], images, tools)
-        if not self._templated:
+        if not self.has_turns:
             return asked, reply_text(turns[-1])
         if self._is_continued(turns[:-1], images):
             closing = "".join(self._text([token]) for token in self._end_of_turn)
-            return self._tags.joined(asked, reply_text(self._without_end_tokens(turns)[-1]) + closing)
-        return self._tags.joined(asked, self._transcript(turns, images, tools).last_reply(asked))
+            return self.tags.joined(asked, reply_text(self._without_end_tokens(turns)[-1]) + closing)
+        return self.tags.joined(asked, self._transcript(turns, images, tools).last_reply(asked))
 
     def _reply_tokens(self, asked: str, reply: str) -> list[int]:
         before, together = (self._tokenizer.encode(text, add_special_tokens=False) for text in (asked, asked + reply))
@@ -250,16 +241,16 @@ class Chat:
         def render(shown: list[Message], opens_reply: bool) -> str:
             return self._render(shown, opens_reply, images, tools)
 
-        return Transcript(self._without_end_tokens(turns), render, self._tags)
+        return Transcript(self._without_end_tokens(turns), render, self.tags)
 
     def _is_continued(self, turns: list[Message], images: int) -> bool:
         """Whether the reply goes on from the last message's text: a prefill, or text that has its template already."""
         if turns[-1].get(CONTINUED):
             return True
-        if images or not self._templated or [turn["role"] for turn in turns] not in (["user"], ["system", "user"]):
+        if images or not self.has_turns or [turn["role"] for turn in turns] not in (["user"], ["system", "user"]):
             return False
         text, (opening, asking) = turns[-1]["content"].strip(), self._template_markers
-        text = text.removesuffix(self._tags.block_ending(text)).rstrip()
+        text = text.removesuffix(self.tags.block_ending(text)).rstrip()
         return bool(text.removeprefix(self._bos).startswith(opening) or text.endswith(asking))
 
     @cached_property
@@ -267,7 +258,7 @@ class Chat:
         """Any special token that the template begins with, and any text by which it asks for a reply."""
         before, after = self._asking
         first = self._tokenizer.encode(before.removeprefix(self._bos), add_special_tokens=False)
-        asking = after.removesuffix(self._tags.block_ending(after)).strip()
+        asking = after.removesuffix(self.tags.block_ending(after)).strip()
         opening = tuple(self._text([token]) for token in self._special.intersection(first[:1]))
         return opening, (asking,) if len(asking) > 2 else ()
 
@@ -302,10 +293,10 @@ class Chat:
             end = next(filter(text.endswith, self._end_texts), None)
             return turn | {"content": text.removesuffix(end)} if end else turn
 
-        return [opened(turn) if self._templated and turn["role"] == "assistant" else turn for turn in turns]
+        return [opened(turn) if self.has_turns and turn["role"] == "assistant" else turn for turn in turns]
 
     def _opened_tag(self, text: str) -> str:
-        return self._tags.opened_by(text) if self._templated else ""
+        return self.tags.opened_by(text) if self.has_turns else ""
 
     def _apply_with_options(self, turns: list[Message], images: int = 0, **options: Any) -> str:
         with templates_dated(self._date):
@@ -321,7 +312,7 @@ class Chat:
 
     def _render(self, turns: list[Message], add_generation_prompt: bool, images: int = 0, tools: Tools = ()) -> str:
         turns, options = self._traits.fitted(turns, list(tools))
-        if not self._templated:
+        if not self.has_turns:
             return "\n\n".join(turn["content"] for turn in turns)
         try:
             return self._apply_with_options(turns, images, add_generation_prompt=add_generation_prompt, **options)

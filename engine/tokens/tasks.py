@@ -50,23 +50,16 @@ class TaskEncoder:
         with examples.naming_row(index):
             images = tuple(examples.load_images(example))
             if to_sample or not example.responses:
-                example, turns = (
-                    replace(example, tools=self.tools or example.tools),
-                    as_turns(examples.model_input(example)),
-                )
+                example = replace(example, tools=self.tools or example.tools)
+                turns = as_turns(examples.model_input(example))
                 prompt = self.chat.encode(turns, images, example.tools)
-                return (
-                    Task(example, prompt, key, images, turns=turns)
-                    if 0 < len(prompt) <= data.max_prompt_length
-                    else None
-                )
+                fits = 0 < len(prompt) <= data.max_prompt_length
+                return Task(example, prompt, key, images, turns=turns) if fits else None
             is_scored = method.needs.head == SCORE_HEAD
             given = self._to_score(examples, example) if is_scored else self._to_learn(examples, example, images)
         # A scored conversation has one more target than it has tokens.
-        if not all(
-            0 < len(each.prompt) <= data.max_prompt_length and len(each.weights) - is_scored <= data.max_length
-            for each in given
-        ):
+        most = data.max_length + 1 if is_scored else data.max_length
+        if not all(0 < len(each.prompt) <= data.max_prompt_length and len(each.weights) <= most for each in given):
             return None
         for number, (sequence, response) in enumerate(zip(given, example.responses, strict=True)):
             sequence.rollout.details = method.response_details(number, response.is_desirable)

@@ -14,7 +14,7 @@ from rapidfuzz.distance import Levenshtein
 from engine.core.prefixes import common_length
 from engine.core.records import Message
 from engine.data.rows.turns import call_text
-from engine.tokens.reasoning import ThinkTags
+from engine.tokens.template_traits import ThinkTags
 
 # Takes messages, and whether to open a new reply after them.
 Render = Callable[[list[Message], bool], str]

@@ -91,10 +91,9 @@ def _fill(child: Session, parent: Session, step: int, edit: Edit, control: Contr
         for log, copy in zip(parent.step_logs, child.step_logs, strict=True):
             log.copy_through(step, copy.path)
         _copy_images(parent, child)
-        if parent.pins_path.exists():
-            shutil.copyfile(parent.pins_path, child.pins_path)
-        if parent.verdicts_path.exists():
-            shutil.copyfile(parent.verdicts_path, child.verdicts_path)
+        for file in (parent.pins_path, parent.verdicts_path):
+            if file.exists():
+                shutil.copyfile(file, child.folder / file.name)
         writer.write_toml(revision.settings)
         writer.record("forked", step=step, parent=str(parent.folder))
         _record_inputs(writer, parent, step, {}, commits=parent.commits, rows=parent.training_rows)

@@ -110,7 +110,7 @@ class Migration:
         rows, places = list[Row](), 2 * len(settings.data.parts())
         with suppress(InputError):  # A damaged log must not keep the session from opening.
             rows += chain(*self._rollouts.samples(self._first_step_on_these_rows(), places, 2))
-            rows = rows or list(filter(None, [self._held_out.last()]))
+            rows += filter(None, [self._held_out.last()])
         assumed: Changes = {}
         if unread := self._unread_columns(rows, settings):
             assumed["data.columns.ignore"] = unread

@@ -56,13 +56,6 @@ def is_unstarted(session: Session) -> bool:
     return not session.checkpoints.steps() and not session.revision.first_step and not session.steps_done
 
 
-def discard_if_unstarted(session: Session) -> bool:
-    """Remove a new session that failed to load, so that its folder can be used again."""
-    if unstarted := is_unstarted(session):
-        shutil.rmtree(session.folder)
-    return unstarted
-
-
 def as_toml(settings: Settings) -> str:
     """As a file that a person can go on editing."""
     document = settings.to_document()

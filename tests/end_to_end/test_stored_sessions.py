@@ -4,10 +4,13 @@ Those of c087920 are the scenarios of `benchmarks/scenarios.py`, a fork, and a k
 `released`, use the same models, on rows and settings that are read otherwise in a new run.
 """
 
+import json
 import tarfile
 
 import pytest
 
+from sessions.editing.earlier_runs import adapter_of
+from sessions.store.session import Session
 from tests.builders.marks import slow_after
 from tests.builders.sessions import numbers_apart
 from tests.builders.text import FIXTURES
@@ -73,3 +76,10 @@ def test_a_sweep_forks_and_resumes_as_one(tiller, stored, tmp_path):
     tiller("fork", stored / "sweep", "--step", 2, "--dir", tmp_path / "sweep")
     tiller("resume", tmp_path / "sweep")
     assert_same_to_rounding(*(tiller.history(folder / "sweep" / "seed-0")[0] for folder in (tmp_path, stored)))
+
+
+def test_a_checkpoint_that_does_not_say_what_its_adapter_is_on_can_be_started_from(stored):
+    config = json.loads((adapter_of(Session(stored / "sft"), "model.adapter") / "adapter_config.json").read_text())
+    # 24c6f1b wrote that down, for the same model and adapter.
+    _, values = Session(stored.parent / "released" / "map").checkpoints.files(4)
+    assert json.loads(values.read_text())["adapter_config"].items() <= config.items()

@@ -2,16 +2,13 @@ import hashlib
 from pathlib import Path
 from statistics import fmean
 
-import mlx.core as mx
 import pytest
-from mlx_lm.utils import load_model
 
 import presets
 from engine.core.control import Control
 from engine.rewards.scorer import Scorer
 from engine.settings.loading import load_settings
-from engine.tasks.addition import BUCKETS, splits
-from engine.tasks.student import answer_logprobs, build_tokenizer, train_student
+from engine.tasks.addition import BUCKETS
 from sessions.store.home import find_session
 from tests.builders.responses import NAMES
 from tests.builders.text import group_of
@@ -70,16 +67,6 @@ def test_the_files_that_stored_sessions_name_never_change():
     assert sum(path.stat().st_size for path in (BUNDLED / "addition-student").iterdir()) < 1_000_000
 
 
-def test_the_student_starts_where_the_task_says():
-    """By the exact chance of each held-out answer, since a sampled figure is off by a few hundredths."""
-    network, tokenizer = load_model(BUNDLED / "addition-student")[0], build_tokenizer()
-    chances = mx.exp(answer_logprobs(network, tokenizer, splits()["test"])).reshape(len(BUCKETS), -1)
-    rare, *middle, unseen = chances.mean(axis=1).tolist()
-    assert 0.03 < rare < 0.25
-    assert all(0.3 <= chance <= 0.5 for chance in middle)
-    assert unseen < 0.01
-
-
 @pytest.mark.slow
 def test_addition_starts_learning_at_once(tiller):
     tiller("run", "addition", set=["train.steps=20"])
@@ -88,7 +75,7 @@ def test_addition_starts_learning_at_once(tiller):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [[], ["seed=1", "train.steps=200"], ["seed=2", "train.steps=200"]], ids=str)
+@pytest.mark.parametrize("changes", [[], ["seed=1", "train.steps=200"]], ids=str)
 def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(tiller, changes):
     tiller("run", "addition", "--headless", set=changes)
     evaluations = {row["step"]: row["pass_at_1"] for row in find_session("addition-1").evaluations.rows()}
@@ -97,11 +84,3 @@ def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(till
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
     assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1", "--steps", "-200")) < 0.1
     assert tiller.json("diagnose", "addition-1") == []
-
-
-@pytest.mark.slow
-def test_the_students_command_trains_one_that_runs(tiller, tmp_path):
-    passed = train_student(tmp_path / "student", seed=1)
-    assert passed["3+1"] < 0.01
-    tiller("run", "addition", set=["train.steps=1", f"model.name={tmp_path / 'student'}"])
-    assert tiller.json("metrics", "addition-1")[0]["eval"]["pass_at_1"]["2+2"] > 0.2

@@ -27,11 +27,11 @@ def csv_rows(path: Path, label: str, encoding: str, control: Control) -> Iterato
         sample = file.read(_SAMPLE_CHARACTERS)
         file.seek(0)
         declared = re.match(r"sep=(.)\r?\n", sample)  # Excel's way of naming the delimiter.
-        delimiter = declared[1] if declared else _delimiter(sample)
+        delimiter, skipped = (declared[1], 1) if declared else (_delimiter(sample), 0)
         # A space after the delimiter is layout if the header has it too, and otherwise part of the value.
-        first = next((line for line in sample.splitlines()[bool(declared) :] if delimiter in line), "")
+        first = next((line for line in sample.splitlines()[skipped:] if delimiter in line), "")
         is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
-        records = islice(_records(file, label, delimiter, is_spaced), bool(declared), None)
+        records = islice(_records(file, label, delimiter, is_spaced), skipped, None)
         if not (top := _without_title(list(islice(records, _MOST_TITLE_LINES)))):
             return
         header_line, header = top[0][0], [name.strip() for name in top[0][1]]

@@ -9,10 +9,9 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Protocol
 
 from engine.core.control import Control
 from engine.data.formats.csv_rows import csv_rows
@@ -37,46 +36,34 @@ def row_texts(path: Path, label: str, is_csv: bool, encoding: str, control: Cont
     return json_row_texts(path, label, encoding, control)
 
 
-Rows = Sequence[Row]
+class Rows(Protocol):
+    """A list, a data set in Arrow, or `StoredRows`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Row: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
 
 
-class StoredRows(Sequence[Row]):
+class StoredRows:
     """Kept in a file of their own: they take no memory, and do not change when the original does."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self._store = _Store(texts)
-        self._chosen: Sequence[int] = range(len(self._store.ends) - 1)
-
-    def __len__(self) -> int:
-        return len(self._chosen)
-
-    @overload
-    def __getitem__(self, index: int) -> Row: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> "StoredRows": ...
-
-    def __getitem__(self, index: int | slice) -> "Row | StoredRows":
-        if not isinstance(index, slice):
-            return parse_row(self._store.text(self._chosen[index]))
-        part = copy(self)
-        part._chosen = self._chosen[index]
-        return part
-
-    def __iter__(self) -> Iterator[Row]:
-        return map(parse_row, self.texts())
-
-    def texts(self) -> Iterator[str]:
-        return map(self._store.text, self._chosen)
-
-
-class _Store:
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._file, self.ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
+        self._file, self._ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         for text in texts:
-            self.ends.append(self.ends[-1] + self._file.write(text.encode()))
+            self._ends.append(self._ends[-1] + self._file.write(text.encode()))
         self._file.flush()
 
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        return parse_row(self.text(index))
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
     def text(self, index: int) -> str:
-        return os.pread(self._file.fileno(), self.ends[index + 1] - self.ends[index], self.ends[index]).decode()
+        return os.pread(self._file.fileno(), self._ends[index + 1] - self._ends[index], self._ends[index]).decode()

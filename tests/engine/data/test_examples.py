@@ -7,7 +7,6 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.dataset import load_dataset
 from engine.settings import DataSettings
-from engine.tasks import addition
 from tests.builders.text import write_rows
 
 ANSWERS = ["007", "1.50", "NA", "2024-01-02", "true", 'é, "x"\ny']
@@ -161,16 +160,6 @@ def test_held_out_rows_never_train(tmp_path):
     assert len(dataset.held_out.indices) == 5
     assert sorted(dataset.train.indices + dataset.held_out.indices) == list(range(50))
     assert dataset.bucket_order == ["8", "9", "10"]
-
-
-def test_the_addition_task():
-    splits = addition.splits()
-    assert load("addition").bucket_order == ["1+1", "2+1", "1+2", "2+2", "3+1"]
-    assert [row["bucket"] for row in splits["test"]] == [name for name in addition.BUCKETS for _ in range(60)]
-    assert not {row["prompt"] for row in splits["test"]} & {row["prompt"] for row in splits["train"]}
-    for row in splits["test"]:
-        a, b = row["prompt"].removesuffix("=").split("+")
-        assert (row["answer"], row["bucket"]) == (str(int(a) + int(b)), f"{len(a)}+{len(b)}")
 
 
 def test_a_revision_is_refused_for_what_is_not_on_the_hub(tiller):

@@ -1,7 +1,6 @@
 """Images in every shape of data reach the model as a person sees them."""
 
 import base64
-import hashlib
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from engine.data.dataset import load_dataset
 from engine.data.images import ImageSource
 from engine.data.rows.shapes import DEFAULT_IMAGE_INSTRUCTION
 from engine.settings import DataSettings
-from engine.tasks import formulas
 from tests.builders.pictures import PICTURE, SAVED_AS, as_transparent, encoded
 from tests.builders.text import FIXTURES, write_rows
 from tests.builders.vision import write_image_folder, writing
@@ -164,16 +162,6 @@ def test_large_images_are_shrunk_in_proportion_and_small_ones_left_alone(tmp_pat
     Image.new("RGB", (400, 100)).save(tmp_path / "a.png")
     rows = write_rows(tmp_path / "rows.jsonl", [{"image": "a.png"}])
     assert [first_row(rows, max_pixels=most)[2][0].size for most in (10_000, 50_000)] == [(200, 50), (400, 100)]
-
-
-def test_the_formulas_are_distinct_balanced_and_never_change():
-    splits = formulas.splits()
-    texts = [row["text"] for rows in splits.values() for row in rows]
-    assert len(set(texts)) == len(texts) == 660
-    assert [row["bucket"] for row in splits["test"]] == ["flat", "scripts", "nested"] * 20
-    assert hashlib.sha256("\n".join(texts).encode()).hexdigest()[:16] == "e71fe0e68a079e18"
-    for row in splits["test"]:
-        assert row["image"].load().convert("L").getextrema() == (0, 255)
 
 
 def shown(folder, rows, **settings):

@@ -154,11 +154,11 @@ def test_the_evaluations_still_to_come_are_counted(tmp_path, every):
 
 def test_the_default_learning_rate_follows_the_method_and_the_rank_unless_one_was_given():
     def rates(changes):
-        swept = {"sweep": {"lora.rank": [16, 0], "method.name": ["grpo", "dpo"]}}
+        swept = {"sweep": {"lora.rank": [16, 0], "method.name": ["grpo", "dpo", "sft"]}}
         return [arm.settings.train.learning_rate for arm in arms_of(bare_settings(changes | swept))]
 
-    assert rates({}) == [3e-4, 1e-4, 1e-5, 1e-5]
-    assert rates({"train.learning_rate": 3e-4}) == [3e-4] * 4
+    assert rates({}) == [3e-4, 1e-4, 3e-4, 1e-5, 1e-5, 1e-5]
+    assert rates({"train.learning_rate": 3e-4}) == [3e-4] * 6
     assert (
         bare_settings().to_document()["train"]["learning_rate"] == 3e-4
     )  # A session goes on at the rate it began with.

@@ -3,8 +3,7 @@ from importlib import import_module
 import pytest
 
 from engine.tokens.between_turns import between_turns
-from engine.tokens.calls import CallReader
-from engine.tokens.xml_calls import parse_as_written
+from engine.tokens.calls import CallReader, parse_as_written
 from tests.builders.episodes import call
 from tests.builders.templates import chat_with
 

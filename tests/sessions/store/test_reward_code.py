@@ -24,7 +24,7 @@ def test_nothing_is_written_outside_the_folder(tmp_path):
     assert read_folder(tmp_path) == {}
 
 
-def test_what_finder_leaves_in_a_folder_is_no_part_of_the_code(tmp_path):
+def test_what_finder_and_python_leave_in_a_folder_is_no_part_of_the_code(tmp_path):
     code = {"main.py": "", "lists/words.txt": "a\n"}
-    write_folder(tmp_path, code | {"lists/.DS_Store": "\0", "lists/._words.txt": "\0"})
-    assert collect(tmp_path / "main.py", ["lists/*"]) == read_folder(tmp_path) == code
+    write_folder(tmp_path, code | {"lists/.DS_Store": "\0", "lists/._words.txt": "\0", "lists/__pycache__/a.pyc": "\0"})
+    assert collect(tmp_path / "main.py", ["lists/**/*"]) == read_folder(tmp_path) == code
