@@ -11,7 +11,7 @@ from engine.core.records import Metrics
 from engine.methods.base import Method
 from engine.methods.group import GroupMethod
 from engine.methods.success import overall_pass_at_1
-from sessions.compare.comparison_table import equal_stretches
+from sessions.compare.comparison import equal_stretches
 from sessions.formatting.wording import interval, number, one_line, pass_at_1_title
 from tui.widgets.language import say
 

@@ -8,7 +8,7 @@ from itertools import islice
 import regex
 
 from engine.core.control import Control
-from sessions.compare.comparison_table import equal_stretches
+from sessions.compare.comparison import equal_stretches
 from sessions.rollouts.outlines import outline_of
 from sessions.store.session import Session
 

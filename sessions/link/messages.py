@@ -4,12 +4,14 @@ import json
 import threading
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cache
-from typing import IO, Any, get_args
+from typing import IO, Any, cast, get_args
 
 from pydantic import TypeAdapter
 
+from engine.core.errors import Message
 from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Metrics, Question, Rollout
 from sessions.diagnoses.findings import Finding
@@ -137,22 +139,23 @@ class Ended(Event):
 
 
 def encode(message: Command | Event) -> bytes:
-    fields: Any = message
-    return json.dumps([type(message).__name__, asdict(fields)], default=str).encode() + b"\n"
+    """Text that can be translated goes with its key and values."""
+    fields = asdict(cast(Any, message))
+    fields["messages"] = {name: [each.key, each.values] for name, each in fields.items() if isinstance(each, Message)}
+    return json.dumps([type(message).__name__, fields], default=str).encode() + b"\n"
 
 
 def read_messages(stream: IO[bytes]) -> Iterator[Command | Event]:
     """Until the other side has gone. What another version of Tiller sends and this one lacks is passed over."""
-    try:
+    with suppress(OSError):
         for line in stream:
             try:
                 name, fields = json.loads(line)
                 message = _adapter(name).validate_python(fields)
+                texts = {field: Message(key, **values) for field, (key, values) in fields.get("messages", {}).items()}
             except (ValueError, KeyError, TypeError):
                 continue
-            yield message
-    except OSError:
-        return
+            yield replace(message, **texts)
 
 
 @cache

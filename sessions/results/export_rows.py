@@ -132,7 +132,7 @@ def _with_images_beside(target: Path, rows: Iterator[Row]) -> Iterator[Row]:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):  # A spreadsheet would run it, if it began as a formula does.
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + one_line(value)
+        return one_line(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
     return json.dumps(value) if isinstance(value, list) else value
 
 
@@ -177,10 +177,8 @@ def _images(session: Session, group: Group) -> list[str]:
 
 def _without_image_sources(prompt: RawPrompt) -> RawPrompt:
     def bare(content: Any) -> Any:
-        return (
-            [part if "text" in part else {"type": "image"} for part in content]
-            if isinstance(content, list)
-            else content
-        )
+        if not isinstance(content, list):
+            return content
+        return [part if "text" in part else {"type": "image"} for part in content]
 
     return prompt if isinstance(prompt, str) else [turn | {"content": bare(turn["content"])} for turn in prompt]

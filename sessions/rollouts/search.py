@@ -167,7 +167,6 @@ def search(session: Session, query: Query, control: Control, limit: int | None =
 
 def at_step(session: Session, query: Query, step: int | None) -> Query:
     """The query for that step alone. It refuses one whose completions are not stored, and not just finds none."""
-    session.status()  # Refuses a format that this version cannot read.
     if query.held_out:
         steps = [row["step"] for row in session.evaluations.rows() if any(session.held_out.at(row["step"]))]
         if not steps:

@@ -1,7 +1,6 @@
 """The order in which the sessions of a sweep, or of several runs, take their turns."""
 
 import os
-from collections.abc import Iterator
 
 from engine.core.control import Control
 from engine.core.errors import InputError, TillerError
@@ -37,7 +36,8 @@ class RunQueue:
 
     def next(self, control: Control | None = None) -> Session | None:
         """The first that has neither finished nor failed. In a sweep, one that is live comes before the others."""
-        place = self._live() or next(self._waiting(control or Control()), None)
+        waiting = (place for place in self._places if place.is_waiting(control or Control()))
+        place = self._live() or next(waiting, None)
         return place.session if place else None
 
     def record(self, session: Session, error: TillerError | None) -> None:
@@ -55,9 +55,6 @@ class RunQueue:
     def _live(self) -> "_Place | None":
         locked = (place for place in self._places if self._is_one_run and place.session.is_locked())
         return next((place for place in locked if place.is_waiting(Control())), None)
-
-    def _waiting(self, control: Control) -> Iterator["_Place"]:
-        return (place for place in self._places if place.is_waiting(control))
 
 
 class _Place:

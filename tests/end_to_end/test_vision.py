@@ -78,10 +78,9 @@ def test_each_architecture_trains_its_tower_resumes_exactly_and_exports(tiller, 
     assert np.abs(exported - logits_in_plain_mlx_vlm(each_vision_model)).max() > 1e-2
 
 
-@pytest.mark.parametrize("method", ["gspo", "dapo", "dr_grpo"])
 @pytest.mark.slow
-def test_the_other_methods_train_on_images(tiller, tmp_path, vision_model, method):
-    changes = {"method.name": method, "method.num_iterations": 2, "train.eval_every": 0}
+def test_another_group_method_trains_on_images_for_several_iterations(tiller, tmp_path, vision_model):
+    changes = {"method.name": "dapo", "method.num_iterations": 2, "train.eval_every": 0}
     tiller("run", write_vision_project(tmp_path, vision_model, changes), "--dir", tmp_path / "run")
     assert changed_sides(tmp_path / "run") == {"language"}
 

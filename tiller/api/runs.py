@@ -199,8 +199,7 @@ def train(
 
 def open(run: PathLike | None = None) -> Run:
     """By its name or its folder; with neither, the latest. It loads no MLX, and runs none of the session's code."""
-    (session := find_session(None if run is None else os.fspath(run))).status()  # Refuses a format that is too new.
-    return Run(session)
+    return Run(find_session(None if run is None else os.fspath(run)))
 
 
 class _ProgressBar(Printer):

@@ -13,8 +13,16 @@ from typer import Argument, Option
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from sessions.compare.comparison import HELD_OUT, PASS_AT_1, USAGE, Arm, compare, curve_names
-from sessions.compare.comparison_table import caveat_lines, comparison_rows
+from sessions.compare.comparison import (
+    HELD_OUT,
+    PASS_AT_1,
+    USAGE,
+    Arm,
+    caveat_lines,
+    compare,
+    comparison_rows,
+    curve_names,
+)
 from sessions.formatting.transcripts import ENDING_MARKS, in_lines
 from sessions.formatting.wording import describe_evaluation, named_figures, number, one_line, rollout_scores, standing
 from sessions.results.export_rows import write_metrics_csv
@@ -37,7 +45,6 @@ def metrics(
 ) -> None:
     """Print each training step's figures."""
     session = find_session(name)
-    session.status()  # Refuses a format that this version cannot read.
     if as_csv and follow:
         raise InputError("--csv needs all its columns at the start. Use --follow with --json.")
     if as_csv:

@@ -52,8 +52,7 @@ def check(
         str | None, Option("--pins", metavar="RUN", help="Check that run's pins. Default: a session's own.")
     ] = None,
     samples: Annotated[
-        list[str] | None,
-        Option("--completion", metavar="TEXT", help="One to score for the first row. Repeatable."),
+        list[str] | None, Option("--completion", metavar="TEXT", help="One to score for the first row. Repeatable.")
     ] = None,
 ) -> None:
     """Show what would be trained on, the memory it needs and whether a run's pins hold, without training."""
@@ -96,7 +95,6 @@ def _toml_of(source: str) -> Path:
 def diagnose(name: Run, as_json: AsJson = False) -> None:
     """List what has gone wrong in a run, with the evidence and a next step."""
     session, onsets = find_session(name), Onsets()
-    session.status()  # Refuses a format that this version cannot read.
     begun = onsets.replay(session)
     last = {finding.name: step for step, finding in begun}
     lasting = {finding.name for finding in onsets.watch.findings()}

@@ -16,12 +16,12 @@ from sessions.compare.comparison import (
     USAGE,
     Arm,
     Name,
+    caveat_lines,
     curve_names,
     is_rate,
     last_step_of,
     title_of,
 )
-from sessions.compare.comparison_table import caveat_lines
 from sessions.formatting.wording import one_line
 
 _MOST_ACROSS = 5

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from engine.core.control import Control
 from engine.core.events import Event, Notice, Progress
 from engine.core.records import Group, Metrics
-from sessions.compare.comparison_table import equal_stretches
+from sessions.compare.comparison import equal_stretches
 from sessions.formatting.wording import (
     describe_evaluation,
     duration,

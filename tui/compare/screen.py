@@ -9,8 +9,7 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 
 from sessions.compare import comparison
-from sessions.compare.comparison import HELD_OUT, PASS_AT_1, TRAINING, Arm, Name
-from sessions.compare.comparison_table import caveat_lines, comparison_rows
+from sessions.compare.comparison import HELD_OUT, PASS_AT_1, TRAINING, Arm, Name, caveat_lines, comparison_rows
 from sessions.formatting.wording import one_line
 from sessions.store.session import Session
 from tui.curves.plot import COLOURS, Curve, CurvePlot, Marks

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from engine.core.errors import InputError
-from sessions.compare.comparison_table import equal_stretches
+from sessions.compare.comparison import equal_stretches
 from sessions.compare.summary import Summary
 from sessions.formatting.wording import age, describe_size, one_line, sparkline
 from sessions.store.home import parent_of

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.core.errors import InputError
-from engine.core.events import GroupsUpdated
+from engine.core.errors import InputError, Message
+from engine.core.events import GroupsUpdated, Progress
 from engine.core.records import Question
 from sessions.diagnoses.findings import Finding
 from sessions.link import serving
@@ -75,6 +75,12 @@ def test_messages_cross_as_they_are_and_unknown_ones_are_passed_over():
     ]
     stream = io.BytesIO(b'["FromALaterVersion", {}]\nnot json\n' + b"".join(map(encode, messages)))
     assert list(read_messages(stream)) == messages
+
+
+def test_text_that_can_be_translated_keeps_its_key_and_values():
+    [progress] = read_messages(io.BytesIO(encode(Progress(Message("loading {name}", name="{a}.csv")))))
+    text = progress.activity
+    assert (text, text.key, text.values) == ("loading {a}.csv", "loading {name}", {"name": "{a}.csv"})
 
 
 @pytest.mark.slow
