@@ -7,7 +7,8 @@ from engine.core.errors import RewardError
 from engine.core.records import Group, Metrics
 from engine.methods.base import REWARD_MODEL
 from engine.methods.metrics import rollout_metrics
-from engine.rewards.scorer import Known, Outcome, Scorer
+from engine.rewards.process import Outcome
+from engine.rewards.scorer import Known, Scorer
 from engine.settings import Settings
 from sessions.store.logs import Row, StepLog
 from sessions.store.reward_code import has_been_run
