@@ -19,7 +19,7 @@ def judge_of(folder, dtype="auto"):
 
 
 def plain_score(judge, parts):
-    logits = judge.backend.network(mx.array([judge.tokens("".join(parts))]))[0, -1].astype(mx.float32)
+    logits = judge.policy.network(mx.array([judge.tokens("".join(parts))]))[0, -1].astype(mx.float32)
     yes, no = (float(mx.softmax(logits)[VOCABULARY[letter]]) for letter in "yn")
     return yes / (yes + no)
 
@@ -46,7 +46,7 @@ def test_the_rubric_and_the_prompt_are_read_once(chat_model, monkeypatch):
     original = judge._read
     monkeypatch.setattr(judge, "_read", lambda tokens, cache: (read.extend(tokens), original(tokens, cache))[1])
     judge.verdict(QUESTIONS[1])
-    assert judge.backend.chat.as_seen(read) == "something else<|end|>a:"
+    assert judge.policy.chat.as_seen(read) == "something else<|end|>a:"
 
 
 def test_judged_text_makes_no_special_token(chat_model):
@@ -63,4 +63,4 @@ def test_a_text_that_is_too_long_has_no_score(chat_model):
 
 def test_reasoning_that_the_template_opens_is_closed(tmp_path):
     judge = judge_of(with_template(write_model(tmp_path), TEMPLATE.replace("if opens", "if true"), ["</think>"]))
-    assert judge.backend.chat.as_seen(judge.tokens("good?")).endswith("</think>\n\n")
+    assert judge.policy.chat.as_seen(judge.tokens("good?")).endswith("</think>\n\n")
