@@ -19,8 +19,7 @@ from engine.settings import Settings
 from engine.settings.loading import load_settings
 from engine.tokens.micro_batch import MicroBatch
 from engine.training import step
-from engine.training.gradients import Gradient, accumulate
-from engine.training.loss_scaler import LossScaler
+from engine.training.gradients import Gradient, LossScaler, accumulate
 from presets import find_toml, with_bundled_paths
 
 STEP_TOKENS = (64, 6400, 32768)

@@ -1,19 +1,17 @@
-"""The report itself, as plain data. `python -m engine.checking.report` reads settings as JSON, and prints it."""
+"""The report itself, as plain data."""
 
-import json
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from statistics import fmean, median
 
-from engine.checking.episodes import measure_episodes
 from engine.checking.memory import Outline, outline_of, training_bytes, weight_bytes
-from engine.checking.rows import MeasuredRow, measure_rows, spans
+from engine.checking.rows import MeasuredRow, measure_episodes, measure_rows, spans
 from engine.core.control import Control
-from engine.core.errors import InputError, explain, rewards_as_input
+from engine.core.errors import InputError, rewards_as_input
 from engine.core.records import Group, Metrics, Rollout
 from engine.data.dataset import Dataset, load_dataset
 from engine.data.feed import Feed
+from engine.data.rows.shapes import Example
 from engine.data.sources import encodings_of
 from engine.host.device import memory_limit_bytes
 from engine.methods.base import REWARD_MODEL
@@ -22,7 +20,6 @@ from engine.models.load import naming, settings_for
 from engine.models.weights.adapters import checked_adapter_config, chosen_layers
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
-from engine.settings.loading import validate
 from engine.settings.sizes import check_sizes
 from engine.settings.sweeps import arms_of
 from engine.trainer import build_trainer
@@ -31,7 +28,7 @@ from engine.training.scoring import check_rows_suffice
 _ROWS_REWARDED = 16
 # Characters. An id or a label is shorter, and a passage longer.
 _LONG_TEXT = 80
-TRIED = ("the answer", "another row's", "nothing")
+_TRIED = ("the answer", "another row's", "nothing")
 
 
 def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> Metrics:
@@ -117,18 +114,16 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[MeasuredRow], cont
     examples = [dataset.train.examples[row.index] for row in rows[:: max(1, len(rows) // _ROWS_REWARDED)]]
     answers = [each.answer[0] if isinstance(each.answer, list) and each.answer else each.answer for each in examples]
     texts = ["" if answer is None else str(answer) for answer in answers]
-    groups = []
-    for number, example in enumerate(examples):
-        wrong = next((text for text in texts[number + 1 :] + texts if text != texts[number]), "?")
-        rollouts = [Rollout(text, [], [], "stop") for text in (texts[number], wrong, "")]
-        groups.append(Group(1, number, example.prompt, example.answer, example.bucket, example.columns, rollouts))
-    with closing(Scorer(settings)) as scorer, rewards_as_input():
-        scored = scorer.score(scorer.judges.show(groups, map(dataset.train.examples.load_images, examples)), control)
+    rollouts = []
+    for number, right in enumerate(texts):
+        wrong = next((text for text in texts[number + 1 :] + texts if text != right), "?")
+        rollouts.append([Rollout(text, [], [], "stop") for text in (right, wrong, "")])
+    scored = _scored(settings, dataset, examples, rollouts, control)
 
     def of_reward(name: str, weight: float) -> Metrics:
         scores = [[rollout.rewards[name] for rollout in group.rollouts] for group in scored]
         known = ([score for score in column if score is not None] for column in zip(*scores, strict=True))
-        means = {tried: fmean(column) if column else None for tried, column in zip(TRIED, known, strict=True)}
+        means = {tried: fmean(column) if column else None for tried, column in zip(_TRIED, known, strict=True)}
         beaten = (
             sum(weight * (wrong or 0) > weight * (right or 0) for right, wrong, _ in scores) if any(texts) else None
         )
@@ -142,19 +137,23 @@ def _score_samples(
 ) -> list[Metrics]:
     example = dataset.train.examples[row.index]
     rollouts = [Rollout(text, outline.chat.encode_text(text), [], "stop") for text in samples]
-    with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
-        group = Group(1, 0, example.prompt, example.answer, example.bucket, example.columns, rollouts)
-        [group] = scorer.score(scorer.judges.show([group], [dataset.train.examples.load_images(example)]), control)
+    [group] = _scored(settings, dataset, [example], [rollouts], control)
+    of_row = {"row": row.index + 1, "answer": example.answer}
     return [
-        {
-            "row": row.index + 1,
-            "answer": example.answer,
-            "completion": each.completion,
-            "rewards": each.rewards,
-            "reward": each.reward,
-        }
+        of_row | {"completion": each.completion, "rewards": each.rewards, "reward": each.reward}
         for each in group.rollouts
     ]
+
+
+def _scored(
+    settings: Settings, dataset: Dataset, examples: list[Example], rollouts: list[list[Rollout]], control: Control
+) -> list[Group]:
+    groups = [
+        Group(1, number, each.prompt, each.answer, each.bucket, each.columns, own)
+        for number, (each, own) in enumerate(zip(examples, rollouts, strict=True))
+    ]
+    with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
+        return scorer.score(scorer.judges.show(groups, map(dataset.train.examples.load_images, examples)), control)
 
 
 def _memory(
@@ -170,11 +169,3 @@ def _memory(
         own = judge_settings(model)
         parts["judge"] = parts.get("judge", 0) + weight_bytes(outline_of(own, False, control, False), own, trains=False)
     return {"parts": parts, "estimate": sum(parts.values()), "available": memory_limit_bytes()}
-
-
-if __name__ == "__main__":
-    try:
-        report = check(validate(json.load(sys.stdin)), Control())
-    except Exception as error:
-        report = {"error": explain(error)}
-    print(f"\n{json.dumps(report)}")  # On a line of its own, whatever a library printed.

@@ -18,7 +18,6 @@ from engine.models.weights.precision import precision_name
 from engine.settings import Settings
 from engine.settings.sweeps import arms_of
 from engine.tokens.micro_batch import MicroBatch
-from engine.trainer import build_trainer
 from engine.training.gradients import accumulate
 from engine.training.step import LanguageTrainer
 
@@ -34,9 +33,7 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
     memory = check(settings, control)["memory"]
     dataset = load_dataset(settings.pinned_data, control, settings.method)
     held_before = mx.get_active_memory()
-    trainer = build_trainer(settings, control)
-    assert isinstance(trainer, LanguageTrainer)
-    with closing(trainer):
+    with closing(LanguageTrainer(settings, control)) as trainer:
         policy, metrics, started = trainer.policy, {}, time.perf_counter()
         mx.eval(trainer.state().arrays)
         resident = mx.get_active_memory() - held_before

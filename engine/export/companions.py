@@ -8,7 +8,6 @@ from typing import Any
 
 from engine.core.text_files import read_text
 from engine.core.user_code import read_source
-from engine.methods.base import SamplingMethod
 from engine.models.policy import Policy
 
 Config = dict[str, Any]
@@ -64,8 +63,8 @@ def write_run_settings(policy: Policy, folder: Path) -> None:
 
 
 def _stop_texts(policy: Policy) -> list[str]:
-    method = policy.settings.method
-    return list(method.stop or ()) if isinstance(method, SamplingMethod) else []
+    sampling = policy.settings.method.sampling
+    return list(sampling.stop) if sampling else []
 
 
 def end_tokens(policy: Policy) -> list[int]:

@@ -3,6 +3,7 @@
 import io
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import tqdm.std
 from tqdm.auto import tqdm as Bar
 
 from engine.core.control import Control
-from engine.core.errors import NO_ROOM, InputError, TillerError
+from engine.core.errors import NO_ROOM, InputError, Message, TillerError
 from engine.core.events import Progress
 
 Result = TypeVar("Result")
@@ -27,24 +28,20 @@ class SilentBar(Bar):  # type: ignore[type-arg]
 
 def in_background(work: Callable[[], Result], progress: Callable[[], Progress], control: Control) -> Result:
     """Run a blocking download on another thread, so that this one can report progress and be stopped."""
-    results: list[Result] = []
-    errors: list[BaseException] = []
+    outcome: Future[Result] = Future()
 
     def run() -> None:
         try:
-            results.append(work())
+            outcome.set_result(work())
         except BaseException as error:
-            errors.append(error)
+            outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    while thread.is_alive():
+    threading.Thread(target=run, daemon=True).start()  # An executor's thread would keep the process from ending.
+    while not outcome.done():
         control.emit(progress())
         control.poll()
-        thread.join(0.1)
-    if errors:
-        raise errors[0]
-    return results[0]
+        wait([outcome], 0.1)
+    return outcome.result()
 
 
 def download_model(name: str, patterns: list[str], control: Control, revision: str | None = None) -> Path:
@@ -69,8 +66,8 @@ def download_model(name: str, patterns: list[str], control: Control, revision: s
     def progress() -> Progress:
         done, total = max(((int(bar.n), int(bar.total or 0)) for bar in byte_bars), default=(0, 0))
         if total < 10**6:
-            return Progress(f"looking up {name}")
-        return Progress(f"downloading {name} (MB)", done // 10**6, total // 10**6)
+            return Progress(Message("looking up {name}", name=name))
+        return Progress(Message("downloading {name} (MB)", name=name), done // 10**6, total // 10**6)
 
     try:
         return in_background(

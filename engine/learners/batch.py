@@ -1,9 +1,10 @@
 """What passes between a step and its learner."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, TypeVar
 
 import mlx.core as mx
 
@@ -17,6 +18,7 @@ from engine.tokens.sequences import TokenSequence
 from engine.tokens.tasks import Task
 
 Arrays = Mapping[str, mx.array]
+OwnMethod = TypeVar("OwnMethod", bound=Method)
 
 
 @dataclass
@@ -53,15 +55,22 @@ class Update:
     weight_change: float | None = 0.0
 
 
-class Learner(Protocol):
+@dataclass
+class Learner(ABC, Generic[OwnMethod]):
     """Made anew for each batch. It may write what it finds out on the batch's rollouts."""
 
-    def __init__(self, method: Method, models: Models, batch: Batch, control: Control) -> None: ...
+    method: OwnMethod
+    models: Models
+    batch: Batch
+    control: Control
 
+    @abstractmethod
     def prepare(self) -> tuple[list[MicroBatch], int]:
         """Works out whatever needs no gradient, and gives this rank's micro-batches and the number of updates."""
 
+    @abstractmethod
     def loss(self, part: MicroBatch) -> LossOutput: ...
 
+    @abstractmethod
     def report(self, parts: list[MicroBatch], updates: list[Update]) -> Metrics:
         """The metrics that cannot be read from the groups."""

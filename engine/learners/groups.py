@@ -1,42 +1,27 @@
 """The learner of the group methods."""
 
-from dataclasses import dataclass, field
 from pkgutil import resolve_name
 
 import mlx.core as mx
 
-from engine.core.control import Control
 from engine.core.records import Metrics, finite
-from engine.learners.batch import Batch, LossOutput, Update
+from engine.learners.batch import Learner, LossOutput, Update
 from engine.learners.planning import fix_reference_logprobs, plan_passes
 from engine.methods.group import GroupMethod
-from engine.models.load import Models
 from engine.objectives.group import GroupInputs, TokenCounts, kl_estimate
 from engine.tokens.micro_batch import MicroBatch, per_token
 from engine.tokens.sequences import TokenSequence
 
 
-@dataclass
-class GroupLearner:
-    method: GroupMethod
-    models: Models
-    batch: Batch
-    control: Control
-    # With those that get no backward pass.
-    _with_reference: list[MicroBatch] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
+class GroupLearner(Learner[GroupMethod]):
+    def prepare(self) -> tuple[list[MicroBatch], int]:
         self._counts = TokenCounts(sum(map(len, self.batch.sequences)), max(1, self.batch.trained_tokens))
         self._has_kl = bool(self.method.beta or self.method.track_kl)
-
-    def prepare(self) -> tuple[list[MicroBatch], int]:
         budget, own = self.models.policy.budget, self.control.ranks.own(self.batch.sequences)
         parts = plan_passes(budget, [group for group in own if self._has_gradient(group)])
-        if self._has_kl:
-            self._with_reference = parts + plan_passes(
-                budget, [group for group in own if not self._has_gradient(group)]
-            )
-            fix_reference_logprobs(self.models, self._with_reference, self.control, self.method.temperature)
+        tied = [group for group in own if not self._has_gradient(group)]
+        self._with_reference = parts + plan_passes(budget, tied) if self._has_kl else []
+        fix_reference_logprobs(self.models, self._with_reference, self.control, self.method.temperature)
         return parts, self.method.num_iterations if any(map(self._has_gradient, self.batch.sequences)) else 0
 
     def loss(self, part: MicroBatch) -> LossOutput:

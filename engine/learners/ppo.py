@@ -3,30 +3,22 @@
 Only the model's tokens are actions: an estimate passes over an environment's as if they took no time.
 """
 
-from dataclasses import dataclass
 from statistics import fmean
 
+import mlx.core as mx
 import numpy as np
 
-from engine.core.control import Control
 from engine.core.events import GroupsUpdated
 from engine.core.records import Metrics, finite
-from engine.learners.batch import Batch, LossOutput, Update
+from engine.learners.batch import Learner, LossOutput, Update
 from engine.learners.planning import fix_reference_logprobs, plan_passes, with_prefixes
 from engine.methods.ppo import Ppo
-from engine.models.load import Models
 from engine.objectives.ppo import generalised_advantages, ppo_loss, token_rewards, whitened
 from engine.tokens.micro_batch import MicroBatch, per_token
 from engine.tokens.sequences import TokenSequence
 
 
-@dataclass
-class PpoLearner:
-    method: Ppo
-    models: Models
-    batch: Batch
-    control: Control
-
+class PpoLearner(Learner[Ppo]):
     def prepare(self) -> tuple[list[MicroBatch], int]:
         control, policy = self.control, self.models.policy
         parts = plan_passes(policy.budget, control.ranks.own(self.batch.sequences))
@@ -47,18 +39,18 @@ class PpoLearner:
         return parts, self.method.num_ppo_epochs
 
     def loss(self, part: MicroBatch) -> LossOutput:
-        names = {
-            "old_logprobs_BT": "logprobs",
-            "old_values_BT": "values",
-            "advantages_BT": "advantages",
-            "returns_BT": "returns",
-        }
-        fixed = {
-            argument: per_token(_in_place(each, name) for each in part.sequences) for argument, name in names.items()
-        }
-        outputs = self.models.policy.logprobs_and_head(part, self.method.temperature)
+        def fixed_BT(name: str) -> mx.array:
+            return per_token(_in_place(each, name) for each in part.sequences)
+
         result = ppo_loss(
-            self.method, *outputs, **fixed, weights_BT=part.weights_BT(), step_tokens=self.batch.trained_tokens
+            self.method,
+            *self.models.policy.logprobs_and_head(part, self.method.temperature),
+            old_logprobs_BT=fixed_BT("logprobs"),
+            old_values_BT=fixed_BT("values"),
+            advantages_BT=fixed_BT("advantages"),
+            returns_BT=fixed_BT("returns"),
+            weights_BT=part.weights_BT(),
+            step_tokens=self.batch.trained_tokens,
         )
         aux = {"policy_loss": result.policy_loss, "value_loss": result.value_loss, "clipped": result.clipped_BT.sum()}
         return LossOutput(result.loss, aux)

@@ -1,31 +1,15 @@
 """What the learners of given responses have in common: one update, and results that are kept with each response."""
 
-from dataclasses import dataclass
-from typing import Generic, TypeVar
-
 import numpy as np
 
-from engine.core.control import Control
 from engine.core.records import Metrics, finite
-from engine.learners.batch import Batch, Update
+from engine.learners.batch import Learner, OwnMethod, Update
 from engine.learners.planning import fix_reference_logprobs, plan_passes
-from engine.methods.base import Method
-from engine.models.load import Models
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.sequences import TokenSequence
 
-OwnMethod = TypeVar("OwnMethod", bound=Method)
 
-
-@dataclass
-class ResponseLearner(Generic[OwnMethod]):
-    """A subclass adds `loss`."""
-
-    method: OwnMethod
-    models: Models
-    batch: Batch
-    control: Control
-
+class ResponseLearner(Learner[OwnMethod]):
     def prepare(self) -> tuple[list[MicroBatch], int]:
         return self._plan(self.batch.sequences), 1
 

@@ -14,7 +14,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError, RewardError
 from engine.models.load import load_policy
 from engine.models.passes.shared_prompt import Cache
-from engine.models.weights.names import language_config
+from engine.models.weights.names import context_length
 from engine.settings import ModelSettings, Settings
 from engine.settings.loading import validate
 
@@ -38,8 +38,7 @@ class Judge:
         self.policy = policy = load_policy(judge_settings(model), control, trains=False)
         if policy.backend.library != "mlx-lm":
             raise InputError(f"`model`: mlx-lm does not load {model.name}. Choose a text model, or serve it at a `url`")
-        self._chat, config = policy.chat, language_config(policy.config)
-        self._most_tokens = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
+        self._chat, self._most_tokens = policy.chat, context_length(policy.config) or math.inf
         self.yes, self.no = self._answer_tokens()
         # For each leading part of the last question: the tokens up to its end, and their cache.
         self._kept: list[tuple[list[int], Cache]] = []

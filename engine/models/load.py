@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from engine.core.commands import command
 from engine.core.control import Control
-from engine.core.errors import InputError
+from engine.core.errors import InputError, Message
 from engine.core.events import Notice, Progress
 from engine.core.text_files import read_text
 from engine.data.fingerprints import stored_folder
@@ -60,7 +60,9 @@ def load_policy(settings: Settings, control: Control, with_images: bool = False,
     if trains and lacks_fast_blas():
         control.emit(Notice(f"Matrix products on this CPU are many times slower than need be. {INSTALL_HINT}"))
     backend, folder = choose_backend(settings, control, with_images, trains)
-    control.emit(Progress("loading the model" if trains else f"loading {Path(settings.model.name).name}"))
+    control.emit(
+        Progress("loading the model" if trains else Message("loading {name}", name=Path(settings.model.name).name))
+    )
     return Policy(backend, folder, settings, control, trains)
 
 

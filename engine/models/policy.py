@@ -61,9 +61,7 @@ class Policy:
         control.poll()
         self.backend = library(self.network, self.chat, settings, trains)
         self.probe, self._prefixes = Probe(self.backend, trains), KeptPrefixes(self.network)
-        self.fast_paths = paths = self.probe.passing(
-            wanted_paths(settings, library.lacking_paths(self.network), trains)
-        )
+        self.fast_paths = paths = self._fast_paths_under(settings)
         self.probe.report(settings, control)
         self.backend.output_head = find_output_head(self.backend)
         # Beyond it, logits belong to padding that another model does not have.
@@ -80,8 +78,7 @@ class Policy:
 
     def configure(self, settings: Settings) -> None:
         """Take up changed live settings."""
-        wanted = wanted_paths(settings, self.backend.lacking_paths(self.network), self._trains)
-        self.fast_paths = paths = self.probe.passing(wanted)
+        self.fast_paths = paths = self._fast_paths_under(settings)
         self.budget = replace(
             self.budget, settings=settings, shares_prompts=paths.prompt_sharing, packs_rows=paths.packing
         )
@@ -218,6 +215,9 @@ class Policy:
                 module[name] = nn.Identity()
         mx.eval(network.eval().parameters())
         return network, config, adapter_config
+
+    def _fast_paths_under(self, settings: Settings) -> FastPaths:
+        return self.probe.passing(wanted_paths(settings, self.backend.lacking_paths(self.network), self._trains))
 
     def _paths(self, is_worth_shared_cache: bool) -> FastPaths:
         return self.fast_paths if is_worth_shared_cache else replace(self.fast_paths, shared_cache=False)

@@ -17,7 +17,7 @@ from engine.learners.batch import Learner, Update
 from engine.methods.metrics import rollout_metrics
 from engine.methods.success import ALL_ROWS
 from engine.models.load import Models
-from engine.models.weights.names import language_config
+from engine.models.weights.names import context_length
 from engine.rewards.ocr_metrics import closest_answer, compute_ocr_metrics
 from engine.rewards.success import success_candidates
 from engine.settings import Settings
@@ -120,12 +120,7 @@ def _with_room_for_any_prompt(settings: Settings, config: dict[str, Any], comple
     return settings.model_copy(update={"data": settings.data.model_copy(update={"max_prompt_length": limit})})
 
 
-def context_length(config: dict[str, Any]) -> int | None:
-    of_text = language_config(config)
-    return of_text.get("max_position_embeddings") or of_text.get("n_positions")
-
-
-def _losses(learner: Learner, control: Control) -> list[float]:
+def _losses(learner: Learner[Any], control: Control) -> list[float]:
     """Of each micro-batch. The learner records its results on the batch's groups."""
     parts, outputs = learner.prepare()[0], []
     for part in parts:

@@ -14,8 +14,7 @@ from engine.learners.batch import Update
 from engine.models.policy import Policy, Weights, is_head
 from engine.models.weights.precision import float_type
 from engine.settings import TrainSettings
-from engine.training.gradients import Gradient
-from engine.training.loss_scaler import LossScaler
+from engine.training.gradients import Gradient, LossScaler
 from engine.training.schedule import learning_rate
 
 

@@ -1,7 +1,7 @@
 """Gives a batch its rewards: those of the reward model, and those of `[[rewards]]`."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -87,30 +87,26 @@ class Scoring:
         """With processes of its own, so that the run's rewards and environment keep their state."""
         return closing(Scorer(self._settings, self.scorer.rows))
 
-    def score_apart(self, group: Group, turns: list[Message], control: Control, given: Scorer | None = None) -> Group:
+    def score_apart(self, group: Group, turns: list[Message], scorer: Scorer, control: Control) -> Group:
         """By a scorer that is `apart`. A reward that fails gives None, and why.
 
         A typed prompt has no row, so a reward may lack its answer or a column.
         """
         settings, rollouts = self._settings, [replace(each, rewards={}, printed={}) for each in group.rollouts]
-        with nullcontext(given) if given else self.apart() as scorer:
-            for reward in settings.rewards if settings.method.needs.rewards else []:
-                try:
-                    with blaming(reward):
-                        scores, printed = scorer.scores_by(reward, [group], control), {}
-                except RewardError as error:
-                    lack = f"{reward.name} failed without the right answer. Give one to score it."
-                    scores, printed = (
-                        [None] * len(rollouts),
-                        {reward.name: lack if group.answer is None and not reward.is_judge else str(error)},
-                    )
-                for rollout, score in zip(rollouts, scores, strict=True):
-                    rollout.rewards[reward.name], rollout.printed = score, rollout.printed | printed
-                if reward.is_judge and not printed:
-                    for rollout, verdict in zip(
-                        rollouts, scorer.judges.verdicts(reward, [group], control), strict=True
-                    ):
-                        rollout.printed |= {reward.name: verdict.reason} if verdict.reason else {}
+        for reward in settings.rewards if settings.method.needs.rewards else []:
+            try:
+                with blaming(reward):
+                    scores, notes = scorer.scores_by(reward, [group], control), [""] * len(rollouts)
+            except RewardError as error:
+                lack = f"{reward.name} failed without the right answer. Give one to score it."
+                cause = lack if group.answer is None and not reward.is_judge else str(error)
+                scores, notes = [None] * len(rollouts), [cause] * len(rollouts)
+            else:
+                if reward.is_judge:
+                    notes = [verdict.reason for verdict in scorer.judges.verdicts(reward, [group], control)]
+            for rollout, score, note in zip(rollouts, scores, notes, strict=True):
+                rollout.rewards[reward.name] = score
+                rollout.printed |= {reward.name: note} if note else {}
         for rollout in rollouts:
             if self._reward_model:
                 [score] = self._reward_model.score(

@@ -19,16 +19,15 @@ from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
 from engine.export.writing import Export
 from engine.learners.batch import Batch, Learner, Update
-from engine.methods.base import Sampling
+from engine.methods.base import Method, Sampling
 from engine.methods.metrics import judge_metrics
 from engine.models.load import Models, load_policy, model_commits
 from engine.settings import Settings
 from engine.tokens.tasks import Task, TaskEncoder
-from engine.training.collect import collect, with_sequences
+from engine.training.collect import best_of_rounds, collect, has_signal, with_sequences
 from engine.training.evaluation import evaluate
 from engine.training.gradients import accumulate
 from engine.training.optimizer import Optimizer
-from engine.training.resampling import best_of_rounds, has_signal
 from engine.training.schedule import learning_rate
 from engine.training.scoring import Scoring, check_rows_suffice
 from engine.training.trying import answer_both_ways
@@ -70,7 +69,7 @@ class LanguageTrainer:
         if step == settings.train.steps:
             self._scoring.scorer.judges.check_answers()
         batch = with_sequences(batch, policy.chat, method)
-        learner: Learner = resolve_name(method.learner)(method, self._models, batch, control)
+        learner: Learner[Method] = resolve_name(method.learner)(method, self._models, batch, control)
         parts, iterations = learner.prepare()
         updates = []
         for _ in range(iterations):
@@ -119,7 +118,7 @@ class LanguageTrainer:
         return stored_export(settings, state, folder, control).as_trained()
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
-        return answer_both_ways(self.policy, self._settings, self._scoring, question, control, self._dataset)
+        return answer_both_ways(self.policy, self._dataset, self._scoring, question, control)
 
     def close(self) -> None:
         self._scoring.scorer.close()

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.core.control import Control, Unshown
 from engine.core.errors import InputError
-from engine.core.records import Message, Question, RawPrompt, Rollout, as_turns
+from engine.core.records import Question, Rollout, as_turns
 from engine.data.dataset import Dataset
 from engine.data.images import image_source
 from engine.data.pixels import bounded
@@ -14,7 +14,6 @@ from engine.data.rows.messages import with_image_places
 from engine.data.rows.shapes import DEFAULT_IMAGE_INSTRUCTION, Example
 from engine.methods.base import Sampling
 from engine.models.policy import Policy
-from engine.settings import Settings
 from engine.tokens.chat import Tools
 from engine.tokens.tasks import Task, TaskEncoder
 from engine.training.collect import collect
@@ -25,20 +24,15 @@ _GREEDY = Sampling(temperature=0.0, max_length=128)
 
 
 def answer_both_ways(
-    policy: Policy,
-    settings: Settings,
-    scoring: Scoring,
-    question: Question,
-    control: Control,
-    dataset: Dataset | None = None,
+    policy: Policy, dataset: Dataset, scoring: Scoring, question: Question, control: Control
 ) -> list[Rollout]:
     """Both draw the same random numbers, so they differ by what was learned and not by luck."""
-    sampling, control = replace(settings.method.sampling or _GREEDY, copies=1), Unshown(control)
+    sampling, control = replace(policy.settings.method.sampling or _GREEDY, copies=1), Unshown(control)
     with scoring.apart() as scorer:
-        if (pool := scorer.pool) and dataset:
-            task = _episode_task(policy, settings, question, dataset, pool.interface(control).tools)
+        if pool := scorer.pool:
+            task = _episode_task(policy, question, dataset, pool.interface(control).tools)
         else:
-            task = _task(policy, settings, question)
+            task = _task(policy, question)
         current = collect(policy, [task], 0, sampling, control, pool=pool)
         with policy.as_reference():
             first = collect(policy, [task], 0, sampling, control, pool=pool)
@@ -46,17 +40,15 @@ def answer_both_ways(
         for rollout in both.rollouts if pool else ():
             rollout.episode["prompt"] = both.prompt
         [both] = scorer.judges.show([both], [task.images])
-        return scoring.score_apart(both, current.tasks[0].turns, control, scorer).rollouts
+        return scoring.score_apart(both, current.tasks[0].turns, scorer, control).rollouts
 
 
-def _episode_task(
-    policy: Policy, settings: Settings, question: Question, dataset: Dataset, tools: list[dict[str, Any]]
-) -> Task:
+def _episode_task(policy: Policy, question: Question, dataset: Dataset, tools: list[dict[str, Any]]) -> Task:
     """A held-out row gives `reset` its columns, and the prompt too unless one is typed."""
-    rows = dataset.held_out if dataset.held_out.indices else dataset.train
+    settings, rows = policy.settings, dataset.held_out if dataset.held_out.indices else dataset.train
     index = rows.indices[question.attempt % len(rows.indices)]
     if question.text.strip() or question.image:
-        task = _task(policy, settings, replace(question, history=[]), tools)
+        task = _task(policy, replace(question, history=[]), tools)
         return replace(task, example=replace(task.example, columns=rows.examples[index].columns, tools=tools))
     encoder = TaskEncoder(policy.chat, policy.config, settings, tools)
     if not (drawn := encoder.encode(rows.examples, index, (settings.seed, "try", question.attempt), to_sample=True)):
@@ -66,13 +58,8 @@ def _episode_task(
     return drawn
 
 
-def _turns(settings: Settings, prompt: RawPrompt) -> list[Message]:
-    system = [{"role": "system", "content": settings.data.system}] if settings.data.system else []
-    return [*system, *as_turns(prompt)]
-
-
-def _task(policy: Policy, settings: Settings, question: Question, tools: Tools = ()) -> Task:
-    data = settings.data
+def _task(policy: Policy, question: Question, tools: Tools = ()) -> Task:
+    data = policy.settings.data
     text = question.text or (data.instruction or DEFAULT_IMAGE_INSTRUCTION if question.image else "")
     # A model with no chat template knows no earlier turns.
     history = question.history if policy.chat.has_turns else []
@@ -80,7 +67,8 @@ def _task(policy: Policy, settings: Settings, question: Question, tools: Tools =
     try:
         sources = image_source(str(Path(question.image).expanduser()), Path.cwd()).pages() if question.image else []
         images = [bounded(source.load(), data.max_pixels) for source in sources]
-        turns = _turns(settings, with_image_places(asked, len(images)) if images else asked)
+        system = [{"role": "system", "content": data.system}] if data.system else []
+        turns = [*system, *as_turns(with_image_places(asked, len(images)) if images else asked)]
         prompt = policy.chat.encode(turns, images, tools)
     except ValueError as error:
         raise InputError(f"That prompt cannot be tried: {error}.") from error
@@ -89,4 +77,4 @@ def _task(policy: Policy, settings: Settings, question: Question, tools: Tools =
             f"A prompt needs some text, and at most {data.max_prompt_length} tokens with the conversation before it."
         )
     example = Example(asked, question.answer or None, None, {})
-    return Task(example, prompt, (settings.seed, "try", question.attempt), tuple(images), turns=turns)
+    return Task(example, prompt, (policy.settings.seed, "try", question.attempt), tuple(images), turns=turns)

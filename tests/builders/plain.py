@@ -47,14 +47,16 @@ def check_against_a_plain_pass(policy, batch, gradient):
         return chosen[:, 0] * mx.array(rollout.mask or 1)
 
     def loss():
-        means = [-each.advantage * logprobs(prompt, each).sum() / each.length for prompt, each in episodes]
-        return mx.stack(means).mean()
+        rows = [logprobs(prompt, each) for prompt, each in episodes]
+        means = [-each.advantage * row.sum() / each.length for row, (_, each) in zip(rows, episodes, strict=True)]
+        return mx.stack(means).mean(), rows
 
     assert any((not each.mask or 0 in each.mask) and each.advantage for _, each in episodes)
-    for prompt, rollout in episodes:
-        np.testing.assert_allclose(rollout.logprobs, logprobs(prompt, rollout), atol=2e-4)
     policy.network.train()
-    plain = dict(tree_flatten(nn.value_and_grad(policy.network, loss)()[1]))
+    (_, rows), tree = nn.value_and_grad(policy.network, loss)()
+    for row, (_, rollout) in zip(rows, episodes, strict=True):
+        np.testing.assert_allclose(rollout.logprobs, row, atol=2e-4)
+    plain = dict(tree_flatten(tree))
     largest = max(float(mx.abs(each).max()) for each in plain.values())
     assert largest > 0
     for name, wanted in plain.items():

@@ -43,6 +43,10 @@ def language_config(config: dict[str, Any]) -> dict[str, Any]:
     return config | (config.get("text_config") or config.get("language_config") or {})
 
 
+def context_length(config: dict[str, Any]) -> int | None:
+    return language_config(config).get("max_position_embeddings") or language_config(config).get("n_positions")
+
+
 def transformers_name(name: str, model_type: str, is_text: bool = False) -> str:
     if is_text and model_type in _TEXT_ALONE:
         return name.removeprefix("language_model.")

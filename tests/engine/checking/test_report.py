@@ -3,6 +3,10 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from engine.checking.report import check
+from engine.core.control import Control
+from engine.models.memory.costs import KNOWN_ARCHITECTURES
+from engine.settings.loading import changed, load_settings
 from sessions.results.checking import _marked
 from tests.builders.agents import write_disco_project
 from tests.builders.responses import write_method_project
@@ -94,3 +98,12 @@ def test_what_would_stop_a_run_stops_the_check(tiller, tmp_path, chat_model):
     assert (
         "discrete" in tiller("check", tmp_path / "agent.toml", set=["method.environment=Pendulum-v1"], status=2).output
     )
+
+
+def test_an_unknown_vision_architecture_is_probed_and_the_plain_path_is_estimated_as_larger(
+    tmp_path, vision_model, monkeypatch
+):
+    monkeypatch.delitem(KNOWN_ARCHITECTURES, "idefics3")
+    settings = load_settings(write_vision_project(tmp_path, vision_model, {"method.num_generations": 8}))
+    fast, plain = (check(changed(settings, {"train.fast_paths": paths}), Control())["memory"] for paths in (None, []))
+    assert plain["parts"]["activations"] > fast["parts"]["activations"] > 0

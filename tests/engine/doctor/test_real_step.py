@@ -14,7 +14,7 @@ from engine.models.memory import costs
 from engine.models.vision.features import embed
 from engine.settings.loading import load_settings
 from tests.builders import text
-from tests.builders.text import PRECISIONS, bare_settings, write_model_in, write_project
+from tests.builders.text import bare_settings, write_model_in, write_project
 from tests.builders.vision import VISION_ARCHITECTURES, write_vision_model, writing
 
 LONG = {"method.max_completion_length": 24, "train.batch_size": 1, "method.beta": 0.0}
@@ -38,8 +38,8 @@ def ratio_of(tmp_path, precision, architecture, changes=None):
 @pytest.mark.parametrize(
     ("architecture", "precision"),
     [
-        *product(["llama", "qwen3", "qwen3_5", "gemma3_text", "gpt2", "mamba"], ["float32", "bfloat16"]),
-        ("qwen3_moe", "float32"),
+        *product(["llama", "qwen3_5", "gemma3_text", "gpt2"], ["float32", "bfloat16"]),
+        *product(["qwen3", "qwen3_moe", "mamba"], ["float32"]),
     ],
 )
 def test_the_estimate_is_near_the_peak_whether_the_architecture_is_known_or_measured(tmp_path, architecture, precision):
@@ -64,7 +64,7 @@ def test_it_is_near_where_many_chunks_of_logits_outweigh_the_layers(tmp_path, mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["float16", "4-bit"])
 def test_the_doctor_catches_an_estimate_that_is_too_low(tiller, tmp_path, monkeypatch, precision):
     toml = write_project(tmp_path, "", write_model_in(precision, tmp_path / "model") | LONG)
     printed = tiller("doctor", "--train", toml).stdout

@@ -4,7 +4,6 @@ import mlx.core as mx
 import pytest
 
 from engine.doctor import trials
-from engine.doctor.tiny_runs import PRECISIONS
 from engine.models import policy
 from engine.models.passes import packing as packed_rows
 from engine.models.text import backend as text_backend
@@ -50,7 +49,8 @@ def lose_a_token(monkeypatch):
     monkeypatch.setattr(policy, "token_logprobs", lambda logits, targets, t: logprobs(logits, mx.roll(targets, 1), t))
 
 
-@pytest.mark.parametrize("precision", slow_after(1, PRECISIONS))
+# The strictest tolerance, and the loosest.
+@pytest.mark.parametrize("precision", slow_after(1, ["float32", "bfloat16"]))
 @pytest.mark.parametrize(
     ("plant", "method", "problem"),
     [

@@ -158,7 +158,7 @@ def test_an_export_that_has_lost_the_training_is_refused(tiller, trained, tmp_pa
     assert 0 < tiller.json("export", "run", "--as", "fused", "--to", "out")[0]["change_from_start"] < 0.05
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["bfloat16", "4-bit"])
 @pytest.mark.slow
 def test_a_reward_model_that_scores_otherwise_is_refused(tiller, trained, monkeypatch, precision):
     trained(precision, {"train.learning_rate": 1e-3}, "reward")

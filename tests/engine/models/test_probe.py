@@ -16,10 +16,10 @@ from engine.models.passes.shared_cache import SharedCache
 from engine.models.text import backend as text_backend
 from engine.models.vision import passes as vision_passes
 from tests.builders.marks import slow_after
-from tests.builders.text import PRECISIONS, Recorder, bare_settings, write_model_in, write_project
+from tests.builders.text import Recorder, bare_settings, write_model_in, write_project
 from tests.builders.vision import write_vision_model
 
-pytestmark = pytest.mark.parametrize("precision", slow_after(1, PRECISIONS))
+pytestmark = pytest.mark.parametrize("precision", slow_after(1, ["float32", "bfloat16", "4-bit"]))
 
 
 def loaded(changes, with_images=False):

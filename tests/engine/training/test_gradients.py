@@ -9,7 +9,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from engine.core.control import Control
-from engine.host.device import prepare_device
+from engine.host.device import peak_bytes_of, prepare_device
 from engine.learners.batch import LossOutput
 from engine.learners.planning import plan_passes
 from engine.methods.base import Sampling
@@ -114,14 +114,6 @@ def test_a_vision_models_gradient(tmp_path, architecture, small_sam):
     check_against(policy, [policy.chat.encode("read.", [writing("ab")])], plain_row)
 
 
-def peak_of(work):
-    mx.synchronize()
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
-    work()
-    return mx.get_peak_memory() - before
-
-
 @pytest.mark.parametrize("rank", [4, 0])
 @pytest.mark.slow
 def test_memory_never_holds_tokens_times_vocabulary(tmp_path, monkeypatch, rank):
@@ -132,7 +124,7 @@ def test_memory_never_holds_tokens_times_vocabulary(tmp_path, monkeypatch, rank)
         gradient = nn.value_and_grad(
             policy.network, lambda: policy.logprobs(micro_batch([[1, 5]], completions), 1.0).sum()
         )
-        assert peak_of(lambda: mx.eval(gradient())) < 1000 * vocabulary * 4
+        assert peak_bytes_of(lambda: mx.eval(gradient())) < 1000 * vocabulary * 4
 
 
 @pytest.mark.slow
@@ -144,7 +136,7 @@ def test_each_way_of_saving_memory_saves_it_and_changes_no_result(tmp_path, monk
     for changes in ({}, {"train.gradient_checkpointing": True}, {"train.memory_budget_mb": 2}):
         settings = project_settings(tmp_path / "project", model, large | changes)
         with closing(build_trainer(settings, Control())) as trainer:
-            peaks.append(peak_of(lambda: results.append(trainer.step(Control()))))
+            peaks.append(peak_bytes_of(lambda: results.append(trainer.step(Control()))))
     assert max(peaks[1:]) < peaks[0] / 2
     for result in results[1:]:
         assert [each.token_ids for each in result.groups[0].rollouts] == [

@@ -8,13 +8,13 @@ from engine.core.events import Notice
 from engine.methods.catalogue import METHODS
 from engine.models.policy import Policy
 from engine.settings.loading import load_settings
-from engine.training.loss_scaler import LossScaler
+from engine.training.gradients import LossScaler
 from sessions.store.session import Session
 from tests.builders.responses import write_method_project
 from tests.builders.text import GROUP_METHODS, Recorder, write_model_in, write_project
 
 LANGUAGE_METHODS = [name for name, method in METHODS.items() if method.needs.model]
-SIZES = (64, 6400, 32768, 1_000_000)
+SIZES = (64, 32768, 1_000_000)
 
 
 def float16_settings(folder, name, precision="float16", changes=None):

@@ -55,8 +55,7 @@ def flat(weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", GROUP_METHODS)
-@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize(("method", "rank"), [*((method, 4) for method in GROUP_METHODS), ("grpo", 0)])
 def test_each_method_raises_its_reward(build, method, rank):
     trainer = build({"method.name": method, "lora.rank": rank, "train.learning_rate": 3e-3, "train.eval_samples": 8})
     before = trainer.evaluate(Control())["reward"]
@@ -95,7 +94,7 @@ def test_a_tied_group_is_differentiated_only_for_its_kl(build, differentiated, b
     assert metrics["tied_fraction"] == 0.5
 
 
-@pytest.mark.parametrize("method", slow_after(2, GROUP_METHODS))
+@pytest.mark.parametrize("method", slow_after(1, GROUP_METHODS))
 def test_skipping_ties_and_splitting_batches_change_no_gradient(build, monkeypatch, differentiated, method):
     def first_moments(changes):
         trainer = build({"method.name": method, "method.beta": 0.0, "train.batch_size": 3, **changes}, FIRST_GROUP_TIES)

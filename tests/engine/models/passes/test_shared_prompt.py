@@ -43,9 +43,9 @@ def unbatched(network, prompt, completion):
     return -nn.losses.cross_entropy(logits, mx.array(completion))
 
 
-@pytest.mark.parametrize("first", [0, 1])
-def test_logprobs_and_gradient_equal_the_plain_ones(policy, first):
-    prompts, completions = PROMPTS[first:], COMPLETIONS[2 * first :]
+def test_after_the_shortest_prompts_logprobs_and_gradient_equal_the_plain_ones(policy):
+    """`test_gradients.py` has longer ones."""
+    prompts, completions = PROMPTS[1:], COMPLETIONS[2:]
     weights = [np.linspace(-1, 2 + row, len(each)).tolist() for row, each in enumerate(completions)]
 
     def objective(rows):
@@ -79,8 +79,8 @@ def test_sampling_reports_the_plain_logprobs_at_its_temperature(policy):
         np.testing.assert_allclose(each.logprobs, expected, atol=1e-4)
 
 
-@pytest.mark.slow
-def test_a_sample_does_not_depend_on_its_batch(policy):
+def test_a_sample_does_not_depend_on_its_batch(chat_model):
+    policy = moved_policy(chat_model)
     together, alone = sample(policy, PROMPTS, "abc")[8:], sample(policy, PROMPTS[2:], "c")
     assert [each.token_ids for each in together] == [each.token_ids for each in alone]
 
