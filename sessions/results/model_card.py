@@ -44,7 +44,7 @@ def model_card(session: Session, step: int, library: str = "mlx") -> str:
         "Map": _name(settings.data.map or ""),
         "Rewards": ", ".join(f"{name} × {weight:g}" for name, weight in settings.reward_weights),
         "Images": describe_images(settings.data),
-        "Replies also stop at": ", ".join(map(json.dumps, getattr(method, "stop", None) or ())),
+        "Replies also stop at": ", ".join(map(json.dumps, method.sampling.stop or ())) if method.sampling else "",
     }
     system = system_prompt_of(session, step)
     sections = [

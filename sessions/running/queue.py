@@ -42,7 +42,7 @@ class RunQueue:
 
     def record(self, session: Session, error: TillerError | None) -> None:
         for place in self._places:
-            if place.session.folder == session.folder:
+            if place.session.folder == session.folder or place.holds(session):  # Its folder may be gone, or renamed.
                 place.error = error
 
     def number_of(self, session: Session) -> int:
@@ -69,16 +69,16 @@ class _Place:
         return not self.error and self.find(control) and self.session.status().state is not RunState.FINISHED
 
     def find(self, control: Control) -> bool:
-        if self._is(self.session):
+        if self.holds(self.session):
             return True
-        if moved := next(filter(self._is, all_sessions()), None):
+        if moved := next(filter(self.holds, all_sessions()), None):
             control.emit(Notice(f"{self.session.name} is now {moved.name}."))
             self.session = moved
         else:
             control.emit(Notice(f"{self.session.name} is gone, so it is passed over."))
         return moved is not None
 
-    def _is(self, session: Session) -> bool:
+    def holds(self, session: Session) -> bool:
         """A folder keeps its number on the disk when it is renamed, but a new one may be given a removed one's."""
         try:
             is_same_folder = os.path.samestat(session.folder.stat(), self._on_disk)
