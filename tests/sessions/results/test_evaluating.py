@@ -19,6 +19,7 @@ def test_the_estimators_give_their_textbook_values():
 @pytest.mark.slow
 def test_a_checkpoint_is_tested_on_a_file_beside_its_start_and_the_card_tells_of_it(tiller, tmp_path, chat_model):
     changes = {"curriculum": None, "train.learning_rate": 3e-2, "data.system": "don't $ay `much`"}
+    changes["train.success"] = "vowels"  # It reads no answer, so it would not be taken for one.
     tiller("run", write_project(tmp_path, chat_model, changes, HAS_A_VOWEL), "--name", "run")
     before = tiller.history("run")
     test = write_rows(tmp_path / "test.jsonl", [{"prompt": f"try {n}?", "answer": "a"} for n in range(9)])
