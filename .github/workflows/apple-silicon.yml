@@ -12,7 +12,7 @@ permissions:
 jobs:
   metal:
     runs-on: macos-15
-    timeout-minutes: 40
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
@@ -27,3 +27,9 @@ jobs:
         if: ${{ !cancelled() }}
         # The tests that read ../shared fail where CI is set, and skip elsewhere. A clone does not have that folder.
         run: env -u CI uv run pytest
+      - name: Run the slow tests of what the device computes
+        if: ${{ !cancelled() }}
+        run: >-
+          env -u CI uv run pytest -m slow tests/engine/models tests/engine/training tests/engine/sampling
+          tests/engine/export tests/end_to_end/test_exactness.py tests/end_to_end/test_real_text.py
+          tests/end_to_end/test_real_responses.py tests/end_to_end/test_real_vision.py
