@@ -228,6 +228,8 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 def _is_written_as_a_tool(respond: Callable[..., Any]) -> bool:
     """The hook takes one message and may return None. One that has a schema must show that to be told from a tool."""
+    if not inspect.getdoc(respond):  # Then it has none, and the slow import of transformers is spared.
+        return False
     try:
         taken = list(_schema("respond", respond)["function"]["parameters"]["properties"])
     except Unusable:

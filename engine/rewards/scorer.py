@@ -24,7 +24,7 @@ from engine.environments.instances import (
 from engine.environments.pool import EnvironmentPool
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
-from engine.rewards.judge.panel import Judges
+from engine.rewards.judge.judges import Judges
 from engine.rewards.process import PROGRAM, Outcome, Scored, call_reward
 from engine.settings import RewardSettings, Settings
 from engine.settings.environment import OWN_REWARD, is_own_reward

@@ -83,36 +83,37 @@ def forward(agent: Weights, observation: Array) -> tuple[Outputs, Trail]:
     return Outputs(*map(Distribution.of, logits)), Trail(torso, start, gates, heads)
 
 
-def backward(agent: Weights, trail: Trail, action_TB: Array, slopes: dict[str, Array]) -> Weights:
-    """The gradient, from the loss's slope by each head's logits, for the first T steps and the actions taken in them.
+def backward(agent: Weights, trail: Trail, action_TB: Array, cotangents: dict[str, Array]) -> Weights:
+    """The gradient, from the cotangent of each head's logits, for the first T steps and the actions taken in them.
 
-    It is written out so that the pass which the rule has read is not run again. A test holds it to MLX's own.
+    It is written out so that NumPy can run it: on a CPU, an update that MLX differentiates takes about four times
+    as long. A test holds it to MLX's own gradient.
     """
     xp, steps, actions = library_of(action_TB), len(action_TB), agent["policy.b"].size
     gradient: Weights = {}
 
-    def through(name: str, x: Array, slope: Array, to_input: bool = True) -> Array:
+    def through(name: str, x: Array, cotangent: Array, to_input: bool = True) -> Array:
         layer = _layer(agent, name)
-        gradient[f"{name}.w"], gradient[f"{name}.b"] = layer.gradient(x, slope)
-        return times(slope, layer.w.T) if to_input else None
+        gradient[f"{name}.w"], gradient[f"{name}.b"] = layer.gradient(x, cotangent)
+        return times(cotangent, layer.w.T) if to_input else None
 
-    def through_stack(name: str, inputs: list[Array], slope: Array, to_input: bool = True) -> Array:
+    def through_stack(name: str, inputs: list[Array], cotangent: Array, to_input: bool = True) -> Array:
         for index in range(len(inputs) - 1, 0, -1):
-            slope = through(f"{name}.{index}", inputs[index], slope) * (inputs[index] > 0)
-        return through(f"{name}.0", inputs[0], slope, to_input)
+            cotangent = through(f"{name}.{index}", inputs[index], cotangent) * (inputs[index] > 0)
+        return through(f"{name}.0", inputs[0], cotangent, to_input)
 
     def taken(parts: Sequence[Array]) -> list[Array]:
         return [of_action(part, action_TB) for part in parts]
 
     *torso, embedding = (part[:steps] for part in trail.torso)
     start = LstmState(*(part[:steps] for part in trail.start))
-    of_hidden = sum(through_stack(name, taken(trail.heads[name]), slopes[name]) for name in _OF_ACTION)
-    of_gates, of_root = Gates(*taken(trail.gates)).slopes(start.cell, of_hidden)
+    of_hidden = sum(through_stack(name, taken(trail.heads[name]), cotangents[name]) for name in _OF_ACTION)
+    of_gates, of_root = Gates(*taken(trail.gates)).cotangents(start.cell, of_hidden)
     of_inputs = through("cell", xp.concatenate([one_hot(action_TB, actions), start.hidden], axis=-1), of_gates)
     of_root += of_inputs[..., actions:] * (1 - start.hidden * start.hidden)
     of_embedding = through("root", embedding, of_root)
     for name in _OF_EMBEDDING:
-        of_embedding += through(name, embedding, slopes[name])
+        of_embedding += through(name, embedding, cotangents[name])
     through_stack("torso", torso, of_embedding, to_input=False)
     return gradient
 

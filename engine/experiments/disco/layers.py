@@ -21,9 +21,9 @@ class Dense(NamedTuple):
         y += self.b
         return y
 
-    def gradient(self, x: Array, slope: Array) -> "Dense":
-        """From its input, and the loss's slope by its output."""
-        return Dense(_rows(x).T @ _rows(slope), _rows(slope).sum(axis=0))
+    def gradient(self, x: Array, cotangent: Array) -> "Dense":
+        """From its input, and the cotangent of its output."""
+        return Dense(_rows(x).T @ _rows(cotangent), _rows(cotangent).sum(axis=0))
 
 
 class Distribution(NamedTuple):
@@ -65,8 +65,8 @@ class Gates(NamedTuple):
         cell = self.f * cell + self.i * self.g
         return LstmState(self.o * library_of(cell).tanh(cell), cell)
 
-    def slopes(self, cell: Array, of_hidden: Array) -> tuple[Array, Array]:
-        """By their logits and by the `cell` that the step began with, from the slope by its hidden state."""
+    def cotangents(self, cell: Array, of_hidden: Array) -> tuple[Array, Array]:
+        """Of their logits and of the `cell` that the step began with, from that of its hidden state."""
         xp, (i, g, f, o) = library_of(cell), self
         squashed = xp.tanh(f * cell + i * g)
         of_cell = of_hidden * o * (1 - squashed * squashed)

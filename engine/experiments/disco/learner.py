@@ -1,4 +1,4 @@
-"""One update of the agent: the rule's targets, the loss against them, and a clipped Adam step."""
+"""One update of the agent: the rule's targets, the loss against them with its gradient, and a clipped Adam step."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,13 +7,24 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from engine.experiments.disco.agent import backward, forward, policy_logits
-from engine.experiments.disco.layers import Distribution, LstmState, Weights
-from engine.experiments.disco.loss import TERMS, loss_terms
+from engine.experiments.disco.agent import LARGEST_BIN, Outputs, backward, forward, policy_logits
+from engine.experiments.disco.layers import Distribution, LstmState, Weights, of_action
 from engine.experiments.disco.rule import Rule, Targets
-from engine.experiments.disco.values import Batch, Moments, Values, action_values, estimate, moment_weight
+from engine.experiments.disco.values import (
+    Batch,
+    Moments,
+    Values,
+    action_values,
+    bins_like,
+    estimate,
+    moment_weight,
+    squash,
+)
 from engine.host.arrays import Array, in_quicker_library, library_of
 
+# One for each of the agent's outputs, in their order.
+TERMS = ("policy", "y", "z", "next_policy", "value")
+_VALUE_WEIGHT = 0.2
 _TARGET_KEEPS = 0.9
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _TREES = ("agent", "target", "m", "v")
@@ -50,6 +61,11 @@ class Learner:
     def state_values(self, observation_BF: mx.array) -> mx.array:
         """The target copy's, under the agent's policy."""
         return mx.asarray(_state_values(self.agent, self.target, observation_BF))
+
+
+class _Term(NamedTuple):
+    loss_TB: Array
+    cotangent_TBF: Array
 
 
 class Update(NamedTuple):
@@ -101,8 +117,8 @@ def _worked_out(
     outputs, trail = forward(learner.agent, batch.observation_SBF)
     values = estimate(batch, outputs, of_target, learner.moments, weight)
     targets, lifetime = Rule(rule).targets(batch, outputs, of_target, values, learner.lifetime)
-    terms, slopes = loss_terms(batch, outputs, targets, values.return_TB)
-    gradient = backward(learner.agent, trail, batch.action_SB[:-1], slopes)
+    terms, cotangents = loss_terms(batch, outputs, targets, values.return_TB)
+    gradient = backward(learner.agent, trail, batch.action_SB[:-1], cotangents)
     norm = xp.sqrt(xp.stack([each.reshape(-1) @ each.reshape(-1) for each in gradient.values()]).sum())
     moved = replace(adam_step(learner, gradient, numbers), moments=values.moments, lifetime=lifetime)
     figures = xp.concatenate([xp.stack([terms.sum(), norm, values.value_SB.mean()]), terms])
@@ -113,6 +129,43 @@ def _worked_out(
 def _state_values(agent: Weights, target: Weights, observation_BF: Array) -> Array:
     policy_BA = Distribution.of(policy_logits(agent, observation_BF)).probabilities
     return (policy_BA * action_values(forward(target, observation_BF)[0].q)).sum(axis=-1)
+
+
+def loss_terms(batch: Batch, outputs: Outputs, targets: Targets, return_TB: Array) -> tuple[Array, dict[str, Array]]:
+    """Each of `TERMS` is a mean over the transitions, less those that begin an episode, as the authors compute it."""
+    xp, action_TB, goes_on_SB = library_of(return_TB), batch.action_SB[:-1], batch.goes_on_SB
+
+    def taken(belief: Distribution) -> Distribution:
+        return Distribution(*(of_action(part, action_TB) for part in belief))
+
+    terms = [
+        _kl(targets.policy_TBA, _at(outputs.policy, slice(-1))),
+        _kl(targets.y_TBF, _at(outputs.y, slice(-1))),
+        _kl(targets.z_TBF, taken(outputs.z)),
+        _kl(_at(outputs.policy, slice(1, None)), taken(outputs.next_policy)),
+        _two_hot_cross_entropy(squash(return_TB), taken(outputs.q)),
+    ]
+    share_TB = goes_on_SB[:-1] / xp.maximum(goes_on_SB[:-1].sum(), 1)
+    shares = [share_TB, share_TB, share_TB, share_TB * goes_on_SB[1:], share_TB * _VALUE_WEIGHT]
+    weighted = dict(zip(Outputs._fields, zip(terms, shares, strict=True), strict=True))
+    losses = xp.stack([(term.loss_TB * share).sum() for term, share in weighted.values()])
+    return losses, {head: term.cotangent_TBF * share[..., None] for head, (term, share) in weighted.items()}
+
+
+def _at(belief: Distribution, steps: slice) -> Distribution:
+    return Distribution(*(part[steps] for part in belief))
+
+
+def _kl(target: Distribution, belief: Distribution) -> _Term:
+    apart = (target.probabilities * (target.logits - belief.logits)).sum(axis=-1)
+    return _Term(apart + (belief.log_total - target.log_total), belief.probabilities - target.probabilities)
+
+
+def _two_hot_cross_entropy(value: Array, belief: Distribution) -> _Term:
+    """The value's weight is shared between the bins on either side of it."""
+    xp = library_of(value)
+    shares = xp.maximum(1 - abs(xp.clip(value, -LARGEST_BIN, LARGEST_BIN)[..., None] - bins_like(value)), 0)
+    return _Term(belief.log_total - (shares * belief.logits).sum(axis=-1), belief.probabilities - shares)
 
 
 def adam_numbers(count: int, learning_rate: float) -> mx.array:

@@ -19,41 +19,68 @@ READS_NO_IMAGES = (
     "the data has images, and a judge that runs in MLX reads only text. Serve a vision model at a `url`, "
     "or set `show_images` to false to judge the text alone"
 )
+_JUDGES: dict[object, "LocalJudge"] = {}
+_GUARD = threading.Lock()
 
 
-class ModelProcess(Control):
-    """It starts at the first request, and again after it has died."""
+class LocalJudge(Control):
+    """Its process starts at the first request, and again after it has died. It is the control of its own calls."""
+
+    at_once = 1
 
     def __init__(self, model: ModelSettings, verdicts: Verdicts) -> None:
-        self.users = 0
-        self._model, self._verdicts = model, verdicts
+        self._model, self._verdicts, self._key = model, verdicts, (model.model_dump_json(), verdicts.path)
         self._worker, self._lock = Worker(), threading.Lock()
-        self._control = Control()
+        self._users, self._control = 0, Control()
 
-    def request(self, question: Question | None, control: Control) -> Any:
-        """With no question, it only loads the model."""
+    @classmethod
+    def shared(cls, model: ModelSettings, verdicts: Verdicts) -> "LocalJudge":
+        """Several rubrics, the trial of an edit and a preview share one copy of a model. Each closes it once."""
+        new = cls(model, verdicts)
+        with _GUARD:
+            judge = _JUDGES.setdefault(new._key, new)
+            judge._users += 1
+        return judge
+
+    @cached_property
+    def identity(self) -> object:
+        """A folder may move or be written over, so it is known by its files. A hub's model keeps to one commit."""
+        name = self._model.name
+        return [folder_fingerprints(Path(name)) if Path(name).is_absolute() else name, self._model.dtype]
+
+    def prepare(self, control: Control) -> None:
         with self._lock:
-            self.poll()
-            self._control = control
-            if not self._worker.alive:
-                self._load()
-            return self._call("verdict", parts=question) if question else None
+            self._load(control)
+
+    def ask(self, question: Question, images: Images, control: Control) -> Verdict:
+        if images:
+            raise RewardError(READS_NO_IMAGES)
+        with self._lock:
+            self._load(control)
+            return Verdict(**self._call("verdict", parts=question))
+
+    def close(self) -> None:
+        with _GUARD:
+            self._users -= 1
+            if self._users:
+                return
+            del _JUDGES[self._key]
+        with self._lock:
+            self._worker.close(0)
 
     def emit(self, event: Event) -> None:
         if isinstance(event, Progress):
             self._control.emit(event)
 
     def poll(self) -> None:
-        if not self.users:
+        if not self._users:
             raise Interrupted
 
-    def stop(self) -> None:
-        """From any thread, once it has no users."""
-        with self._lock:
-            self._worker.close(0)
-
-    def _load(self) -> None:
-        name = self._model.name
+    def _load(self, control: Control) -> None:
+        self.poll()
+        if self._worker.alive:
+            return
+        self._control, name = control, self._model.name
         is_from_hub = not Path(name).is_absolute()
         revision = self._verdicts.commit_of(name) if is_from_hub else None
         folder = self._call("load", model=self._model.model_dump() | {"revision": revision})
@@ -70,40 +97,3 @@ class ModelProcess(Control):
             raise RewardError(f"{error}. {last or 'It may have run out of memory'}") from None
         except WorkerError as error:
             raise RewardError(str(error).replace("model.name:", "`model`:")) from None
-
-
-# Several rubrics, the trial of an edit and a preview share one copy of a model.
-_PROCESSES: dict[object, ModelProcess] = {}
-_GUARD = threading.Lock()
-
-
-class LocalJudge:
-    at_once = 1
-
-    def __init__(self, model: ModelSettings, verdicts: Verdicts) -> None:
-        self._model, self._key = model, (model.model_dump_json(), verdicts.path)
-        with _GUARD:
-            self._process = _PROCESSES.setdefault(self._key, ModelProcess(model, verdicts))
-            self._process.users += 1
-
-    @cached_property
-    def identity(self) -> object:
-        """A folder may move or be written over, so it is known by its files. A hub's model keeps to one commit."""
-        name = self._model.name
-        return [folder_fingerprints(Path(name)) if Path(name).is_absolute() else name, self._model.dtype]
-
-    def prepare(self, control: Control) -> None:
-        self._process.request(None, control)
-
-    def ask(self, question: Question, images: Images, control: Control) -> Verdict:
-        if images:
-            raise RewardError(READS_NO_IMAGES)
-        return Verdict(**self._process.request(question, control))
-
-    def close(self) -> None:
-        with _GUARD:
-            self._process.users -= 1
-            if self._process.users:
-                return
-            del _PROCESSES[self._key]
-        self._process.stop()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from engine.core.control import Control
-from engine.experiments.disco import acting
+from engine.experiments.disco import experience
 from engine.experiments.disco.agent import new_agent, policy_logits
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
@@ -47,15 +47,15 @@ def test_a_step_waits_twice_however_long_it_plays(as_on_a_gpu, tmp_path, monkeyp
     assert counts == {"evaluations": 2, "reads": 3}
 
 
-@pytest.mark.parametrize(("most_work", "reads"), [(acting.MOST_HOST_WORK, 0), (0, 1)])
+@pytest.mark.parametrize(("most_work", "reads"), [(experience.MOST_HOST_WORK, 0), (0, 1)])
 def test_only_a_large_policy_plays_on_the_device_and_both_give_the_agents_logits(
     as_on_a_gpu, monkeypatch, most_work, reads
 ):
     random = np.random.default_rng(0)
     agent = {name: mx.array(random.normal(size=w.shape)) for name, w in new_agent(3, 4, [8, 6, 7], 4, 4, 0).items()}
     observations = random.normal(size=(5, 3)).astype(np.float32)
-    monkeypatch.setattr(acting, "MOST_HOST_WORK", most_work)
-    actor = acting.Actor(agent, len(observations))
+    monkeypatch.setattr(experience, "MOST_HOST_WORK", most_work)
+    actor = experience.Actor(agent, len(observations))
     assert round_trips(monkeypatch, lambda: actor.logits(observations)).get("reads", 0) == reads
     expected = np.array(policy_logits(agent, mx.array(observations)))
     np.testing.assert_allclose(actor.logits(observations), expected, atol=1e-4)

@@ -11,7 +11,7 @@ from engine.core.control import Control
 from engine.experiments.disco import trainer as disco
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
-from sessions.store.session import Session
+from presets import find_toml
 from tests.builders.agents import write_disco_project
 
 CENTRED = "def shaped(observation, action, reward):\n    return reward - abs(observation[0]) + 10 * action\n"
@@ -180,13 +180,17 @@ def test_a_mistake_is_named_and_leaves_no_session(tiller, tmp_path, change, said
 
 
 @pytest.mark.slow
-def test_the_rule_learns_to_balance_and_random_weights_do_not(tiller, tmp_path, shared_reference):
-    """The first 400 updates of one seed. `benchmarks/control.py` measures whole runs."""
+def test_the_rule_learns_to_balance_and_random_weights_do_not(shared_reference):
+    """One seed, and as many updates for the control as the rule needed. `benchmarks/control.py` measures whole runs."""
 
-    def best_return(weights, steps):
-        folder = tmp_path / str(steps)
-        tiller("run", "disco-cartpole", "--dir", folder, set=[f"method.weights={weights}", f"train.steps={steps}"])
-        return max(row["episode_return"] for row in Session(folder).metrics.rows() if row["episodes"] >= 10)
+    def returns(weights, updates):
+        settings = load_settings(find_toml("disco-cartpole"), {"method.weights": str(weights)})
+        with closing(build_trainer(settings, Control())) as trainer:
+            for _ in range(updates):
+                metrics = trainer.step(Control()).metrics
+                yield metrics["episode_return"] if metrics["episodes"] >= 10 else 0
 
-    assert best_return(shared_reference / "disco_103.npz", 400) > 100
-    assert best_return("random", 60) < 50
+    with closing(returns(shared_reference / "disco_103.npz", 400)) as learning:
+        needed = next((update for update, mean in enumerate(learning, 1) if mean > 100), None)
+    assert needed
+    assert max(returns("random", needed)) < 50

@@ -108,7 +108,9 @@ class Judges:
         return self._judges[reward.name]
 
     def _new_judge(self, reward: RewardSettings) -> LocalJudge | RemoteJudge:
-        return RemoteJudge(reward) if reward.url else LocalJudge(self._settings.judge_model(reward), self._verdicts)
+        if reward.url:
+            return RemoteJudge(reward)
+        return LocalJudge.shared(self._settings.judge_model(reward), self._verdicts)
 
 
 class _Reports(Control):
