@@ -56,5 +56,5 @@ def call_reward(worker: Worker, reward: RewardSettings, request: Message, second
     own, shared = (by_call, "") if answer.get("takes_one") else ([], "".join(by_call))
     scores = (score for part in parts for score in part.get("scores", ()))
     printed = chain((shortened(each, MOST_KEPT) for each in own), repeat(""))
-    logged = chain((each for part in parts for each in part.get("logged", ())), repeat({}))
+    logged: Iterable[Metrics] = chain((each for part in parts for each in part.get("logged", ())), repeat({}))
     return Scored(list(map(Outcome, scores, printed, logged)), shortened(shared, MOST_KEPT), **answer)
