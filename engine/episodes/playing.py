@@ -7,8 +7,7 @@ from engine.core.control import Control
 from engine.core.events import GroupsUpdated, Printed
 from engine.core.records import Group
 from engine.environments.calls import RESET
-from engine.environments.instances import record_of
-from engine.environments.pool import EnvironmentPool
+from engine.environments.pool import EnvironmentPool, record_of
 from engine.episodes.episode import Context, Episode
 from engine.episodes.starting import seed_of, start
 from engine.methods.base import Sampling

@@ -13,7 +13,8 @@ from engine.core.errors import RewardError
 from engine.core.limits import LARGEST_SCORE
 from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Rollout
-from engine.environments.instances import (
+from engine.environments.pool import (
+    EnvironmentPool,
     Episodes,
     divergence_of,
     instances_of,
@@ -21,7 +22,6 @@ from engine.environments.instances import (
     replay,
     rewards_repeat,
 )
-from engine.environments.pool import EnvironmentPool
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
 from engine.rewards.judge.judges import Judges

@@ -3,15 +3,13 @@
 import html
 import os
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 _PROJECT, _SAMPLES = "tiller", "samples"
 
 
-@dataclass(frozen=True)
-class RunInfo:
+class RunInfo(NamedTuple):
     name: str
     id: str
     folder: Path
@@ -23,16 +21,6 @@ class RunInfo:
 class Table(NamedTuple):
     columns: list[str]
     rows: list[list[Any]]
-
-
-class Tracker(Protocol):
-    def __init__(self, run: RunInfo) -> None: ...
-
-    def log(self, step: int, scalars: dict[str, float], sample: Table | None) -> None: ...
-
-    def flush(self) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class TensorBoard:
@@ -101,4 +89,5 @@ class Trackio:
         """It writes in the background."""
 
 
+Tracker = TensorBoard | WeightsAndBiases | Trackio
 TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "trackio": Trackio}

@@ -1,4 +1,4 @@
-"""Plays the agent in its environments, and keeps what happened."""
+"""Plays the agent in its environments, and keeps what happened: for the update, and as a group of rollouts."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from engine.core.control import Control
 from engine.core.errors import TillerError
 from engine.core.randomness import Key, stream
+from engine.core.records import Group, Metrics, Rollout, action_names
 from engine.experiments.disco.agent import policy_layers
 from engine.experiments.disco.environments import Player
 from engine.experiments.disco.layers import Dense, Weights, mlp
 from engine.host.arrays import in_quicker_library
 
+_DIGITS_KEPT = 4
 # Of multiplications for one step of all environments. Beyond it, the work outweighs a round trip to the device.
 MOST_HOST_WORK = 1 << 25
 
@@ -101,3 +103,55 @@ def play(agent: Weights, players: Sequence[Player], temperature: float, key: Key
             player.act(int((row + temperature * noises[player].gumbel(size=row.shape)).argmax()))
         playing = [player for player in playing if player.actions]
     return [Episode(index, *player.last_episode) for index, player in enumerate(players)]
+
+
+def as_group(
+    step: int,
+    environment: str,
+    played: Experience,
+    reward_SB: NDArray[Any],
+    scores: dict[str, NDArray[Any]],
+    players: Sequence[Player],
+    last_returns: Sequence[float | None],
+) -> Group:
+    """`scores` are each reward function's, with NaN where it did not apply."""
+    names = action_names(environment, played.behaviour.shape[-1])
+    logprobs_SB = np.take_along_axis(_logprobs(played), played.action[..., None], axis=-1)[..., 0]
+    rollouts = []
+    for index, player in enumerate(players):
+        actions = played.action[:, index].tolist()
+        ends = np.flatnonzero(played.ended[:, index]).tolist()
+        details = {
+            "observations": _rounded(played.observation[:, index]),
+            "environment_rewards": _rounded(played.reward[:, index]),
+            "ends": ends,
+            # Where each episode ended, and where play stands. Any other step led to the next observation.
+            "last_observations": _rounded(played.next_observation[[*ends, -1], index]),
+            "episode_return": player.episode_return,
+            "episode_length": len(player.actions),
+            "last_return": last_returns[index],
+        }
+        summed = {
+            name: None if np.isnan(each[:, index]).all() else float(np.nansum(each[:, index]))
+            for name, each in scores.items()
+        }
+        text = ("" if max(map(len, names)) == 1 else " ").join(names[action] for action in actions)
+        total = float(reward_SB[:, index].sum())
+        rollouts.append(Rollout(text, actions, _rounded(logprobs_SB[:, index]), "stop", summed, total, None, details))
+    return Group(step, 0, environment, None, None, {}, rollouts)
+
+
+def policy_figures(played: Experience) -> Metrics:
+    logprobs = _logprobs(played)
+    counts = np.bincount(played.action.flatten(), minlength=logprobs.shape[-1])
+    entropy = -(np.exp(logprobs) * logprobs).sum(axis=-1).mean()
+    return {"entropy": float(entropy), "actions": (counts / counts.sum()).tolist()}
+
+
+def _logprobs(played: Experience) -> NDArray[Any]:
+    logprobs: NDArray[Any] = played.behaviour - np.logaddexp.reduce(played.behaviour, axis=-1, keepdims=True)
+    return logprobs
+
+
+def _rounded(values: NDArray[Any]) -> list[Any]:
+    return list(values.astype(float).round(_DIGITS_KEPT).tolist())

@@ -18,9 +18,8 @@ from engine.core.records import Metrics, StepResult, finite
 from engine.core.state import State
 from engine.experiments.disco.agent import new_agent, policy_logits
 from engine.experiments.disco.environments import Player
-from engine.experiments.disco.experience import Episode, Experience, collect, play
+from engine.experiments.disco.experience import Episode, Experience, as_group, collect, play, policy_figures
 from engine.experiments.disco.learner import Learner, under, update
-from engine.experiments.disco.records import as_group, policy_figures
 from engine.experiments.disco.rule import Rule
 from engine.experiments.disco.values import Batch
 from engine.experiments.disco.weights import load_rule_weights

@@ -1,16 +1,22 @@
 """The user's code, called with no model."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import pytest
 
+from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.events import Notice
+from engine.core.records import Rollout
 from engine.environments.calls import Call, reset_call
 from engine.environments.pool import EnvironmentPool, Instance, Interface
 from engine.rewards.process import PROGRAM
+from engine.rewards.scorer import Scorer
 from engine.settings.environment import EnvironmentSettings
 from tests.builders.episodes import ADD
 from tests.builders.marks import slow_after
-from tests.builders.text import Recorder
+from tests.builders.text import Recorder, bare_settings, group_of
 
 CODE = """
 import asyncio, contextlib, io, os, random, re, signal, sqlite3, sys, threading, time
@@ -239,3 +245,17 @@ def test_a_secret_that_a_tool_loads_is_hidden_in_its_result_its_print_and_its_er
     assert (used.value, used.printed, cut.value[90:]) == ("$SEARCH_KEY", "$SEARCH_KEY\n", "$SEARCH_KE")
     assert "'$SEARCH_KEY'" in failed.brief
     assert "'$SEARCH_KEY'" in failed.cause
+
+
+@pytest.mark.parametrize(
+    ("secret", "reward", "diverged"), [("0.5", 0.5, None), ("random.Random().random()", None, "Box.get_reward")]
+)
+def test_an_edited_reward_is_told_from_a_state_that_no_reply_shows(tmp_path, secret, reward, diverged):
+    (file := tmp_path / "world.py").write_text(f"import random\nclass Box:\n  def get_reward(self): return {secret}")
+    stored = Rollout("8", [], [], "stop", turns=[{"role": "assistant", "content": "8"}], episode={"reward": 1.0})
+    group = replace(group_of([]), rollouts=[stored], environment={"seed": 1})
+    settings = bare_settings({"environment": {"file": str(file), "name": "Box"}, "rewards": []})
+    with closing(Scorer(settings)) as scorer:
+        scorer.pool._interface = Interface([], False, True)  # Describing it imports transformers.
+        [rollout] = scorer.rescore([group], Control())[0].rollouts
+    assert (rollout.counted_reward, rollout.episode.get("diverged")) == (reward, diverged)
