@@ -65,7 +65,8 @@ async def test_the_lab_is_stepped_through_and_edited():
 
 @pytest.mark.slow
 async def test_a_sweep_goes_from_run_to_run_and_is_compared(tmp_path, chat_model):
-    toml = write_project(tmp_path / "project", chat_model, {"sweep.curriculum.mode": ["target-only", "uniform"]})
+    changes = {"sweep.curriculum.mode": ["target-only", "uniform"], "train.success": "vowels"}
+    toml = write_project(tmp_path / "project", chat_model, changes)
     (tmp_path / "home/presets").mkdir(parents=True)
     for file in toml.parent.iterdir():
         file.rename(tmp_path / "home/presets" / file.name.replace(toml.stem, "mine"))

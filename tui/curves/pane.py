@@ -24,7 +24,7 @@ from tui.widgets.language import say
 from tui.widgets.text import fitted
 
 _PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
-_MOST_ACROSS, _LEAST_FOR_FLAT, _LEAST_FOR_INTERVAL = 4, 12, 36
+_MOST_ACROSS, _LEAST_FOR_FLAT, _LEAST_FOR_INTERVAL = 4, 12, 41
 _MOVES_ACROSS = 25
 _SMOOTHINGS = (0.0, 0.1, 0.3)
 # Plotting is the costliest thing the app does, and it shares the interpreter with training.

@@ -13,7 +13,7 @@ from engine.settings.loading import load_settings
 from presets import all_presets, find_toml
 from sessions.editing.own_presets import own_preset_path
 from sessions.store.home import find_session
-from tests.builders.responses import NAMES, PAIRS, write_teacher
+from tests.builders.responses import PAIRS, write_teacher
 from tests.builders.text import write_rows
 from tests.tui.driving import User, keys_to_open, pressing, screen_text, using
 from tui.app import TillerApp
@@ -197,15 +197,12 @@ async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "language"), [("grpo", "en"), ("dpo", "en"), ("ppo", "zh"), ("disco", "zh")])
-def test_the_form_of_a_method(snap_compare, hub_cache, method, language):
-    names = list(METHODS)
-    preset, turns = (method, 0) if method in NAMES else ("gsm8k", names.index(method))
-
+@pytest.mark.parametrize(("preset", "language"), [("dpo", "en"), ("ppo", "zh"), ("disco-cartpole", "zh")])
+def test_the_form_of_a_preset(snap_compare, hub_cache, preset, language):
     async def run_before(pilot):
         await User(pilot).sees("addition")
         pilot.app._set_up(next(each for each in all_presets() if each.name == preset))
-        await pressing(*["right"] * turns, "down", once="New run" if language == "en" else "新")(pilot)
+        await pressing("down", once="New run" if language == "en" else "新")(pilot)
 
     assert snap_compare(TillerApp(language=language), terminal_size=(80, 24), run_before=run_before)
 
