@@ -194,7 +194,11 @@ class TillerApp(App[None]):
             self.workbench.library.runs.highlight(self.followed.session)
 
     def action_from_data(self) -> None:
-        self.push_screen(FromData(), lambda found: self._open_form(*found, True) if found else None)
+        def chosen(found: tuple[Path, Settings] | None) -> None:
+            if found:
+                self._open_form(found[0], found[1], checks_first=True)
+
+        self.push_screen(FromData(), chosen)
 
     def action_compare(self) -> None:
         run, is_home = self.followed, self.workbench.is_home
