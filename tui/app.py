@@ -98,10 +98,6 @@ class TillerApp(App[None]):
     def followed(self) -> FollowedRun | None:
         return self.runs.followed
 
-    @property
-    def opened(self) -> Run | None:
-        return self.followed.opened if self.followed else None
-
     def get_default_screen(self) -> Screen[None]:
         self.workbench = Workbench()
         return self.workbench

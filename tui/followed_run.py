@@ -15,19 +15,9 @@ from engine.core.events import Event, GroupsUpdated, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, Question
 from engine.settings import Settings
 from sessions.diagnoses.findings import Finding, Watch, in_order
+from sessions.link import messages
 from sessions.link.attaching import Attachment, attach
-from sessions.link.messages import (
-    Answered,
-    Command,
-    EditAnswered,
-    Evaluate,
-    Pause,
-    Resume,
-    StatusChanged,
-    Step,
-    StepFinished,
-    Stop,
-)
+from sessions.link.messages import Command, EditAnswered, Evaluate, Pause, Resume, StatusChanged, Step, Stop
 from sessions.rollouts.following import Tail
 from sessions.running.runner import Runner
 from sessions.running.stopwatch import PHASES
@@ -40,19 +30,19 @@ _SECONDS_BETWEEN_STATUS_CHECKS = 1.0
 
 
 class FollowedRun:
-    def __init__(self, session: Session, attaches: bool = False, opened: Run | None = None) -> None:
+    def __init__(self, session: Session, attaches: bool, opened: Run) -> None:
         """One that `attaches` takes control of a run in another process, where another only watches.
 
         `opened` is what it was opened as. A sweep goes on to its next session.
         """
-        self.session, self.attaches, self.opened = session, attaches, opened or session
+        self.session, self.attaches, self.opened = session, attaches, opened
         # Asked before anything that would load a model in this process.
         self.may_load: Callable[[], bool] = lambda: True
         self.status = session.status()
         # As of the last refresh. Panes are also drawn between refreshes, when the folder may be gone.
         self.revisions = session.revisions
         self.has_rewards, self.writes = session.settings.method.needs.rewards, session.settings.method.writes
-        self.answered: Answered | None = None
+        self.answered: messages.Answered | None = None
         self.progress = Progress("")
         self._progress_came = self.seconds_per_evaluation = 0.0
         self.unfinished: list[Group] = []
@@ -162,9 +152,9 @@ class FollowedRun:
                     self.being_evaluated = groups
                 case GroupsUpdated(groups):
                     self.unfinished = groups
-                case Answered():
+                case messages.Answered():
                     self.answered = event
-                case StepFinished(_, memory):
+                case messages.StepFinished(_, memory):
                     self.peak_memory_bytes = memory
         self.revisions = self.session.revisions
         self._read_logs()

@@ -119,10 +119,10 @@ class _Lifeline:
             driver.go_on_alone()
             driver.wait()
         with contextlib.suppress(TillerError, OSError):  # There is nobody to tell.
-            if run and run.has_run and app.opened and not isinstance(driver, Attachment):
+            if run and run.has_run and not isinstance(driver, Attachment):
                 has_ended = run.session.status().state is RunState.FINISHED or bool(driver and driver.error)
-                if app.is_detaching or (isinstance(app.opened, Sweep) and has_ended):
-                    relaunch(app.opened)
+                if app.is_detaching or (isinstance(run.opened, Sweep) and has_ended):
+                    relaunch(run.opened)
         os._exit(0)
 
 

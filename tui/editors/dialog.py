@@ -11,6 +11,9 @@ from tui.followed_run import FollowedRun
 from tui.widgets.language import say
 from tui.widgets.page import Modal
 
+# Typed as a reward's weight, it drops that reward.
+REMOVE = "remove"
+
 
 class Dialog(Modal[None]):
     BINDINGS = [

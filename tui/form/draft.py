@@ -31,7 +31,7 @@ from engine.settings.sweeps import arms_of
 from engine.settings.tables import dotted
 from sessions.editing.earlier_runs import with_sessions_as_adapters
 from sessions.editing.housekeeping import named_folder
-from tui.editors.reward_row import REMOVE
+from tui.editors.dialog import REMOVE
 from tui.form.models import architecture_of
 
 ADD_REWARD, RUN_NAME = "rewards", "name"

@@ -5,10 +5,10 @@ One input moves from line to line, so a hundred settings open at once, and keys 
 
 import threading
 from collections.abc import Callable
+from itertools import chain
 
 from rich.text import Text
 from textual import events
-from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.widgets import Input, Static
@@ -27,7 +27,7 @@ from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
 from tui.form.models import fetch_config, is_worth_fetching, suggested_models
 from tui.form.rows import Line, View, help_for, lines_of, placeholder, remark_on_value
 from tui.widgets.asking import AskForText
-from tui.widgets.language import KeyHints, say
+from tui.widgets.language import say
 from tui.widgets.text import error_text
 
 _MOVES = {"up": -1, "shift+tab": -1, "down": 1, "tab": 1}
@@ -71,13 +71,7 @@ class Form(Dialog):
         self._matches: list[str] = []
         self._view, self._is_filtering, self._filter_line = View(), False, Static()
         self._models = suggested_models()
-
-    def compose(self) -> ComposeResult:
-        with Vertical(classes="dialog"):
-            yield self._filter_line
-            yield self._page
-            yield self.verdict
-        yield KeyHints()
+        self.frame = Vertical(self._filter_line, self._page, self.verdict, classes="dialog")
 
     def on_mount(self) -> None:
         self._entry.focus()
@@ -116,7 +110,7 @@ class Form(Dialog):
 
     def action_move(self, change: int) -> None:
         self._keep_typing()
-        keys = self._keys()
+        keys = list(chain(*self._sections().values()))
         self._is_filtering = False
         self._go_to(keys[(keys.index(self.key) + change) % len(keys)])
 
@@ -126,9 +120,9 @@ class Form(Dialog):
         current = next(index for index, keys in enumerate(sections) if self.key in keys)
         self._go_to(sections[(current + change) % len(sections)][0], to_top=True)
 
-    def action_filter(self) -> None:
+    def action_filter(self, is_on: bool = True) -> None:
         self._keep_typing()
-        self._view.wanted, self._is_filtering = "", True
+        self._view.wanted, self._is_filtering = "", is_on
         self.redraw()
 
     def action_toggle_all(self) -> None:
@@ -139,9 +133,7 @@ class Form(Dialog):
     def action_cancel(self) -> None:
         """A filter goes first."""
         if self._is_filtering or self._view.wanted:
-            self._keep_typing()
-            self._view.wanted, self._is_filtering = "", False
-            self.redraw()
+            self.action_filter(False)
         else:
             self.leave()
 
@@ -183,9 +175,8 @@ class Form(Dialog):
         self._filter_line.update(self._describe_view(texts))
         self._label.update(lines[at].label)
         self._note.update(lines[at].note)
-        dialog = self.query_one(".dialog")
-        dialog.border_title = Text(say(self.heading, name=self.subject))
-        dialog.border_subtitle = Text(say("ctrl+n takes a suggestion") if self._suggests else "")
+        self.frame.border_title = Text(say(self.heading, name=self.subject))
+        self.frame.border_subtitle = Text(say("ctrl+n takes a suggestion") if self._suggests else "")
         own = [text for key, text in problems.items() if _is_at_fault(self.key, {key: text})]
         self.verdict.update(Text("\n").join(filter(None, self._advice(texts[self.key], own or [*problems.values()]))))
 
@@ -198,10 +189,6 @@ class Form(Dialog):
     @property
     def _is_locked(self) -> bool:
         return self.session is not None and change_needed(self.key) > self.allowed
-
-    @property
-    def _is_number(self) -> bool:
-        return self.draft.field(self.key).annotation in (int, float, int | None, float | None)
 
     @property
     def _suggests(self) -> bool:
@@ -228,9 +215,6 @@ class Form(Dialog):
             return sections
         return {name: [self.key] for name, keys in self.draft.sections().items() if self.key in keys}
 
-    def _keys(self) -> list[str]:
-        return [key for keys in self._sections().values() for key in keys]
-
     def _describe_view(self, texts: dict[str, str]) -> Text:
         view = self._view
         if self._is_filtering or view.wanted:
@@ -253,9 +237,10 @@ class Form(Dialog):
 
     def _take_key(self, event: events.Key) -> bool:
         choices = self.draft.choices(self.key)
+        is_number = self.draft.field(self.key).annotation in (int, float, int | None, float | None)
         if self._is_filtering and (event.is_printable or event.key in ("enter", "backspace")):
             self._type_in_filter(event)
-        elif event.key == "ctrl+f" or (event.key == "slash" and (choices or self._is_locked or self._is_number)):
+        elif event.key == "ctrl+f" or (event.key == "slash" and (choices or self._is_locked or is_number)):
             self.action_filter()
         elif event.key in _MOVES:
             self.action_move(_MOVES[event.key])

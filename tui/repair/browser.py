@@ -12,7 +12,7 @@ from sessions.formatting.wording import number, one_line, question
 from sessions.rollouts.query_words import parse_query
 from sessions.rollouts.search import Hit, has_episodes, has_tied, search
 from sessions.store.session import Session
-from tui.repair.explaining import ExplainPage
+from tui.repair.diagnoses import ExplainPage
 from tui.rollouts.transcript import ending_mark, in_a_line
 from tui.widgets.jobs import Job
 from tui.widgets.language import say

@@ -18,8 +18,7 @@ from tui.editors.rewards import RewardEditor
 from tui.followed_run import FollowedRun
 from tui.repair.browser import Browser
 from tui.repair.chat import ChatPage
-from tui.repair.diagnoses import DiagnosesPage
-from tui.repair.explaining import ExplainPage
+from tui.repair.diagnoses import DiagnosesPage, ExplainPage
 from tui.repair.exporting import ExportPage
 from tui.repair.forking import ForkPage
 from tui.repair.held_out import HeldOutPage

@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 from rich.text import Text
 from textual import events
-from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.widgets import Input, Static
 
 from engine.core.errors import InputError
 from sessions.formatting.wording import one_line, printable
-from tui.widgets.language import KeyHints, say
+from tui.widgets.language import say
 from tui.widgets.page import Modal
 from tui.widgets.text import error_text
 
@@ -24,13 +23,10 @@ class AskForText(Modal[None]):
 
     def __init__(self, title: str, text: str, take: Callable[[str], object]) -> None:
         super().__init__()
-        self._title, self._take = title, take
+        self._take = take
         self._entry, self._advice = Input(one_line(text), compact=True), Static()
-
-    def compose(self) -> ComposeResult:
-        with Vertical(self._entry, self._advice, classes="dialog") as dialog:
-            dialog.border_title = Text(one_line(self._title))
-        yield KeyHints()
+        self.frame = Vertical(self._entry, self._advice, classes="dialog")
+        self.frame.border_title = Text(one_line(title))
 
     def action_take(self) -> None:
         if self is not self.app.screen:
@@ -51,12 +47,9 @@ class Confirm(Modal[str]):
 
     def __init__(self, question: str, answers: dict[str, str]) -> None:
         super().__init__()
-        self._question, self._answers = question, answers
-
-    def compose(self) -> ComposeResult:
-        keys = (Text.assemble((key, "bold cyan"), f"  {meaning}") for key, meaning in self._answers.items())
-        yield Vertical(Static(Text("\n").join([Text(printable(self._question), "bold"), *keys])), classes="dialog")
-        yield KeyHints()
+        self._answers = answers
+        keys = (Text.assemble((key, "bold cyan"), f"  {meaning}") for key, meaning in answers.items())
+        self.frame = Vertical(Static(Text("\n").join([Text(printable(question), "bold"), *keys])), classes="dialog")
 
     def on_key(self, event: events.Key) -> None:
         if answer := next((keys for keys in self._answers if event.key in keys.split(" / ")), None):

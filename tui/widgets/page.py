@@ -23,6 +23,11 @@ FRAME = 5
 class Modal(ModalScreen[Result]):
     # Whether a sweep waits for it to close before going on to its next run.
     is_about_the_run = False
+    frame: Widget
+
+    def compose(self) -> ComposeResult:
+        yield self.frame
+        yield KeyHints()
 
     def dismiss(self, result: Result | None = None) -> AwaitComplete:
         """Keys typed quickly may ask twice, or under another screen, and Textual would then close the wrong one."""
@@ -41,13 +46,9 @@ class Page(Modal[Result]):
     def __init__(self) -> None:
         super().__init__()
         self.text, self._drawn = Static(), object()
-        self.frame: Widget = VerticalScroll(self.text, classes="dialog")
+        self.frame = VerticalScroll(self.text, classes="dialog")
         self.job: Job[Any] | None = None
         self.index, self.problem = 0, ""
-
-    def compose(self) -> ComposeResult:
-        yield self.frame
-        yield KeyHints()
 
     def on_mount(self) -> None:
         repeat(self, SECONDS_BETWEEN_LOOKS, self.catch_up)

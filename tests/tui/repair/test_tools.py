@@ -12,7 +12,7 @@ from tests.builders.sessions import LENGTH
 from tests.builders.text import VOWELS, new_session, write_project
 from tests.builders.vision import write_vision_project
 from tests.tui.driving import keys_to_open, screen_text, using
-from tui.repair.explaining import _table
+from tui.repair.diagnoses import _table
 
 
 @pytest.mark.slow
