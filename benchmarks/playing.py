@@ -24,7 +24,8 @@ class Recorder(Control):
     def emit(self, event: object) -> None:
         """How often an event is repeated depends on the clock, and so does an unfinished group."""
         kind = type(event).__name__
-        if kind != "GroupsUpdated" or all(each.finish for group in vars(event)["groups"] for each in group.rollouts):
+        groups = vars(event)["groups"] if kind in ("GroupsUpdated", "HeldOutUpdated") else []
+        if all(each.finish for group in groups for each in group.rollouts):
             text = vars(event)["activity"] if kind == "Progress" else repr(event)
             self.events += [text] if self.events[-1:] != [text] else []
 
