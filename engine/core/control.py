@@ -24,34 +24,38 @@ class Control:
         """Mark a point where the work may wait or be abandoned."""
 
 
-class Unshown(Control):
-    """Keeps the groups and phases of a trial prompt off the screen."""
-
-    is_shown = False
+class Relay(Control):
+    """Passes everything on to another control. A subclass overrides what it keeps back or adds."""
 
     def __init__(self, control: Control) -> None:
         self._control, self.ranks = control, control.ranks
 
     def emit(self, event: Event) -> None:
-        if not isinstance(event, Progress | GroupsUpdated):
-            self._control.emit(event)
+        self._control.emit(event)
 
     def poll(self) -> None:
         self._control.poll()
 
 
-class HeldOutKeeper(Control):
+class Unshown(Relay):
+    """Keeps the groups and phases of a trial prompt off the screen."""
+
+    is_shown = False
+
+    def emit(self, event: Event) -> None:
+        if not isinstance(event, Progress | GroupsUpdated):
+            super().emit(event)
+
+
+class HeldOutKeeper(Relay):
     """Takes the `groups` of an evaluation, and passes every other event on."""
 
     def __init__(self, control: Control) -> None:
-        self._control, self.ranks = control, control.ranks
+        super().__init__(control)
         self.groups: list[Group] = []
 
     def emit(self, event: Event) -> None:
         if isinstance(event, HeldOutScored):
             self.groups = event.groups
         else:
-            self._control.emit(event)
-
-    def poll(self) -> None:
-        self._control.poll()
+            super().emit(event)
