@@ -11,13 +11,13 @@ from typing import Any
 from engine.core.control import Control
 from engine.methods.metrics import mean_of_known
 from engine.methods.success import overall_pass_at_1
-from engine.settings import Settings
 from engine.settings.keys import flatten
 from engine.settings.sweeps import describe_values
 from sessions.compare.rescored_metrics import RescoredMetrics, share_held_out_rows, with_newest_rewards
 from sessions.compare.summary import TRAINING_FIGURES
 from sessions.formatting.wording import number, one_line, sparkline
 from sessions.store.logs import Row
+from sessions.store.revisions import Revision
 from sessions.store.reward_code import digest, read_folder
 from sessions.store.session import Session
 
@@ -71,11 +71,32 @@ class Arm:
     def describe_caveats(self, translate: Callable[[str], str] = str) -> list[str]:
         return [translate(CAVEATS[key]).format(**values) for key, values in self.caveats.items()]
 
+    def to_json(self) -> Row:
+        def points(kind: str) -> dict[str, list[Row]]:
+            return {
+                name[1]: [vars(each) | {"mean": each.mean, "deviation": each.deviation} for each in self.curves[name]]
+                for name in curve_names([self], kind)
+            }
+
+        return {
+            "arm": self.label,
+            "runs": [str(session.folder) for session in self.sessions],
+            "names": [session.name for session in self.sessions],
+            "scored_by": self.rewards or None,
+            "success": self.success or None,
+            "caveats": self.describe_caveats(),
+            "seeds": [session.settings.seed for session in self.sessions],
+            "settings": self.settings,
+            "held_out": points(HELD_OUT),
+            "pass_at_1": points(PASS_AT_1),
+            "usage": {name[1]: self.curves[name][-1].mean for name in curve_names([self], USAGE)},
+        }
+
 
 def compare(sessions: Iterable[Session], under: Session | None = None, control: Control | None = None) -> list[Arm]:
     """Runs on the same rows are put under one set of rewards: those of `under`, or else the newest among them."""
     pools = _pooled({session.folder: session for session in sessions}.values())
-    settings = [_flat(pool[0], pool[0].settings, pool[0].revision.reward_version) for pool in pools]
+    settings = [_flat(pool[0], pool[0].revision) for pool in pools]
     keys = dict.fromkeys(key for each in settings for key in each if key != "seed")
     differing = [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
     own = [{key: each.get(key) for key in differing} for each in settings]
@@ -133,18 +154,14 @@ def _pooled(sessions: Iterable[Session]) -> list[list[Session]]:
 
 
 def _history(session: Session) -> object:
-    def governing(index: int) -> dict[str, Any]:
-        revision = session.revisions[index]
-        ignored = dict.fromkeys(("seed", "train.steps", "train.epochs"))
-        return _flat(session, revision.settings, revision.reward_version) | ignored
-
-    stretches = groupby(range(len(session.revisions)), governing)
-    return [(session.revisions[next(indices)].first_step, settings) for settings, indices in stretches]
+    ignored = dict.fromkeys(("seed", "train.steps", "train.epochs"))
+    stretches = groupby(session.revisions, lambda revision: _flat(session, revision) | ignored)
+    return [(next(revisions).first_step, settings) for settings, revisions in stretches]
 
 
-def _flat(session: Session, settings: Settings, reward_version: int) -> dict[str, Any]:
-    code = read_folder(session.reward_folder(reward_version))
-    return flatten(settings.to_document()) | ({_REWARD_CODE: digest(code)[:7]} if code else {})
+def _flat(session: Session, revision: Revision) -> dict[str, Any]:
+    code = read_folder(session.reward_folder(revision.reward_version))
+    return flatten(revision.settings.to_document()) | ({_REWARD_CODE: digest(code)[:7]} if code else {})
 
 
 def _as_stored(session: Session) -> Iterator[tuple[Row, bool]]:

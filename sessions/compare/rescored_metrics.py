@@ -1,6 +1,7 @@
 """Restates a session's figures under one set of rewards, so that steps and runs can be compared."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from engine.core.control import Control
 from engine.core.errors import RewardError
@@ -45,14 +46,11 @@ class RescoredMetrics:
         self._may_run_code, self._may_judge = is_asked_for or has_been_run(owner.reward_code()), is_asked_for
         self._control, self._candidates = control, owner.success_candidates()
         self._scorer = Scorer(owner.engine_settings(owner.revision), owner.training_rows)
-        self._stored: dict[tuple[object, int | None], Rewards] = {}
+        self._rewards_of = cache(Rewards.of)
+        self.name = f"{owner.name} v{owner.revision.reward_version}"
 
     def close(self) -> None:
         self._scorer.close()
-
-    @property
-    def name(self) -> str:
-        return f"{self.owner.name} v{self.owner.revision.reward_version}"
 
     def agrees_on_total(self, session: Session, row: Row) -> bool:
         return self._scored_by(session, row).counted == self.rewards.counted
@@ -75,9 +73,7 @@ class RescoredMetrics:
         return kept
 
     def _scored_by(self, session: Session, row: Row) -> Rewards:
-        if (key := (session.folder, row.get("reward_version"))) not in self._stored:
-            self._stored[key] = Rewards.of(session, key[1])
-        return self._stored[key]
+        return self._rewards_of(session, row.get("reward_version"))
 
     def _has_same(self, stored: Rewards, name: str) -> bool:
         return stored.definitions.get(name) == self.rewards.definitions.get(name)

@@ -57,10 +57,10 @@ def grown_phrases(session: Session, control: Control) -> list[Phrase]:
         mean, stretch = (peak + shares[0]) / 2, shares.index(peak, 1)
         chance = math.sqrt(mean * (1 - mean) * (1 / len(samples[0]) + 1 / len(samples[stretch])))
         if growth > max(_LEAST_GROWTH, _STANDARD_ERRORS * chance):
-            grown.append((-round(growth, 2), feature[0], -len(feature[1]), feature, stretch, shares[0], peak))
+            grown.append((-round(growth, 2), feature[0], -len(feature[1]), feature, shares[0], peak))
     phrases: list[Phrase] = []
     taken: list[tuple[set[tuple[int, int]], set[str]]] = []
-    for *_, feature, _, before, after in sorted(grown)[:_CANDIDATES]:
+    for *_, feature, before, after in sorted(grown)[:_CANDIDATES]:
         is_shape, text = feature
         places = ((at, index, each) for at, sample in enumerate(samples) for index, each in enumerate(sample))
         holders = {(at, index) for at, index, each in places if feature in each}

@@ -40,8 +40,8 @@ _SECONDS_FOR_A_MATCH = 2.0
 # What the log holds in one spelling, but for ASCII's capitals.
 _STEADY_RUN = regex.compile(r"[\p{ASCII}\P{Cased}]+")
 Bounds = tuple[float | None, float | None]
-# A group, its offset in the log, and which of its rollouts match.
-_Match = tuple[GroupOutline, int, list[int]]
+# A group, its offset in the log, and the index of a rollout that matches.
+_Match = tuple[GroupOutline, int, int]
 
 
 @dataclass(frozen=True)
@@ -154,14 +154,16 @@ class Matcher:
 
 def search(session: Session, query: Query, control: Control, limit: int | None = None) -> Iterator[Hit]:
     """In order of step, hits come as they are found. Any other order has to read the whole log first."""
+    log, matcher = _log_for(session, query), Matcher(session, query)
 
     @lru_cache(maxsize=1)
     def read_group(offset: int) -> Group:
-        return Group.from_json(_log_for(session, query).row_at(offset))
+        return Group.from_json(log.row_at(offset))
 
-    matches = _matches(_log_for(session, query), Matcher(session, query), control)
-    in_order = ((offset, index) for _, offset, indices in matches for index in indices)
-    places = in_order if query.sort == "step" else _sorted(matches, query.sort)
+    lines = log.lines_between(*query.steps, containing=matcher.clue, poll=control.poll)
+    groups = ((outline_of(line, log), offset) for line, offset in lines)
+    matches = ((group, offset, index) for group, offset in groups for index in matcher.indices(group))
+    places = (match[1:] for match in matches) if query.sort == "step" else _sorted(matches, query.sort)
     return (Hit(read_group(offset), index) for offset, index in islice(places, limit))
 
 
@@ -200,9 +202,7 @@ def has_tied(group: Group | GroupOutline) -> bool:
 def _sorted(matches: Iterator[_Match], sort: str) -> Iterator[tuple[int, int]]:
     """Equal ones keep the log's order, and those with no value come last."""
     key, sign = (SORT_KEYS | EPISODE_FIGURES)[sort.removeprefix("-")], -1 if sort.startswith("-") else 1
-    rows = (
-        (key(group, group.rollouts[index]), offset, index) for group, offset, indices in matches for index in indices
-    )
+    rows = ((key(group, group.rollouts[index]), offset, index) for group, offset, index in matches)
     places = np.fromiter(rows, [("value", "f8"), ("offset", "i8"), ("index", "i4")])
     for position in np.argsort(sign * places["value"], kind="stable"):
         yield int(places["offset"][position]), int(places["index"][position])
@@ -210,12 +210,6 @@ def _sorted(matches: Iterator[_Match], sort: str) -> Iterator[tuple[int, int]]:
 
 def _log_for(session: Session, query: Query) -> StepLog:
     return session.held_out if query.held_out else session.rollouts
-
-
-def _matches(log: StepLog, matcher: Matcher, control: Control) -> Iterator[_Match]:
-    for line, offset in log.lines_between(*matcher.query.steps, containing=matcher.clue, poll=control.poll):
-        group = outline_of(line, log)
-        yield group, offset, matcher.indices(group)
 
 
 def _figure(name: str, group: GroupOutline, rollout: RolloutOutline) -> float | None:

@@ -7,22 +7,13 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from sessions.compare.comparison import (
-    HELD_OUT,
-    PASS_AT_1,
-    USAGE,
-    Arm,
-    caveat_lines,
-    compare,
-    comparison_rows,
-    curve_names,
-)
+from sessions.compare.comparison import Arm, caveat_lines, compare, comparison_rows
 from sessions.formatting.transcripts import ENDING_MARKS, in_lines
 from sessions.formatting.wording import describe_evaluation, named_figures, number, one_line, rollout_scores, standing
 from sessions.results.export_rows import write_metrics_csv
@@ -135,7 +126,7 @@ def compare_runs(
         _save_picture(arms, png, overwrite)
     if as_json:
         for arm in arms:
-            print(json.dumps(_as_json(arm)))
+            print(json.dumps(arm.to_json()))
     else:
         print_table([["", *(arm.label for arm in arms)], *comparison_rows(arms)])
         for line in caveat_lines(arms):
@@ -156,25 +147,3 @@ def _save_picture(arms: list[Arm], path: Path, overwrite: bool) -> None:
     except OSError as error:
         raise InputError(f"--png {path}: it cannot be written: {error.strerror}.") from error
     print(one_line(f"Saved {path}."), file=sys.stderr)
-
-
-def _as_json(arm: Arm) -> dict[str, Any]:
-    def points(kind: str) -> dict[str, list[dict[str, Any]]]:
-        return {
-            name[1]: [vars(each) | {"mean": each.mean, "deviation": each.deviation} for each in arm.curves[name]]
-            for name in curve_names([arm], kind)
-        }
-
-    return {
-        "arm": arm.label,
-        "runs": [str(session.folder) for session in arm.sessions],
-        "names": [session.name for session in arm.sessions],
-        "scored_by": arm.rewards or None,
-        "success": arm.success or None,
-        "caveats": arm.describe_caveats(),
-        "seeds": [session.settings.seed for session in arm.sessions],
-        "settings": arm.settings,
-        "held_out": points(HELD_OUT),
-        "pass_at_1": points(PASS_AT_1),
-        "usage": {name[1]: arm.curves[name][-1].mean for name in curve_names([arm], USAGE)},
-    }

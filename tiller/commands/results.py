@@ -20,7 +20,6 @@ from sessions.formatting.transcripts import ENDING_MARKS, in_lines, task_of
 from sessions.formatting.wording import describe_evaluation, describe_pass_at_k, describe_scores, one_line, printable
 from sessions.results import evaluating, exporting
 from sessions.results.conversation import Conversation
-from sessions.results.evaluating import restored
 from sessions.results.model_card import system_prompt_of
 from sessions.store.home import find_session
 from sessions.store.session import Session
@@ -47,10 +46,8 @@ def evaluate(
     kept: Annotated[bool, Option("--kept", help="Print the results that were kept, and evaluate nothing.")] = False,
 ) -> None:
     """Evaluate a checkpoint on the held-out rows or on a file, or play a saved agent."""
-    session, trial = (
-        find_session(name),
-        evaluating.Trial(data, samples, temperature, limit, parse_assignments(assignments or [])),
-    )
+    session = find_session(name)
+    trial = evaluating.Trial(data, samples, temperature, limit, parse_assignments(assignments or []))
     results = session.results.rows() if kept else [evaluating.evaluate(session, Printer(), step, trial, target)]
     for result in results:
         print(json.dumps(result) if as_json else "\n".join(_described(result)))
@@ -148,7 +145,7 @@ def chat(
         raise InputError(f"What {session.settings.method.name} trains does not answer prompts.")
     step, extras = session.checkpoints.require(step), {"answer": "", "image": ""}
     conversation = Conversation(plays=session.settings.environment is not None)
-    with restored(session, step, printer) as trainer:
+    with evaluating.restored(session, step, printer) as trainer:
         assert isinstance(trainer, Answering)
         printer.say(f"{session.name} at step {step}. {_EPISODES if conversation.plays else _COMMANDS} Ctrl-D leaves.")
         for line in _typed_lines(takes_empty=conversation.plays):
