@@ -81,7 +81,7 @@ async def test_live_settings_are_checked_as_typed_and_applied(session):
 
 @pytest.mark.slow
 async def test_a_preset_that_cannot_load_says_why_and_leaves_no_session(monkeypatch, tiller, tmp_path):
-    monkeypatch.setattr("presets.catalogue._BUNDLED", tmp_path / "nowhere")
+    monkeypatch.setattr("presets._BUNDLED", tmp_path / "nowhere")
     async with using() as user:
         await user.press("enter", "enter")
         await user.sees("model.name:", "no sessions")
