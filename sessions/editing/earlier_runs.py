@@ -105,7 +105,5 @@ def _session_named(name: str, starts: list[Path | None]) -> Session | None:
 
 def _base_of(session: Session) -> dict[str, Any]:
     model = session.settings.model
-    commit = session.commits.get(model.hub_key)
-    return model.model_dump(exclude={"adapter", "trust_remote_code"}, exclude_none=True) | (
-        {"revision": commit} if commit else {}
-    )
+    base = model.model_dump(exclude={"adapter", "trust_remote_code"}, exclude_none=True)
+    return base | {"revision": commit} if (commit := session.commits.get(model.hub_key)) else base

@@ -49,14 +49,11 @@ def check_edit(
     done, old = session.steps_done if done is None else done, session.revision
     # After a crash the journal may hold edits for steps that are yet to be redone. This one follows them.
     proposal = propose(old, session.reward_code(), edit, max(done + 1, old.first_step))
-    if (
-        proposal
-        and (train := proposal.revision.settings.train).epochs
-        and session.training_rows
-        and not any(key.startswith("data.") for key in proposal.changes)
-    ):
-        edit |= Edit({"train.epochs": None, "train.steps": train.steps_for(session.training_rows)})
-        proposal = propose(old, session.reward_code(), edit, proposal.revision.first_step)
+    if proposal and session.training_rows and not any(key.startswith("data.") for key in proposal.changes):
+        train = proposal.revision.settings.train
+        if train.epochs:
+            edit |= Edit({"train.epochs": None, "train.steps": train.steps_for(session.training_rows)})
+            proposal = propose(old, session.reward_code(), edit, proposal.revision.first_step)
     if proposal is None:
         return None
     revision = proposal.revision
@@ -67,10 +64,9 @@ def check_edit(
     described = proposal.describe() or "no change to the rewards"
     summary: str = Message("From step {step}: {changes}.", step=revision.first_step, changes=described)
     if revision.reward_version != old.reward_version and revision.settings.reward_names:
-        batches = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
-        batches = [
-            batch for batch in [unfinished, *batches] if batch and same_data and old.settings.method.needs.rewards
-        ]
+        recent = [session.groups(step) for step in range(done, max(done - _TRIAL_STEPS, 0), -1)]
+        is_comparable = same_data and old.settings.method.needs.rewards
+        batches = [batch for batch in [unfinished, *recent] if batch and is_comparable]
         with as_folder(proposal.code) as folder:
             tried = with_reward_folder(session.with_verdicts(revision.settings), folder)
             outcome = _try_rewards(tried, session.training_rows, batches, control)

@@ -10,7 +10,6 @@ from engine.settings.rewards import EDITABLE_FILES
 from presets import all_presets, is_bundled, own_presets_folder
 from sessions.store import map_code
 from sessions.store.atomic import write_file
-from sessions.store.map_code import is_stored
 from sessions.store.revisions import WORKING_COPY
 from sessions.store.reward_code import Code, collect, read_folder, under, write_folder
 from sessions.store.session import Session
@@ -38,7 +37,7 @@ def save_preset(name: str, settings: Settings, session: Session | None = None) -
         else:
             continue
         settings = changed(settings, {key: f"{copies}/{kept}"})
-    if session and is_stored(settings):
+    if session and map_code.is_stored(settings):
         code |= under(map_code.FOLDER, read_folder(session.folder / map_code.FOLDER))
         settings = changed(settings, {"data.map": f"{copies}/{settings.data.map}"})
     write_folder(path.parent / copies, code)

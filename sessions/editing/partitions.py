@@ -44,10 +44,8 @@ def trained_keys(session: Session, step: int) -> set[str]:
 
 def count_trained(session: Session, step: int, groups: list[Group]) -> int:
     """How many of these groups have a prompt that the model had been trained on."""
-    trained, keys = (
-        trained_keys(session, step),
-        [LoggedKeys.of(group.prompt, group.images, group.columns) for group in groups],
-    )
+    trained = trained_keys(session, step)
+    keys = [LoggedKeys.of(group.prompt, group.images, group.columns) for group in groups]
     has_one_prompt = len(keys) > 1 and len({each.prompt for each in keys}) == 1
     return sum(each.row in trained or (each.prompt in trained and not has_one_prompt) for each in keys)
 

@@ -35,17 +35,13 @@ class Verdict:
         return self.better > self.worse and not is_tied([self.better, self.worse])
 
     def to_json(self) -> Metrics:
+        sides = {
+            name: {"id": side.id, "prompt": side.group.prompt, "completion": side.rollout.completion}
+            | ({"turns": side.rollout.turns} if side.rollout.turns else {})
+            for name, side in zip(("better", "worse"), self.pin.sides, strict=True)
+        }
         rewards = {"better_reward": self.better, "worse_reward": self.worse}
-        return pin_as_json(self.number, self.pin) | rewards | {"holds": self.holds}
-
-
-def pin_as_json(number: int, pin: Pin) -> Metrics:
-    sides = {
-        name: {"id": side.id, "prompt": side.group.prompt, "completion": side.rollout.completion}
-        | ({"turns": side.rollout.turns} if side.rollout.turns else {})
-        for name, side in zip(("better", "worse"), pin.sides, strict=True)
-    }
-    return {"number": number, **sides, "note": pin.note}
+        return {"number": self.number, **sides, "note": self.pin.note, **rewards, "holds": self.holds}
 
 
 def check_pins(session: Session, settings: Settings, code: Code, control: Control) -> list[Verdict]:

@@ -4,7 +4,7 @@ import contextlib
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from engine.core.errors import InputError, TillerError
@@ -36,23 +36,22 @@ class Server:
         # What a newcomer cannot read from the logs.
         self._latest: dict[type[Event], Event] = {}
         self._closing = threading.Event()
-        self._acceptor: threading.Thread | None = None
 
     @property
     def has_clients(self) -> bool:
         return bool(self._clients)
 
-    def open(self) -> None:
+    @contextlib.contextmanager
+    def accepting(self) -> Iterator[None]:
         """Only the holder of the session's lock may."""
         listener = listen(self._session)
-        self._waker, woken = socket.socketpair()
-        self._acceptor = threading.Thread(target=self._accept, args=(listener, woken), daemon=True)
-        self._acceptor.start()
-
-    def stop_accepting(self) -> None:
-        if acceptor := self._acceptor:
-            self._acceptor = None
-            self._waker.close()
+        waker, woken = socket.socketpair()
+        acceptor = threading.Thread(target=self._accept, args=(listener, woken), daemon=True)
+        acceptor.start()
+        try:
+            yield
+        finally:
+            waker.close()
             acceptor.join()
 
     def publish(self, event: Event) -> None:

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 from engine.core.errors import NO_ROOM, TillerError
@@ -36,7 +35,8 @@ class Wakefulness:
 
 def shortage(error: BaseException, folder: Path) -> TillerError | None:
     """Tells a full disk and a lack of memory from other failures, and says what to change."""
-    for cause in _causes(error):
+    cause: BaseException | None = error
+    while cause:
         if isinstance(cause, OSError) and cause.errno in NO_ROOM:
             path = Path(cause.filename or folder)
             full = f"The disk is full ({cause.strerror}), so {path} could not be written. Free some space"
@@ -47,10 +47,5 @@ def shortage(error: BaseException, folder: Path) -> TillerError | None:
                 f"Out of memory ({str(cause) or 'MemoryError':.200}). Close other programs, or lower "
                 "train.memory_budget_mb or train.micro_batch_tokens, which makes a step slower but not different."
             )
+        cause = cause.__cause__
     return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__

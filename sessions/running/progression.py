@@ -8,7 +8,7 @@ from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
 from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
-from engine.trainer import Answering, Build, Trainer, build_trainer
+from engine.trainer import Answering, Build, Trainer
 from sessions.diagnoses.findings import Onsets
 from sessions.editing.inputs import check_inputs
 from sessions.editing.partitions import with_partition
@@ -26,9 +26,7 @@ from sessions.tracking.reporters import Reporters
 class Progression:
     """`clock` gives seconds, and stands still while the run is paused."""
 
-    def __init__(
-        self, writer: Writer, control: Control, clock: Callable[[], float], build: Build = build_trainer
-    ) -> None:
+    def __init__(self, writer: Writer, control: Control, clock: Callable[[], float], build: Build) -> None:
         self._build = build
         self._writer, self._session, self._control, self._clock = writer, writer.session, control, clock
         self.steps_done = self._session.steps_done
@@ -54,35 +52,38 @@ class Progression:
         train = self._session.settings.train
         return self.steps_done >= train.steps and not train.epochs
 
+    @property
+    def _revision(self) -> Revision:
+        """Looking it up for each step is also what replays, after a crash, the edits made since the checkpoint."""
+        return self._session.revision_at(self.steps_done + 1)
+
     def advance(self) -> bool:
         """Load, evaluate, export or train, whichever is due. True if that completed a step."""
-        # Looking it up for each step is also what replays, after a crash, the edits made since the checkpoint.
-        revision = self._session.revision_at(self.steps_done + 1)
         if self._trainer is None:
-            self._load(revision, self._control)
+            self._load(self._control)
             return False
-        self._configure(self._trainer, revision)
+        trainer = self._ready(self._control)
         self._reporters.look()
         if self._evaluation_due():
-            self._evaluate(self._trainer, revision, self._control)
-            return False
-        if self._export_due():
-            self._export(self._trainer)
-            return False
-        self._step(self._trainer, revision)
-        return True
+            self._evaluate(trainer, self._control)
+        elif self._export_due():
+            self._export(trainer)
+        else:
+            self._step(trainer)
+            return True
+        return False
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
         """Between steps only."""
-        trainer, revision = self._ready(control)
-        if not (revision.settings.method.writes and isinstance(trainer, Answering)):
-            raise InputError(f"What {revision.settings.method.name} trains does not answer prompts.")
+        trainer, method = self._ready(control), self._revision.settings.method
+        if not (method.writes and isinstance(trainer, Answering)):
+            raise InputError(f"What {method.name} trains does not answer prompts.")
         return trainer.answer(question, control)
 
     def evaluate_now(self, control: Control) -> None:
         """Between steps only. The same step would give the same completions again."""
         if self._evaluated_step != self.steps_done:
-            self._evaluate(*self._ready(control), control)
+            self._evaluate(self._ready(control), control)
             self._reporters.look()
         elif figures := self._session.evaluations.last():
             control.emit(Evaluated(self._session.with_success(figures)))
@@ -105,22 +106,20 @@ class Progression:
         self._trainer = self._last_whole_state = None
         self._reporters.close()
 
-    def _ready(self, control: Control) -> tuple[Trainer, Revision]:
-        revision = self._session.revision_at(self.steps_done + 1)
-        trainer = self._trainer or self._load(revision, control)
-        self._configure(trainer, revision)
-        return trainer, self._session.revision_at(self.steps_done + 1)
-
-    def _configure(self, trainer: Trainer, revision: Revision) -> None:
-        if revision != self._configured:
-            trainer.configure(self._session.engine_settings(revision))
+    def _ready(self, control: Control) -> Trainer:
+        if self._trainer is None:
+            return self._load(control)
+        if (revision := self._revision) != self._configured:
+            self._trainer.configure(self._session.engine_settings(revision))
             self._configured = revision
+        return self._trainer
 
     def _diagnose(self, row: Metrics, is_evaluation: bool) -> None:
         for finding in self._onsets.add(row, is_evaluation):
             self._control.emit(Diagnosed(row["step"], finding))
 
-    def _load(self, revision: Revision, control: Control) -> Trainer:
+    def _load(self, control: Control) -> Trainer:
+        revision = self._revision
         control.emit(Progress("starting MLX"))
         note_as_run(read_folder(self._session.reward_folder(revision.reward_version)))
         trainer = self._build(with_partition(self._session, self._session.engine_settings(revision)), control)
@@ -139,12 +138,10 @@ class Progression:
 
     def _count_steps(self) -> None:
         """`train.epochs` becomes `train.steps`, now that the rows have been counted."""
-        session, train = self._session, self._session.settings.train
+        session, revision, train = self._session, self._session.revision, self._session.settings.train
         if train.epochs:
             steps = max(self.steps_done, train.steps_for(session.training_rows))
-            proposal = propose(
-                session.revision, session.reward_code(), Edit({"train.steps": steps}), session.revision.first_step
-            )
+            proposal = propose(revision, session.reward_code(), Edit({"train.steps": steps}), revision.first_step)
             assert proposal
             self._writer.commit(proposal)
             self._control.emit(
@@ -152,7 +149,7 @@ class Progression:
             )
 
     def _evaluation_due(self) -> bool:
-        train, step = self._session.revision_at(self.steps_done + 1).settings.train, self.steps_done
+        train, step = self._revision.settings.train, self.steps_done
         return train.evaluates_after(step) and self._has_held_out and self._evaluated_step != step
 
     def _export_due(self) -> bool:
@@ -164,25 +161,25 @@ class Progression:
         self._writer.save_adapter(trainer, {model_card.FILE: model_card.model_card(self._session, self.steps_done)})
         self._control.emit(Notice(f"Saved the adapter in {self._session.adapter_folder}."))
 
-    def _evaluate(self, trainer: Trainer, revision: Revision, control: Control) -> None:
+    def _evaluate(self, trainer: Trainer, control: Control) -> None:
+        version = self._revision.reward_version
         figures = trainer.evaluate(keeper := HeldOutKeeper(control))
         if figures is None:
             self._has_held_out = False
             self._control.emit(Notice("There are no held-out rows, so there is no evaluation. See data.holdout."))
             return
-        row = {"step": self.steps_done, **figures, "reward_version": revision.reward_version}
-        self._writer.append_evaluation(
-            row, [replace(each, reward_version=row["reward_version"]) for each in keeper.groups]
-        )
+        row = {"step": self.steps_done, **figures, "reward_version": version}
+        self._writer.append_evaluation(row, [replace(each, reward_version=version) for each in keeper.groups])
         self._evaluated_step = self.steps_done
         self._control.emit(Evaluated(row))
         self._diagnose(row, is_evaluation=True)
         if best_step(self._session, self.steps_done) == self.steps_done:
             self.checkpoint()
 
-    def _step(self, trainer: Trainer, revision: Revision) -> None:
+    def _step(self, trainer: Trainer) -> None:
         from engine.host.device import peak_memory_bytes  # Loads MLX.
 
+        revision = self._revision
         step, started, version = self.steps_done + 1, self._clock(), revision.reward_version
         result = trainer.step(stopwatch := Stopwatch(self._control, self._clock))
         metrics = {

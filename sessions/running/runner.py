@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import InputError, TillerError, explain
@@ -119,11 +118,15 @@ class Runner(Control):
 
     def _run(self) -> None:
         try:
-            with self._writer, self._serving():
+            with self._writer, contextlib.ExitStack() as stack:
+                try:
+                    stack.enter_context(self._server.accepting())
+                except OSError as error:
+                    self.emit(Notice(f"Nothing can attach to this run, as its socket could not be made: {error}."))
                 self._open()
                 self._progression = Progression(self._writer, self, self._clock, self._build)
-                with contextlib.closing(self._progression):
-                    self._drive()
+                stack.callback(self._progression.close)
+                self._drive()
         except Interrupted:
             pass
         except Exception as error:
@@ -133,17 +136,6 @@ class Runner(Control):
         self._server.close(self.error)  # Only now, so that whoever hears of it finds the session free.
         if device := sys.modules.get("engine.host.device"):  # Absent if no model was ever loaded.
             device.release_thread()
-
-    @contextlib.contextmanager
-    def _serving(self) -> Iterator[None]:
-        try:
-            self._server.open()
-        except OSError as error:
-            self.emit(Notice(f"Nothing can attach to this run, as its socket could not be made: {error}."))
-        try:
-            yield
-        finally:
-            self._server.stop_accepting()
 
     def _open(self) -> None:
         edit = self._first if isinstance(self._first, Edit) else Edit()

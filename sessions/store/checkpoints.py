@@ -63,10 +63,10 @@ class Checkpoints:
         path = self._path(step) / _LOGGED
         return dict(json.loads(path.read_text())) if path.exists() else {}
 
-    def save(self, step: int, state: State, logged: dict[str, int] | None = None) -> None:
+    def save(self, step: int, state: State, logged: dict[str, int]) -> None:
         with new_folder(self._path(step), mode=0o777) as folder:
             state.save(folder)
-            (folder / _LOGGED).write_text(json.dumps(logged or {}))
+            (folder / _LOGGED).write_text(json.dumps(logged))
             (folder / _CHECKSUMS).write_text(json.dumps(checksums(folder)))
 
     def prune(self, pinned: Iterable[int], most: int | None = None) -> None:

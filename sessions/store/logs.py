@@ -22,11 +22,9 @@ _BLOCK, _SEARCH_BLOCK = 1 << 16, 1 << 18
 
 
 class Log:
-    # What every row has.
-    _key = "event"
-
-    def __init__(self, path: Path, key: str | None = None) -> None:
-        self.path, self._key = path, key or self._key
+    def __init__(self, path: Path, key: str = "step") -> None:
+        """`key` is what every row has."""
+        self.path, self._key = path, key
 
     def size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
@@ -87,8 +85,6 @@ class Log:
 
 class StepLog(Log):
     """Rows in order of their `step`. A step is found by bisecting the file, so there is no index to go stale."""
-
-    _key = "step"
 
     def _line(self, row: Row) -> str:
         """A row of the data may bring a secret, in its prompt or in a column for the rewards."""

@@ -71,13 +71,13 @@ class Session:
         self.images_folder = self.folder / "images"
         self.adapter_folder = self.folder / "adapter"
         self.working_copy = self.folder / WORKING_COPY
-        self.journal = Log(self.folder / "journal.jsonl")
+        self.journal = Log(self.folder / "journal.jsonl", key="event")
         self.metrics = StepLog(self.folder / "metrics.jsonl")
         self.evaluations = StepLog(self.folder / "evaluations.jsonl")
         self.rollouts = StepLog(self.folder / "rollouts.jsonl")
         self.held_out = StepLog(self.folder / "held_out.jsonl")
         # Of `tiller eval`, in the order they were made.
-        self.results = Log(self.folder / "results.jsonl", key="step")
+        self.results = Log(self.folder / "results.jsonl")
         self.note_path = self.folder / NOTE_FILE
         self.verdicts_path = self.folder / VERDICTS_FILE
         self.pins_path = self.folder / "pins.json"
@@ -120,8 +120,7 @@ class Session:
     @property
     def fork_point(self) -> tuple["Session", int] | None:
         """The session that this was forked from, which may be gone, and the step."""
-        entry = next((entry for entry in reversed(self.entries) if entry["event"] == "forked"), None)
-        if entry is None:
+        if (entry := self.last_entry("forked")) is None:
             return None
         parent = os.fsdecode(self.parent_path.read_bytes()) if self.parent_path.exists() else entry["parent"]
         return Session(Path(parent)), entry["step"]
@@ -133,12 +132,15 @@ class Session:
     @property
     def digests(self) -> Fingerprints:
         """Of the data and models that it was trained with."""
-        return next((entry["digests"] for entry in reversed(self.entries) if entry["event"] == "inputs"), {})
+        return entry["digests"] if (entry := self.last_entry("inputs")) else {}
 
     @property
     def commits(self) -> dict[str, str]:
         """Of everything that it took from the hub."""
         return {key: commit for entry in self.entries for key, commit in entry.get("commits", {}).items()}
+
+    def last_entry(self, event: str) -> Row | None:
+        return next((entry for entry in reversed(self.entries) if entry["event"] == event), None)
 
     def revision_at(self, step: int) -> Revision:
         return next(revision for revision in reversed(self.revisions) if revision.first_step <= step)
@@ -209,8 +211,7 @@ class Session:
 
     def has_saved_adapter(self) -> bool:
         """Of the last step."""
-        steps = [entry["step"] for entry in self.entries if entry["event"] == "exported"]
-        return steps[-1:] == [self.steps_done]
+        return (entry := self.last_entry("exported")) is not None and entry["step"] == self.steps_done
 
     def metrics_with_evaluations(self) -> Iterator[Row]:
         evaluations = {row.pop("step"): row for row in self.evaluation_rows()}

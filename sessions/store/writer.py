@@ -5,7 +5,6 @@ import os
 import shutil
 from datetime import UTC, date, datetime
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import tomli_w
@@ -95,9 +94,7 @@ class Writer:
             reclaim(each)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
             self._reserve.unlink()
         self._lock.release()
@@ -224,10 +221,8 @@ class Writer:
         if not (file := session.working_copy / name).is_file():
             return False
         versions = [path for folder in session.folder.glob("rewards/v*") if (path := folder / name).is_file()]
-        return file.read_bytes() not in (
-            proposal.code[name].encode("utf-8", "surrogateescape"),
-            *map(Path.read_bytes, versions),
-        )
+        proposed = proposal.code[name].encode("utf-8", "surrogateescape")
+        return file.read_bytes() not in (proposed, *map(Path.read_bytes, versions))
 
     def _check_in_place(self) -> None:
         """Writing by its old path would make a moved folder again, and split the session in two."""
