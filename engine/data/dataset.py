@@ -15,9 +15,7 @@ from engine.core.records import RawPrompt
 from engine.data.column_names import plain
 from engine.data.examples import Examples
 from engine.data.formats.archives import unpacked
-from engine.data.formats.text_formats import Rows
 from engine.data.holdout import Divider, Selection
-from engine.data.mapping import mapped
 from engine.data.rows.shapes import Example
 from engine.data.sources import TASKS, has_validation_file, open_split, open_split_at_commit
 from engine.methods.base import Method
@@ -153,7 +151,7 @@ def _load_source(data: OneSource, control: Control, method: Method | None, earli
     rows, commit = open_split_at_commit(data, data.split, control)
     if commit:  # The held-out rows must be of the same one.
         data = data.model_copy(update={"revision": commit})
-    examples = _examples(rows, data, data.limit, data.split, control, method)
+    examples = Examples(rows, data, data.limit, data.split, control, method)
     if examples.unwanted:
         if not examples.usable:
             raise InputError(f"{data.source}: every row is labelled false, so there is none to imitate. Use kto.")
@@ -161,13 +159,14 @@ def _load_source(data: OneSource, control: Control, method: Method | None, earli
             Notice(f"{len(examples.unwanted)} rows are labelled false, and are left out. kto learns from them.")
         )
     eval_split = data.eval_split
-    if data.source in TASKS and data.holdout is None:
-        eval_split = eval_split or "test"
-    if not eval_split and data.holdout is None and not earlier.ignores_validation_file and has_validation_file(data):
-        eval_split = "validation"
+    if not eval_split and data.holdout is None:
+        if data.source in TASKS:
+            eval_split = "test"
+        elif not earlier.ignores_validation_file and has_validation_file(data):
+            eval_split = "validation"
     if not eval_split or data.eval_source:
         return _Source(data, examples, None, commit)
-    tests = _examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
+    tests = Examples(open_split(data, eval_split, control), data, None, eval_split, control, method)
     return _Source(data, examples, tests, commit)
 
 
@@ -180,21 +179,13 @@ def _divide(source: _Source, divider: Divider) -> tuple[Selection, Selection]:
     return divider.hold_out(examples, data.holdout)
 
 
-def _examples(
-    rows: Rows, data: OneSource, limit: int | None, split: str, control: Control, method: Method | None
-) -> Examples:
-    return Examples(mapped(rows, data, limit, control) if data.map else rows, data, limit, split, control, method)
-
-
 def _test_examples(test: OneSource, data: DataSettings, control: Control, method: Method | None) -> Examples:
     """A file has one split. Of anything else it is `eval_split`, or else `test`."""
     is_file = Path(test.source).is_absolute() and not unpacked(test.source, control).is_dir()
-    split, test = (
-        test.eval_split or ("train" if is_file else "test"),
-        test if test.source == data.source else test.reading(test.source, subset=None),
-    )
+    split = test.eval_split or ("train" if is_file else "test")
+    test = test if test.source == data.source else test.reading(test.source, subset=None)
     try:
-        return _examples(open_split(test, split, control), test, None, split, control, method)
+        return Examples(open_split(test, split, control), test, None, split, control, method)
     except InputError as error:
         raise InputError(str(error).replace("data.source", "data.eval_source")) from error
 

@@ -22,7 +22,7 @@ from engine.data.column_names import cell
 from engine.data.formats.json_rows import WrittenNumber
 from engine.data.formats.text_formats import Row, Rows
 from engine.data.images import image_source, looks_like_image, without_pixels
-from engine.data.mapping import MappedRows
+from engine.data.mapping import mapped
 from engine.data.pixels import bounded
 from engine.data.prompt_keys import prompt_key
 from engine.data.rows.cells import restored
@@ -47,14 +47,11 @@ class Examples:
     """The rows of one split. All are checked at once, and each is read when it is drawn."""
 
     def __init__(
-        self,
-        rows: Rows,
-        data: OneSource,
-        limit: int | None = None,
-        split: str = "train",
-        control: Control | None = None,
-        method: Method | None = None,
+        self, rows: Rows, data: OneSource, limit: int | None, split: str, control: Control, method: Method | None
     ) -> None:
+        # Only Arrow's rows state their columns, and only there are objects padded with nulls.
+        is_padded = hasattr(rows, "column_names")
+        rows, given_names = mapped(rows, data, limit, control) if data.map else (rows, set[str]())
         self._rows, self._data = rows, data
         self.label = data.source if split == "train" else f"{data.source} ({split})"
         if data.map:
@@ -62,7 +59,6 @@ class Examples:
         self.size = min(len(rows), limit or len(rows))
         if not self.size:
             raise InputError(f"{data.source}: there are no rows. Check the file and data.split.")
-        control = control or Control()
         self.column_names, sample = _columns_and_sample(rows, self.size, control)
         self._readable = unignored(self.column_names, data)
         self._with_roles = {name for name in self._readable if may_have_a_role(name, data)}
@@ -73,10 +69,7 @@ class Examples:
                 self._sample.append(
                     restored({name: row[name] for name in self._readable if name in row}, self._with_roles)
                 )
-        # Only Arrow's rows state their columns, and only there are objects padded with nulls.
-        is_padded, made_by_map = hasattr(rows, "column_names"), set[str]()
-        if isinstance(rows, MappedRows):
-            is_padded, made_by_map = rows.is_padded, set(self.column_names) - rows.given_names
+        made_by_map = set(self.column_names) - given_names if data.map else set()
         self._shape = recognise(self._readable, data, self._sample, method, is_padded, made_by_map)
         self.has_images = False
         self.buckets: list[str | None] = []

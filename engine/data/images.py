@@ -1,7 +1,6 @@
 """The ways a row can hold an image. Problems are raised as ValueError, for the caller to name the row."""
 
 import base64
-import binascii
 import hashlib
 import io
 import re
@@ -109,7 +108,7 @@ def image_source(value: Any, folder: Path | None) -> ImageSource:
     if encoded := _ENCODED.match(value):
         try:
             return ImageSource(base64.urlsafe_b64decode(value[encoded.end() :].replace("\\n", "") + "=="))
-        except (binascii.Error, ValueError) as error:
+        except ValueError as error:
             raise ValueError(f"its image is not valid base64 ({error})") from error
     if re.match(r"\s*https?://", value):
         raise ValueError(f"its image is the web address {value:.200}, which Tiller does not fetch. Give a file's path")

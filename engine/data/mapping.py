@@ -4,7 +4,6 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -29,12 +28,8 @@ MOST_SECONDS = 120.0
 class MappedRows(StoredRows):
     """JSON has no bytes, so an embedded image is kept as text until its row is read."""
 
-    def __init__(self, texts: Iterable[str], given_names: set[str], is_padded: bool) -> None:
-        super().__init__(texts)
-        self.given_names, self.is_padded = given_names, is_padded
-
     def __getitem__(self, index: int) -> Row:
-        return dict(_with_bytes(super().__getitem__(index)))
+        return dict(json.loads(self.text(index), object_hook=_with_bytes))
 
 
 def code_of_map(data: DataSettings) -> tuple[Path, str, Code]:
@@ -45,7 +40,8 @@ def code_of_map(data: DataSettings) -> tuple[Path, str, Code]:
     return file, function, collect(file, data.map_include or [])
 
 
-def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> Rows:
+def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> tuple[Rows, set[str]]:
+    """With the names of the columns that the map was given."""
     file, function, code = code_of_map(data)
     cache, count, names = private_folder("mapped"), min(len(rows), limit or len(rows)), set[str]()
     # Nothing can tell all that a map depends on, so only the session that ran it gets its result again. Each session
@@ -64,15 +60,14 @@ def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> 
             if is_sessions:
                 _keep(scratch / "mapped", kept, control)
         with (kept if is_sessions else scratch / "mapped").open(encoding="utf-8") as texts:
-            results = watched(map(str.strip, texts), control, "storing the rows", count)
-            stored = MappedRows(results, names, is_padded=hasattr(rows, "column_names"))
+            stored = MappedRows(watched(map(str.strip, texts), control, "storing the rows", count))
     if count and not len(stored):
         raise InputError(
             f"data.map: {function}() returned None for every row of {data.source}, which drops it. Return the row."
         )
     if len(stored) < count:
         control.emit(Notice(f"data.map dropped {count - len(stored)} of the {count} rows of {Path(data.source).name}."))
-    return stored
+    return stored, names
 
 
 def _keep(result: Path, link: Path, control: Control) -> None:
@@ -105,9 +100,5 @@ def _as_json(value: Any) -> Any:
     return {BYTES: base64.b64encode(value).decode()} if isinstance(value, bytes) else str(value)
 
 
-def _with_bytes(value: Any) -> Any:
-    if isinstance(value, dict) and BYTES in value:
-        return base64.b64decode(value[BYTES])
-    if isinstance(value, dict):
-        return {key: _with_bytes(each) for key, each in value.items()}
-    return list(map(_with_bytes, value)) if isinstance(value, list) else value
+def _with_bytes(value: dict[str, Any]) -> Any:
+    return base64.b64decode(value[BYTES]) if BYTES in value else value

@@ -113,7 +113,10 @@ def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple
     if path.is_absolute() and not path.exists():
         raise InputError(f"data.source: {path} does not exist. Check the path.")
     if path.is_absolute() and path.is_file() and path.suffix.lower() != ".parquet":
-        return _sliced({"train": _read_text_file(path, data, control)}, split, data.source, control), None
+        if suffix_of(path) not in JSON_SUFFIXES + CSV_SUFFIXES:
+            raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
+        rows = StoredRows(row_texts(path, data.source, suffix_of(path) in CSV_SUFFIXES, data.encoding, control))
+        return _sliced({"train": rows}, split, data.source, control), None
     may_hold_images = path.is_absolute() and path.is_dir() and data.images
     if may_hold_images and (splits := image_folder_splits(path, data.encoding, control)):
         return _sliced(splits, split, data.source, control), None
@@ -125,12 +128,6 @@ def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple
         return prepared, copy.commit
     texts = {name: StoredRows(_texts(files, copy.is_csv, data, control)) for name, files in copy.files.items()}
     return _sliced(texts, split, data.source, control), copy.commit
-
-
-def _read_text_file(path: Path, data: OneSource, control: Control) -> Rows:
-    if suffix_of(path) in JSON_SUFFIXES + CSV_SUFFIXES:
-        return StoredRows(row_texts(path, data.source, suffix_of(path) in CSV_SUFFIXES, data.encoding, control))
-    raise InputError(f"data.source: {path} is not a kind Tiller reads. Save it as JSONL, JSON, CSV or Parquet.")
 
 
 def _fetched(data: OneSource, path: Path, split: str) -> tuple[LocalCopy, Any]:

@@ -53,7 +53,7 @@ def survey(source: str, control: Control) -> Survey:
         if (needs := (method.needs.rows, method.needs.rewards)) not in by_needs:
             control.poll()
             try:
-                by_needs[needs] = Examples(rows, data, _ROWS_TRIED, control=control, method=method)
+                by_needs[needs] = Examples(rows, data, _ROWS_TRIED, data.split, control, method)
             except InputError as error:
                 by_needs[needs] = str(error).removeprefix(source).lstrip(":, ")
         if isinstance(examples := by_needs[needs], str):

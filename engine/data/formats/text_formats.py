@@ -9,9 +9,9 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from engine.core.control import Control
 from engine.data.formats.csv_rows import csv_rows
@@ -36,16 +36,6 @@ def row_texts(path: Path, label: str, is_csv: bool, encoding: str, control: Cont
     return json_row_texts(path, label, encoding, control)
 
 
-class Rows(Protocol):
-    """A list, a data set in Arrow, or `StoredRows`."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Row: ...
-
-    def __iter__(self) -> Iterator[Row]: ...
-
-
 class StoredRows:
     """Kept in a file of their own: they take no memory, and do not change when the original does."""
 
@@ -67,3 +57,7 @@ class StoredRows:
 
     def text(self, index: int) -> str:
         return os.pread(self._file.fileno(), self._ends[index + 1] - self._ends[index], self._ends[index]).decode()
+
+
+# The sequence is a list, or a data set in Arrow.
+Rows = Sequence[Row] | StoredRows

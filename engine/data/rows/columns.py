@@ -6,6 +6,7 @@ from typing import Any
 from engine.core.errors import InputError, nearest
 from engine.data.column_names import EXTRA_NAMES, USUAL_NAMES, cell, dotted_names, is_known_name, plain
 from engine.data.formats.text_formats import Row
+from engine.data.rows.cells import as_list
 from engine.data.rows.image_columns import image_columns, may_name_images
 from engine.data.rows.messages import read_history
 from engine.data.rows.questions import is_part_of_a_question
@@ -17,17 +18,12 @@ Roles = dict[str, str | None]
 
 _ANSWERS_BESIDE_AN_IMAGE = ("text", "transcription", "latex", "formula", "latex_formula", "caption")
 _LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+# A role to show as an example, and the columns that would do.
 _NEEDED_COLUMNS = {
-    RowKind.PROMPTS: f"one of {', '.join(USUAL_NAMES['prompt'])}, or an image",
-    RowKind.RESPONSES: "prompt with completion or answer, messages that end with a reply, or text",
-    RowKind.PAIRS: "chosen and rejected, or messages with rejected_response",
-    RowKind.LABELS: "label with completion or messages, or chosen and rejected",
-}
-_EXAMPLE_ROLES = {
-    RowKind.PROMPTS: "prompt",
-    RowKind.RESPONSES: "completion",
-    RowKind.PAIRS: "rejected",
-    RowKind.LABELS: "label",
+    RowKind.PROMPTS: ("prompt", f"one of {', '.join(USUAL_NAMES['prompt'])}, or an image"),
+    RowKind.RESPONSES: ("completion", "prompt with completion or answer, messages that end with a reply, or text"),
+    RowKind.PAIRS: ("rejected", "chosen and rejected, or messages with rejected_response"),
+    RowKind.LABELS: ("label", "label with completion or messages, or chosen and rejected"),
 }
 
 
@@ -38,12 +34,12 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
     mapped = data.columns.named
     roles: Roles = {}
     for role, usual in USUAL_NAMES.items():
+        chosen = _mapped_column(role, mapped[role], names, data) if role in mapped else None
         if role == "image":
-            chosen = _mapped_column(role, mapped[role], names, data) if role in mapped else None
             free = [name for name in names if name not in mapped.values()]
             roles[role] = (chosen or next(iter(image_columns(free, sample, data, None)), None)) if data.images else None
         elif role in mapped:
-            roles[role] = _mapped_column(role, mapped[role], names, data)
+            roles[role] = chosen
         else:
             if role == "answer" and roles["image"]:
                 usual += _ANSWERS_BESIDE_AN_IMAGE
@@ -101,10 +97,11 @@ def check_roles(roles: Roles, names: list[str], data: OneSource, sample: Sequenc
     }
     if not (has_prompts and suits[need]):
         lacking = RowKind.PROMPTS if suits[need] else need
+        role, columns = _NEEDED_COLUMNS[lacking]
         raise InputError(
             f"{data.source}: found the columns {', '.join(names)}, but {method.name if method else 'training'} needs "
-            f"{lacking.value}: {_NEEDED_COLUMNS[lacking]}. Choose another method, or name the columns under "
-            f'[data.columns]: {_EXAMPLE_ROLES[lacking]} = "…".'
+            f"{lacking.value}: {columns}. Choose another method, or name the columns under [data.columns]: "
+            f'{role} = "…".'
         )
 
 
@@ -122,9 +119,7 @@ def _can_play(role: str, column: str, roles: Roles, sample: Sequence[Row]) -> bo
     if not roles["prompt"] or any(isinstance(cell(row, roles["prompt"]), list) for row in sample):
         return False
     if role == "context":
-        return all(
-            isinstance(each, str) for value in values for each in (value if isinstance(value, list) else [value])
-        )
+        return all(isinstance(each, str) for value in values for each in as_list(value))
     return not values or any(map(_is_history, values))
 
 
@@ -137,10 +132,8 @@ def _is_history(value: Any) -> bool:
 
 
 def _mapped_column(role: str, wanted: str, names: list[str], data: OneSource) -> str:
-    if wanted in names:
-        return wanted
     if alike := [name for name in names if plain(name) == plain(wanted)]:
-        return alike[0]
+        return wanted if wanted in alike else alike[0]
     raise InputError(
         f"data.columns.{role}: {data.source} has no column '{wanted}'. "
         f"The nearest is '{nearest(wanted, names or [''])}', of {', '.join(names)}."

@@ -1,7 +1,6 @@
 """Reads a row by the roles of its columns. Problems are raised as ValueError, for the caller to name the row."""
 
 import re
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
 from pathlib import Path
@@ -241,12 +240,7 @@ class Shape:
 
 
 def recognise(
-    names: list[str],
-    data: OneSource,
-    sample: Sequence[Row] = (),
-    method: Method | None = None,
-    is_padded: bool = False,
-    made_by_map: Collection[str] = (),
+    names: list[str], data: OneSource, sample: list[Row], method: Method | None, is_padded: bool, made_by_map: set[str]
 ) -> Shape:
     roles = find_roles(names, data, sample, method.needs.rows if method else RowKind.PROMPTS)
     check_roles(roles, names, data, sample, method)

@@ -133,9 +133,8 @@ def with_tools_listed(
 
 def with_text_before(turn: Message, text: str) -> Message:
     text, content = f"{text}\n\n", turn["content"]
-    return turn | {
-        "content": text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]
-    }
+    content = text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]
+    return turn | {"content": content}
 
 
 def reply_text(turn: Message) -> str:
