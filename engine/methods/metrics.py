@@ -90,17 +90,6 @@ def _length_correlation(groups: list[Group], score: Callable[[Rollout], float | 
     return finite(float(np.corrcoef(rewards, lengths)[0, 1])) if varies else None
 
 
-def preference_metrics(groups: list[Group]) -> Metrics:
-    """Of pairs. `accuracy` is the share whose chosen response has the higher reward."""
-    margins = [group.rollouts[0].details["margin"] for group in groups]
-    return {
-        "accuracy": mean_of_known(map(agreement, margins)),
-        "margin": mean_of_known(margins),
-        "chosen_reward": mean_of_known(group.rollouts[0].reward for group in groups),
-        "rejected_reward": mean_of_known(group.rollouts[1].reward for group in groups),
-    }
-
-
 def agreement(margin: float | None) -> float | None:
     """A tie, such as every pair's before the first update, counts as half."""
     return None if margin is None else 0.5 if abs(margin) < _TIED_MARGIN else float(margin > 0)

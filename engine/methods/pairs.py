@@ -5,26 +5,34 @@ from typing import Literal
 from engine.core.declaration import setting
 from engine.core.records import Group, Metrics
 from engine.methods import fields
-from engine.methods.base import Needs, RowKind, WeightedMethod
-from engine.methods.metrics import PREFERENCE_CURVES, preference_metrics
+from engine.methods.base import Method, Needs, RowKind, WeightedMethod
+from engine.methods.metrics import PREFERENCE_CURVES, agreement, mean_of_known
 
 
-def pair_role(index: int) -> Metrics:
-    return {"role": ("chosen", "rejected")[index]}
+class OnPairs(Method):
+    """A method whose rows are pairs, whether it trains a policy or a reward model."""
 
-
-class PairMethod(WeightedMethod):
-    needs = Needs(RowKind.PAIRS)
-    learner = "engine.learners.pairs:PairLearner"
     curves = PREFERENCE_CURVES
 
-    beta: float = fields.preference_beta(0.1)
-
     def response_details(self, index: int, is_desirable: bool) -> Metrics:
-        return pair_role(index)
+        return {"role": ("chosen", "rejected")[index]}
 
     def metrics(self, groups: list[Group]) -> Metrics:
-        return preference_metrics(groups)
+        """`accuracy` is the share whose chosen response has the higher reward."""
+        margins = [group.rollouts[0].details["margin"] for group in groups]
+        return {
+            "accuracy": mean_of_known(map(agreement, margins)),
+            "margin": mean_of_known(margins),
+            "chosen_reward": mean_of_known(group.rollouts[0].reward for group in groups),
+            "rejected_reward": mean_of_known(group.rollouts[1].reward for group in groups),
+        }
+
+
+class PairMethod(OnPairs, WeightedMethod):
+    needs = Needs(RowKind.PAIRS)
+    learner = "engine.learners.pairs:PairLearner"
+
+    beta: float = fields.preference_beta(0.1)
 
 
 class Dpo(PairMethod):
