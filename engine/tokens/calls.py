@@ -49,7 +49,7 @@ class CallReader:
     def __init__(self, chat: Chat, tools: Tools) -> None:
         self._chat, self._tools = chat, tools
         self._form: Form | None = Form("<tool_call>", "</tool_call>", _parse_json)
-        if tools and chat.writes_calls:
+        if tools and chat.traits.writes_calls:
             if known := tool_parser(chat.tokenizer):
                 start, end, parse = known
                 self._form = Form(start, end, partial(parse_as_written, parse))

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class Chat:
         self._options = settings.data.template_options or {}
         self._date = settings.data.date
         self.tags = ThinkTags(self._tokenizer.think_start or "<think>", self._tokenizer.think_end or "</think>")
-        self._traits = TemplateTraits(self._apply_with_options, self._template_source() if self.has_turns else "")
+        self.traits = TemplateTraits(self._apply_with_options, self._template_source() if self.has_turns else "")
         self._special = {token for token, added in self._tokenizer.added_tokens_decoder.items() if added.special}
         self._alone: dict[int, str] = {}
         self.image_tokens: set[int] = set()
@@ -138,11 +138,6 @@ class Chat:
     def tokenizer(self) -> TokenizerWrapper:
         return self._tokenizer
 
-    @property
-    def writes_calls(self) -> bool:
-        """Whether the template has a form of its own for tool calls."""
-        return self._traits.writes_calls
-
     @cached_property
     def control_texts(self) -> dict[str, int]:
         """The added tokens that mean something to a template, by their text."""
@@ -238,10 +233,7 @@ class Chat:
         return self._ended(tokens[: last_end + 1])
 
     def _transcript(self, turns: list[Message], images: int, tools: Tools) -> Transcript:
-        def render(shown: list[Message], opens_reply: bool) -> str:
-            return self._render(shown, opens_reply, images, tools)
-
-        return Transcript(self._without_end_tokens(turns), render, self.tags)
+        return Transcript(self._without_end_tokens(turns), partial(self._render, images=images, tools=tools), self.tags)
 
     def _is_continued(self, turns: list[Message], images: int) -> bool:
         """Whether the reply goes on from the last message's text: a prefill, or text that has its template already."""
@@ -311,7 +303,7 @@ class Chat:
         return str(self._tokenizer.chat_template)
 
     def _render(self, turns: list[Message], add_generation_prompt: bool, images: int = 0, tools: Tools = ()) -> str:
-        turns, options = self._traits.fitted(turns, list(tools))
+        turns, options = self.traits.fitted(turns, list(tools))
         if not self.has_turns:
             return "\n\n".join(turn["content"] for turn in turns)
         try:

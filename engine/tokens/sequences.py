@@ -11,7 +11,7 @@ from PIL import Image
 
 from engine.core.records import Message, Rollout
 from engine.data.examples import Examples
-from engine.data.rows.shapes import Example
+from engine.data.rows.shapes import Example, Response
 from engine.data.rows.turns import weight_of
 from engine.methods.base import Method
 from engine.tokens.chat import Chat
@@ -78,10 +78,7 @@ def encode_responses(
     sequences = []
     for response in example.responses:
         if example.prompt:
-            turns = examples.conversation(example, response.turns)
-            prompt, reply, weights = _encode_conversation(
-                chat, turns, len(response.turns), images, example.tools, method
-            )
+            prompt, reply, weights = _encode_conversation(chat, examples, example, response, images, method)
         else:
             first, *reply = chat.encode_text(response.text)
             prompt, weights = Prompt([first]), [0.0, *reply_weights(chat, reply, method.loss_modifiers)]
@@ -100,18 +97,14 @@ def scored_tokens(chat: Chat, config: dict[str, Any], turns: list[Message], tool
 
 
 def _encode_conversation(
-    chat: Chat,
-    turns: list[Message],
-    responding: int,
-    images: Sequence[Image.Image],
-    tools: list[dict[str, Any]],
-    method: Method,
+    chat: Chat, examples: Examples, example: Example, response: Response, images: Sequence[Image.Image], method: Method
 ) -> tuple[Prompt, list[int], list[float]]:
-    """The last `responding` turns are the response, which is several if it is an episode."""
+    """The response is several turns if it is an episode."""
+    turns, tools = examples.conversation(example, response.turns), example.tools
     (prompt, reply), modifiers = chat.encode_exchange(turns, images, tools), method.loss_modifiers
     earlier = prompt.token_ids
     weights = [float(method.loss_base == "all" and token not in chat.image_tokens) for token in earlier]
-    first = {"last_round": len(turns) - 1, "response": len(turns) - responding}.get(method.loss_base, 0)
+    first = {"last_round": len(turns) - 1, "response": len(turns) - len(response.turns)}.get(method.loss_base, 0)
     if first < len(turns) - 1:
         for index, span in chat.reply_spans(turns[:-1], earlier, len(images), tools).items():
             weight = weight_of(turns[index]) if index >= first else 0.0

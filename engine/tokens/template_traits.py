@@ -12,9 +12,11 @@ from engine.core.records import Message
 from engine.data.rows.turns import CALL_INSTRUCTION, with_calls_as_text, with_text_before, with_tools_listed
 
 _QUESTION = {"role": "user", "content": "Hello."}
+_SYSTEM = {"role": "system", "content": "Be brief."}
 _TOOL = {"name": "tried_tool", "description": "A trial.", "parameters": {"type": "object", "properties": {}}}
 # Mistral's templates take an id of nine characters only.
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "tried_call", "arguments": {"key": "value"}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 # Templates and data sets disagree on the name.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -89,6 +91,7 @@ class TemplateTraits:
 
     @property
     def writes_calls(self) -> bool:
+        """Whether the template has a form of its own for tool calls."""
         return self._call_form is not None
 
     def _in_known_terms(self, turn: Message) -> Message:
@@ -107,21 +110,19 @@ class TemplateTraits:
 
     @cached_property
     def _takes_several_calls(self) -> bool:
-        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL, _CALL | {"id": "b1b2c3d4e"}]}
+        turn = _CALLING | {"tool_calls": [_CALL, _CALL | {"id": "b1b2c3d4e"}]}
         return bool(self._tried([_QUESTION, _with_calls_as(turn, *self._call_form or (False, ""))]))
 
     @cached_property
     def _takes_system(self) -> bool:
-        return not self._source or "Be brief." in self._tried([{"role": "system", "content": "Be brief."}, _QUESTION])
+        return not self._source or "Be brief." in self._tried([_SYSTEM, _QUESTION])
 
     @cached_property
     def _loses_system_after_a_call(self) -> bool:
         """As one does that writes it only into a user's message that is last."""
-        call = _with_calls_as(
-            {"role": "assistant", "content": "", "tool_calls": [_CALL]}, *self._call_form or (False, "")
-        )
+        call = _with_calls_as(_CALLING, *self._call_form or (False, ""))
         result = {"role": "tool", "tool_call_id": _CALL["id"], "content": "Done."}
-        text = self._tried([{"role": "system", "content": "Be brief."}, _QUESTION, call, result])
+        text = self._tried([_SYSTEM, _QUESTION, call, result])
         return bool(text) and "Be brief." not in text
 
     @cached_property
@@ -135,9 +136,8 @@ class TemplateTraits:
         """Whether arguments are JSON text, and the content of a turn that only calls. None if it writes no calls."""
         if "tool_call" not in self._source:
             return None
-        call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         for blank, as_text in product(("", None), (False, True)):
-            turns = [_QUESTION, _with_calls_as(call, as_text, blank)]
+            turns = [_QUESTION, _with_calls_as(_CALLING, as_text, blank)]
             text = self._tried(turns, tools=[{"type": "function", "function": _TOOL}])
             if "tried_call" in text and "{'key'" not in text:
                 return as_text, blank

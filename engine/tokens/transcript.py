@@ -6,8 +6,7 @@ Nothing here knows any template. A conversation that comes out wrong raises Valu
 import re
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
@@ -24,8 +23,7 @@ _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _MARK = re.compile(r"qZx9(begin|end)(\d+)xZq")
 
 
-@dataclass(frozen=True)
-class ReplyPlace:
+class ReplyPlace(NamedTuple):
     """In characters: where the model would begin it, where its own text ends, and where another's begins."""
 
     start: int
@@ -33,22 +31,12 @@ class ReplyPlace:
     limit: int
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """Where a template puts each message's text. That is found by rendering them with a mark on each side of it."""
 
     text: str
     begins: dict[int, int]
     ends: dict[int, int]
-
-    @classmethod
-    def of(cls, rendered: str) -> Self:
-        places: dict[str, dict[int, int]] = {"begin": {}, "end": {}}
-        removed = 0
-        for mark in _MARK.finditer(rendered):
-            places[mark[1]].setdefault(int(mark[2]), mark.start() - removed)
-            removed += len(mark[0])
-        return cls(_MARK.sub("", rendered), places["begin"], places["end"])
 
     def holds(self, index: int) -> bool:
         return index in self.begins and index in self.ends
@@ -119,10 +107,15 @@ class Transcript:
         layout = self._layout(len(self._turns), True)
         mapped = position_map(layout.text, text)
         shown = [index for index in replies if layout.holds(index) or not self._says_only_text(index)]
-        return {index: ReplyPlace(*map(mapped, vars(self._place(index, layout)).values())) for index in shown}
+        return {index: ReplyPlace(*map(mapped, self._place(index, layout))) for index in shown}
 
     def _layout(self, count: int, opens_reply: bool) -> Layout:
-        return Layout.of(self._render(self._marked[:count], opens_reply))
+        rendered, removed = self._render(self._marked[:count], opens_reply), 0
+        places: dict[str, dict[int, int]] = {"begin": {}, "end": {}}
+        for mark in _MARK.finditer(rendered):
+            places[mark[1]].setdefault(int(mark[2]), mark.start() - removed)
+            removed += len(mark[0])
+        return Layout(_MARK.sub("", rendered), places["begin"], places["end"])
 
     def _place(self, index: int, layout: Layout) -> ReplyPlace:
         start = self._start(index, layout)
