@@ -4,7 +4,6 @@ A tiny word model reads games whose player guesses at random, gives up, and is t
 turn, and to foresee that number from the answers. Its own guesses heed no answer: that is left to the rewards.
 """
 
-import argparse
 import re
 from pathlib import Path
 
@@ -96,8 +95,4 @@ def train_guesser(folder: Path, seed: int) -> float:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    print(train_guesser(arguments.folder, arguments.seed))
+    student.main(train_guesser, __doc__, seed=0)

@@ -6,7 +6,7 @@ A tiny character model gets supervised steps until it is partly right on the thr
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import mlx.core as mx
@@ -98,9 +98,13 @@ def save(network: nn.Module, tokenizer: Tokenizer, folder: Path, config: Mapping
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(train: Callable[[Path, int], object], description: str, seed: int) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=seed)
     arguments = parser.parse_args()
-    print(json.dumps(train_student(arguments.folder, arguments.seed)))
+    print(json.dumps(train(arguments.folder, arguments.seed)))
+
+
+if __name__ == "__main__":
+    main(train_student, __doc__, seed=1)
