@@ -184,11 +184,9 @@ class DataSettings(Table):
     @property
     def weights(self) -> dict[str, float]:
         """By name, if there are several sources."""
-        return (
-            {}
-            if isinstance(self.source, str)
-            else dict(zip(self.parts(), (each.weight for each in self.source), strict=True))
-        )
+        if isinstance(self.source, str):
+            return {}
+        return {name: each.weight for name, each in zip(_names(self.source), self.source, strict=True)}
 
     def parts(self) -> dict[str, "OneSource"]:
         """Each source by its name, with the settings that it is read by. A single one has no name."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from engine.core.declaration import Change, Table
+from engine.core.declaration import Change, Table, extra
 from engine.core.errors import InputError, nearest
 from engine.methods import base
 from engine.methods.catalogue import METHODS
@@ -16,7 +16,6 @@ from engine.methods.group import GroupMethod
 from engine.settings.data import Columns, DataSettings
 from engine.settings.environment import EnvironmentSettings
 from engine.settings.fields import Name
-from engine.settings.ranges import extra
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
     MODEL_TABLES,

@@ -46,7 +46,9 @@ _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*
 def load_settings(path: Path, changes: Changes | None = None) -> Settings:
     """The file's settings with `changes` on top, and every path made absolute."""
     document, changes = read_document(path), anchor_changes(changes or {}, path.parent)
-    document = _with_a_first_arm(with_changes(document, _unswept(document, changes) | changes))
+    # A setting that is given one value is no longer varied.
+    unswept: Changes = {f"sweep.{key}": None for key in _swept(document) if key in changes}
+    document = _with_a_first_arm(with_changes(document, unswept | changes))
     _adopt_adapter_shape(document, path.parent)
     return anchor(validate(document, str(path)), path.parent)
 
@@ -148,11 +150,6 @@ def _each_path(key: str, value: Any, move: Move) -> Any:
 
 def _swept(document: Document) -> dict[str, Any]:
     return dotted(document["sweep"]) if isinstance(document.get("sweep"), dict) else {}
-
-
-def _unswept(document: Document, changes: Changes) -> Changes:
-    """A setting that is given one value is no longer varied."""
-    return {f"sweep.{key}": None for key in _swept(document) if key in changes}
 
 
 def _with_a_first_arm(document: Document) -> Document:

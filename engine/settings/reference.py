@@ -6,11 +6,10 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from engine.core.declaration import Change
+from engine.core.declaration import Change, describe_values
 from engine.methods.base import Method
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, TABLES, change_needed, method_fields
-from engine.settings.ranges import describe_values
 
 _INTRODUCTION = """# Settings
 

@@ -475,13 +475,10 @@ class Settings(Table):
     @property
     def pinned_data(self) -> DataSettings:
         commits, data = self.commits or {}, self.data
-        revisions = [commits.get(part.hub_key, part.revision) for part in data.parts().values()]
+        pins = [{"revision": commits.get(part.hub_key, part.revision)} for part in data.parts().values()]
         if isinstance(data.source, str):
-            return data.model_copy(update={"revision": revisions[0]})
-        sources = [
-            each.model_copy(update={"revision": revision})
-            for each, revision in zip(data.source, revisions, strict=True)
-        ]
+            return data.model_copy(update=pins[0])
+        sources = [each.model_copy(update=pin) for each, pin in zip(data.source, pins, strict=True)]
         return data.model_copy(update={"source": sources})
 
     @property

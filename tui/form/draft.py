@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 from pydantic.fields import FieldInfo
 
-from engine.core.declaration import setting
+from engine.core.declaration import choices, setting
 from engine.core.errors import InputError
 from engine.methods.catalogue import METHODS
 from engine.settings import Settings
@@ -25,7 +25,6 @@ from engine.settings.keys import (
     with_changes,
 )
 from engine.settings.loading import adapter_shape, anchor_changes, changed, read_adapter_config
-from engine.settings.ranges import choices
 from engine.settings.rewards import BUILT_IN_OPTIONS, READY_MADE
 from engine.settings.sweeps import arms_of
 from engine.settings.tables import dotted

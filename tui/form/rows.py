@@ -7,12 +7,11 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from engine.core.declaration import Change
+from engine.core.declaration import Change, bounds, extra
 from engine.data.sources import TASKS
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import change_needed
-from engine.settings.ranges import bounds, extra
 from engine.settings.tables import ADDITION_TASK
 from sessions.formatting.wording import one_line
 from tui.form.draft import ADD_REWARD, ENVIRONMENT_FILE, RUN_NAME, TYPE_KEYS, Draft, spelled

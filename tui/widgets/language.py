@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.widgets import Footer
 
+from engine.core.declaration import extra
 from engine.core.errors import Message
-from engine.settings.ranges import extra
 
 LANGUAGES = ("en", "zh")
 _WAYS_OUT = ("question_mark", "b", "q", "escape")
