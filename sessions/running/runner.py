@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 
-from engine.core.control import Control, Interrupted
+from engine.core.control import Control, Interrupted, Relay
 from engine.core.errors import InputError, TillerError, explain
 from engine.core.events import Event, GroupsUpdated, ImageShown, Notice, Printed, Progress
 from engine.core.records import Group, Question
@@ -307,14 +307,12 @@ class Runner(Control):
         return self._stop is not None
 
 
-class _TrialControl(Control):
+class _TrialControl(Relay):
     """While an edit is tried or an errand run, other commands wait their turn. Only a stop cuts in."""
 
     def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
         self._runner = runner
-
-    def emit(self, event: Event) -> None:
-        self._runner.emit(event)
 
     def poll(self) -> None:
         if self._runner.is_stopping:

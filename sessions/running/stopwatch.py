@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from engine.core.control import Control
+from engine.core.control import Control, Relay
 from engine.core.events import Event, Progress
 
 PHASES = {
@@ -14,11 +14,12 @@ PHASES = {
 }
 
 
-class Stopwatch(Control):
+class Stopwatch(Relay):
     """`prompt` includes reading the rows and their images, and `gradient` the update."""
 
     def __init__(self, control: Control, clock: Callable[[], float]) -> None:
-        self._control, self._clock = control, clock
+        super().__init__(control)
+        self._clock = clock
         self._phase, self._since = "prompt", clock()
         self._seconds = dict.fromkeys(PHASES.values(), 0.0)
 
@@ -29,9 +30,6 @@ class Stopwatch(Control):
             self._seconds.setdefault(event.activity, 0.0)
             self._enter(event.activity)
         self._control.emit(event)
-
-    def poll(self) -> None:
-        self._control.poll()
 
     def stop(self) -> dict[str, float]:
         self._enter(self._phase)
