@@ -6,7 +6,7 @@ A finished episode keeps its instance. A stored one gets a new instance, on whic
 import json
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -163,6 +163,19 @@ class EnvironmentPool:
             control.poll()
             self.advance(control, POLL_SECONDS)
 
+    def call_each(self, calls: Mapping[Instance, Call | None], control: Control) -> dict[Instance, Result]:
+        """An instance that has no call only catches up with its log."""
+        results = {}
+
+        def script(instance: Instance) -> Script:
+            if call := calls[instance]:
+                results[instance] = yield call
+
+        for instance in calls:
+            self.run(instance, script(instance))
+        self.finish(control)
+        return results
+
     def name_of(self, function: str) -> str:
         is_method = self.settings.name and function not in (self.settings.tools or ())
         return f"{self.settings.name}.{function}" if is_method else function
@@ -276,28 +289,13 @@ def divergence_of(pool: EnvironmentPool, group: Group, rollout: Rollout) -> str:
     return instance.divergence if instance else ""
 
 
-def replay(pool: EnvironmentPool, instances: list[Instance], control: Control) -> None:
-    def nothing_more() -> Script:
-        yield from ()
-
-    with pool.calling(control):
-        for instance in dict.fromkeys(instances):
-            pool.run(instance, nothing_more())
-        pool.finish(control)
-
-
 def own_rewards(pool: EnvironmentPool, episodes: Episodes, control: Control) -> list[float | None]:
     """What `get_reward` says of each."""
-    instances, scores = instances_of(pool, episodes, control), dict[Instance, float | None]()
-
-    def asking(instance: Instance, group: Group, rollout: Rollout) -> Script:
-        scores[instance] = (yield reward_call(group.environment.get("seed", 0), rollout.episode.get("sample", 0))).value
-
+    instances = instances_of(pool, episodes, control)
+    calls = [reward_call(group.environment.get("seed", 0), each.episode.get("sample", 0)) for group, each in episodes]
     with pool.calling(control):
-        for instance, episode in dict(zip(instances, episodes, strict=True)).items():
-            pool.run(instance, asking(instance, *episode))
-        pool.finish(control)
-    return [scores[instance] for instance in instances]
+        results = pool.call_each(dict(zip(instances, calls, strict=True)), control)
+    return [results[instance].value for instance in instances]
 
 
 def rewards_repeat(pool: EnvironmentPool, rescored: Episodes, name: str, control: Control) -> bool:

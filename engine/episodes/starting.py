@@ -7,7 +7,7 @@ from engine.core.errors import InputError
 from engine.core.events import Progress
 from engine.core.randomness import derive_seed
 from engine.core.records import Message, RawPrompt
-from engine.environments.calls import RESET, Result, Script, reset_call
+from engine.environments.calls import RESET, Result, reset_call
 from engine.environments.pool import EnvironmentPool, Instance
 from engine.settings import Settings
 from engine.tokens.chat import Chat
@@ -15,7 +15,6 @@ from engine.tokens.tasks import Task
 
 # JSON readers hold a larger whole number inexactly.
 _SEEDS = 2**53
-Started = list[tuple[Instance, Result]]
 
 
 def check_takes_turns(settings: Settings, chat: Chat) -> None:
@@ -33,29 +32,22 @@ def seed_of(task: Task) -> int:
 
 def start(
     pool: EnvironmentPool, chat: Chat, tasks: list[Task], copies: int, most_tokens: int, control: Control
-) -> tuple[list[Task], list[Started]]:
-    """Every task as it is after `reset`, and the instances of this rank's own."""
-    own, results = control.ranks.own(tasks), dict[Instance, Result]()
-    instances = [[Instance() for _ in range(copies)] for _ in own]
-
-    def resetting(instance: Instance, task: Task) -> Script:
-        results[instance] = yield reset_call(seed_of(task), task.example.columns)
-
+) -> tuple[list[Task], list[dict[Instance, Result]]]:
+    """Every task as it is after `reset`, and for each of this rank's own, what `reset` gave on each instance."""
     control.emit(Progress("environment"))
     pool.forget()
-    for task, group in zip(own, instances, strict=True):
-        for instance in group:
-            pool.run(instance, resetting(instance, task))
-    pool.finish(control)
-    if any(len({results[instance].value for instance in group}) > 1 for group in instances):
+    calls = [reset_call(seed_of(task), task.example.columns) for task in control.ranks.own(tasks)]
+    groups = [[Instance() for _ in range(copies)] for _ in calls]
+    results = pool.call_each({each: call for call, group in zip(calls, groups, strict=True) for each in group}, control)
+    if any(len({results[instance].value for instance in group}) > 1 for group in groups):
         raise pool.fault(
             RESET,
             "it said different things to the episodes of one group, which must start alike. Draw its randomness "
             "from `random` or `numpy.random`, and not from the clock, `uuid` or a counter",
         )
-    said = control.ranks.gather([results[group[0]].value for group in instances])
+    said = control.ranks.gather([results[group[0]].value for group in groups])
     tasks = [_after(pool, chat, task, text, most_tokens) for task, text in zip(tasks, said, strict=True)]
-    return tasks, [[(instance, results[instance]) for instance in group] for group in instances]
+    return tasks, [{instance: results[instance] for instance in group} for group in groups]
 
 
 def _after(pool: EnvironmentPool, chat: Chat, task: Task, text: str | None, most_tokens: int) -> Task:

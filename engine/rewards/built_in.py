@@ -1,7 +1,6 @@
 """The built-in rewards. Each is `f(response, ground_truth) -> float` in 0..1, but for the penalty on length."""
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -32,12 +31,6 @@ def cer_reward(response: str, ground_truth: str) -> float:
 def combined_ocr_reward(response: str, ground_truth: str, case_sensitive: bool = False) -> float:
     """`0.7·cer + 0.3·exact_match`."""
     return 0.7 * cer_reward(response, ground_truth) + 0.3 * exact_match_reward(response, ground_truth, case_sensitive)
-
-
-def final_number(text: str) -> Fraction | None:
-    """None if the text ends on no result, or on one that is no plain number."""
-    result = final_answer(text)
-    return result if isinstance(result, Fraction) else None
 
 
 def final_number_reward(response: str, ground_truth: str) -> float:

@@ -86,14 +86,7 @@ def accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def of_the_run(request: Message, logbook: Logbook) -> dict[str, Any]:
-    state = SimpleNamespace(**request["trainer_state"])
-    return {"trainer_state": state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra} | (
-        request["args"] or {}
-    )
-
-
-def call_on_all(function: Callable[..., Any], request: Message, logbook: Logbook) -> Any:
+def call_on_all(function: Callable[..., Any], request: Message, of_the_run: dict[str, Any]) -> Any:
     """With what TRL's GRPOTrainer passes, and mlx-lm-lora's `types`."""
     rows, prompts = request["columns"], request["prompts"]
     names = list(dict.fromkeys(name for row in rows for name in row))
@@ -111,17 +104,17 @@ def call_on_all(function: Callable[..., Any], request: Message, logbook: Logbook
         "completion_ids": request["token_ids"],
         **({"environments": request["environments"]} if "environments" in request else {}),
     }
-    bound = bind_by_name(function, offered | of_the_run(request, logbook), names)
+    bound = bind_by_name(function, offered | of_the_run, names)
     return function(*bound.args, **bound.kwargs)
 
 
 def parts_of(request: Message, function: Callable[..., Any]) -> list[Message]:
     """One for each call."""
-    count = len(request["completions"])
-    calls = min(count, request["concurrency"]) if arguments.takes_batch(function) else count
-    stretches = pairwise(count * index // calls for index in range(calls + 1)) if calls else ()
+    calls = count = len(request["completions"])
     if arguments.takes_batch(function):
+        calls = min(count, request["concurrency"])
         request = request | {"prompts": of_one_kind(request["prompts"], request["system"])}
+    stretches = pairwise(count * index // calls for index in range(calls + 1)) if calls else ()
     divided = [key for key in (*_BY_COMPLETION, *_BY_EPISODE) if key in request]
     return [request | {key: request[key][start:end] for key in divided} for start, end in stretches]
 
@@ -135,15 +128,15 @@ def of_one_kind(prompts: list[Any], system: str | None) -> list[Any]:
 
 
 def begin_call(function: Callable[..., Any], part: Message, logbook: Logbook) -> Any:
+    state, args = SimpleNamespace(**part["trainer_state"]), part["args"] or {}
+    of_the_run = {"trainer_state": state, "log_metric": logbook.log_metric, "log_extra": logbook.log_extra} | args
     if arguments.takes_batch(function):
-        return call_on_all(function, part, logbook)
+        return call_on_all(function, part, of_the_run)
     seed(part["seed"] + part["places"][0])  # They may come in any order, and a few at a time.
     row = part["columns"][0]
     others = {"prompt": part["prompts"][0], "data_source": row.get("data_source", part["sources"][0])}
     others |= {key.replace("environments", "environment"): part[key][0] for key in _BY_EPISODE if key in part}
-    return arguments.call_on_one(
-        function, part["completions"][0], part["answers"][0], row, others | of_the_run(part, logbook)
-    )
+    return arguments.call_on_one(function, part["completions"][0], part["answers"][0], row, others | of_the_run)
 
 
 def as_scores(values: Any, completions: list[str], logbook: Logbook) -> list[float | None]:

@@ -13,15 +13,7 @@ from engine.core.errors import RewardError
 from engine.core.limits import LARGEST_SCORE
 from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Rollout
-from engine.environments.pool import (
-    EnvironmentPool,
-    Episodes,
-    divergence_of,
-    instances_of,
-    own_rewards,
-    replay,
-    rewards_repeat,
-)
+from engine.environments.pool import EnvironmentPool, divergence_of, instances_of, own_rewards, rewards_repeat
 from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in, soft_overlong_reward
 from engine.rewards.judge.judges import Judges
@@ -138,15 +130,11 @@ class Scorer:
         """Copies. Under some settings, each depends on all of a step's groups."""
         weights = dict(self._settings.reward_weights)
         by_group = self._settings.method.step_advantages([group.rollouts for group in groups], weights)
-        return [
-            replace(
-                group,
-                rollouts=[
-                    replace(each, advantage=value) for each, value in zip(group.rollouts, advantages, strict=True)
-                ],
-            )
-            for group, advantages in zip(groups, by_group, strict=True)
-        ]
+        copies = []
+        for group, advantages in zip(groups, by_group, strict=True):
+            rollouts = [replace(each, advantage=value) for each, value in zip(group.rollouts, advantages, strict=True)]
+            copies.append(replace(group, rollouts=rollouts))
+        return copies
 
     def rewards_of_one_completion(self, control: Control) -> list[RewardSettings]:
         """Those in files that are called for each completion by itself."""
@@ -184,9 +172,8 @@ class Scorer:
 
     def _scored(self, rollout: Rollout, outcomes: dict[str, Outcome]) -> Rollout:
         scores = {name: each.score for name, each in outcomes.items()}
-        printed = rollout.episode.get("printed", {}) | {
-            name: each.printed for name, each in outcomes.items() if each.printed
-        }
+        own = {name: each.printed for name, each in outcomes.items() if each.printed}
+        printed = rollout.episode.get("printed", {}) | own
         logged = {name: value for each in outcomes.values() for name, value in each.logged.items()}
         return replace(rollout, rewards=scores, reward=self.total(scores), printed=printed, logged=logged)
 
@@ -236,40 +223,33 @@ class Scorer:
             return Scored([Outcome(*verdict, {}) for verdict in self.judges.verdicts(reward, groups, control)])
         if not reward.file and reward.callee == "soft_overlong":
             sampling = self._settings.method.sampling
-            limit, ramp = (
-                reward.max_completion_len or (sampling.max_length if sampling else 1),
-                reward.soft_punish_cache,
-            )
+            limit = reward.max_completion_len or (sampling.max_length if sampling else 1)
+            ramp = reward.soft_punish_cache
             return Scored.of(soft_overlong_reward(len(each.token_ids), limit, ramp) for _, each in pairs)
         if not reward.file:
             function = built_in(reward)
             return Scored.of(function(rollout.completion, group.answer) for group, rollout in pairs)
         if self.pool and is_own_reward(reward.function):
             return Scored.of(own_rewards(self.pool, pairs, control))
+        return self._score_by_file(reward, groups, control)
+
+    def _score_by_file(self, reward: RewardSettings, groups: list[Group], control: Control) -> Scored:
+        """Stored episodes are replayed only once a reward has reached for an instance."""
+        pool, pairs = self.pool, [(group, rollout) for group in groups for rollout in group.rollouts]
         finished = [Finished(place, rollout.completion, group) for place, (group, rollout) in enumerate(pairs)]
         request = self._request(groups[0].step, groups[0].group, finished)
         request["token_ids"] = [rollout.token_ids for _, rollout in pairs]
-        if self.pool or any(rollout.turns for _, rollout in pairs):
+        if pool or any(rollout.turns for _, rollout in pairs):
             request["turns"] = [rollout.messages for _, rollout in pairs]
-        if self.pool and self.pool.settings.name:
-            return self._call_with_instances(reward, request, self.pool, pairs, control)
-        return self._call(reward, request, control)
-
-    def _call_with_instances(
-        self,
-        reward: RewardSettings,
-        request: dict[str, Any],
-        pool: EnvironmentPool,
-        episodes: Episodes,
-        control: Control,
-    ) -> Scored:
-        """Stored episodes are replayed only once a reward has reached for an instance."""
-        instances = instances_of(pool, episodes, control)
+        if not (pool and pool.settings.name):
+            return self._call(reward, request, control)
+        instances = instances_of(pool, pairs, control)
         request["instances"] = [instance.number for instance in instances]
         for _ in range(reward.retries + 2):
             if not (scored := self._call(reward, request, control)).needs_instances:
                 return scored
-            replay(pool, instances, control)
+            with pool.calling(control):
+                pool.call_each(dict.fromkeys(instances), control)
         raise RewardError("its process was lost each time that the episodes were replayed for it")
 
     def _call(self, reward: RewardSettings, request: dict[str, Any], control: Control) -> Scored:

@@ -7,6 +7,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -28,22 +29,17 @@ _OWN_PACKAGES = ("engine", "sessions", "presets", "tui")
 # All that `import tiller` needs of them.
 _PUBLIC_MODULES = ("engine.core.errors", "engine.rewards.built_in", "engine.rewards.ocr_metrics")
 _LONGEST_ERROR, _MOST_PRINTED = 2000, 1 << 16
-_LOADED: dict[Path, ModuleType] = {}
 
 
 class Unusable(Exception):
     """The user's code ran, but broke the contract."""
 
 
+@cache
 def load(path: Path) -> ModuleType:
     """Once. One of several files may have imported another already."""
-    if path not in _LOADED:
-        known = sys.modules.get(path.stem)
-        _LOADED[path] = known if known and getattr(known, "__file__", None) == str(path) else _import(path)
-    return _LOADED[path]
-
-
-def _import(path: Path) -> ModuleType:
+    if (known := sys.modules.get(path.stem)) and getattr(known, "__file__", None) == str(path):
+        return known
     taken = [name for name in _OWN_PACKAGES if any((path.parent / each).exists() for each in (name, f"{name}.py"))]
     if taken and str(path.parent) not in sys.path:
         # The user's module has the name of one of Tiller's, which gives way.

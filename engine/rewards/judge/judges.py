@@ -37,13 +37,10 @@ class Judges:
 
     def configure(self, settings: Settings) -> None:
         """A model that still judges stays loaded."""
-        self._settings, before = settings, self._judges
+        self._settings = settings
         if self._configured != settings.judges:
-            self._configured, self._judges = (
-                settings.judges,
-                {each.name: self._new_judge(each) for each in settings.judges},
-            )
-            self._unanswered = {}
+            before, self._judges = self._judges, {each.name: self._new_judge(each) for each in settings.judges}
+            self._configured, self._unanswered = settings.judges, {}
             for judge in before.values():
                 judge.close()
 

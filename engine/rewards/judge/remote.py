@@ -8,7 +8,7 @@ import re
 import threading
 from typing import Any
 
-from engine.core.control import Control, Interrupted
+from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.host.secrets import keep_secret, with_secrets, without_secrets
 from engine.rewards.judge.questions import Images, Question, Unfinished, Verdict, read_verdict, shortened
@@ -29,6 +29,7 @@ class RemoteJudge:
         self.identity: object = [(reward.url or "").rstrip("/"), reward.model, reward.args or {}]
         self._options: dict[str, Any] = {"temperature": 0} | (reward.args or {})
         self._closed = threading.Event()
+        self._tries = f", in {reward.retries + 1} tries" if reward.retries else ""
         if reward.api_key_env:
             keep_secret(reward.api_key_env)
 
@@ -39,11 +40,14 @@ class RemoteJudge:
     def ask(self, question: Question, images: Images, control: Control) -> Verdict:
         import openai  # Slow to import.
 
-        options = self._options
+        from engine.rewards.judge.transport import body_of, post
+
+        options, content = self._options, _content(question, images)
         try:
-            response = asyncio.run(self._post(_content(question, images), with_secrets(options)))
+            filled = with_secrets(options)
+            body = asyncio.run(post(self._reward, self._key(), self._closed, content, filled))
         except openai.APIStatusError as error:
-            failure = _error_in(_body_of(error.response))
+            failure = _error_in(body_of(error.response))
             status, said = error.status_code, shortened(self._hidden(_message_of(failure)))
             if status == 400 and "temperature" in said and options.keys() - (self._reward.args or {}):
                 self._options = self._reward.args or {}  # Reasoning models take no temperature but their own.
@@ -53,19 +57,17 @@ class RemoteJudge:
                 return Verdict(None, f"The endpoint refused this text: {said}")
             if is_in_reply:
                 raise self._failure(f"answered with an error{self._tries if status >= 500 else ''}: {said}") from None
-            advice = (
-                ". If its model reads no images, set `show_images` to false"
-                if images and status in (400, 404, 422, 500)
-                else ""
-            )
-            raise self._failure(self._refusal(status, said) + advice) from None
+            cause = self._refusal(status, said)
+            if images and status in (400, 404, 422, 500):
+                cause += ". If its model reads no images, set `show_images` to false"
+            raise self._failure(cause) from None
         except openai.APITimeoutError:
             limit = f"gave no answer in {self._reward.timeout:g} s{self._tries}"
             raise self._failure(f"{limit}. Raise its `timeout`, or lower its `concurrency`") from None
         except openai.APIError as error:
             cause = shortened(self._hidden(str(error.__cause__ or error))).rstrip(".")
             raise self._failure(f"cannot be reached{self._tries}: {cause}. Start it, or mend `url`") from None
-        return self._verdict_in(_body_of(response))
+        return self._verdict_in(body)
 
     def close(self) -> None:
         """A call that is under way may finish, since it is paid for. None is made again."""
@@ -79,25 +81,6 @@ class RemoteJudge:
         if not re.fullmatch("[!-~]+", key):
             raise RewardError(f"the variable {name} holds a space or a character that no key has")
         return key
-
-    async def _post(self, content: Any, options: dict[str, Any]) -> Any:
-        import openai
-
-        from engine.rewards.judge.transport import Client
-
-        reward = self._reward
-        http = Client(reward.url or "", self._key(), reward.timeout, self._check_is_open)
-        async with openai.AsyncOpenAI(
-            base_url=reward.url, api_key="unused", timeout=reward.timeout, max_retries=reward.retries, http_client=http
-        ) as client:
-            response = await client.chat.completions.with_raw_response.create(
-                model=reward.model or "", messages=[{"role": "user", "content": content}], extra_body=options
-            )
-        return response.http_response
-
-    def _check_is_open(self) -> None:
-        if self._closed.is_set():
-            raise Interrupted
 
     def _verdict_in(self, body: object) -> Verdict:
         match body:
@@ -125,10 +108,6 @@ class RemoteJudge:
             return f"failed with status {status}{self._tries}{said}"
         return f"answered with status {status}{said}. Check `model`, and `url`, which usually ends in /v1"
 
-    @property
-    def _tries(self) -> str:
-        return f", in {self._reward.retries + 1} tries" if self._reward.retries else ""
-
     def _failure(self, what: str) -> RewardError:
         return RewardError(f"the judge at {self._reward.url} {what}")
 
@@ -149,13 +128,6 @@ def _content(question: Question, images: Images) -> Any:
         *({"type": "image_url", "image_url": {"url": address}} for address in addresses),
         {"type": "text", "text": question.context + question.judged},
     ]
-
-
-def _body_of(response: Any) -> object:
-    try:
-        return response.json()
-    except (ValueError, RecursionError):
-        return response.text
 
 
 def _error_in(body: object) -> object:
