@@ -7,19 +7,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from engine.experiments.disco.agent import LARGEST_BIN, Outputs, backward, forward, policy_logits
+from engine.experiments.disco.agent import Outputs, backward, forward, policy_logits
 from engine.experiments.disco.layers import Distribution, LstmState, Weights, of_action
 from engine.experiments.disco.rule import Rule, Targets
-from engine.experiments.disco.values import (
-    Batch,
-    Moments,
-    Values,
-    action_values,
-    bins_like,
-    estimate,
-    moment_weight,
-    squash,
-)
+from engine.experiments.disco.values import Batch, Moments, Values, action_values, estimate, moment_weight, two_hot
 from engine.host.arrays import Array, in_quicker_library, library_of
 
 # One for each of the agent's outputs, in their order.
@@ -143,7 +134,7 @@ def loss_terms(batch: Batch, outputs: Outputs, targets: Targets, return_TB: Arra
         _kl(targets.y_TBF, _at(outputs.y, slice(-1))),
         _kl(targets.z_TBF, taken(outputs.z)),
         _kl(_at(outputs.policy, slice(1, None)), taken(outputs.next_policy)),
-        _two_hot_cross_entropy(squash(return_TB), taken(outputs.q)),
+        _cross_entropy(two_hot(return_TB), taken(outputs.q)),
     ]
     share_TB = goes_on_SB[:-1] / xp.maximum(goes_on_SB[:-1].sum(), 1)
     shares = [share_TB, share_TB, share_TB, share_TB * goes_on_SB[1:], share_TB * _VALUE_WEIGHT]
@@ -161,10 +152,7 @@ def _kl(target: Distribution, belief: Distribution) -> _Term:
     return _Term(apart + (belief.log_total - target.log_total), belief.probabilities - target.probabilities)
 
 
-def _two_hot_cross_entropy(value: Array, belief: Distribution) -> _Term:
-    """The value's weight is shared between the bins on either side of it."""
-    xp = library_of(value)
-    shares = xp.maximum(1 - abs(xp.clip(value, -LARGEST_BIN, LARGEST_BIN)[..., None] - bins_like(value)), 0)
+def _cross_entropy(shares: Array, belief: Distribution) -> _Term:
     return _Term(belief.log_total - (shares * belief.logits).sum(axis=-1), belief.probabilities - shares)
 
 

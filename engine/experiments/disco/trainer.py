@@ -17,8 +17,7 @@ from engine.core.randomness import stream
 from engine.core.records import Metrics, StepResult, finite
 from engine.core.state import State
 from engine.experiments.disco.agent import new_agent, policy_logits
-from engine.experiments.disco.environments import Player
-from engine.experiments.disco.experience import Episode, Experience, as_group, collect, play, policy_figures
+from engine.experiments.disco.experience import Episode, Experience, Player, as_group, collect, play, policy_figures
 from engine.experiments.disco.learner import Learner, under, update
 from engine.experiments.disco.rule import Rule
 from engine.experiments.disco.values import Batch
@@ -48,14 +47,9 @@ class DiscoTrainer:
                 self._scorer.load(control)
             self._rule = Rule(load_rule_weights(method.weights, settings.seed, control))
             self._resources = resources.pop_all()
-        sizes = (
-            self._players[0].inputs,
-            self._players[0].action_count,
-            method.torso,
-            method.lstm_size,
-            method.head_size,
-        )
-        self._learner = Learner.starting_from(new_agent(*sizes, settings.seed), self._rule)
+        inputs, actions = self._players[0].inputs, self._players[0].action_count
+        agent = new_agent(inputs, actions, method.torso, method.lstm_size, method.head_size, settings.seed)
+        self._learner = Learner.starting_from(agent, self._rule)
         self._first_states = [player.state() for player in self._players]
         self._replay: Experience | None = None
         self._steps_done = self._episodes = self._environment_steps = 0

@@ -65,12 +65,18 @@ def unsquash(x: Array) -> Array:
     return xp.sign(x) * (xp.square(2 * k / (xp.sqrt(1 + 4 * _EPSILON * k) + 1)) - 1)
 
 
-def bins_like(array: Array) -> Array:
+def _bins_like(array: Array) -> Array:
     return library_of(array).arange(-LARGEST_BIN, LARGEST_BIN + 1, dtype=array.dtype)
 
 
+def two_hot(value: Array) -> Array:
+    """The squashed value's weight is shared between the bins on either side of it."""
+    xp, squashed = library_of(value), squash(value)
+    return xp.maximum(1 - abs(xp.clip(squashed, -LARGEST_BIN, LARGEST_BIN)[..., None] - _bins_like(squashed)), 0)
+
+
 def action_values(q: Distribution) -> Array:
-    return unsquash(times(q.probabilities, bins_like(q.probabilities))[..., 0])
+    return unsquash(times(q.probabilities, _bins_like(q.probabilities))[..., 0])
 
 
 def moment_weight(batches_seen: int) -> float:
