@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,6 +29,7 @@ from sessions.rollouts.search import at_step, rollout_rows
 from sessions.running.continuing import follow, fork_run, prepare_resume
 from sessions.running.runner import Runner
 from sessions.store.home import command_on, find_session, unused_folder
+from sessions.store.reward_code import as_folder
 from sessions.store.session import RunState, Session
 from sessions.store.writer import create_session
 from tiller.api.arguments import Reward, as_changes, reward_tables, rows_as_file
@@ -127,7 +127,7 @@ class Run:
         changes: Mapping[str, Any] | None = None,
     ) -> Metrics:
         """As `tiller eval --json`. Any argument but `step` makes it a test beside the starting model."""
-        with _scratch() as scratch:
+        with as_folder({}) as scratch:
             source = None if data is None else os.fspath(data)
             trial = evaluating.Trial(source, samples, temperature, limit, as_changes(changes, scratch))
             return evaluating.evaluate(self._session, Printer(), step, trial, _path(to))
@@ -153,7 +153,7 @@ class Run:
     def _changes(
         self, changes: Mapping[str, Any] | None, rewards: Rewards, weights: Sequence[float] | None
     ) -> Iterator[Changes]:
-        with _scratch() as scratch:
+        with as_folder({}) as scratch:
             yield _with_rewards(as_changes(changes, scratch), rewards, weights, dotted(self.settings), scratch)
 
 
@@ -173,7 +173,7 @@ def train(
     `settings` is a preset's name, a TOML file, or nested dictionaries, and `changes` go on top of it.
     `rewards` take the place of any that it lists, and `dataset` that of `data.source`.
     """
-    with _scratch() as scratch:
+    with as_folder({}) as scratch:
         if isinstance(settings, Mapping):
             (toml := scratch / "run.toml").touch()
             given = as_changes(settings, scratch) | as_changes(changes, scratch)
@@ -253,12 +253,6 @@ def _with_rewards(
     names = [table.get("name") for table in changes.get("rewards") or ()]
     stale = [key for key in ("train.success", "curriculum.success") if names and written.get(key) not in (None, *names)]
     return dict.fromkeys(stale) | changes
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="tiller-functions-") as name:
-        yield Path(name).resolve()
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -32,7 +32,7 @@ from engine.host.secrets import REFERENCE, with_references
 from engine.workers.worker import Worker, WorkerError
 from sessions.store.reward_code import as_folder
 from tiller.api import state
-from tiller.api.definitions import Unstorable, as_import, is_installed, source_of
+from tiller.api.state import Unstorable, as_import, is_installed, source_of
 
 _LONGEST_CONSTANT = 1_000_000
 
@@ -229,13 +229,14 @@ class _Writer:
             elif used not in (*self._values, *dir(builtins)) and used[:2] != "__" and "annotations" not in known:
                 raise Unstorable(f"{name} uses {used}, which is not defined where it can be found")
         for each in ast.walk(node):
-            if isinstance(each, ast.Import | ast.ImportFrom):
-                for module in (
-                    [each.module or ""] if isinstance(each, ast.ImportFrom) else [alias.name for alias in each.names]
-                ):
-                    self._take_module(module)
-            elif isinstance(each, ast.Attribute) and isinstance(each.value, ast.Name):
-                self._note_attribute(each.value.id, each.attr)
+            match each:
+                case ast.Import(names=aliases):
+                    for alias in aliases:
+                        self._take_module(alias.name)
+                case ast.ImportFrom(module=module):
+                    self._take_module(module or "")
+                case ast.Attribute(value=ast.Name(id=parent), attr=attribute):
+                    self._note_attribute(parent, attribute)
         self._definitions[name] = source if name == node.name else f"{source}\n\n\n{name} = {node.name}"
 
     def _with_defaults(self, source: str, node: ast.FunctionDef, function: FunctionType, known: dict[str, Any]) -> str:
