@@ -27,7 +27,7 @@ from engine.experiments.disco.weights import LIFETIME, SHAPES
 from engine.host.arrays import in_quicker_library
 from engine.models.load import load_policy
 from engine.models.memory.costs import linear_shapes
-from engine.models.passes.common_prefix import common_tokens
+from engine.models.passes.shared_prompt import common_tokens
 from engine.models.policy import Policy
 from engine.models.weights.names import LANGUAGE
 from engine.tokens.micro_batch import MicroBatch

@@ -104,10 +104,8 @@ def longest_passes(budget: Budget, rows: list[MeasuredRow]) -> list[MicroBatch]:
     if method.sampling or not longest:
         prompt, sampling = max((row.prompt for row in fitting), key=len), method.sampling or Sampling(1.0, 1)
         reply = prompt.token_ids[-1:] * min(sampling.max_length, _LONGEST_ROW)
-        longest.append(
-            [TokenSequence.replying(prompt, reply, [1.0] * len(reply), Rollout("", reply, [], "stop"))]
-            * min(sampling.copies, _MOST_ROWS)
-        )
+        sequence = TokenSequence.replying(prompt, reply, [1.0] * len(reply), Rollout("", reply, [], "stop"))
+        longest.append([sequence] * min(sampling.copies, _MOST_ROWS))
     group = max(longest, key=lambda group: MicroBatch([group]).tokens)
     numbers = range(min(budget.settings.train.batch_size, _MOST_GROUPS))
     groups = [_beginning_otherwise(group, number) if budget.packs_rows else group for number in numbers]
@@ -132,11 +130,8 @@ def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
 
 def _costs(outline: Outline, settings: Settings) -> tuple[Costs, FastPaths]:
     """With the fast paths that shape a pass. An architecture that is not known is tried, on random weights."""
-    network, dtype, weights = (
-        outline.network,
-        _float_type(outline, settings),
-        weight_bytes(outline, settings, trains=True),
-    )
+    network, dtype = outline.network, _float_type(outline, settings)
+    weights = weight_bytes(outline, settings, trains=True)
     vocabulary = int(language_config(outline.config).get("vocab_size") or len(outline.chat.vocabulary()))
     costs = Costs.of(network, outline.config, weights, dtype.size, vocabulary, bool(settings.lora.rank))
     wanted = wanted_paths(settings, outline.backend.lacking_paths(network))

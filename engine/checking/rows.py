@@ -70,15 +70,11 @@ def measure_episodes(
         pool = scorer.pool
         assert pool
         interface = pool.interface(control)
-        measured, encoder = (
-            measure_rows(chat, settings, rows.examples, rows.indices, interface.tools),
-            TaskEncoder(chat, {}, settings, interface.tools),
-        )
-        keys = ((settings.seed, "sample", 1, group) for group in range(_ROWS_RESET))
-        encoded = enumerate(
-            encoder.encode(rows.examples, row.index, key, True) for row, key in zip(measured, keys, strict=False)
-        )
-        tasks = {place: task for place, task in encoded if task}
+        measured = measure_rows(chat, settings, rows.examples, rows.indices, interface.tools)
+        encoder, tasks = TaskEncoder(chat, {}, settings, interface.tools), {}
+        for place, row in enumerate(measured[:_ROWS_RESET]):
+            if task := encoder.encode(rows.examples, row.index, (settings.seed, "sample", 1, place), True):
+                tasks[place] = task
         with pool.calling(control):
             reset = start(pool, chat, list(tasks.values()), _COPIES, settings.data.max_prompt_length, control)[0]
     after = [replace(measured[place], prompt=task.prompt) for place, task in zip(tasks, reset, strict=True)]

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
@@ -11,9 +10,8 @@ from mlx.utils import tree_flatten
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from engine.models.text.backend import TextBackend
+from engine.models.weights.names import Config
 from engine.models.weights.precision import FLOAT_TYPES
-
-Config = dict[str, Any]
 
 
 def random_text_network(config: Config) -> nn.Module:
@@ -22,10 +20,10 @@ def random_text_network(config: Config) -> nn.Module:
 
 
 def random_vision_network(config: Config) -> nn.Module:
-    from engine.models.vision.loading import build_network  # Takes seconds.
+    from engine.models.vision.backend import VisionBackend  # Takes seconds.
 
     mx.random.seed(0)
-    network = build_network(config)
+    network = VisionBackend.build_network(config)
     # Some matrices start as a constant, such as a router's, which would leave their layer untested.
     network.apply(lambda w: 0.1 * mx.random.normal(w.shape) if w.ndim > 1 and w.min() == w.max() else w)
     return network

@@ -102,9 +102,9 @@ def tiny_settings(model: Path, precision: str, architecture: str, method: str) -
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     sampling = {"num_generations": 4, "max_completion_length": 8, "beta": 0.0, "name": "grpo"}
     # Rows then end at different times.
-    sampling |= {"stop": list("aeiou")} | (
-        {"max_completion_length": 100, "stop": list("aeiou012345")} if method == "episodes" else {}
-    )
+    sampling["stop"] = list("aeiou")
+    if method == "episodes":
+        sampling |= {"max_completion_length": 100, "stop": list("aeiou012345")}
     model.with_name("talk.py").write_text(_ENVIRONMENT)
     environment = {"file": str(model.with_name("talk.py")), "name": "Talk", "max_turns": 3}
     # So that the longer group is divided, and the two pairs share a pass.

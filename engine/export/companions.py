@@ -4,13 +4,12 @@ import json
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 from engine.core.text_files import read_text
 from engine.core.user_code import read_source
 from engine.models.policy import Policy
+from engine.models.weights.names import Config
 
-Config = dict[str, Any]
 GENERATION_FILE = "generation_config.json"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _CONFIGS = (

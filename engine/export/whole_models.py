@@ -3,19 +3,17 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_map_with_path, tree_unflatten
-from mlx_lm.utils import dequantize_model, make_shards, save_config
+from mlx_lm.utils import dequantize_model, make_shards
 
 from engine.core.text_files import read_text
 from engine.models.policy import Policy, Weights, is_head
-from engine.models.weights.names import stored_names
+from engine.models.weights.names import Config, stored_names
 from engine.models.weights.precision import FLOAT_TYPES, cloned, float_type, in_float32, quantise
 
-Config = dict[str, Any]
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -82,16 +80,10 @@ def write_weights(weights: Weights, folder: Path, in_one_file: bool, layout: str
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write_config(policy: Policy, config: Config, folder: Path) -> None:
-    save_config(config, folder / "config.json", keep_vision_config=policy.backend.library == "mlx-vlm")
-
-
 def write_base_config(policy: Policy, floats: str, folder: Path) -> None:
     """As the base has it, with no part left out."""
-    config = json.loads(read_text(policy.folder / "config.json"))
-    (folder / "config.json").write_text(
-        json.dumps(_unpacked_config(config, floats) | {"dtype": floats}, indent=2) + "\n"
-    )
+    config = _unpacked_config(json.loads(read_text(policy.folder / "config.json")), floats) | {"dtype": floats}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _unpacked_config(config: Config, floats: str) -> Config:

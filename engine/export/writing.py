@@ -12,6 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_unflatten
+from mlx_lm.utils import save_config
 
 from engine.core.control import Control
 from engine.core.errors import InputError, TillerError
@@ -25,7 +26,6 @@ from engine.export.whole_models import (
     share_kept,
     stored_weights,
     write_base_config,
-    write_config,
     write_weights,
 )
 from engine.host.device import float32_tolerance
@@ -93,7 +93,8 @@ class Export:
             write_base_config(policy, precision, folder)
             write_weights(relaid, folder, in_one_file=False, layout="pt")
         else:
-            write_config(policy, rounded(fused(self._trained()), precision, policy)[1], folder)
+            config = rounded(fused(self._trained()), precision, policy)[1]
+            save_config(config, folder / "config.json", keep_vision_config=policy.backend.library == "mlx-vlm")
             write_weights(model_weights(written()), folder, in_one_file=is_adapter)
         write_companions(policy, folder)
         self._write_head()
@@ -113,11 +114,8 @@ class Export:
     def _in_base_layout(self, precision: str) -> Weights | None:
         """None where MLX's own layout is the base's too, or is the only one that these weights have."""
         policy = self._policy
-        if (
-            precision not in FLOAT_TYPES
-            or "quantization" in policy.config
-            or not (stored := stored_weights(policy.folder))
-        ):
+        is_packed = precision not in FLOAT_TYPES or "quantization" in policy.config
+        if is_packed or not (stored := stored_weights(policy.folder)):
             return None
         base, trained = (model_weights(fused(make())) for make in (self._load_base, self._trained))
         if all(name in stored and stored[name].shape == each.shape for name, each in base.items()):
@@ -205,9 +203,8 @@ class Export:
         with policy.as_reference():
             change = _largest(self._logits(lambda: policy.network) - self._expected)
         of_base = policy.config.get("eos_token_id", policy.chat.tokenizer.eos_token_id)
-        unlisted = [
-            each for each in end_tokens(policy) if each not in (of_base if isinstance(of_base, list) else [of_base])
-        ]
+        listed = of_base if isinstance(of_base, list) else [of_base]
+        unlisted = [each for each in end_tokens(policy) if each not in listed]
         return {
             "base_model": policy.settings.model.name,
             "library": policy.backend.library,

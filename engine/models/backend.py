@@ -16,12 +16,12 @@ from engine.models.memory.costs import TowerSize
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.output_head import OutputHead
 from engine.models.passes.shared_prompt import CommonPrefix
+from engine.models.weights.names import Config
 from engine.settings import ModelSettings, Settings
 from engine.tokens.chat import Chat
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.prompt import Prompt
 
-Config = dict[str, Any]
 # What a model's code raises when it is called in a way that it does not support.
 MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError, AssertionError)
 

@@ -3,8 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +10,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from engine.core.control import Control
 from engine.core.errors import InputError, RewardError
+from engine.core.prefixes import common_length
 from engine.models.load import load_policy
 from engine.models.passes.shared_prompt import Cache
 from engine.models.weights.names import context_length
@@ -76,7 +75,7 @@ class Judge:
         cache, start = make_prompt_cache(self.policy.network), 0
         for index in range(len(parts) - 1):
             alone = self.tokens("".join(parts[: index + 1]))
-            end = max(start, len(list(takewhile(bool, map(eq, alone, tokens[:-1])))))
+            end = max(start, common_length(alone, tokens[:-1]))
             if index >= len(self._kept) or self._kept[index][0] != tokens[:end]:
                 if end > start:
                     self._read(tokens[start:end], cache)

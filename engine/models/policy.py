@@ -18,19 +18,19 @@ from mlx.utils import tree_flatten, tree_unflatten
 from engine.core.control import Control
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
-from engine.models.backend import Backend, Config, FastPaths
+from engine.models.backend import Backend, FastPaths
 from engine.models.memory.budget import Budget
 from engine.models.memory.costs import Costs, TowerSize, measured_costs
 from engine.models.passes.array_trees import floats_in, same_shapes
-from engine.models.passes.common_prefix import KeptPrefixes, common_tokens
 from engine.models.passes.cpu_math import cpu_math
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.logprobs import PerToken, in_chunks, repadded, token_logprobs, unpadded
 from engine.models.passes.output_head import hidden_states
 from engine.models.passes.packing import of_targets
-from engine.models.passes.shared_prompt import CommonPrefix
+from engine.models.passes.shared_prompt import CommonPrefix, KeptPrefixes, common_tokens
 from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import AdapterDropout
+from engine.models.weights.names import Config
 from engine.models.weights.precision import FLOAT_TYPES, float_type
 from engine.settings import Settings
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch

@@ -18,10 +18,10 @@ from engine.core.events import Notice
 from engine.core.records import Rollout
 from engine.host.device import float32_tolerance, on_cpu
 from engine.models.backend import MODEL_ERRORS, Backend, FastPaths
-from engine.models.passes.common_prefix import read_common_prefix
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.logprobs import token_logprobs
 from engine.models.passes.output_head import OutputHead
+from engine.models.passes.shared_prompt import read_common_prefix
 from engine.models.passes.training_mode import training_mode
 from engine.models.weights.precision import computing_in_float32, float_type
 from engine.settings import Settings

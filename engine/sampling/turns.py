@@ -38,12 +38,8 @@ def decode_turns(
     policy: Policy, prompts: list[Prompt], first_turns: list[Turn], sampling: Sampling, partner: Partner
 ) -> Prefixes:
     """As `decode` does, and then every turn that follows."""
-    waiting, prefixes, copies, is_batched = (
-        iter(first_turns),
-        Prefixes(),
-        len(first_turns) // len(prompts),
-        policy.refills,
-    )
+    waiting, prefixes = iter(first_turns), Prefixes()
+    copies, is_batched = len(first_turns) // len(prompts), policy.refills
     partner.between_prompts()
     decoders, most_rows = policy.plan_decoding(prompts, copies if is_batched else 1, sampling.max_length)
 

@@ -15,8 +15,8 @@ from engine.learners.batch import Arrays, LossOutput
 from engine.learners.planning import by_divided_prompt, pass_sizes
 from engine.models.memory.costs import PassSize
 from engine.models.passes.array_trees import floats_in, with_floats
-from engine.models.passes.common_prefix import read_common_prefix
 from engine.models.passes.decoding import Prefixes
+from engine.models.passes.shared_prompt import read_common_prefix
 from engine.models.passes.training_mode import training_mode
 from engine.models.policy import Policy, Weights
 from engine.tokens.micro_batch import MicroBatch
@@ -109,9 +109,8 @@ def accumulate(
             total.aux.append(output.aux)
         if prompt:
             control.poll()
-            of_common.add(
-                *backward(sizes[-1], partial(of_start.through, partial(policy.backend.prefill, prompt)), common)
-            )
+            loss = partial(of_start.through, partial(policy.backend.prefill, prompt))
+            of_common.add(*backward(sizes[-1], loss, common))
             mx.eval(total.by_weight, of_common.gradients)
     if common:
         control.poll()

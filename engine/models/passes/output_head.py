@@ -1,7 +1,7 @@
 """A model's last layer, set apart so that it can take a few tokens at a time, and the hidden states beneath it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -26,39 +26,35 @@ class OutputHead:
 
     @property
     def layer(self) -> nn.Module:
-        found: Any = self.network if self.path else nn.Identity()
-        for name in self.path:
-            found = found[int(name) if isinstance(found, list) else name]
-        layer: nn.Module = found
-        return layer
+        return self._along_path()[-1] if self.path else nn.Identity()
 
     def __call__(self, hidden: mx.array) -> mx.array:
         project: Any = getattr(self.layer, "as_linear", self.layer)
         logits: mx.array = project(hidden)
-        for cap in list(self._caps().values())[:1]:
+        for _, cap in self._caps()[:1]:
             logits = mx.tanh(logits / cap) * cap
         return logits
 
     @contextmanager
     def bypassed(self) -> Iterator[None]:
         """The model then gives, in place of its logits, what this takes."""
-        layer, caps = self.layer, self._caps()
-        kind = type(layer)
-        layer.__class__ = _passing_through(kind)
-        for depth in caps:
-            setattr(self._owner(depth), _CAP, _NO_CAP)
-        try:
+        layer = self.layer
+        with ExitStack() as stack:
+            stack.callback(setattr, layer, "__class__", type(layer))
+            layer.__class__ = _passing_through(type(layer))
+            for owner, cap in self._caps():
+                stack.callback(setattr, owner, _CAP, cap)
+                setattr(owner, _CAP, _NO_CAP)
             yield
-        finally:
-            layer.__class__ = kind
-            for depth, cap in caps.items():
-                setattr(self._owner(depth), _CAP, cap)
 
-    def _owner(self, depth: int) -> nn.Module:
-        return OutputHead(self.network, self.path[:depth]).layer if depth else self.network
+    def _along_path(self) -> list[nn.Module]:
+        found: list[Any] = [self.network]
+        for name in self.path:
+            found.append(found[-1][int(name) if isinstance(found[-1], list) else name])
+        return found
 
-    def _caps(self) -> dict[int, float]:
-        return {depth: cap for depth in range(len(self.path)) if (cap := getattr(self._owner(depth), _CAP, None))}
+    def _caps(self) -> list[tuple[nn.Module, float]]:
+        return [(owner, cap) for owner in self._along_path()[:-1] if (cap := getattr(owner, _CAP, None))]
 
 
 @cache

@@ -16,7 +16,7 @@ from engine.core.errors import InputError
 from engine.core.randomness import derive_seed
 from engine.host.device import attention_span_tokens
 from engine.host.internals import text_model_classes
-from engine.models.backend import Backend, Config, FastPaths, unloadable
+from engine.models.backend import Backend, FastPaths, unloadable
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.output_head import OutputHead
 from engine.models.passes.packing import has_only_attention, of_targets, packed_outputs
@@ -33,6 +33,7 @@ from engine.models.passes.shared_prompt import (
 )
 from engine.models.probe import COMMON_TOKENS
 from engine.models.weights.adapters import apply_adapter, check_adapter_is_as_chosen, chosen_layers
+from engine.models.weights.names import Config
 from engine.models.weights.peft import adapter_config
 from engine.models.weights.precision import set_precision
 from engine.settings import ModelSettings, Settings

@@ -10,8 +10,8 @@ from mlx import nn
 
 from engine.core.errors import InputError, nearest
 from engine.core.randomness import Key, derive_seed
-from engine.models.weights.names import LANGUAGE, is_language, language_side
-from engine.models.weights.peft import Config, in_mlx_layout, is_peft, peft_weights_file
+from engine.models.weights.names import LANGUAGE, Config, is_language, language_side
+from engine.models.weights.peft import in_mlx_layout, is_peft, peft_weights_file
 from engine.settings import LoraSettings, Settings
 from engine.settings.loading import adapter_shape, read_adapter_config
 
@@ -33,11 +33,9 @@ def chosen_layers(network: nn.Module, lora: LoraSettings) -> dict[str, nn.Module
         is_of_tower = lora.vision and LANGUAGE in network and not is_language(name)
         if "Linear" in type(module).__name__ and (id(module) in inside or is_of_tower):
             layers[name] = module
-    layers = {
-        name: module
-        for name, module in layers.items()
-        if name.removesuffix(".linear") == name or "lora_a" not in layers.get(name.removesuffix(".linear"), {})
-    }
+    # An adapted layer holds the one that it wraps, which is no layer of its own.
+    for name in [name for name, module in layers.items() if "lora_a" in module]:
+        layers.pop(f"{name}.linear", None)
     for target in lora.target_modules or ():
         if not any(is_target(name, [target]) for name in layers):
             known = sorted({name.rpartition(".")[2] for name in layers})

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlx import nn
 
+Config = dict[str, Any]
 LANGUAGE = "language_model"
 _SMOLVLM = {r"language_model\.(?!lm_head)": "model.text_model.", r"(?=vision_model|connector)": "model."}
 _QWEN_VL = {r"(vision_tower|visual)\.": "model.visual."}
@@ -38,12 +39,12 @@ def is_language(name: str) -> bool:
     return name.partition(".")[0] == LANGUAGE
 
 
-def language_config(config: dict[str, Any]) -> dict[str, Any]:
+def language_config(config: Config) -> Config:
     """A vision model's config keeps its language model's entries one level down."""
     return config | (config.get("text_config") or config.get("language_config") or {})
 
 
-def context_length(config: dict[str, Any]) -> int | None:
+def context_length(config: Config) -> int | None:
     return language_config(config).get("max_position_embeddings") or language_config(config).get("n_positions")
 
 

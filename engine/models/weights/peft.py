@@ -6,16 +6,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
 from engine.core.errors import InputError
-from engine.models.weights.names import stored_names, transformers_name
+from engine.models.weights.names import Config, stored_names, transformers_name
 from engine.settings import LoraSettings, Settings
 
-Config = dict[str, Any]
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX, _HALVES = "base_model.model.", {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 

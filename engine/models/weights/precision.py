@@ -14,11 +14,10 @@ from engine.host.device import compute_dtype
 from engine.host.quiet import silenced
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
-from engine.models.weights.names import LANGUAGE, is_language, language_side
+from engine.models.weights.names import LANGUAGE, Config, is_language, language_side
 from engine.settings import ModelSettings
 
 FLOAT_TYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
-Config = dict[str, Any]
 
 
 def float_type(network: nn.Module) -> str:

@@ -12,7 +12,7 @@ from engine.core.control import Control
 from engine.host.device import on_cpu
 from engine.models.backend import FastPaths
 from engine.models.memory.budget import Budget
-from engine.models.passes import common_prefix, cpu_math
+from engine.models.passes import cpu_math, shared_prompt
 from engine.models.passes.shared_cache import SharedCache
 from engine.settings.loading import changed, load_settings
 from engine.settings.tables import FastPath
@@ -44,7 +44,7 @@ def uses(monkeypatch):
     """Each reading of a common prefix, and whether each use of a shared cache, but a probe's, had several queries."""
     found, read, fetch = (
         {"prefixes": [], "shared": set()},
-        common_prefix.read_common_prefix,
+        shared_prompt.read_common_prefix,
         SharedCache.update_and_fetch,
     )
 
@@ -54,7 +54,7 @@ def uses(monkeypatch):
         return fetch(cache, keys, values)
 
     monkeypatch.setattr(
-        common_prefix,
+        shared_prompt,
         "read_common_prefix",
         lambda network, tokens: found["prefixes"].append(tokens) or read(network, tokens),
     )
@@ -124,8 +124,8 @@ def test_a_resumed_step_is_exact(tmp_path, chat_model):
 
 def test_prompts_with_little_in_common_have_no_common_prefix():
     long = list(range(70))
-    assert common_prefix.common_tokens([long, [*long[:50], 0, 0, 0], [*long[:60], 0]]) == long[:48]
-    assert common_prefix.common_tokens([long, long[:34]]) == common_prefix.common_tokens([long]) == []
+    assert shared_prompt.common_tokens([long, [*long[:50], 0, 0, 0], [*long[:60], 0]]) == long[:48]
+    assert shared_prompt.common_tokens([long, long[:34]]) == shared_prompt.common_tokens([long]) == []
 
 
 def text_project(folder, model, changes):
