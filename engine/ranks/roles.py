@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from engine.core.control import Control
+from engine.core.control import Control, Relay
 from engine.core.errors import InputError, explain
-from engine.core.events import Event
 from engine.core.records import Metrics, StepResult
 from engine.core.state import State
 from engine.ranks.network import GivenUp, Network, RankLost
@@ -16,15 +15,10 @@ from engine.settings.loading import validate
 from engine.training.step import LanguageTrainer
 
 
-class _Among(Control):
+class _Among(Relay):
     def __init__(self, network: Network, control: Control) -> None:
-        self.ranks, self._control = network, control
-
-    def emit(self, event: Event) -> None:
-        self._control.emit(event)
-
-    def poll(self) -> None:
-        self._control.poll()
+        super().__init__(control)
+        self.ranks = network
 
 
 class LeadingTrainer(LanguageTrainer):

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from engine.core.control import Control, Unshown
+from engine.core.control import Control, Relay, Unshown
 from engine.core.events import Event, GroupsUpdated, HeldOutScored, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, finite
 from engine.data.dataset import Dataset
@@ -32,12 +32,12 @@ _RESPONSES_AT_ONCE = 64
 _FIRST_LOTS = (2, 6)
 
 
-class _Streaming(Control):
+class _Streaming(Relay):
     """Tells of a lot's groups as held-out ones, numbered after those that are `done`, and keeps its phases back."""
 
     def __init__(self, control: Control, total: int) -> None:
-        self._control, self.ranks, self.is_shown = control, control.ranks, control.is_shown
-        self._total, self._began = total, time.monotonic()
+        super().__init__(control)
+        self.is_shown, self._total, self._began = control.is_shown, total, time.monotonic()
         self.done: list[Group] = []
 
     def numbered(self, groups: list[Group]) -> list[Group]:
@@ -53,9 +53,6 @@ class _Streaming(Control):
             self._control.emit(HeldOutUpdated(self.numbered(event.groups)))
         elif not isinstance(event, Progress):
             self._control.emit(event)
-
-    def poll(self) -> None:
-        self._control.poll()
 
 
 def evaluate(
