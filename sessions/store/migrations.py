@@ -196,7 +196,9 @@ def adapter_config(values: Row, settings: Settings, weights: Iterable[str]) -> R
 
 
 def _is_old(stored: Document) -> bool:
-    return "data" in stored and ("extra_columns" in stored["data"] or "max_characters" not in stored["data"])
+    return "data" in stored and (
+        "extra_columns" in stored["data"] or not _BEFORE_THE_SETTING.keys() <= stored["data"].keys()
+    )
 
 
 def _without_removed(document: Document) -> Document:

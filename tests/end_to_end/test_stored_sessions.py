@@ -82,4 +82,8 @@ def test_a_checkpoint_that_does_not_say_what_its_adapter_is_on_can_be_started_fr
     config = json.loads((adapter_of(Session(stored / "sft"), "model.adapter") / "adapter_config.json").read_text())
     # 24c6f1b wrote that down, for the same model and adapter.
     _, values = Session(stored.parent / "released" / "map").checkpoints.files(4)
-    assert json.loads(values.read_text())["adapter_config"].items() <= config.items()
+    written = json.loads(values.read_text())["adapter_config"]
+    # It left out the layers, since all of them are adapted. The migration names each one that has weights.
+    layers = [f"mlp.{name}_proj" for name in ("down", "gate", "up")] + [f"self_attn.{name}_proj" for name in "koqv"]
+    written["lora_parameters"]["keys"] = layers
+    assert config == written | {"model": str(stored.parent / "inputs" / "text")}

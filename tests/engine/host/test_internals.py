@@ -56,9 +56,8 @@ def test_no_other_module_reaches_for_a_private_name():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mlx"):
                 assert not any(alias.name.startswith("_") for alias in node.names), path
             if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[:2] != "__":
-                assert ast.unparse(node.value) in ("self", "super()", "os") or node.attr in ("_replace", "_asdict"), (
-                    path
-                )
+                is_of_a_named_tuple = node.attr in ("_replace", "_asdict", "_fields")
+                assert ast.unparse(node.value) in ("self", "super()", "os") or is_of_a_named_tuple, path
 
 
 def test_every_dependency_has_an_upper_bound():
