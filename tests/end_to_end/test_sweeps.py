@@ -29,7 +29,7 @@ def arms(source, *assignments):
 
 def swept(tmp_path, chat_model, **changes):
     sweep = {"seed": [0, 1], "curriculum": {"mode": MODES[:2]}}
-    return write_project(tmp_path / "project", chat_model, {"sweep": sweep} | changes)
+    return write_project(tmp_path / "project", chat_model, {"sweep": sweep, "train.success": "vowels"} | changes)
 
 
 def test_the_three_arms_differ_in_their_mode_alone():
