@@ -197,7 +197,7 @@ async def test_in_chinese_a_problem_is_told_in_chinese_and_the_lines_are_even():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "language"), [("dpo", "en"), ("ppo", "zh"), ("disco-cartpole", "zh")])
+@pytest.mark.parametrize(("preset", "language"), [("dpo", "en"), ("ppo", "zh")])
 def test_the_form_of_a_preset(snap_compare, hub_cache, preset, language):
     async def run_before(pilot):
         await User(pilot).sees("addition")
@@ -205,6 +205,15 @@ def test_the_form_of_a_preset(snap_compare, hub_cache, preset, language):
         await pressing("down", once="New run" if language == "en" else "新")(pilot)
 
     assert snap_compare(TillerApp(language=language), terminal_size=(80, 24), run_before=run_before)
+
+
+@pytest.mark.slow
+async def test_the_form_of_an_agent_has_its_rewards_and_no_model():
+    """It is no snapshot, since it shows the path of the preset's reward file."""
+    async with using() as user:
+        await user.press("ctrl+t", *keys_to_open("disco-cartpole"))
+        await user.sees("CartPole-v1", "学习率", "shaped · 文件")
+        assert "LoRA" not in screen_text(user.app)
 
 
 def shown(draft, view):
