@@ -5,12 +5,10 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from engine.core.control import Control
 from engine.core.events import Progress
-
-Item = TypeVar("Item")
 
 SECONDS_BETWEEN_REPORTS = 1.0
 
@@ -28,7 +26,7 @@ class Meter:
         self._control.poll()
 
 
-def watched(items: Iterable[Item], control: Control, activity: str, total: int = 0) -> Iterator[Item]:
+def watched[Item](items: Iterable[Item], control: Control, activity: str, total: int = 0) -> Iterator[Item]:
     meter = Meter(control, activity)
     for done, item in enumerate(items):
         meter.update(done, total)

@@ -1,14 +1,13 @@
 """Data-parallel training. This base is the one process of an ordinary run, and imports no MLX."""
 
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from engine.core.records import Group
 
 if TYPE_CHECKING:
     import mlx.core as mx
 
-Item = TypeVar("Item")
 _NOTHING = object()
 
 
@@ -27,7 +26,7 @@ class Ranks:
     def sum(self, value: float) -> float:
         return float(sum(self.exchange(value)))
 
-    def own(self, items: list[Item]) -> list[Item]:
+    def own[Item](self, items: list[Item]) -> list[Item]:
         return items[self.rank :: self.size]
 
     def gather(self, own: list[Any]) -> list[Any]:

@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from engine.core.randomness import stream
 from engine.core.records import Metrics
 from engine.data.bandit import Bandit, check_target
 from engine.data.dataset import Dataset
 from engine.settings import CurriculumSettings
-
-Task = TypeVar("Task")
 
 _ALL_ROWS = ""  # No bucket can have this name.
 
@@ -36,7 +34,7 @@ class Feed:
         # With no curriculum, several sources are drawn by their weights alone.
         self.bandit.settings = curriculum or CurriculumSettings(mode="uniform")
 
-    def take(self, step: int, group: int, prepare: Callable[[int], Task | None]) -> tuple[Task | None, int]:
+    def take[Task](self, step: int, group: int, prepare: Callable[[int], Task | None]) -> tuple[Task | None, int]:
         """The next row that `prepare` can use, and how many it could not. A bucket with none gives way to another."""
         tried: list[str] = []
         while (pool := self._draw_pool(step, group, tried)) is not None:

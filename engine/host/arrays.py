@@ -6,7 +6,7 @@ nothing beside a language model's matrix products, and most of the time of a net
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -15,9 +15,7 @@ from mlx.utils import tree_map
 from engine.host import device
 
 # MLX's or NumPy's. NumPy makes float64 of whatever is not told its type, so such code names its types.
-Array: TypeAlias = Any
-Given = ParamSpec("Given")
-Result = TypeVar("Result")
+type Array = Any
 
 
 def library_of(array: Array) -> Any:
@@ -31,7 +29,9 @@ def keep_freed_memory() -> None:
     np.empty(30 << 20, np.uint8)
 
 
-def in_quicker_library(function: Callable[Given, Result], compiles: bool = False) -> Callable[Given, Result]:
+def in_quicker_library[**Given, Result](
+    function: Callable[Given, Result], compiles: bool = False
+) -> Callable[Given, Result]:
     """It takes trees of MLX's arrays, and gives that library's. On a GPU nothing is evaluated or read."""
     on_gpu: Callable[Given, Result] = mx.compile(function) if compiles else function
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tqdm.std
 from tqdm.auto import tqdm as Bar
@@ -13,8 +13,6 @@ from tqdm.auto import tqdm as Bar
 from engine.core.control import Control
 from engine.core.errors import NO_ROOM, InputError, Message, TillerError
 from engine.core.events import Progress
-
-Result = TypeVar("Result")
 
 # tqdm's own lock starts a helper process, which fails when stderr has no descriptor, as inside the app.
 tqdm.std.tqdm.set_lock(threading.RLock())
@@ -26,7 +24,7 @@ class SilentBar(Bar):  # type: ignore[type-arg]
         super().__init__(*args, **{**kwargs, "file": io.StringIO(), "disable": False})
 
 
-def in_background(work: Callable[[], Result], progress: Callable[[], Progress], control: Control) -> Result:
+def in_background[Result](work: Callable[[], Result], progress: Callable[[], Progress], control: Control) -> Result:
     """Run a blocking download on another thread, so that this one can report progress and be stopped."""
     outcome: Future[Result] = Future()
 

@@ -5,12 +5,10 @@ import os
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, quote_plus
 
 from engine.core.errors import InputError, RewardError
-
-Plain = TypeVar("Plain")
 
 REFERENCE = re.compile(r"\$\{env:([^}]+)\}")
 KEY_PREFIX = re.compile(r"\b(?:sk-|sk_|gsk_|hf_|xai-|pplx-|nvapi-|AIza)[\w-]{16,}")
@@ -82,7 +80,7 @@ def watch_variables(tell: Callable[[str, str], None]) -> None:
     os.register_at_fork(after_in_child=_WATCHERS.clear)
 
 
-def without_secrets(value: Plain) -> Plain:
+def without_secrets[Plain](value: Plain) -> Plain:
     """Text, or lists and tables of it, with `$NAME` in the place of each secret. Hide before cutting text short."""
     spellings = _spellings(*_NOTED)
 
@@ -94,7 +92,7 @@ def without_secrets(value: Plain) -> Plain:
     return _each_text(value, hidden)
 
 
-def with_references(value: Plain, name: str = "") -> Plain:
+def with_references[Plain](value: Plain, name: str = "") -> Plain:
     """With `${env:NAME}` in the place of each secret, for `with_secrets` to fill in. `name` is what holds the value."""
 
     def referring(text: str, holder: str) -> str:
@@ -111,7 +109,7 @@ def with_references(value: Plain, name: str = "") -> Plain:
     return _each_text(value, referring, name)
 
 
-def with_secrets(value: Plain) -> Plain:
+def with_secrets[Plain](value: Plain) -> Plain:
     """With the value of each variable that it refers to, for the user's code alone."""
 
     def secret(reference: re.Match[str]) -> str:
@@ -185,7 +183,7 @@ def _is_distinctive(value: str) -> bool:
     return len(value) >= (8 if is_mixed else 12)
 
 
-def _each_text(value: Plain, change: Callable[[str, str], str], name: str = "") -> Plain:
+def _each_text[Plain](value: Plain, change: Callable[[str, str], str], name: str = "") -> Plain:
     """`change` gets each text, and the key that it is under."""
     changed: Any = value
     if isinstance(value, str):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -18,7 +18,6 @@ from engine.tokens.sequences import TokenSequence
 from engine.tokens.tasks import Task
 
 Arrays = Mapping[str, mx.array]
-OwnMethod = TypeVar("OwnMethod", bound=Method)
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Update:
 
 
 @dataclass
-class Learner(ABC, Generic[OwnMethod]):
+class Learner[OwnMethod: Method](ABC):
     """Made anew for each batch. It may write what it finds out on the batch's rollouts."""
 
     method: OwnMethod

@@ -3,13 +3,14 @@
 import numpy as np
 
 from engine.core.records import Metrics, finite
-from engine.learners.batch import Learner, OwnMethod, Update
+from engine.learners.batch import Learner, Update
 from engine.learners.planning import fix_reference_logprobs, plan_passes
+from engine.methods.base import Method
 from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.sequences import TokenSequence
 
 
-class ResponseLearner(Learner[OwnMethod]):
+class ResponseLearner[OwnMethod: Method](Learner[OwnMethod]):
     def prepare(self) -> tuple[list[MicroBatch], int]:
         return self._plan(self.batch.sequences), 1
 

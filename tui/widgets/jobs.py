@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 from textual.dom import DOMNode
 
@@ -12,11 +11,10 @@ from engine.core.control import Control, Interrupted
 from engine.core.errors import explain
 from engine.core.events import Event, Notice
 
-Item = TypeVar("Item")
 SECONDS_BETWEEN_LOOKS = 0.1
 
 
-class Job(Control, Generic[Item]):
+class Job[Item](Control):
     """A thread worker, which Textual cancels when its `owner` goes or the app quits. It ends at its next `poll`."""
 
     def __init__(self, owner: DOMNode, work: Callable[[Control], Iterable[Item]], wanted: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """The bases of the screens that open over the workbench, and the list that they choose from."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import RenderableType
 from textual.app import ComposeResult
@@ -15,12 +15,11 @@ from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, Job
 from tui.widgets.language import KeyHints, language
 from tui.widgets.pacing import repeat
 
-Result = TypeVar("Result")
 # In cells across: a dialog's border, padding and scroll bar.
 FRAME = 5
 
 
-class Modal(ModalScreen[Result]):
+class Modal[Result](ModalScreen[Result]):
     # Whether a sweep waits for it to close before going on to its next run.
     is_about_the_run = False
     frame: Widget
@@ -37,7 +36,7 @@ class Modal(ModalScreen[Result]):
         """Redraw whatever is in words, and keep what was typed."""
 
 
-class Page(Modal[Result]):
+class Page[Result](Modal[Result]):
     """It is drawn again when its `job` has come further, or its `index`, `problem` or `situation` has changed."""
 
     BINDINGS = [Binding("escape", "dismiss", "close")]

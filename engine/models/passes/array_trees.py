@@ -3,19 +3,17 @@
 import copy
 from collections.abc import Callable
 from dataclasses import is_dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-
-Nest = TypeVar("Nest")
 
 
 def is_cache(thing: object) -> bool:
     return hasattr(type(thing), "state") and not isinstance(thing, nn.Module)
 
 
-def copied(nest: Nest) -> Nest:
+def copied[Nest](nest: Nest) -> Nest:
     """No data is copied, but writing into a cache of the copy leaves the original's as it was."""
     return _mapped(nest, lambda array: array)  # type: ignore[no-any-return]
 
@@ -31,7 +29,7 @@ def floats_in(nest: object) -> list[mx.array]:
     return collected
 
 
-def with_floats(nest: Nest, arrays: list[mx.array]) -> Nest:
+def with_floats[Nest](nest: Nest, arrays: list[mx.array]) -> Nest:
     """A copy with these in the places of `floats_in(nest)`."""
     waiting = iter(arrays)
     return _mapped(nest, lambda _: next(waiting))  # type: ignore[no-any-return]
