@@ -21,6 +21,7 @@ from engine.models.backend import Backend, FastPaths, unloadable
 from engine.models.load import choose_backend, read_config
 from engine.models.memory.budget import CHUNK_COPIES, Budget
 from engine.models.memory.costs import Costs, PassSize, linear_shapes, measured_costs
+from engine.models.paths import PathChoice
 from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import chosen_layers
 from engine.models.weights.names import language_config, language_side, vision_side
@@ -134,7 +135,7 @@ def _costs(outline: Outline, settings: Settings) -> tuple[Costs, FastPaths]:
     weights = weight_bytes(outline, settings, trains=True)
     vocabulary = int(language_config(outline.config).get("vocab_size") or len(outline.chat.vocabulary()))
     costs = Costs.of(network, outline.config, weights, dtype.size, vocabulary, bool(settings.lora.rank))
-    wanted = wanted_paths(settings, outline.backend.lacking_paths(network))
+    wanted = wanted_paths(settings, outline.backend.lacking_paths(network) | PathChoice.of({}).barred(settings))
     paths = FastPaths(prompt_sharing=wanted.prompt_sharing, packing=wanted.packing)
     if costs.is_known:
         return costs, paths

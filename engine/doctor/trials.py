@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -22,6 +22,7 @@ from engine.doctor.tiny_runs import ARCHITECTURES, METHODS, PRECISIONS, picture,
 from engine.host.device import float32_tolerance, on_plain_cpu
 from engine.models.memory.budget import Budget
 from engine.models.passes import cpu_math
+from engine.models.paths import PATHS, PathChoice
 from engine.models.policy import Policy, Weights
 from engine.models.weights.precision import in_float32
 from engine.settings import Settings
@@ -76,8 +77,9 @@ class _CrampedBudget(Budget):
 def _trainer(settings: Settings) -> LanguageTrainer:
     """Single turns take the paths of a large step. Episodes copy their prompts, as a small one does."""
     trainer = LanguageTrainer(settings, Control())
+    trainer.policy.choose(PathChoice.of(dict.fromkeys(PATHS, True) | {"shared_cache": not settings.environment}))
     if not settings.environment:
-        trainer.policy.budget = replace(_CrampedBudget(**vars(trainer.policy.budget)), least_shared_bytes=0)
+        trainer.policy.budget = _CrampedBudget(**vars(trainer.policy.budget))
     return trainer
 
 

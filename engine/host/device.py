@@ -28,6 +28,10 @@ def on_cpu() -> bool:
     return mx.default_device().type == mx.DeviceType.cpu
 
 
+def device_name() -> str:
+    return f"{'CPU' if on_cpu() else 'GPU'} ({mx.device_info().get('device_name', 'unnamed')})"
+
+
 def lacks_fast_blas() -> bool:
     return on_cpu() and sys.platform == "linux" and not load_openblas()
 
@@ -70,12 +74,17 @@ def attention_span_tokens(row_tokens: int) -> int:
     return max(least, math.ceil(row_tokens / most_spans))
 
 
+def keeps_fused_attention() -> bool:
+    """Until something else has been timed as quicker. A CPU has no fused kernel to keep."""
+    return not on_cpu()
+
+
 def bytes_worth_sharing() -> float:
     """How much of one layer's cache must be copies of prompts, for attention in two parts to beat MLX's in one.
 
-    A GPU pays for each of its dozen calls about what reading a megabyte costs.
+    It has been measured only on a CPU. A GPU shares where it has been timed or told to, and then at any size.
     """
-    return 0.25e6 if on_cpu() else 16e6
+    return 0.25e6 if on_cpu() else 0
 
 
 def prepare_device() -> None:

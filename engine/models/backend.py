@@ -124,6 +124,10 @@ class Backend(Protocol):
         """Take up changed live settings."""
         return
 
+    def forget_images(self) -> None:
+        """The features that are kept for later steps."""
+        return
+
     def image_settings(self, settings: Settings) -> tuple[Config, Config]:
         """What the run changed in the configs of the image processor and of the processor."""
         return {}, {}

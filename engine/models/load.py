@@ -22,6 +22,7 @@ from engine.host.blas import INSTALL_HINT
 from engine.host.device import lacks_fast_blas, prepare_device
 from engine.host.hub import download_model
 from engine.models.backend import Backend
+from engine.models.paths import PathChoice
 from engine.models.policy import Policy
 from engine.models.text.backend import TextBackend
 from engine.models.weights.bases import base_of
@@ -49,6 +50,10 @@ class Models:
         self.policy.configure(settings)
         for other in filter(None, (self.ref_model, self.teacher_model)):
             other.configure(other.settings.model_copy(update={"train": settings.train, "method": settings.method}))
+
+    def choose(self, choice: PathChoice) -> None:
+        for model in filter(None, (self.policy, self.ref_model, self.teacher_model)):
+            model.choose(choice)
 
     def reference(self) -> AbstractContextManager[Policy]:
         """`method.ref_model`, or else the policy with its starting weights, which under LoRA is no second copy."""

@@ -28,6 +28,7 @@ from engine.models.passes.logprobs import PerToken, in_chunks, repadded, token_l
 from engine.models.passes.output_head import hidden_states
 from engine.models.passes.packing import of_targets
 from engine.models.passes.shared_prompt import CommonPrefix, KeptPrefixes, common_tokens
+from engine.models.paths import PathChoice
 from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import AdapterDropout
 from engine.models.weights.names import Config
@@ -61,6 +62,7 @@ class Policy:
         control.poll()
         self.backend = library(self.network, self.chat, settings, trains)
         self.probe, self._prefixes = Probe(self.backend, trains), KeptPrefixes(self.network)
+        self.path_choice = PathChoice.of({})
         self.fast_paths = paths = self._fast_paths_under(settings)
         self.probe.report(settings, control)
         self.backend.output_head = find_output_head(self.backend)
@@ -69,6 +71,7 @@ class Policy:
         self.budget = Budget(
             self._costs(), settings, library.prompts_per_pass, self._tower_size, paths.prompt_sharing, paths.packing
         )
+        self._take_paths()
         self.head_name = settings.method.needs.head if trains else None
         if self.head_name:
             self._add_head(self.head_name)
@@ -78,12 +81,19 @@ class Policy:
 
     def configure(self, settings: Settings) -> None:
         """Take up changed live settings."""
-        self.fast_paths = paths = self._fast_paths_under(settings)
-        self.budget = replace(
-            self.budget, settings=settings, shares_prompts=paths.prompt_sharing, packs_rows=paths.packing
-        )
-        self.settings = settings
+        self.settings, self.budget = settings, replace(self.budget, settings=settings)
+        self._take_paths()
         self.backend.configure(settings)
+
+    def choose(self, choice: PathChoice) -> None:
+        if choice != self.path_choice:
+            self.path_choice = choice
+            self._take_paths()
+
+    def forget_readings(self) -> None:
+        """Of common prefixes and of images, which are otherwise kept for later steps."""
+        self._prefixes = KeptPrefixes(self.network)
+        self.backend.forget_images()
 
     def arithmetic(self) -> AbstractContextManager[None]:
         """For a step or an evaluation to run in."""
@@ -216,8 +226,17 @@ class Policy:
         mx.eval(network.eval().parameters())
         return network, config, adapter_config
 
+    def _take_paths(self) -> None:
+        if (paths := self._fast_paths_under(self.settings)) != self.fast_paths:
+            self.forget_readings()  # They hold the rounding of the old paths, which a resumed run would not have.
+        self.fast_paths, least = paths, self.path_choice.sharing_threshold(self.settings)
+        self.budget = replace(
+            self.budget, shares_prompts=paths.prompt_sharing, packs_rows=paths.packing, least_shared_bytes=least
+        )
+
     def _fast_paths_under(self, settings: Settings) -> FastPaths:
-        return self.probe.passing(wanted_paths(settings, self.backend.lacking_paths(self.network), self._trains))
+        barred = self.backend.lacking_paths(self.network) | self.path_choice.barred(settings)
+        return self.probe.passing(wanted_paths(settings, barred, self._trains))
 
     def _paths(self, is_worth_shared_cache: bool) -> FastPaths:
         return self.fast_paths if is_worth_shared_cache else replace(self.fast_paths, shared_cache=False)

@@ -1,6 +1,6 @@
 """The trainer of every language method. `LanguageTrainer._step` is the whole of a training step."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -22,6 +22,7 @@ from engine.learners.batch import Batch, Learner, Update
 from engine.methods.base import Method, Sampling
 from engine.methods.metrics import judge_metrics
 from engine.models.load import Models, load_policy, model_commits
+from engine.models.paths import PathChoice
 from engine.settings import Settings
 from engine.tokens.tasks import Task, TaskEncoder
 from engine.training.collect import best_of_rounds, collect, has_signal, with_sequences
@@ -30,6 +31,7 @@ from engine.training.gradients import accumulate
 from engine.training.optimizer import Optimizer
 from engine.training.schedule import learning_rate
 from engine.training.scoring import Scoring, check_rows_suffice
+from engine.training.timings import found_for
 from engine.training.trying import answer_both_ways
 
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
@@ -47,6 +49,7 @@ class LanguageTrainer:
             self._scoring.load_functions(dataset, control)
             self._models = Models.load(settings, dataset.has_images, control)
             check_takes_turns(settings, self._models.policy.chat)
+            self._models.choose(PathChoice.of(found_for(self._models.policy, dataset.train, control)))
             self._scoring.load_model(control)
             self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
             self.rows, self.partition = len(dataset.train.indices), dataset.partition
@@ -90,6 +93,7 @@ class LanguageTrainer:
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
         values["adapter_config"] = self.policy.adapter_config  # So that another run can start from it.
+        values["fast_paths"] = asdict(self.policy.path_choice)
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
@@ -98,6 +102,9 @@ class LanguageTrainer:
     def restore(self, state: State) -> None:
         self.optimizer.restore(state)
         self._feed.restore(state.values["feed"])
+        # No run is exact across devices, and what was found on one says nothing of another.
+        if (paths := state.values.get("fast_paths")) and paths["device"] == self.policy.path_choice.device:
+            self._models.choose(PathChoice(**paths))
         self._steps_done, budget = state.values["step"], self.policy.budget
         if per_token := state.values.get("bytes_per_token"):
             self.policy.budget = replace(budget, costs=replace(budget.costs, per_token=per_token))

@@ -1,9 +1,10 @@
 """How much work fits at once. It follows from the settings, the model and the device, never from free memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.host.device import bytes_worth_sharing, memory_limit_bytes, useful_pass_bytes
+from engine.host.device import memory_limit_bytes, useful_pass_bytes
 from engine.models.memory.costs import Costs, PassSize, TowerSize
 from engine.settings import Settings
 from engine.tokens.prompt import Prompt
@@ -24,7 +25,7 @@ class Budget:
     tower_size: Callable[[Prompt], TowerSize]
     shares_prompts: bool
     packs_rows: bool
-    least_shared_bytes: float = field(default_factory=bytes_worth_sharing, kw_only=True)
+    least_shared_bytes: float = field(default=math.inf, kw_only=True)
 
     @property
     def room(self) -> float:
@@ -58,9 +59,13 @@ class Budget:
         return size.tokens > train.micro_batch_tokens or self.pass_bytes(size) > self.room
 
     def is_worth_shared_cache(self, copies: int, prompt_length: int, own_length: int) -> bool:
-        """`copies` is how many of the prompts it would save. In half precision, a row's own keys then grow wider."""
-        saved = copies * (prompt_length - own_length / 2 if self.costs.number < 4 else prompt_length)
-        return saved * self.costs.cache_per_token / max(1, self.costs.attention_layers) > self.least_shared_bytes
+        """`copies` is how many of the prompts it would save. In half precision, a row's own keys then grow wider.
+
+        Where it is not known to be quicker, it is taken only if the copies alone would not fit.
+        """
+        tokens = copies * (prompt_length - own_length / 2 if self.costs.number < 4 else prompt_length)
+        saved = tokens * self.costs.cache_per_token
+        return saved / max(1, self.costs.attention_layers) > self.least_shared_bytes or 2 * saved > self.room
 
     def decoding_row_bytes(self, length: float) -> float:
         # A cache is copied when it grows or loses rows.

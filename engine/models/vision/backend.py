@@ -213,6 +213,9 @@ class VisionBackend(Backend):
     def configure(self, settings: Settings) -> None:
         self.feature_cache.limit_to(settings.train.image_cache_mb * 10**6)
 
+    def forget_images(self) -> None:
+        self.feature_cache.clear()
+
     def image_settings(self, settings: Settings) -> tuple[Config, Config]:
         return changed_settings(self._processor, settings.data)
 

@@ -68,6 +68,10 @@ class FeatureCache:
         while self.size_bytes > limit_bytes:
             self.size_bytes -= _size(self._kept.popitem(last=False)[1])
 
+    def clear(self) -> None:
+        self._kept.clear()
+        self.size_bytes = 0
+
     def features_of(self, prompt: Prompt) -> Features:
         if self not in prompt.cache:
             prompt.cache[self] = self._kept.get(prompt.digest) or self._compute(prompt)

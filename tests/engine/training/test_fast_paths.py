@@ -1,7 +1,7 @@
 """Steps on the fast paths, against plain passes and against steps with `train.fast_paths = []`."""
 
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import get_args
 
 import mlx.core as mx
@@ -14,6 +14,7 @@ from engine.models.backend import FastPaths
 from engine.models.memory.budget import Budget
 from engine.models.passes import cpu_math, shared_prompt
 from engine.models.passes.shared_cache import SharedCache
+from engine.models.paths import PathChoice
 from engine.settings.loading import changed, load_settings
 from engine.settings.tables import FastPath
 from engine.trainer import build_trainer
@@ -35,7 +36,7 @@ PLANS = {
 def sharing(toml):
     """Tiny caches would not be worth it otherwise."""
     trainer = build_trainer(load_settings(toml), Control())
-    trainer.policy.budget = replace(trainer.policy.budget, least_shared_bytes=0)
+    trainer.policy.choose(PathChoice.of({"shared_cache": True}))
     return closing(trainer)
 
 
@@ -196,8 +197,8 @@ def test_an_edit_of_the_paths_takes_hold_at_the_next_step_in_the_reference_too(t
             trainer.configure(changed(load_settings(toml), {"train.fast_paths": paths}))
             trainer.step(Control())
             seen.append((len(uses["prefixes"]), bool(uses["shared"])))
-    # The policy and the reference each read the common prefix, and the reference's is then kept.
-    assert seen == [(0, False), (2, False), (2, False), (3, True)]
+    # The policy and the reference each read the common prefix, and read it again under other paths.
+    assert seen == [(0, False), (2, False), (2, False), (4, True)]
 
 
 def test_the_setting_names_every_path():
