@@ -7,7 +7,10 @@ from typing import Any
 import regex
 from rapidfuzz.distance import Levenshtein
 
+from engine.core.records import Group, as_turns
+from engine.rewards.choice import choice_reward
 from engine.rewards.final_answer import final_answer
+from engine.rewards.json_match import json_match_reward
 from engine.settings import RewardSettings
 
 
@@ -58,18 +61,28 @@ def soft_overlong_reward(tokens: int, limit: int, ramp: int | None = None) -> fl
     return max(-1.0, min(0.0, (limit - ramp - tokens) / ramp))
 
 
-def built_in(reward: RewardSettings) -> Callable[[str, Any], float | None]:
+def built_in_score(reward: RewardSettings, response: str, group: Group) -> float | None:
     if reward.callee == "regex":
-        return lambda response, _: regex_reward(response, reward.pattern or "", reward.timeout)
+        return regex_reward(response, reward.pattern or "", reward.timeout)
     if reward.callee == "length":
-        return lambda response, _: length_reward(response, *reward.length_range)
+        return length_reward(response, *reward.length_range)
+    if reward.callee == "json_match":
+        return json_match_reward(response, group.answer, reward.json_schema)
     comparisons: dict[str, Callable[[str, str], float]] = {
         "exact_match": partial(exact_match_reward, case_sensitive=bool(reward.case_sensitive)),
         "cer": cer_reward,
         "ocr_combined": partial(combined_ocr_reward, case_sensitive=bool(reward.case_sensitive)),
         "final_number": final_number_reward,
+        "choice": partial(choice_reward, labels=reward.labels, question=_question(group)),
     }
-    return partial(_best_of_answers, comparisons[reward.callee])
+    return _best_of_answers(comparisons[reward.callee], response, group.answer)
+
+
+def _question(group: Group) -> str:
+    asked = [turn["content"] for turn in as_turns(group.prompt) if turn["role"] == "user"]
+    if asked and isinstance(asked[-1], list):
+        return "\n".join(part.get("text") or "" for part in asked[-1])
+    return asked[-1] if asked else ""
 
 
 def _best_of_answers(compare: Callable[[str, str], float], response: str, answer: Any) -> float | None:

@@ -15,7 +15,7 @@ from engine.core.randomness import derive_seed
 from engine.core.records import Finished, Group, Rollout
 from engine.environments.pool import EnvironmentPool, divergence_of, instances_of, own_rewards, rewards_repeat
 from engine.methods.base import REWARD_MODEL
-from engine.rewards.built_in import built_in, soft_overlong_reward
+from engine.rewards.built_in import built_in_score, soft_overlong_reward
 from engine.rewards.judge.judges import Judges
 from engine.rewards.process import PROGRAM, Outcome, Scored, call_reward
 from engine.settings import RewardSettings, Settings
@@ -227,8 +227,7 @@ class Scorer:
             ramp = reward.soft_punish_cache
             return Scored.of(soft_overlong_reward(len(each.token_ids), limit, ramp) for _, each in pairs)
         if not reward.file:
-            function = built_in(reward)
-            return Scored.of(function(rollout.completion, group.answer) for group, rollout in pairs)
+            return Scored.of(built_in_score(reward, rollout.completion, group) for group, rollout in pairs)
         if self.pool and is_own_reward(reward.function):
             return Scored.of(own_rewards(self.pool, pairs, control))
         return self._score_by_file(reward, groups, control)

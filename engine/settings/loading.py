@@ -18,6 +18,7 @@ from engine.methods.catalogue import METHODS
 from engine.methods.disco import RANDOM_RULE
 from engine.settings.data import Source
 from engine.settings.environment import OWN_REWARD, has_own_reward
+from engine.settings.json_schema import names_a_file
 from engine.settings.keys import FIELDS, OTHER_MODELS, Changes, Document, as_chosen, flatten, why_unknown, with_changes
 from engine.settings.tables import ADDITION_TASK, FORMAT, Settings, dotted
 
@@ -174,7 +175,8 @@ def _anchored(key: str, value: str, folder: Path) -> str:
     if _JUDGE_KEY.fullmatch(key):  # An endpoint's names may hold several slashes, and are no paths.
         is_folder = value.startswith((".", "~")) or _exists(folder / value / "config.json")
         return str((folder / Path(value).expanduser()).resolve()) if is_folder else value
-    is_path = _PATH_KEY.fullmatch(key) or (
+    is_schema_file = key.endswith(".json_schema") and names_a_file(value)
+    is_path = (is_schema_file or _PATH_KEY.fullmatch(key)) or (
         key in PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))
     )
     if not is_path:

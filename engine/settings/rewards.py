@@ -11,6 +11,7 @@ from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
 from engine.core.limits import MOST_PATTERN_LENGTH
 from engine.host.secrets import with_references
+from engine.settings.json_schema import checked_schema
 from engine.settings.judge import JUDGE, JUDGE_DEFAULTS, check_judge, checked_url, checked_variable
 
 # Each built-in reward and the options it reads.
@@ -19,6 +20,8 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "cer": (),
     "ocr_combined": ("case_sensitive",),
     "final_number": (),
+    "json_match": ("json_schema",),
+    "choice": ("labels",),
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
     "soft_overlong": ("max_completion_len", "soft_punish_cache"),
@@ -69,6 +72,10 @@ class RewardSettings(Table):
     case_sensitive: bool | None = setting(
         None, "Keep case", "区分大小写", "`exact_match`, `ocr_combined`: tell `a` from `A`."
     )
+    json_schema: str | None = setting(
+        None, "JSON Schema", "JSON 模式", "`json_match`: a schema that the reply must fit, or the path of its file."
+    )
+    labels: list[str] | None = setting(None, "Labels", "标签", "`choice`: all the labels that a reply may name.")
     pattern: str | None = setting(None, "Pattern", "正则表达式", "`regex`: what the completion must contain.")
     min_length: int | None = setting(
         None, "Shortest", "最短长度", "`length`: the fewest characters that score 1. Unset, 1.", ge=0
@@ -118,8 +125,8 @@ class RewardSettings(Table):
 
     @property
     def needs_answer(self) -> bool:
-        compares = self.callee in ("exact_match", "cer", "ocr_combined", "final_number")
-        return self.file is None and (compares or bool(self.show_answer))
+        compares = self.callee in ("exact_match", "cer", "ocr_combined", "final_number", "json_match", "choice")
+        return self.file is None and not self.json_schema and (compares or bool(self.show_answer))
 
     @property
     def length_range(self) -> tuple[int, int]:
@@ -157,6 +164,7 @@ class RewardSettings(Table):
             raise ValueError(f"`min_length` is above `max_length` ({self.length_range[1]}). Raise `max_length`")
         return self
 
+    _check_schema = field_validator("json_schema", mode="before")(checked_schema)
     _check_url = field_validator("url", mode="before")(checked_url)
     _check_variable = field_validator("api_key_env", mode="before")(checked_variable)
 
