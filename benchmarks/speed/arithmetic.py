@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.speed.measuring import Trial
-from benchmarks.speed.ours import NAME, settings_of
-from benchmarks.speed.works import RANK, WORKS, Work, write_rows
+from benchmarks.speed.ours import settings_of
+from benchmarks.speed.works import RANK, TILLER, WORKS, Work, write_rows
 from engine.checking.rows import MeasuredRow, measure_rows
 from engine.core.control import Control
 from engine.data.dataset import load_dataset
@@ -144,7 +144,7 @@ def main() -> None:
         if name == _DISCO:
             seconds = {"update": of_disco() / multiplications_a_second(in_quicker_library(squared))}
         elif (work := WORKS[name]).method == "grpo":
-            written = (found["tokens"] for key, found in recorded.items() if key.startswith(f"{name} {NAME} "))
+            written = (found["tokens"] for key, found in recorded.items() if key.startswith(f"{name} {TILLER} "))
             tokens = next(written, work.batch_size * work.generations * work.completion_tokens)
             seconds = seconds_of_sampled(work, options.gsm8k, tokens, speed)
         else:

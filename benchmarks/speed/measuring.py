@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import engine  # noqa: F401 (loads the same BLAS for every side, before MLX)
-from benchmarks.speed.works import WORKS, Work
+from benchmarks.speed.works import WORKS, Work, package_of
 
 
 @dataclass
@@ -47,7 +47,7 @@ def measure(sides: dict[str, Callable[[Trial], None]]) -> None:
         "tokens_a_second": median(count / each for count, each in zip(trial.tokens[1:], seconds, strict=True)),
         "resident": resident * (1 if sys.platform == "darwin" else 1024),
         "phases": {name: median(each[name] for each in phases) for first in phases[:1] for name in first},
-        "version": version(side),
+        "version": version(package_of(side)),
         "memory": mx.get_peak_memory(),
     }
     trial.rows.with_name("measured.json").write_text(json.dumps(found))

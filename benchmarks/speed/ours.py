@@ -1,20 +1,21 @@
 """Tiller's side: a whole session, with its logs, checkpoints and reward process."""
 
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from benchmarks.speed import works
 from benchmarks.speed.measuring import Trial, measure
 from engine.settings import Settings
 from engine.settings.keys import Document
 from engine.settings.loading import validate
+from engine.settings.tables import FastPath
 from sessions.link.messages import StepFinished
 from sessions.running.runner import Runner
 from sessions.store.writer import create_session
 
-NAME = "mlx-tiller"
 
-
-def settings_of(trial: Trial) -> Settings:
+def settings_of(trial: Trial, fast_paths: list[str] | None = None) -> Settings:
     work, samples = trial.work, trial.work.method == "grpo"
     sampling = {"num_generations": work.generations, "max_completion_length": work.completion_tokens}
     reward = {"name": "constant" if work.ties else "by_place", "file": str(Path(works.__file__).resolve())}
@@ -29,6 +30,7 @@ def settings_of(trial: Trial) -> Settings:
             "batch_size": work.batch_size,
             "learning_rate": works.LEARNING_RATE,
             "eval_every": 0,
+            "fast_paths": fast_paths,
         }
         | ({"memory_budget_mb": work.memory_budget_mb} if work.memory_budget_mb else {}),
         "rewards": [reward] if samples else [],
@@ -36,8 +38,8 @@ def settings_of(trial: Trial) -> Settings:
     return validate(document)
 
 
-def run_tiller(trial: Trial) -> None:
-    session = create_session(settings_of(trial), trial.rows.with_name("run"))
+def run_tiller(trial: Trial, fast_paths: list[str] | None = None) -> None:
+    session = create_session(settings_of(trial, fast_paths), trial.rows.with_name("run"))
     runner, ended = Runner(session, attended=False), False
     runner.start()
     while not ended:
@@ -52,4 +54,5 @@ def run_tiller(trial: Trial) -> None:
 
 
 if __name__ == "__main__":
-    measure({NAME: run_tiller})
+    portable = [path for path in get_args(FastPath) if path != "cpu_math"]
+    measure({works.TILLER: run_tiller, works.WITHOUT_CPU_MATH: partial(run_tiller, fast_paths=portable)})

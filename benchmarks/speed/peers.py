@@ -3,10 +3,13 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import batched
 from typing import Any
 
 from benchmarks.speed.measuring import Trial, measure
 from benchmarks.speed.works import LEARNING_RATE, RANK, TEMPERATURE, by_place
+from engine.host.device import on_cpu
 
 
 @dataclass
@@ -59,6 +62,11 @@ def _text_model(trial: Trial, trains: bool = True) -> tuple[Any, Any]:
     return model, tokenizer
 
 
+def _without_splitting(processor: Any) -> None:
+    for owner in (processor, getattr(processor, "image_processor", processor)):
+        vars(owner)["do_image_splitting"] = False
+
+
 def run_mlx_lm_lora(trial: Trial) -> None:
     import mlx.core as mx
     from mlx_lm_lora.trainer import datasets, dpo_trainer, grpo_trainer, sft_trainer
@@ -107,8 +115,7 @@ def run_mlx_vlm(trial: Trial) -> None:
 
     model, processor = load(trial.work.model, lazy=True)
     _in_precision(model, trial)
-    for owner in (processor, getattr(processor, "image_processor", processor)):
-        vars(owner)["do_image_splitting"] = False
+    _without_splitting(processor)
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     of_language = [name for name in layers if name.startswith("language_model") and "layers" in name]
     of_vision = [name for name in layers if not name.startswith("language_model") and trial.work.vision_lora]
@@ -124,7 +131,95 @@ def run_mlx_vlm(trial: Trial) -> None:
     ).train()
 
 
+def _messages(row: dict[str, Any]) -> list[dict[str, Any]]:
+    if "image" in row:
+        return [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["prompt"]}]}]
+    return [{"role": "system", "content": row["system"]}, {"role": "user", "content": row["prompt"]}]
+
+
+def run_unsloth(trial: Trial, checkpointing: bool = False) -> None:
+    from PIL import Image
+    from unsloth_zoo.mlx.loader import FastMLXModel
+    from unsloth_zoo.mlx.trainer import MLXGRPOConfig, MLXGRPOTrainer
+
+    work, written = trial.work, list[int]()
+
+    def reward(prompts: list[Any], completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        written.append(sum(map(len, completion_ids)))
+        return by_place(prompts, completions)
+
+    model, tokenizer = FastMLXModel.from_pretrained(work.model, dtype=trial.dtype, load_in_4bit=False)
+    if work.has_images:
+        _without_splitting(tokenizer)
+    model = FastMLXModel.get_peft_model(
+        model,
+        r=RANK,
+        lora_alpha=RANK,
+        use_gradient_checkpointing=checkpointing,
+        finetune_vision_layers=work.vision_lora,
+    )
+    rows = [
+        {"prompt": _messages(row)} | ({"image": Image.open(row["image"])} if work.has_images else {})
+        for row in _rows(trial)
+    ]
+    config = MLXGRPOConfig(
+        output_dir=str(trial.rows.with_name("unsloth")),
+        max_steps=trial.steps,
+        per_device_train_batch_size=work.batch_size * work.generations,
+        gradient_accumulation_steps=1,
+        learning_rate=LEARNING_RATE,
+        warmup_steps=0,
+        num_generations=work.generations,
+        max_completion_length=work.completion_tokens,
+        temperature=TEMPERATURE,
+        beta=work.beta,
+        mask_truncated_completions=False,
+        prefix_grouper=True,
+        gradient_checkpointing=checkpointing,
+        compile=not on_cpu(),  # On a CPU it builds kernels for minutes.
+    )
+    trainer = MLXGRPOTrainer(model, tokenizer, rows, args=config, reward_funcs=[reward])
+    trainer.add_step_callback(lambda *_, **__: trial.step_done(written[-1]))
+    trainer.train()
+
+
+def run_inductive_mlxrl(trial: Trial) -> None:
+    """Its command line decodes one completion at a time, so this calls its batched rollout."""
+    from mlxrl.algo.grpo import GRPOAlgorithm
+    from mlxrl.rollout.naive import SamplingConfig
+    from mlxrl.rollout.optimized import generate_prefix_cached_group_rollouts
+    from mlxrl.train.grpo import batch_from_rollouts, optimizer_step
+
+    work, (model, tokenizer), optimizer = trial.work, _text_model(trial), _optimizer()
+    sampling = SamplingConfig(work.completion_tokens, TEMPERATURE, top_p=1.0)
+    common = {"pad_token_id": tokenizer.pad_token_id, "algorithm": GRPOAlgorithm()}
+    for rows in batched(_rows(trial), work.batch_size):
+        prompts = [
+            tokenizer.apply_chat_template(_messages(row), tokenize=False, add_generation_prompt=True) for row in rows
+        ]
+        completions = generate_prefix_cached_group_rollouts(
+            model,
+            tokenizer,
+            prompts,
+            work.generations,
+            sampling,
+            use_chat_template=False,
+            compile_decode_step=not on_cpu(),
+            batch_groups=True,
+        )
+        rewards = by_place(prompts, completions)
+        batch = batch_from_rollouts(
+            model, completions, rewards, work.generations, **common, compute_reference=bool(work.beta)
+        )
+        # A group at a time, since all of `system` at once would not fit in a Mac's memory.
+        optimizer_step(model, optimizer, batch, work.beta, **common, micro_batch_size=work.generations)
+        trial.step_done(sum(len(each.completion_tokens) for each in completions))
+
+
 PEERS: dict[str, Callable[[Trial], None]] = {
+    "unsloth-zoo": run_unsloth,
+    "unsloth-zoo with checkpointing": partial(run_unsloth, checkpointing=True),
+    "inductive-mlxrl": run_inductive_mlxrl,
     "mlx-lm-lora": run_mlx_lm_lora,
     "mlx-lm": run_mlx_lm,
     "mlx-vlm": run_mlx_vlm,

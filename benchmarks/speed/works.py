@@ -1,4 +1,4 @@
-"""The steps that are timed, and their rows. A peer's environment imports this, so it needs no library."""
+"""The steps that are timed, who takes them, and their rows."""
 
 import json
 from dataclasses import dataclass
@@ -8,6 +8,10 @@ from typing import Any
 
 TEXT_MODEL, VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 RANK, LEARNING_RATE, TEMPERATURE = 16, 1e-6, 1.0
+# A side is named by its package, and then by how it is set.
+TILLER, WITHOUT_CPU_MATH = "mlx-tiller", "mlx-tiller without cpu_math"
+OURS = {TILLER: "Tiller", WITHOUT_CPU_MATH: "Tiller without `cpu_math`"}
+_TEXT_PEERS = ("unsloth-zoo", "inductive-mlxrl", "mlx-lm-lora")
 
 _SYSTEM = "Work through the problem step by step."
 # Every digit is a token of its own, so all rows have 119 tokens.
@@ -66,11 +70,11 @@ def _vision(title: str, peers: tuple[str, ...], generations: int, **options: Any
 
 
 WORKS = {
-    "text": Work("GRPO, 8 × 32 tokens", "grpo", ("mlx-lm-lora",)),
+    "text": Work("GRPO, 8 × 32 tokens", "grpo", (*_TEXT_PEERS, "unsloth-zoo with checkpointing")),
     "system": Work(
         "GRPO with KL, 4 prompts after three worked examples, 8 × 32 tokens",
         "grpo",
-        ("mlx-lm-lora",),
+        _TEXT_PEERS,
         system_examples=3,
         prompts=4,
         beta=0.04,
@@ -83,7 +87,7 @@ WORKS = {
         uneven=True,
         memory_budget_mb=200,
     ),
-    "vision": _vision("GRPO, an image, 4 × 24 tokens", ("mlx-vlm",), 4),
+    "vision": _vision("GRPO, an image, 4 × 24 tokens", ("mlx-vlm", "unsloth-zoo"), 4),
     "vision-8": _vision("The same, 8 × 24 tokens", ("mlx-vlm",), 8),
     "vision-lora": _vision("The same, 4 × 24 tokens, vision LoRA", ("mlx-vlm",), 4, vision_lora=True),
     "dpo": Work("DPO", "dpo", ("mlx-lm-lora",)),
@@ -97,6 +101,10 @@ WORKS = {
     "prompt": Work("`text`, 10 times the prompt", "grpo", story_repeats=15),
     "completion": Work("`text`, 10 times the completion limit", "grpo", completion_tokens=320),
 }
+
+
+def package_of(side: str) -> str:
+    return side.split()[0]
 
 
 def by_place(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
