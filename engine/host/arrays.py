@@ -22,13 +22,6 @@ def library_of(array: Array) -> Any:
     return mx if isinstance(array, mx.array) else np
 
 
-def keep_freed_memory() -> None:
-    """glibc gives memory back to the system until it has seen a block this large freed, and NumPy's next arrays then
-    have to be faulted in afresh.
-    """
-    np.empty(30 << 20, np.uint8)
-
-
 def in_quicker_library[**Given, Result](
     function: Callable[Given, Result], compiles: bool = False
 ) -> Callable[Given, Result]:

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 from mlx import nn
 
+from engine.host.allocator import keep_freed_memory, release_freed_memory
 from engine.host.blas import load_openblas
 
 # Completion lengths differ from step to step, so freed buffers rarely fit again and would pile up.
@@ -90,6 +91,7 @@ def bytes_worth_sharing() -> float:
 def prepare_device() -> None:
     mx.set_cache_limit(_CPU_BUFFER_CACHE_BYTES if on_cpu() else BUFFER_CACHE_BYTES)
     if on_cpu():
+        keep_freed_memory()
         # Compiling there calls a C++ compiler, which takes seconds and may be absent.
         mx.disable_compile()
     else:
@@ -139,6 +141,7 @@ def release_thread() -> None:
     """A thread's last MLX call. Left to the thread's own teardown, this can abort a process that is exiting."""
     mx.synchronize()
     mx.clear_streams()
+    release_freed_memory()
 
 
 def compute_dtype(setting: str) -> mx.Dtype | None:

@@ -22,7 +22,6 @@ from engine.experiments.disco.learner import Learner, under, update
 from engine.experiments.disco.rule import Rule
 from engine.experiments.disco.values import Batch
 from engine.experiments.disco.weights import load_rule_weights
-from engine.host.arrays import keep_freed_memory
 from engine.host.device import prepare_device
 from engine.methods.disco import Disco
 from engine.rewards.transitions import Transitions, TransitionScorer
@@ -36,7 +35,6 @@ class DiscoTrainer:
     def __init__(self, settings: Settings, control: Control) -> None:
         self._settings, self._control, method = settings, control, _method(settings)
         prepare_device()
-        keep_freed_memory()
         with ExitStack() as resources:
             self._scorer = resources.enter_context(closing(TransitionScorer(settings)))
             self._players = [
