@@ -30,6 +30,8 @@ class Batch:
     # The sampler's, which are of no use once the weights change.
     prefixes: Prefixes = field(default_factory=dict)
     entropy: float | None = None
+    # No update has been made yet, so the policy that sampled it is still the reference.
+    is_of_reference: bool = False
 
     @property
     def trained_tokens(self) -> int:

@@ -30,6 +30,10 @@ class Optimizer:
         self._apply = self._compiled()
         self.loss_scaler = LossScaler() if float_type(policy.network) == "float16" else None
 
+    @property
+    def updates_made(self) -> int:
+        return int(self._adam.state["step"])
+
     def apply(self, gradient: Gradient, train: TrainSettings, step: int) -> Update:
         """It uses the gradient up. If that or its loss is not finite, nothing changes."""
         gradients, gradient.by_weight = gradient.by_weight, {}

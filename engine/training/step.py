@@ -72,6 +72,7 @@ class LanguageTrainer:
         if step == settings.train.steps:
             self._scoring.scorer.judges.check_answers()
         batch = with_sequences(batch, policy.chat, method)
+        batch.is_of_reference = not (optimizer.updates_made or settings.lora.dropout)
         learner: Learner[Method] = resolve_name(method.learner)(method, self._models, batch, control)
         parts, iterations = learner.prepare()
         updates = []

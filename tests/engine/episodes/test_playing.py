@@ -207,7 +207,10 @@ def test_ppo_takes_only_the_models_tokens_for_actions(tmp_path, chat_model, monk
 
 
 def test_kl_is_a_mean_over_the_models_tokens(tmp_path, chat_model):
-    with episode_trainer(tmp_path, chat_model, changes={"method.track_kl": True}) as trainer:
+    with episode_trainer(
+        tmp_path, chat_model, changes={"method.track_kl": True, "train.learning_rate": 1e-12}
+    ) as trainer:
+        assert trainer.step(Control()).metrics["updates"]
         assert trainer.step(Control()).metrics["kl"] == pytest.approx(0, abs=1e-6)
 
 

@@ -57,10 +57,11 @@ def test_an_untrained_export_says_so(tiller, run, tmp_path):
 
 def test_a_run_from_an_adapter_takes_its_shape_and_has_it_as_reference(tiller, run, tmp_path, chat_model):
     tiller("export", run, "--to", tmp_path / "adapter")
-    toml = write_project(tmp_path / "second", chat_model, {"model.adapter": "../adapter", "lora": None})
+    changes = {"model.adapter": "../adapter", "lora": None, "method.track_kl": True, "train.learning_rate": 1e-12}
+    toml = write_project(tmp_path / "second", chat_model, changes)
     tiller("run", toml, "--dir", tmp_path / "next")
     assert tiller.json("eval", tmp_path / "next", "--step", 0)[0] == tiller.json("eval", run)[0] | {"step": 0}
-    first, second, *_ = (row["kl"] for row in tiller.json("metrics", tmp_path / "next"))
-    assert first == pytest.approx(0, abs=1e-9)
-    assert second > 1e-5
+    first, second, *_ = tiller.json("metrics", tmp_path / "next")
+    assert first["updates"]
+    assert second["kl"] == pytest.approx(0, abs=1e-9)
     assert "has 4" in tiller("run", toml, set=["lora.rank=8"], status=2).stderr

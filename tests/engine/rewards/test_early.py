@@ -44,8 +44,8 @@ def test_scoring_begins_during_decoding_and_gives_the_scores_of_afterwards(tmp_p
 
 def test_a_steps_seconds_are_split_by_phase(tmp_path, chat_model, tiller):
     slow = "import time\ndef vowels(prompts, completions, **_):\n    time.sleep(0.3)\n    return range(len(prompts))"
-    tiller("run", write_project(tmp_path, chat_model, {"train.steps": 1, "method.beta": 0.04}, slow))
-    [row] = tiller.json("metrics", "run-1")
+    tiller("run", write_project(tmp_path, chat_model, {"train.steps": 2, "method.beta": 0.04}, slow))
+    _, row = tiller.json("metrics", "run-1")
     phases = row["seconds_by_phase"]
     assert list(phases) == ["prompt", "decoding", "rewards", "reference", "gradient"]
     assert phases["rewards"] >= 0.3

@@ -112,7 +112,7 @@ def test_the_common_prefix_is_read_once_for_each_policy_and_once_in_all_for_the_
         for work in (trainer.step, trainer.step, trainer.evaluate, trainer.step):
             work(Control())
             counts.append(len(uses["prefixes"]))
-    assert counts == [2, 3, 4, 4]
+    assert counts == [1, 3, 4, 4]
 
 
 def test_a_resumed_step_is_exact(tmp_path, chat_model):

@@ -81,17 +81,49 @@ def test_lora_is_on_every_linear_layer_of_the_blocks_and_nothing_else_trains(bui
 
 @pytest.mark.parametrize("rank", [4, 0])
 def test_kl_is_measured_from_the_starting_policy(build, rank):
-    trainer = build({"lora.rank": rank})
-    first, second = (trainer.step(Control()).metrics["kl"] for _ in range(2))
-    assert first == pytest.approx(0, abs=1e-9)
-    assert second > 1e-5
+    def kls(rate):
+        trainer = build({"lora.rank": rank, "method.beta": 0.04, "train.learning_rate": rate})
+        return [trainer.step(Control()).metrics["kl"] for _ in range(2)]
+
+    assert kls(1e-12) == pytest.approx([0, 0], abs=1e-9)
+    assert kls(1e-3)[1] > 1e-5
 
 
-@pytest.mark.parametrize(("beta", "expected"), [(0.0, [4]), (0.04, [8])])
+@pytest.mark.parametrize(("beta", "expected"), [(0.0, [4, 4]), (0.04, [4, 8])])
 def test_a_tied_group_is_differentiated_only_for_its_kl(build, differentiated, beta, expected):
-    metrics = build({"method.beta": beta}, FIRST_GROUP_TIES).step(Control()).metrics
+    trainer = build({"method.beta": beta}, FIRST_GROUP_TIES)
+    assert [trainer.step(Control()).metrics["tied_fraction"] for _ in range(2)] == [0.5, 0.5]
     assert differentiated == expected
-    assert metrics["tied_fraction"] == 0.5
+
+
+def test_ties_cost_no_pass_while_the_policy_is_still_the_reference(build, monkeypatch):
+    trainer = build({"method.beta": 0.04}, CONSTANT)
+    monkeypatch.setattr(Policy, "logprobs", lambda *_: pytest.fail("A pass was made."))
+    for _ in range(2):
+        metrics = trainer.step(Control()).metrics
+        assert (metrics["kl"], metrics["updates"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"method.beta": 0.5, "method.num_iterations": 2},
+        {"method.beta": 0.5, "method.mask_truncated_completions": True, "method.stop": ["a", "b", "c", "d", "e"]},
+    ],
+)
+def test_the_passes_that_a_first_step_skips_change_nothing(build, monkeypatch, differentiated, changes):
+    def stepped():
+        trainer, _ = build(changes, FIRST_GROUP_TIES), differentiated.clear()
+        trainer.step(Control())
+        moments = {name: array for name, array in trainer.state().arrays.items() if name.startswith("m/")}
+        return flat(moments), sum(differentiated)
+
+    skipping, rows = stepped()
+    monkeypatch.setattr(GroupLearner, "_has_gradient", lambda *_: True)
+    monkeypatch.setattr(Optimizer, "updates_made", 1)
+    whole, every_row = stepped()
+    np.testing.assert_allclose(skipping, whole, atol=1e-4 * np.abs(whole).max())
+    assert rows == every_row if "method.num_iterations" in changes else 0 < rows < 4
 
 
 @pytest.mark.parametrize("method", slow_after(1, GROUP_METHODS))
