@@ -1,24 +1,92 @@
-"""Makes the folder of a new run, be it one session or a sweep, and takes it back if it never trains."""
+"""Makes the folders of new runs, be they sessions or sweeps, and takes them back if they never train."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from engine.core.commands import command
+from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.core.events import Notice
 from engine.host.partials import partial_of
 from engine.settings import Settings
+from engine.settings.keys import Changes
+from engine.settings.loading import changed, read_document
 from engine.settings.sweeps import arms_of
+from engine.settings.tables import dotted
+from sessions.editing.chains import wait_for
+from sessions.editing.earlier_runs import ADAPTER, Mention, load_run_settings, mentions
+from sessions.editing.housekeeping import named_folder
 from sessions.store.atomic import new_folder
-from sessions.store.home import remember
+from sessions.store.home import remember, unused_folder
 from sessions.store.revisions import first_revision
 from sessions.store.session import Session
 from sessions.store.sweep import Run, Sweep, sessions_of
 from sessions.store.writer import Writer, create_session, is_unstarted
 
+# The SFT before a run on rewards. It only has to bring the model to where some of its samples succeed.
+SFT_FIRST: Changes = {"train.steps": 60, "train.batch_size": 4, "train.eval_every": 30}
+_OF_THE_LATER_RUN = ("epochs", "learning_rate", "min_learning_rate", "lr_schedule", "warmup_steps", "warmup_ratio")
 
-def create_run(settings: Settings, folder: Path) -> Run:
+
+def create_runs(
+    tomls: list[Path], changes: Changes | None = None, folder: Path | None = None, control: Control | None = None
+) -> list[Run]:
+    """All or none. One that names an earlier file as its adapter, or as another model, waits for that file's run."""
+    with discarded_on_error(folder) as made:
+        for number, toml in enumerate(tomls):
+            own, awaited = dict(changes or {}), dict[str, Session]()
+            for key, mention in mentions(own, dotted(read_document(toml)), toml.parent).items():
+                if earlier := _earlier_run(key, mention, list(zip(tomls, made, strict=False)), control or Control()):
+                    awaited[key] = earlier
+                elif key in own and mention.file in [each.resolve() for each in tomls[number:-1]]:
+                    del own[key]  # It is for the later files.
+            settings = load_run_settings(toml, own, awaited)
+            made.append(create_run(settings, folder or unused_folder(toml.stem), toml))
+            wait_for(made[-1], awaited)
+    return made
+
+
+def sft_before(settings: Settings) -> Settings:
+    """The run that teaches the rows' own responses or answers first. It has the same held-out rows and rewards."""
+    if not settings.method.scores_samples:
+        raise InputError(f"--sft-first: {settings.method.name} does not learn from rewards, so it needs no SFT first.")
+    if settings.environment:
+        raise InputError(
+            "--sft-first: an environment has no worked episodes to learn from. Train sft on a file of some, "
+            "and give that run as model.adapter."
+        )
+    unset: Changes = {f"train.{key}": None for key in _OF_THE_LATER_RUN} | {"sweep": None}
+    if settings.train.success not in [reward.name for reward in settings.rewards]:
+        unset["train.success"] = None
+    return changed(settings, {"method.name": "sft"} | unset | SFT_FIRST)
+
+
+def create_sft_first(settings: Settings, folder: Path, source: Path | None = None) -> list[Run]:
+    """The run of `sft_before`, beside `folder`, and then the run itself, which waits for it."""
+    with discarded_on_error(folder) as made:
+        made.append(first := create_session(sft_before(settings), named_folder(f"{folder.name}-sft", folder.parent)))
+        made.append(create_run(changed(settings, {ADAPTER: str(first.folder)}), folder, source))
+        wait_for(made[-1], {ADAPTER: first})
+    return made
+
+
+@contextmanager
+def discarded_on_error(chosen: Path | None) -> Iterator[list[Run]]:
+    """Of the runs put in the list, those that never began. A `chosen` folder that was there is left, empty."""
+    made, kept = list[Run](), chosen.resolve() if chosen and chosen.is_dir() else None
+    try:
+        yield made
+    except InputError:
+        for run in made:
+            discard_unstarted_run(run, keep_folder=run.folder == kept)
+        raise
+
+
+def create_run(settings: Settings, folder: Path, source: Path | None = None) -> Run:
     """All of a sweep's sessions are made at once, so they share one version of the reward files."""
     if not settings.sweep:
-        return create_session(settings, folder)
+        return create_session(settings, folder, source)
     if Sweep(folder).path.exists():
         raise InputError(
             f"{folder} is already a sweep. Use `{command('tiller', 'resume', folder)}`, or another folder."
@@ -42,3 +110,20 @@ def discard_unstarted_run(run: Run, keep_folder: bool = False) -> bool:
         if keep_folder:
             run.folder.mkdir()
     return unstarted
+
+
+def _earlier_run(key: str, mention: Mention, queued: list[tuple[Path, Run]], control: Control) -> Session | None:
+    """The last that the mention names: by its file, by that file's stem, or by the name that it has just been given."""
+    for toml, run in reversed(queued):
+        is_folder = any(path.resolve() == run.folder for path in mention.paths)
+        if not (is_folder or mention.name in (toml.stem, run.name) or mention.file == toml.resolve()):
+            continue
+        if isinstance(run, Sweep):
+            raise InputError(f"{key}: {toml.name} is a sweep. Run it first, and then name one of its runs.")
+        if not run.settings.method.needs.model:
+            raise InputError(f"{key}: {toml.name} trains no language model.")
+        return run
+    if queued and (older := mention.session()) and older.source in [toml.resolve() for toml, _ in queued]:
+        advice = f"To start from the new one, name its file: {older.source}"
+        control.emit(Notice(f"{key}: {older.name} is an earlier run, and not the one in this queue. {advice}"))
+    return None

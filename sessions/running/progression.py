@@ -10,6 +10,7 @@ from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
 from engine.trainer import Answering, Build, Trainer
 from sessions.diagnoses.findings import Onsets
+from sessions.editing.chains import take_up_earlier_runs
 from sessions.editing.inputs import check_inputs
 from sessions.editing.partitions import with_partition
 from sessions.link.messages import Diagnosed, Evaluated, StepFinished
@@ -119,6 +120,7 @@ class Progression:
             self._control.emit(Diagnosed(row["step"], finding))
 
     def _load(self, control: Control) -> Trainer:
+        take_up_earlier_runs(self._writer, self._control)
         revision = self._revision
         control.emit(Progress("starting MLX"))
         note_as_run(read_folder(self._session.reward_folder(revision.reward_version)))

@@ -11,6 +11,7 @@ from engine.core.commands import command
 from engine.core.errors import InputError, nearest
 from engine.host.home import home
 from engine.host.partials import reclaim
+from sessions.store.logs import Row
 from sessions.store.session import SWEEP_FILE, Session
 from sessions.store.sweep import Run, Sweep
 
@@ -66,6 +67,20 @@ def parent_of(session: Session) -> Session | None:
     with contextlib.suppress(InputError, OSError):
         if (origin := session.fork_point) and origin[0].entries[0] == session.entries[0]:
             return origin[0]
+    return None
+
+
+def reference_to(session: Session) -> Row:
+    """What another run keeps, to find this one again."""
+    return {"run": str(session.folder), "identity": session.identity}
+
+
+def session_referred_to(reference: Row) -> Session | None:
+    """Where it is now, or None if it is gone."""
+    for session in [Session(Path(reference["run"])), *all_sessions()]:
+        with contextlib.suppress(InputError, OSError):
+            if session.identity == reference["identity"]:
+                return session
     return None
 
 

@@ -1,5 +1,7 @@
 """A session folder, for reading. Nothing here writes, runs the session's code or loads MLX."""
 
+import hashlib
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -124,6 +126,17 @@ class Session:
             return None
         parent = os.fsdecode(self.parent_path.read_bytes()) if self.parent_path.exists() else entry["parent"]
         return Session(Path(parent)), entry["step"]
+
+    @property
+    def identity(self) -> str:
+        """It outlasts a rename, and another run that takes the folder has another. A fork has one of its own."""
+        made = [self.entries[0], self.last_entry("forked")]
+        return hashlib.sha256(json.dumps(made, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def source(self) -> Path | None:
+        """The settings file that it was started from, if that is known."""
+        return Path(entry["file"]) if (entry := self.last_entry("source")) else None
 
     @property
     def note(self) -> str:

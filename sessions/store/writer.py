@@ -6,6 +6,7 @@ import shutil
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any, Self
+from uuid import uuid4
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -38,7 +39,8 @@ class SessionMoved(TillerError):
     pass
 
 
-def create_session(settings: Settings, folder: Path) -> Session:
+def create_session(settings: Settings, folder: Path, source: Path | None = None) -> Session:
+    """`source` is the file that the settings came from."""
     if (folder / "session.toml").exists():
         raise InputError(
             f"{folder} is already a session. Use `{command('tiller', 'resume', folder)}`, or another folder."
@@ -46,6 +48,8 @@ def create_session(settings: Settings, folder: Path) -> Session:
     proposal = first_revision(settings)
     with new_folder(folder) as partial, Writer(Session(partial)) as writer:
         writer.commit(proposal, "created")
+        if source:
+            writer.record("source", file=str(source.resolve()))
     session = Session(folder)
     remember(session)
     return session
@@ -150,7 +154,8 @@ class Writer:
         write_folder(session.working_copy, {name: proposal.code[name] for name in proposal.changed_files})
         write_folder(session.folder, proposal.map_files)
         self.write_toml(shown or revision.settings)
-        began = {"date": date.today().isoformat()} if event == "created" else {}  # Local, as a template's clock is.
+        # The date is local, as a template's clock is. The id tells apart runs that are made alike in one second.
+        began = {"date": date.today().isoformat(), "id": uuid4().hex} if event == "created" else {}
         self.record(event, **began, changes=proposal.changes, files=proposal.changed_files, **revision.to_entry())
         return notes
 

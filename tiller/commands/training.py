@@ -14,9 +14,10 @@ from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.trainer import Build, build_trainer
 from presets import find_toml
+from sessions.editing.chains import in_their_chains, waiting_for
 from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.housekeeping import chosen_folder
-from sessions.editing.starting import create_run, discard_unstarted_run
+from sessions.editing.starting import create_runs, create_sft_first, discarded_on_error
 from sessions.formatting.wording import one_line, printable
 from sessions.link.attaching import live_session, steer
 from sessions.link.messages import Resume
@@ -42,24 +43,25 @@ def run(
     language: Language = None,
     name: Name = None,
     detach: Detach = False,
+    sft_first: Annotated[
+        bool, Option("--sft-first", help="Teach the rows' own answers by SFT, and start the run from that.")
+    ] = False,
     queued: Annotated[list[str] | None, Argument(metavar="[MORE]...", help="To run after it, in turn.")] = None,
 ) -> None:
     """Start a session, or a sweep of them, from a preset or a TOML file. Several files make a queue."""
     if queued and (folder or name):
         raise InputError("--dir and --name are for one run. Those of a queue are named after their files.")
+    if queued and sft_first:
+        raise InputError("--sft-first is for one file. In a queue, give the SFT's file as model.adapter.")
     with _on_first_rank() as build:
         tomls, changes = list(map(find_toml, [source, *(queued or [])])), parse_assignments(assignments or [])
-        every = [load_run_settings(toml, changes) for toml in tomls]
-        folder, made = chosen_folder(folder, name), list[Session | Sweep]()
-        was_there = folder is not None and folder.is_dir()
-        try:
-            for toml, settings in zip(tomls, every, strict=True):
-                made.append(create_run(settings, folder or unused_folder(toml.stem)))
+        with discarded_on_error(folder := chosen_folder(folder, name)) as made:
+            if sft_first:
+                settings = load_run_settings(tomls[0], changes)
+                made += create_sft_first(settings, folder or unused_folder(tomls[0].stem), tomls[0])
+            else:
+                made += create_runs(tomls, changes, folder, Printer(sys.stdout))
             _train(made, headless, detach, language, build, is_new=True)
-        except InputError:
-            for each in made:
-                discard_unstarted_run(each, keep_folder=was_there)
-            raise
 
 
 def resume(
@@ -81,9 +83,11 @@ def resume(
     with _on_first_rank() as build:
         runs = {each.folder: each for each in map(find_run, [name, *(queued or [])])}.values()
         changes, printer = parse_assignments(assignments or []), Printer(sys.stdout)
-        if waiting := [
-            each for each in runs if prepare_resume(each, changes, printer, version, reload_rewards, accept_changes)
-        ]:
+        waiting = list[Session | Sweep]()
+        for each in runs:
+            has_more = prepare_resume(each, changes, printer, version, reload_rewards, accept_changes)
+            waiting += [each] if has_more else waiting_for(each)
+        if waiting:
             _train(waiting, headless, detach, language, build)
 
 
@@ -127,19 +131,20 @@ def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False,
 def _train(
     runs: list[Session | Sweep], headless: bool, detach: bool, language: str | None, build: Build, is_new: bool = False
 ) -> None:
-    first, *queued = runs
+    """The app goes on along a chain by itself, but it takes no queue of other runs."""
+    is_one_chain = len(in_their_chains(runs[:1])) == len(chained := in_their_chains(runs))
     if detach:
-        _train_in_background(runs, build)
-    elif not (headless or queued) and build is build_trainer and _has_terminal():
-        show_app(first, train=True, is_new=is_new, language=language)
+        _train_in_background(chained, build)
+    elif is_one_chain and not headless and build is build_trainer and _has_terminal():
+        show_app(chained[0], train=True, is_new=is_new and len(runs) == 1, language=language)
     else:
-        train_headless(runs, build)
+        train_headless(chained, build)
 
 
 def _train_in_background(runs: list[Session | Sweep], build: Build) -> None:
     if build is not build_trainer:
         raise InputError("--detach cannot take several ranks along. Run mlx.launch under nohup or tmux.")
-    if len(runs) == 1 and live_session(runs[0]):
+    if live_session(runs[0]) and len(in_their_chains(runs[:1])) == len(runs):
         steer(runs[0], Resume())
     else:
         relaunch(*runs)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from engine.core.errors import InputError
 from engine.settings import Settings
+from sessions.editing.chains import awaited_by, in_their_chains, waiting_for
 from sessions.editing.housekeeping import named_folder
 from sessions.editing.starting import create_run, discard_unstarted_run
 from sessions.link.messages import Resume, Stop
@@ -30,10 +31,11 @@ class NewRun:
     name: str
     settings: Settings
     chosen_name: str = ""
+    source: Path | None = None
 
     def create(self) -> Run:
         folder = named_folder(self.chosen_name) if self.chosen_name else unused_folder(self.name)
-        return create_run(self.settings, folder)
+        return create_run(self.settings, folder, self.source)
 
 
 class OpenRuns:
@@ -44,6 +46,7 @@ class OpenRuns:
         self.followed: FollowedRun | None = None
         self.hidden: FollowedRun | None = None
         self._made_here: Run | None = None
+        self._chained: Run | None = None
         self._next: tuple[Run | NewRun, bool] | None = None
 
     @property
@@ -55,7 +58,9 @@ class OpenRuns:
         return bool(self.hidden and self.hidden.is_training)
 
     def choose(self, entry: Run | NewRun, train: bool) -> None:
-        """A run that trains in this process goes on out of sight."""
+        """A run that trains in this process goes on out of sight. One that waits for another begins with that."""
+        if train and not isinstance(entry, NewRun) and awaited_by(entry):
+            entry = in_their_chains([entry])[0]
         run = self.followed
         if run and not isinstance(entry, NewRun) and run.holds(entry):
             run.attaches |= train
@@ -82,8 +87,10 @@ class OpenRuns:
             self.open(entry, train)
 
     def open(self, entry: Run | NewRun, train: bool) -> None:
-        # The process that has a sweep starts its next run itself.
-        is_led_elsewhere = bool(self.followed and self.followed.was_attached and entry is self.followed.opened)
+        # The process that has a sweep or a chain starts its next run itself.
+        is_led_elsewhere = bool(
+            self.followed and self.followed.was_attached and entry in (self.followed.opened, self._chained)
+        )
         try:
             if isinstance(entry, NewRun):
                 entry = self._made_here = entry.create()
@@ -107,6 +114,10 @@ class OpenRuns:
                 self.leave_for(run.opened, train=run.has_run)
             else:
                 self._report(run.opened)
+        elif run and run.has_run and is_free and not run.error and self._has_just_ended(run):
+            self._chained = next(iter(waiting_for(run.session)), None)
+            if self._chained:
+                self.leave_for(self._chained, train=True)
         if self.hidden:
             self._look_after(self.hidden)
 
@@ -213,6 +224,9 @@ class OpenRuns:
             self.hidden = None
             if not isinstance(hidden.opened, Sweep):
                 self._announce(say("{name} is finished.", name=hidden.session.name))
+                if later := next(iter(waiting_for(hidden.session)), None):
+                    self.hidden = self._follow(later, attaches=False)
+                    self.hidden.send(Resume())
             elif self._queue(hidden.opened).next():
                 self.hidden = self._follow(hidden.opened, attaches=False)
                 self.hidden.send(Resume())
