@@ -33,7 +33,7 @@ _TRIED = ("the answer", "another row's", "nothing")
 
 def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> Metrics:
     """`samples` are completions of the user's own, to score for the first row."""
-    if samples and not settings.method.scores_samples:
+    if samples and not settings.scores_held_out:
         raise InputError(f"--completion: {settings.method.name} has no rewards to score it with.")
     for each in [settings, *(arm.settings for arm in arms_of(settings))]:
         check_sizes(each)
@@ -71,7 +71,7 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
         "example": _example(outline, rows[0]),
         "thinking": _thinking(settings, outline),
         "tokens": _lengths(settings, rows),
-        "rewards": _rewards(settings, dataset, rows, control) if settings.method.needs.rewards else {},
+        "rewards": _rewards(settings, dataset, rows, control) if settings.scores_held_out else {},
         **({"samples": _score_samples(settings, outline, dataset, rows[0], samples, control)} if samples else {}),
         "memory": _memory(settings, outline, dataset, rows, control),
     }

@@ -68,6 +68,7 @@ class Mixture(Examples):
         self.label = ", ".join(part.label for part in each)
         self.column_names = list(dict.fromkeys(name for part in each for name in part.column_names))
         self.has_images = any(part.has_images for part in each)
+        self.is_plain_text = all(part.is_plain_text for part in each)
         self.buckets = [name for name, part in parts.items() for _ in range(part.size)]
         self.prompt_keys = [key for part in each for key in part.prompt_keys]
         self.fingerprints = {

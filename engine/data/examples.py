@@ -71,7 +71,7 @@ class Examples:
                 )
         made_by_map = set(self.column_names) - given_names if data.map else set()
         self._shape = recognise(self._readable, data, self._sample, method, is_padded, made_by_map)
-        self.has_images = False
+        self.has_images, self.is_plain_text = False, True
         self.buckets: list[str | None] = []
         self.prompt_keys: list[str] = []
         self.first_without_answer: int | None = None
@@ -91,9 +91,10 @@ class Examples:
             except ValueError as error:
                 raise self._fault(index, error) from error
             self.has_images |= bool(example.images)
+            self.is_plain_text &= not example.prompt
             self.buckets.append(example.bucket and sys.intern(example.bucket))
             answer_types.add(type(cell(example.columns, self._shape.answer)))
-            if example.answer is None and self.first_without_answer is None:
+            if example.answer is None and example.is_question and self.first_without_answer is None:
                 self.first_without_answer = index
             if not example.responses and self.first_without_response is None:
                 self.first_without_response = index

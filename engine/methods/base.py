@@ -67,6 +67,8 @@ class Method(Table):
     family: ClassVar[str] = ""
     # Whether what it trains can answer a prompt.
     writes: ClassVar[bool] = True
+    # Whether it may have `[[rewards]]`. Unless it `needs` them, they only score its held-out samples.
+    takes_rewards: ClassVar[bool] = True
     # The `[train]` settings that it reads, if not all, and where it has defaults of its own.
     train_keys: ClassVar[tuple[str, ...] | None] = None
     train_defaults: ClassVar[dict[str, Any]] = {}

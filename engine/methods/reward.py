@@ -11,6 +11,6 @@ SCORE_HEAD = "score_head"
 class Reward(OnPairs):
     needs = Needs(RowKind.PAIRS, images=False, head=SCORE_HEAD)
     learner = "engine.learners.pairs:RankingLearner"
-    writes = False
+    writes = takes_rewards = False
 
     name: Literal["reward"]

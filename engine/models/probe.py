@@ -48,7 +48,7 @@ _NOTICES = {
 def wanted_paths(settings: Settings, lacking: set[str], trains: bool = True) -> FastPaths:
     """Those that `train.fast_paths` allows, and that the run has a use for."""
     method, allowed = settings.method, settings.train.fast_paths
-    decodes = trains and method.sampling is not None
+    decodes = trains and (method.sampling is not None or settings.scores_held_out)
     useful = FastPaths(
         prompt_sharing=True,
         common_prefix=decodes or method.scores_samples,

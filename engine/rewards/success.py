@@ -29,11 +29,11 @@ class Reads(IntEnum):
 
 def success_candidates(settings: Settings) -> Candidates:
     """The paths of the reward files must be whole."""
-    rewards = settings.rewards if settings.method.scores_samples else []
+    rewards = settings.rewards if settings.method.needs.model else []
     reads = {reward.name: _reads(reward, settings) for reward in rewards if reward.weight >= 0}
     reads = {name: each for name, each in reads.items() if each > Reads.COMPLETION}
     likeliest = [name for name in reads if reads[name] == max(reads.values())]
-    if settings.named_success and settings.method.scores_samples:
+    if settings.named_success and settings.method.needs.model:
         likeliest = [settings.named_success]
     others = [name for name in reads if name not in likeliest]
     return Candidates(*(tuple(_measure(name, settings) for name in names) for names in (likeliest, others)))

@@ -181,7 +181,7 @@ def as_chosen(settings: Settings, kept: list[str] | None = None) -> Document:
 def with_changes(document: Document, changes: Changes) -> Document:
     changed = copy.deepcopy(document)
     if "method.name" in changes:
-        _leave_method(changed, str(changes["method.name"]))
+        _leave_method(changed, str(changes["method.name"]), has_other_data="data.source" in changes)
     for key, other in _EITHER.items():
         section, _, name = other.partition(".")
         if changes.get(key) and other not in changes and isinstance(changed.get(section), dict):
@@ -235,7 +235,7 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
     return named
 
 
-def _leave_method(document: Document, next_name: str) -> None:
+def _leave_method(document: Document, next_name: str, has_other_data: bool) -> None:
     """Drop what another method has no use for, and the defaults that a resolved session spells out."""
     if (old := method_of(document)) is None:
         return
@@ -251,9 +251,12 @@ def _leave_method(document: Document, next_name: str) -> None:
         is_foreign = name not in new.model_fields or (name == "beta" and not keeps_beta)
         if name in method and (is_foreign or (is_resolved and method[name] == field.default)):
             del method[name]
-    if old.needs.rewards and not new.needs.rewards:
-        document.pop("rewards", None)
+    if new is old or new.needs.rewards:
+        return
+    if old.needs.rewards:
         document.pop("curriculum", None)
-        document.pop("environment", None)
+    # The rewards stay, to score held-out samples, unless what they were written for is gone.
+    if document.pop("environment", None) or has_other_data or not new.takes_rewards:
+        document.pop("rewards", None)
         if isinstance(document.get("train"), dict):
             document["train"].pop("success", None)

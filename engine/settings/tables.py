@@ -230,8 +230,16 @@ class TrainSettings(Table):
         None,
         "Evaluation temperature",
         "评估温度",
-        "0 is greedy. Unset, it is the temperature that the run began with.",
+        "0 is greedy. Unset, the one that the run began with. A method with none takes 0, or 1 for several samples.",
         ge=0,
+    )
+    eval_max_length: int | None = setting(
+        None,
+        "Evaluation length",
+        "评估生成长度",
+        "Tokens after which a held-out sample is cut. Unset, the method's limit, or twice the longest response.",
+        ge=1,
+        le=1 << 20,
     )
     report_to: Annotated[list[Tracker] | None, BeforeValidator(_unless_none)] = setting(
         None,
@@ -396,7 +404,10 @@ class Settings(Table):
                     f"curriculum.mode: {self.method.name} has no rewards to measure learnability by. "
                     "Use uniform or target-only"
                 )
-            return self
+            if not names:
+                return self
+        if not self.method.takes_rewards:
+            raise ValueError(f"rewards: what {self.method.name} trains writes no replies to score. Remove them")
         built_in = [each.name for each in self.rewards if not each.file]
         if built_in and self.method.reward_input == "transitions":
             raise ValueError(
@@ -433,7 +444,7 @@ class Settings(Table):
 
     @property
     def judges(self) -> list[RewardSettings]:
-        return [reward for reward in self.rewards if reward.is_judge and self.method.needs.rewards]
+        return [reward for reward in self.rewards if reward.is_judge]
 
     def judge_model(self, reward: RewardSettings) -> ModelSettings:
         """Of a judge that runs in MLX."""
@@ -442,13 +453,18 @@ class Settings(Table):
 
     @property
     def reward_weights(self) -> list[tuple[str, float]]:
-        """Of everything that scores a completion. None does under a method that samples no rewards."""
-        weights = [(reward.name, reward.weight) for reward in self.rewards if self.method.needs.rewards]
+        """Of everything that scores a completion."""
+        weights = [(reward.name, reward.weight) for reward in self.rewards]
         return [*weights, *self.method.reward_model_weights.items()]
 
     @property
     def reward_names(self) -> list[str]:
         return [name for name, _ in self.reward_weights]
+
+    @property
+    def scores_held_out(self) -> bool:
+        """Whether an evaluation samples completions and scores them, be it trained on rewards or not."""
+        return self.method.needs.model and bool(self.reward_names)
 
     @property
     def named_success(self) -> str | None:

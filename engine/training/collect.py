@@ -84,7 +84,7 @@ def _to_sequence(task: Task, index: int, rollout: Rollout, chat: Chat, method: M
 def _group(task: Task, step: int, number: int, method: Method, control: Control) -> Group:
     example, rollouts = task.example, [sequence.rollout for sequence in task.given]
     images = _show(task.images, control) if control.is_shown else []
-    answer = example.answer if method.needs.rewards else None
+    answer = None if task.given else example.answer
     return Group(step, number, example.prompt, answer, example.bucket, example.columns, rollouts, images=images)
 
 

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, islice, repeat
 from pkgutil import resolve_name
 from typing import Any
@@ -13,7 +14,8 @@ from engine.core.control import Control, Relay, Unshown
 from engine.core.events import Event, GroupsUpdated, HeldOutScored, HeldOutUpdated, Progress
 from engine.core.records import Group, Metrics, finite
 from engine.data.dataset import Dataset
-from engine.learners.batch import Learner, Update
+from engine.learners.batch import Batch, Learner, Update
+from engine.methods.base import Sampling
 from engine.methods.metrics import rollout_metrics
 from engine.methods.success import ALL_ROWS
 from engine.models.load import Models
@@ -28,6 +30,8 @@ from engine.training.scoring import Scoring
 
 # Rows with responses are measured this many at a time, as if each lot were a step.
 _RESPONSES_AT_ONCE = 64
+# For a method that samples nothing itself: the completions in a lot, and the fewest tokens that each may have.
+_SAMPLES_AT_ONCE, _LEAST_ROOM = 32, 16
 # Small, so that there is soon something to see.
 _FIRST_LOTS = (2, 6)
 
@@ -58,57 +62,121 @@ class _Streaming(Relay):
 def evaluate(
     settings: Settings, models: Models, dataset: Dataset, scoring: Scoring, step: int, control: Control
 ) -> Metrics | None:
-    method, train, policy, held_out = settings.method, settings.train, models.policy, dataset.held_out
-    sampling, at_once, budget = settings.evaluation_sampling, _RESPONSES_AT_ONCE, policy.budget
-    if sampling and method.needs.rewards:
-        at_once = max(1, train.batch_size * sampling.copies // train.eval_samples)
-        sampling = replace(sampling, copies=train.eval_samples)
-        settings = _with_room_for_any_prompt(settings, policy.config, sampling.max_length)
-    encoder = TaskEncoder(policy.chat, policy.config, settings, scoring.tools(control))
-    # The keys leave out the step, so evaluations differ by the policy and not by luck.
-    encoded = (
-        encoder.encode(held_out.examples, index, (settings.seed, "evaluation", index)) for index in held_out.indices
-    )
-    waiting, streaming, summed_loss = filter(None, encoded), _Streaming(control, len(held_out.indices)), 0.0
-    # A lot at a time, since each task holds its pixels. All of a lot's images are read before anything is written.
-    first_lots = _FIRST_LOTS if dataset.has_images and method.needs.rewards else ()
-    sizes = chain((min(size, at_once) for size in first_lots), repeat(at_once))
-    try:
-        policy.budget = replace(budget, settings=settings)
-        while tasks := list(islice(waiting, next(sizes))):
-            streaming.report()
-            batch = collect(policy, tasks, step, sampling, streaming, pool=scoring.scorer.pool)
-            scoring.score(batch, held_out.examples, streaming)
-            if not method.needs.rewards:
-                batch = with_sequences(batch, policy.chat, method)
-                for loss in _losses(resolve_name(method.learner)(method, models, batch, Unshown(control)), control):
-                    summed_loss += loss * len(tasks)
-            streaming.done += streaming.numbered(batch.groups)
-    finally:
-        policy.budget = budget
-        control.emit(HeldOutUpdated([]))
-        control.emit(Progress(""))
-    scoring.scorer.judges.check_answers()
-    if not (groups := streaming.done):
+    """A method that learns from given responses is measured on those. Rewards, if there are any, score samples."""
+    evaluation = _Evaluation(settings, models, dataset, scoring, step, control)
+    figures, groups = ({}, []) if settings.method.needs.rewards else evaluation.of_responses()
+    if settings.scores_held_out:
+        scores, samples = evaluation.of_samples(_sampling_after(settings, groups))
+        for name, own in figures.get("sources", {}).items():
+            scores.setdefault("sources", {})[name] = own | scores.get("sources", {}).get(name, {})
+        figures, groups = figures | scores, samples or groups
+    if not groups:
         return None
     control.emit(HeldOutScored(groups))
-    rows = len(held_out.indices) if method.needs.rewards else len(groups)
-    counts: Metrics = {"rows": rows, "skipped_rows": len(held_out.indices) - len(groups), "prompts": held_out.digest}
-    if dataset.weights and not settings.data.eval_source:
-        by_source = {name: [group for group in groups if group.bucket == name] for name in dataset.weights}
-        figures = rollout_metrics if method.needs.rewards else method.metrics
-        counts |= {"sources": {name: figures(own) | {"rows": len(own)} for name, own in by_source.items() if own}}
-    if not method.needs.rewards:
-        return {"loss": finite(control.ranks.sum(summed_loss) / len(groups))} | method.metrics(groups) | counts
-    sizes_of_buckets = Counter(held_out.examples.buckets[index] or ALL_ROWS for index in held_out.indices)
-    by_bucket = {name: sizes_of_buckets[name] for name in [*dataset.bucket_order, ALL_ROWS] if sizes_of_buckets[name]}
-    return (
-        rollout_metrics(groups)
-        | transcription_metrics(groups, settings.rewards, dataset.has_images)
-        | success_candidates(settings).figures(groups, by_bucket)
-        | counts
-        | {"rows_by_bucket": by_bucket, "temperature": sampling and sampling.temperature}
-    )
+    return figures | {"prompts": dataset.held_out.digest}
+
+
+def _sampling_after(settings: Settings, given: list[Group]) -> Sampling:
+    """A method that samples nothing itself has no temperature, and takes its limit from the `given` responses."""
+    train, sampling = settings.train, settings.evaluation_sampling
+    if sampling is None:
+        longest = max((rollout.length for group in given for rollout in group.rollouts), default=0)
+        temperature = float(train.eval_samples > 1) if train.eval_temperature is None else train.eval_temperature
+        sampling = Sampling(temperature, max(2 * longest, _LEAST_ROOM))
+    return replace(sampling, max_length=train.eval_max_length or sampling.max_length)
+
+
+@dataclass(frozen=True)
+class _Evaluation:
+    """Each of its two passes gives its figures and its groups, which are empty if no row fits."""
+
+    settings: Settings
+    models: Models
+    dataset: Dataset
+    scoring: Scoring
+    step: int
+    control: Control
+
+    def of_responses(self) -> tuple[Metrics, list[Group]]:
+        method, rows, summed_loss = self.settings.method, self.dataset.held_out.indices, 0.0
+
+        def measure(batch: Batch, _: Control) -> Batch:
+            nonlocal summed_loss
+            batch = with_sequences(batch, self.models.policy.chat, method)
+            learner = resolve_name(method.learner)(method, self.models, batch, Unshown(self.control))
+            for loss in _losses(learner, self.control):
+                summed_loss += loss * len(batch.tasks)
+            return batch
+
+        sampling, sizes = self.settings.evaluation_sampling, repeat(_RESPONSES_AT_ONCE)
+        if not (groups := self._groups(self.settings, rows, sampling, sizes, measure, to_sample=False)):
+            return {}, []
+        figures = {"loss": finite(self.control.ranks.sum(summed_loss) / len(groups))} | method.metrics(groups)
+        counts = {"rows": len(groups), "skipped_rows": len(rows) - len(groups)}
+        return figures | counts | self._by_source(groups, method.metrics), groups
+
+    def of_samples(self, sampling: Sampling) -> tuple[Metrics, list[Group]]:
+        settings, dataset, train = self.settings, self.dataset, self.settings.train
+        examples, rows = dataset.held_out.examples, dataset.held_out.indices
+        at_once = train.batch_size * sampling.copies
+        if not settings.method.needs.rewards:
+            rows, at_once = [index for index in rows if examples[index].is_question], _SAMPLES_AT_ONCE
+        at_once = max(1, at_once // train.eval_samples)
+
+        def score(batch: Batch, control: Control) -> Batch:
+            self.scoring.score_samples(batch, examples, control)
+            return batch
+
+        # All of a lot's images are read before anything is written.
+        sizes = chain((min(size, at_once) for size in _FIRST_LOTS if dataset.has_images), repeat(at_once))
+        roomy = _with_room_for_any_prompt(settings, self.models.policy.config, sampling.max_length)
+        groups = self._groups(roomy, rows, replace(sampling, copies=train.eval_samples), sizes, score, to_sample=True)
+        self.scoring.scorer.judges.check_answers()
+        if not groups:
+            return {}, []
+        counted = Counter(examples.buckets[index] or ALL_ROWS for index in rows)
+        by_bucket = {name: counted[name] for name in [*dataset.bucket_order, ALL_ROWS] if counted[name]}
+        return (
+            rollout_metrics(groups)
+            | transcription_metrics(groups, settings.rewards, dataset.has_images)
+            | success_candidates(settings).figures(groups, by_bucket)
+            | {"rows": len(rows), "skipped_rows": len(rows) - len(groups)}
+            | self._by_source(groups, rollout_metrics)
+            | {"rows_by_bucket": by_bucket, "temperature": sampling.temperature}
+        ), groups
+
+    def _groups(
+        self,
+        settings: Settings,
+        rows: list[int],
+        sampling: Sampling | None,
+        sizes: Iterator[int],
+        finish: Callable[[Batch, Control], Batch],
+        to_sample: bool,
+    ) -> list[Group]:
+        """A lot at a time, since each task holds its pixels."""
+        policy, control, examples = self.models.policy, self.control, self.dataset.held_out.examples
+        encoder = TaskEncoder(policy.chat, policy.config, settings, self.scoring.tools(control))
+        # The keys leave out the step, so evaluations differ by the policy and not by luck.
+        encoded = (encoder.encode(examples, index, (settings.seed, "evaluation", index), to_sample) for index in rows)
+        waiting, streaming, budget = filter(None, encoded), _Streaming(control, len(rows)), policy.budget
+        try:
+            policy.budget = replace(budget, settings=settings)
+            while tasks := list(islice(waiting, next(sizes))):
+                streaming.report()
+                batch = collect(policy, tasks, self.step, sampling, streaming, pool=self.scoring.scorer.pool)
+                streaming.done += streaming.numbered(finish(batch, streaming).groups)
+        finally:
+            policy.budget = budget
+            control.emit(HeldOutUpdated([]))
+            control.emit(Progress(""))
+        return streaming.done
+
+    def _by_source(self, groups: list[Group], figures: Callable[[list[Group]], Metrics]) -> Metrics:
+        if not self.dataset.weights or self.settings.data.eval_source:
+            return {}
+        by_source = {name: [group for group in groups if group.bucket == name] for name in self.dataset.weights}
+        return {"sources": {name: figures(own) | {"rows": len(own)} for name, own in by_source.items() if own}}
 
 
 def _with_room_for_any_prompt(settings: Settings, config: dict[str, Any], completion_length: int) -> Settings:

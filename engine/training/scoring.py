@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import InputError, RewardError, rewards_as_input
-from engine.core.events import GroupsUpdated, Notice, Progress
+from engine.core.events import GroupsUpdated, Progress
 from engine.core.records import Group, Message
 from engine.data.dataset import Dataset
 from engine.data.examples import Examples
@@ -26,17 +26,15 @@ _MOST_TEXTS_WITHOUT_A_VERDICT = 128
 
 
 class Scoring:
-    """Under a method that takes no rewards, it does nothing."""
+    """A method that does not learn from rewards has only its held-out samples scored."""
 
     def __init__(self, settings: Settings) -> None:
         self.scorer, self._settings = Scorer(settings), settings
         self._reward_model: RewardModel | None = None
 
     def load_functions(self, dataset: Dataset, control: Control) -> None:
-        method, self.scorer.rows = self._settings.method, len(dataset.train.indices)
-        if self._settings.rewards and not method.needs.rewards:
-            control.emit(Notice(f"{method.name} samples no rewards, so [[rewards]] is not used."))
-        elif not control.ranks.rank:
+        self.scorer.rows = len(dataset.train.indices)
+        if not control.ranks.rank:
             with rewards_as_input():
                 self.scorer.load(control)
 
@@ -64,9 +62,14 @@ class Scoring:
             yield early if rewards else None
 
     def score(self, batch: Batch, examples: Examples, control: Control, early: EarlyScoring | None = None) -> None:
+        """Of a step."""
+        if self._settings.method.needs.rewards:
+            self.score_samples(batch, examples, control, early)
+
+    def score_samples(
+        self, batch: Batch, examples: Examples, control: Control, early: EarlyScoring | None = None
+    ) -> None:
         """On the first rank alone: a reward may look at the whole step, and may be costly or not repeat itself."""
-        if not self._settings.method.needs.rewards:
-            return
         control.emit(Progress("scoring"))
         known, scored = early.results() if early else None, []
         if own := self._settings.environment_reward:  # The rank that played an episode has asked its instance.
@@ -93,7 +96,7 @@ class Scoring:
         A typed prompt has no row, so a reward may lack its answer or a column.
         """
         settings, rollouts = self._settings, [replace(each, rewards={}, printed={}) for each in group.rollouts]
-        for reward in settings.rewards if settings.method.needs.rewards else []:
+        for reward in settings.rewards:
             try:
                 with blaming(reward):
                     scores, notes = scorer.scores_by(reward, [group], control), [""] * len(rollouts)
@@ -147,8 +150,12 @@ def check_rows_suffice(settings: Settings, dataset: Dataset) -> None:
     for judge in settings.judges:
         if dataset.has_images and not judge.url and judge.show_images is not False:
             raise InputError(f"rewards.{judge.name}: {READS_NO_IMAGES}.")
-    comparing = [reward.name for reward in settings.rewards if reward.needs_answer and method.needs.rewards]
+    comparing = [reward.name for reward in settings.rewards if reward.needs_answer]
     for examples in (dataset.train.examples, dataset.held_out.examples):
+        if settings.rewards and examples.is_plain_text:
+            raise InputError(
+                f"rewards: {examples.label} is plain text, so there is no prompt to sample a reply to. Remove them."
+            )
         if comparing and examples.first_without_answer is not None:
             raise InputError(
                 f"{examples.describe_row(examples.first_without_answer)}: there is no answer for the "

@@ -110,14 +110,14 @@ def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str)
     own = own_figures(figures, translate) + "".join(
         f"  [{one_line(name)}: {_of_source(each, translate)}]" for name, each in by_source
     )
+    loss = f"{translate('held-out loss')} {number(figures['loss'], '.4f')}" if "loss" in figures else ""
     if "reward" not in figures:
-        loss = f"{translate('held-out loss')} {number(figures['loss'], '.4f')}" if "loss" in figures else ""
         episodes = translate(" over {episodes} episodes").format(**figures) if "episodes" in figures else ""
         return f"{loss or translate('evaluation')}{own}{episodes}"
     own += episode_figures(figures, translate)
     return (
         f"{translate('held-out reward')} {number(figures['reward'], '.3f')} ({named_figures(figures['rewards'])})"
-        f"{own}  {_describe_pass_at_1(figures, translate)}"
+        f"{loss and '  '}{loss}{own}  {_describe_pass_at_1(figures, translate)}"
     )
 
 

@@ -45,7 +45,7 @@ class Trial:
             raise InputError(
                 f"{own.method.name} has no data to evaluate on. Give `tiller eval` only the run and a step."
             )
-        if not own.method.scores_samples and (self.samples or self.temperature is not None):
+        if not own.scores_held_out and (self.samples or self.temperature is not None):
             raise InputError(f"--samples and --temperature: {own.method.name} has no rewards to score samples with.")
         chosen = {
             "train.eval_samples": self.samples,
@@ -119,7 +119,7 @@ def _run_trial(session: Session, step: int | None, trial: Trial, control: Contro
         "trained_rows": count_trained(session, step, groups),
         "reward_version": session.revision.reward_version,
         "data": settings.data.eval_source,
-        **({"samples": settings.train.eval_samples} if settings.method.scores_samples else {}),
+        **({"samples": settings.train.eval_samples} if settings.scores_held_out else {}),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "start": start,
     }
@@ -132,7 +132,7 @@ def _run_trial(session: Session, step: int | None, trial: Trial, control: Contro
         result |= {"pass_at_k": pass_at_k(after, samples), "gain": gain_at_k(before, after, samples)}
         result["start"] = start | rule.figures(started, start["rows_by_bucket"])
         result["start"]["pass_at_k"] = pass_at_k(before, samples)
-    elif settings.method.scores_samples:
+    elif settings.scores_held_out:
         result |= {"pass_at_k": {}, "gain": {}}
     rows = [rollout_row(group, index, [], is_held_out=True) for group in groups for index in range(len(group.rollouts))]
     if target:

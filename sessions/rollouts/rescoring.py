@@ -151,6 +151,8 @@ def rescore(session: Session, edit: Edit, steps: Iterable[int], control: Control
     settings, code = rewards_after(session, edit)
     if not settings.reward_names:
         raise InputError(f"{session.name} has no rewards to score with.")
+    if not any(each.settings.method.needs.rewards for each in session.revisions):
+        raise InputError(f"{settings.method.name} trains on no samples. Try other rewards with `tiller eval --set`.")
     result = Rescored(pins=check_pins(session, settings, code, control))
     if result.pins:
         yield result

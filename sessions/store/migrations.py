@@ -22,7 +22,7 @@ from engine.settings import DataSettings, ModelSettings, Settings
 from engine.settings.keys import REMOVED, Changes, Document, with_changes
 from engine.settings.loading import other_models, validate
 from engine.settings.partition import Partition
-from engine.settings.tables import dotted
+from engine.settings.tables import dotted, method_of
 from sessions.store.logs import Row, StepLog
 
 EVENT = "migrated"
@@ -56,6 +56,8 @@ class Migration:
         of_text = [each["name"] for each in stored.get("rewards", []) if "rubric" in each and "show_images" not in each]
         if of_text and isinstance(rewards := document.get("rewards"), list):
             document = document | {"rewards": [_without_images(each, of_text) for each in rewards]}
+        if (method := method_of(stored)) and not method.takes_rewards and stored.get("rewards"):  # They were ignored.
+            document = document | {"rewards": []}
         if not (_is_old(stored) and isinstance(document.get("data"), dict)):
             return document
         document = _without_removed(document)

@@ -15,6 +15,8 @@ class Score:
     value: float
     # It settles a tie.
     reward: float = 0.0
+    # Of a method that learns from given responses, it settles what is still tied.
+    loss: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Scores:
     def best(self, steps: list[int]) -> Score | None:
         """Of those steps, such as the ones that have a checkpoint."""
         points = (point for point in self.points if point.step in steps)
-        return max(points, key=lambda point: (self.sign * point.value, point.reward), default=None)
+        return max(points, key=lambda point: (self.sign * point.value, point.reward, -point.loss), default=None)
 
 
 def held_out_scores(session: Session) -> Scores:
@@ -41,7 +43,7 @@ def held_out_scores(session: Session) -> Scores:
         success, counted = rows[-1]["success"], _counted(session, rows[-1])
         alike = (row for row in rows if row.get("success") == success and _counted(session, row) == counted)
         points = [
-            Score(row["step"], value, row["reward"] or 0.0)
+            Score(row["step"], value, row["reward"] or 0.0, row.get("loss") or 0.0)
             for row in alike
             if (value := overall_pass_at_1(row)) is not None
         ]

@@ -45,7 +45,7 @@ def write_reward_model(folder, architecture="llama", outputs=1, **config):
 
 def write_method_project(folder, model, name, changes=None, rows=None):
     folder.mkdir(exist_ok=True)
-    own = {"method.name": name}
+    own = {"method.name": name} | ({} if name == "ppo" else {"rewards": []})
     if name == "gkd":
         own["method.teacher_model"] = str(write_teacher(folder / "teacher"))
     toml = write_project(folder, model, own | (changes or {}))

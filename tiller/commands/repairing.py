@@ -15,7 +15,7 @@ from engine.settings.loading import anchor_changes
 from presets import find_toml
 from sessions.diagnoses import explaining
 from sessions.diagnoses.findings import Onsets
-from sessions.editing.earlier_runs import load_run_settings
+from sessions.editing.earlier_runs import load_before_its_start, load_run_settings
 from sessions.editing.outside_edits import hand_edits
 from sessions.editing.pins import check_pins
 from sessions.formatting.transcripts import in_one_line
@@ -64,7 +64,9 @@ def check(
         settings, code = rewards_after(session, hand_edits(session) | Edit(anchor_changes(changes, session.folder)))
         settings = session.with_verdicts(settings)
     else:
-        settings, code = load_run_settings(toml, changes), {}
+        if unstarted := load_before_its_start(toml, changes):
+            printer.say("The run that model.adapter names has yet to finish, so this is checked without its adapter.")
+        settings, code = unstarted or load_run_settings(toml, changes), {}
     owner = find_session(pinned_in) if pinned_in else session
     verdicts = check_pins(owner, settings, code, printer) if owner else []
     with as_folder(code) as folder:
@@ -152,7 +154,7 @@ def list_rewards(
 ) -> None:
     """List the versions of a run's rewards."""
     session = find_session(name)
-    if not session.settings.method.needs.rewards:
+    if not (session.settings.method.needs.rewards or session.settings.rewards):
         raise InputError(f"{session.name} is a run of {session.settings.method.name}, which has no rewards.")
     versions = versions_of(session)
     if against is not None:

@@ -64,6 +64,11 @@ class Example:
     # Whether a response goes on from the prompt's own last words, instead of being a new turn.
     is_continued: bool = False
 
+    @property
+    def is_question(self) -> bool:
+        """Whether a reply to it can be scored. Plain text asks nothing, and a response labelled false is no answer."""
+        return not self.responses or (bool(self.prompt) and self.answer is not None)
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -144,7 +149,8 @@ class Shape:
         prompt, *texts = _after_shared_text(chosen, as_text(cell(row, self.rejected) or "", "rejected response"))
         responses = [Response(self._turns(text, "response"), not index) for index, text in enumerate(texts)]
         given = responses if self.need in (RowKind.PAIRS, RowKind.LABELS) else responses[:1]
-        return Example(prompt, None, self._bucket(row), row, responses=tuple(given), is_continued=True)
+        answer = texts[0] if self.need else None
+        return Example(prompt, answer, self._bucket(row), row, responses=tuple(given), is_continued=True)
 
     def _prompt_and_reply(self, row: Row, written: Any, has_images: bool) -> tuple[RawPrompt, Message | None]:
         contexts = [cell(row, name) for name in (*self.question.passages, self.context) if name]
@@ -192,7 +198,11 @@ class Shape:
             if not any(weight_of(turn) for turn in [*as_turns(prompt), *turns] if turn["role"] == "assistant"):
                 raise ValueError("all of its replies have weight 0, so it has nothing to train on")
         labels = [True, False] if len(written) == 2 else [label is not False]
-        return replace(example, prompt=prompt, responses=tuple(map(Response, continuations, labels)))
+        responses = tuple(map(Response, continuations, labels))
+        # Rewards score held-out samples against the row's answer, or else against the response that it should give.
+        if cell(row, self.answer) in (None, first):
+            example = replace(example, answer=responses[0].text if labels[0] else None)
+        return replace(example, prompt=prompt, responses=responses)
 
     def _turns(self, value: Any, role: str) -> list[Message]:
         listed = [value] if isinstance(value, dict) else value

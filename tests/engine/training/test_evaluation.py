@@ -1,5 +1,7 @@
 import pytest
 
+from engine.core.control import Control, HeldOutKeeper
+from engine.core.errors import InputError
 from engine.rewards.editable.latex import latex
 from engine.settings.rewards import RewardSettings
 from engine.settings.sweeps import arms_of
@@ -41,3 +43,31 @@ def test_a_transcription_is_exact_only_in_the_right_case():
     groups = [group_of([r"\delta x", r"\Delta x"], answer=r"\Delta x")]
     assert transcription_metrics(groups, [RewardSettings(name="latex")], has_images=True)["exact_match"] == 0.5
     assert latex(r"\Delta x", r"\Delta x") - latex(r"\delta x", r"\Delta x") == pytest.approx(0.15 + 0.8 / 8)
+
+
+SEEN = "def vowels(response, answer):\n    print(answer)\n    return float(answer == 'a')\n"
+SCORED = {"rewards": [{"name": "vowels", "file": "rewards.py"}], "train.eval_max_length": 3}
+
+
+@pytest.mark.parametrize(
+    "name", ["sft", "kto", *(pytest.param(each, marks=pytest.mark.slow) for each in ("dpo", "gkd"))]
+)
+def test_rewards_score_held_out_samples_against_the_response_and_leave_training_alone(build_method, tmp_path, name):
+    plain, scored = build_method(name), build_method(name, SCORED)
+    (tmp_path / "rewards.py").write_text(SEEN)
+    scored.close()  # Its worker starts again, and reads the new file.
+    figures = scored.evaluate(keeper := HeldOutKeeper(Control()))
+    answers = [group.answer for group in keeper.groups]
+    assert answers
+    assert set(answers) <= {"a", "ae", "aei"}  # Never a rejected response, or one labelled false.
+    assert figures["overall_pass_at_1"]["value"] == pytest.approx(answers.count("a") / len(answers))
+    assert all(group.rollouts[0].length <= 3 for group in keeper.groups)
+    assert figures["loss"] == plain.evaluate(Control())["loss"]
+    assert scored.step(Control()).metrics == plain.step(Control()).metrics
+
+
+def test_a_reward_that_nothing_could_use_is_refused(build_method):
+    with pytest.raises(InputError, match="writes no replies to score"):
+        build_method("reward", SCORED)
+    with pytest.raises(InputError, match="is plain text"):
+        build_method("sft", SCORED, rows=[{"text": f"abc {n}"} for n in range(8)])
