@@ -39,6 +39,11 @@ def success_candidates(settings: Settings) -> Candidates:
     return Candidates(*(tuple(_measure(name, settings) for name in names) for names in (likeliest, others)))
 
 
+def rewards_of_form(settings: Settings) -> list[str]:
+    """Those that read nothing but the completion, and so cannot know whether it is right."""
+    return [reward.name for reward in settings.rewards if _reads(reward, settings) is Reads.COMPLETION]
+
+
 def _measure(name: str, settings: Settings) -> Success:
     measure = settings.bandit_success if name == settings.bandit_success.reward else Success(name)
     # A judge's probability never reaches 1, so a completion passes where yes is the likelier.

@@ -480,6 +480,15 @@ class Settings(Table):
         return sampling if temperature is None else replace(sampling, temperature=temperature)
 
     @property
+    def evaluation_temperature(self) -> float:
+        """A method that samples nothing itself is greedy, unless it is asked for several samples."""
+        if sampling := self.evaluation_sampling:
+            return sampling.temperature
+        return (
+            float(self.train.eval_samples > 1) if self.train.eval_temperature is None else self.train.eval_temperature
+        )
+
+    @property
     def bandit_success(self) -> Success:
         curriculum = self.curriculum or CurriculumSettings()
         return Success(curriculum.success or self.train.success or self.reward_names[0], *curriculum.success_range)

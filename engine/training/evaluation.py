@@ -81,8 +81,7 @@ def _sampling_after(settings: Settings, given: list[Group]) -> Sampling:
     train, sampling = settings.train, settings.evaluation_sampling
     if sampling is None:
         longest = max((rollout.length for group in given for rollout in group.rollouts), default=0)
-        temperature = float(train.eval_samples > 1) if train.eval_temperature is None else train.eval_temperature
-        sampling = Sampling(temperature, max(2 * longest, _LEAST_ROOM))
+        sampling = Sampling(settings.evaluation_temperature, max(2 * longest, _LEAST_ROOM))
     return replace(sampling, max_length=train.eval_max_length or sampling.max_length)
 
 

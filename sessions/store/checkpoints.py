@@ -51,6 +51,10 @@ class Checkpoints:
         except (FileNotFoundError, ValueError):
             return False
 
+    def identity(self, step: int) -> str:
+        """Equal only for checkpoints with the same contents."""
+        return (self._path(step) / _CHECKSUMS).read_text()
+
     def load(self, step: int) -> State:
         return State.load(self._path(step))
 

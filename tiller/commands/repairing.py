@@ -14,7 +14,7 @@ from engine.settings.keys import parse_assignments
 from engine.settings.loading import anchor_changes
 from presets import find_toml
 from sessions.diagnoses import explaining
-from sessions.diagnoses.findings import Onsets
+from sessions.diagnoses.history import diagnosis_history
 from sessions.editing.earlier_runs import load_before_its_start, load_run_settings
 from sessions.editing.outside_edits import hand_edits
 from sessions.editing.pins import check_pins
@@ -96,21 +96,15 @@ def _toml_of(source: str) -> Path:
 
 def diagnose(name: Run, as_json: AsJson = False) -> None:
     """List what has gone wrong in a run, with the evidence and a next step."""
-    session, onsets = find_session(name), Onsets()
-    begun = onsets.replay(session)
-    last = {finding.name: step for step, finding in begun}
-    lasting = {finding.name for finding in onsets.watch.findings()}
-    for step, finding in begun:
-        problem, evidence, advice = finding.sentences()
-        lasts = finding.name in lasting and last[finding.name] == step
+    history, has_enough_steps = diagnosis_history(find_session(name))
+    for each in history:
         if as_json:
-            said = {"problem": problem, "evidence": evidence, "advice": advice}
-            print(json.dumps({"name": finding.name, "step": step, "lasts": lasts} | said))
+            print(json.dumps(each.to_json()))
         else:
-            since = f"From step {step}" if lasts else f"From step {step}, but no longer"
-            print(printable(f"{since}: {problem}\n  {evidence}\n  {advice}"))
-    if not (begun or as_json):
-        few = "" if onsets.watch.has_enough_steps else " Most diagnoses need five steps under the same rewards."
+            since = f"From step {each.step}" if each.lasts else f"From step {each.step}, but no longer"
+            print(printable(f"{since}: " + "\n  ".join(each.finding.sentences())))
+    if not (history or as_json):
+        few = "" if has_enough_steps else " Most diagnoses need five steps under the same rewards."
         print(f"Nothing looks wrong.{few}")
 
 

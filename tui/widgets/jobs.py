@@ -9,7 +9,7 @@ from textual.dom import DOMNode
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import explain
-from engine.core.events import Event, Notice
+from engine.core.events import Event, Notice, Progress
 
 SECONDS_BETWEEN_LOOKS = 0.1
 
@@ -22,6 +22,7 @@ class Job[Item](Control):
         self.items: deque[Item] = deque(maxlen=None if wanted else 1)
         self.count, self.error, self.is_done = 0, "", False
         self.notices: list[str] = []
+        self.progress = Progress("")
         self._wanted, self._wake = wanted, threading.Event()
         self._worker = owner.run_worker(lambda: self._run(work), thread=True)
 
@@ -39,6 +40,8 @@ class Job[Item](Control):
     def emit(self, event: Event) -> None:
         if isinstance(event, Notice):
             self.notices.append(event.text)
+        elif isinstance(event, Progress) and event.activity:
+            self.progress = event
 
     def poll(self) -> None:
         while not self._worker.is_cancelled:
