@@ -28,6 +28,7 @@ _OF_STEPS = {
 } | {
     **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "exact_expected_reward": "expected reward"},
     **{"valid_call_fraction": "valid calls", "turn_limit_fraction": "at the turn limit"},
+    "logprob_gap": "log-prob gap",
 }
 # An evaluation's, with the figure that each is drawn from.
 HELD_OUT = {

@@ -18,6 +18,7 @@ from engine.models.weights.precision import precision_name
 from engine.settings import Settings
 from engine.settings.sweeps import arms_of
 from engine.tokens.micro_batch import MicroBatch
+from engine.training.agreement import disagreements
 from engine.training.gradients import accumulate
 from engine.training.step import LanguageTrainer
 
@@ -47,7 +48,7 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
         batches = longest_passes(policy.budget, rows)
         pass_peak = peak_bytes_of(lambda: accumulate(policy, batches, loss, control))
         peak, precision = resident + max(step_peak, pass_peak), precision_name(policy.network)
-    ratio, problems = memory["estimate"] / peak, []
+    ratio, problems = memory["estimate"] / peak, [f"In that step, {each}." for each in disagreements(metrics)]
     if with_step and (metrics["loss"] is None or metrics["grad_norm"] is None):
         problems.append("The loss or the gradient was not finite.")
     if ratio < LEAST_RATIO:
@@ -61,6 +62,7 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
         "seconds": seconds,
         "loss": metrics.get("loss"),
         "grad_norm": metrics.get("grad_norm"),
+        "logprob_gap": metrics.get("logprob_gap"),
         "estimated_bytes": memory["estimate"],
         "estimated_parts": memory["parts"],
         "resident_bytes": resident,

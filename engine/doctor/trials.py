@@ -28,6 +28,7 @@ from engine.models.weights.precision import in_float32
 from engine.settings import Settings
 from engine.tokens.prompt import Prompt
 from engine.trainer import fuse_state
+from engine.training.agreement import disagreements
 from engine.training.step import LanguageTrainer
 
 # The largest error allowed in a log-probability, and in the gradient as a share of its norm.
@@ -89,9 +90,9 @@ def _try(settings: Settings, scratch: Path, outcome: Outcome) -> None:
     with closing(_trainer(settings)) as trainer:
         obstacles = trainer.policy.probe.obstacles.items()
         outcome.problems += [f"the fast path {name} is not taken, as {cause}" for name, cause in obstacles if cause]
-        trainer.step(control)
-        before = trainer.state()
+        first, before = trainer.step(control), trainer.state()
         result, after = trainer.step(control), trainer.state()
+        outcome.problems += disagreements(first.metrics) or disagreements(result.metrics)
         _compare_with_plain(trainer, before, result, after, outcome)
         (scratch / "adapter").mkdir()
         reports = [trainer.export(scratch / "adapter")]

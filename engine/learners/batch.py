@@ -39,7 +39,10 @@ class Batch:
 
 
 class LossOutput(NamedTuple):
-    """A micro-batch's share of the step's loss. `aux` comes back in the update, and `fixed` in the micro-batch."""
+    """A micro-batch's share of the step's loss. `aux` comes back in the update, and `fixed` in the micro-batch.
+
+    A method that samples gives in `fixed` the log-probabilities of the step's first pass, as `old`.
+    """
 
     loss: mx.array
     aux: Arrays = MappingProxyType({})

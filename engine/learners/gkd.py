@@ -1,5 +1,7 @@
 """The learner of `gkd`. Axis letters: N tokens, D hidden size, V vocabulary."""
 
+from itertools import chain
+
 import mlx.core as mx
 import numpy as np
 
@@ -22,17 +24,20 @@ class GkdLearner(ResponseLearner[Gkd]):
         assert teacher
         teacher_ND = teacher.hidden(part)
         mx.eval(teacher_ND)  # Its activations are then gone before the student's are made.
+        targets_N = mx.array(list(chain.from_iterable(part.targets)))
 
         def compare(student_NV: mx.array, rows: slice) -> list[mx.array]:
             teacher_NV = teacher.logits_of(after(teacher_ND[rows], [mx.stop_gradient(student_NV)]))
             both = [tempered_logprobs(logits, method.temperature) for logits in (student_NV, teacher_NV)]
             likeliest = [array for each in both for array in (each.argmax(axis=-1), each.max(axis=-1).exp())]
-            return [divergence(method.beta, *both), *map(mx.stop_gradient, likeliest)]
+            logprobs_N = mx.take_along_axis(both[0], targets_N[rows, None], axis=-1)[:, 0]
+            return [divergence(method.beta, *both), *map(mx.stop_gradient, (logprobs_N, *likeliest))]
 
-        divergence_BT, *likeliest = self.models.policy.per_token(part, compare)
+        divergence_BT, logprobs_BT, *likeliest = self.models.policy.per_token(part, compare)
         loss, divergence_BT = weighted_divergence(divergence_BT, part.weights_BT(), self.batch.trained_tokens)
         names = [name for model in _MODELS for name in (model, f"{model}_probability")]
-        return LossOutput(loss, {"divergence": divergence_BT, **dict(zip(names, likeliest, strict=True))})
+        aux = {"divergence": divergence_BT, **dict(zip(names, likeliest, strict=True))}
+        return LossOutput(loss, aux, {"old": logprobs_BT})
 
     def _record(self, sequence: TokenSequence, aux: dict[str, np.ndarray]) -> None:
         """With the tokens that have the most divergence, and what each model would rather write there."""

@@ -42,9 +42,11 @@ class PpoLearner(Learner[Ppo]):
         def fixed_BT(name: str) -> mx.array:
             return per_token(_in_place(each, name) for each in part.sequences)
 
+        logprobs_BT, values_BT = self.models.policy.logprobs_and_head(part, self.method.temperature)
         result = ppo_loss(
             self.method,
-            *self.models.policy.logprobs_and_head(part, self.method.temperature),
+            logprobs_BT,
+            values_BT,
             old_logprobs_BT=fixed_BT("logprobs"),
             old_values_BT=fixed_BT("values"),
             advantages_BT=fixed_BT("advantages"),
@@ -53,7 +55,7 @@ class PpoLearner(Learner[Ppo]):
             step_tokens=self.batch.trained_tokens,
         )
         aux = {"policy_loss": result.policy_loss, "value_loss": result.value_loss, "clipped": result.clipped_BT.sum()}
-        return LossOutput(result.loss, aux)
+        return LossOutput(result.loss, aux, {"old": part.fixed.get("old", logprobs_BT)})
 
     def report(self, parts: list[MicroBatch], updates: list[Update]) -> Metrics:
         def summed(update: Update, name: str) -> float:

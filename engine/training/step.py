@@ -1,6 +1,7 @@
-"""The trainer of every language method. `LanguageTrainer._step` is the whole of a training step."""
+"""The trainer of every language method. `LanguageTrainer.step` is the whole of a training step."""
 
-from dataclasses import asdict, replace
+import math
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,7 +12,7 @@ import mlx.core as mx
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
-from engine.core.records import Group, Metrics, Question, Rollout, StepResult
+from engine.core.records import Group, Metrics, Question, Rollout, StepResult, finite
 from engine.core.state import State
 from engine.data.dataset import load_dataset
 from engine.data.feed import Feed
@@ -19,15 +20,19 @@ from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
 from engine.export.writing import Export
 from engine.learners.batch import Batch, Learner, Update
+from engine.learners.planning import plan_passes
 from engine.methods.base import Method, Sampling
 from engine.methods.metrics import judge_metrics
+from engine.models.backend import FastPaths
 from engine.models.load import Models, load_policy, model_commits
 from engine.models.paths import PathChoice
 from engine.settings import Settings
+from engine.tokens.micro_batch import MicroBatch
 from engine.tokens.tasks import Task, TaskEncoder
+from engine.training.agreement import Gap, gap_of, measured_gap
 from engine.training.collect import best_of_rounds, collect, has_signal, with_sequences
 from engine.training.evaluation import evaluate
-from engine.training.gradients import accumulate
+from engine.training.gradients import Gradient, accumulate
 from engine.training.optimizer import Optimizer
 from engine.training.schedule import learning_rate
 from engine.training.scoring import Scoring, check_rows_suffice
@@ -35,11 +40,37 @@ from engine.training.timings import found_for
 from engine.training.trying import answer_both_ways
 
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
+# A gap that is less than this many times another may differ from it by chance.
+_CLEARLY_MORE = 2
+
+
+@dataclass
+class _Attempt:
+    """A step as far as its first gradient, with the weights as yet unchanged."""
+
+    learner: Learner[Method]
+    parts: list[MicroBatch]
+    iterations: int
+    sampled: list[Group]
+    skipped: int
+    gradient: Gradient = field(default_factory=Gradient)
+    gap: Gap | None = None
+    # What the step's metrics are to say of a gap that rounding does not explain.
+    doubts: Metrics = field(default_factory=dict)
+
+    def gap_without_dropout(self, control: Control) -> Gap:
+        """It takes passes of its own under dropout, and where the step needed none."""
+        policy, groups = self.learner.models.policy, control.ranks.own(self.learner.batch.sequences)
+        if self.gap and not policy.dropout.share:
+            return self.gap
+        return measured_gap(policy, self.parts if self.gap else plan_passes(policy.budget, groups), control)
 
 
 class LanguageTrainer:
     def __init__(self, settings: Settings, control: Control) -> None:
         self._settings, self._steps_done, self._scoring = settings, 0, Scoring(settings)
+        # A gap of up to this size has been looked into. It was dropout's, or the plain path had it too.
+        self._known_gap = 0.0
         try:
             # Whatever is quick to check comes before the model, which may be a long download.
             control.emit(Progress("reading the data"))
@@ -62,30 +93,71 @@ class LanguageTrainer:
 
     def step(self, control: Control) -> StepResult:
         self.policy.probe.report(self._settings, control)
+        step, before = self._steps_done + 1, self.state()
+        attempt = self._attempt(step, control)
+        if attempt.gap and not attempt.gap.is_explained:
+            attempt = self._agreeing(attempt, step, before, control)
         with self.policy.arithmetic():
-            return self._step(control)
+            updates = self._update(attempt, step, control)
+        metrics = _update_metrics(updates) | attempt.learner.report(attempt.parts, updates)
+        if self._settings.method.sampling:
+            metrics["logprob_gap"] = attempt.gap and finite(attempt.gap.size)
+        return self._finish(attempt.learner.batch, attempt.sampled, metrics | attempt.doubts, attempt.skipped)
 
-    def _step(self, control: Control) -> StepResult:
-        step, settings, policy, optimizer = self._steps_done + 1, self._settings, self.policy, self.optimizer
-        method, sampling = settings.method, settings.method.sampling_at(settings.seed, step)
-        batch, sampled, skipped = self._sample(step, sampling, control)
-        if step == settings.train.steps:
-            self._scoring.scorer.judges.check_answers()
-        batch = with_sequences(batch, policy.chat, method)
-        batch.is_of_reference = not (optimizer.updates_made or settings.lora.dropout)
-        learner: Learner[Method] = resolve_name(method.learner)(method, self._models, batch, control)
-        parts, iterations = learner.prepare()
-        updates = []
-        for _ in range(iterations):
-            policy.dropout.step = settings.seed, step, control.ranks.rank
-            gradient = accumulate(policy, parts, learner.loss, control, batch.prefixes, optimizer.loss_scaler)
-            batch.prefixes.clear()  # They are of the weights that sampled.
-            updates.append(optimizer.apply(gradient, settings.train, step))
+    def _attempt(self, step: int, control: Control) -> _Attempt:
+        settings, policy, method = self._settings, self.policy, self._settings.method
+        with policy.arithmetic():
+            batch, sampled, skipped = self._sample(step, method.sampling_at(settings.seed, step), control)
+            if step == settings.train.steps:
+                self._scoring.scorer.judges.check_answers()
+            batch = with_sequences(batch, policy.chat, method)
+            batch.is_of_reference = not (self.optimizer.updates_made or settings.lora.dropout)
+            learner: Learner[Method] = resolve_name(method.learner)(method, self._models, batch, control)
+            attempt = _Attempt(learner, *learner.prepare(), sampled, skipped)
+            if attempt.iterations:
+                attempt.gradient = self._gradient(attempt, step, control)
+                attempt.gap = gap_of(policy, ((part, part.fixed["old"]) for part in attempt.parts), control)
+        return attempt
+
+    def _gradient(self, attempt: _Attempt, step: int, control: Control) -> Gradient:
+        learner, scaler = attempt.learner, self.optimizer.loss_scaler
+        self.policy.dropout.step = self._settings.seed, step, control.ranks.rank
+        gradient = accumulate(self.policy, attempt.parts, learner.loss, control, learner.batch.prefixes, scaler)
+        learner.batch.prefixes.clear()  # They are of the weights that sampled.
+        return gradient
+
+    def _update(self, attempt: _Attempt, step: int, control: Control) -> list[Update]:
+        updates: list[Update] = []
+        for _ in range(attempt.iterations):
+            gradient = self._gradient(attempt, step, control) if updates else attempt.gradient
+            updates.append(self.optimizer.apply(gradient, self._settings.train, step))
             if updates[-1].grad_norm is None:
                 control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
                 break
-        metrics = _update_metrics(updates) | learner.report(parts, updates)
-        return self._finish(batch, sampled or batch.groups, metrics, skipped)
+        return updates
+
+    def _agreeing(self, fast: _Attempt, step: int, before: State, control: Control) -> _Attempt:
+        """Of this attempt, whose gap is large, and one on the plain path, that which agrees with its sampler."""
+        policy, gap = self.policy, fast.gap
+        assert gap
+        is_new = gap.size > self._known_gap
+        if is_new and math.isfinite(gap.size):
+            self._known_gap = _CLEARLY_MORE * gap.size
+        if policy.dropout.share and (not is_new or (gap := fast.gap_without_dropout(control)).is_explained):
+            return fast
+        found = {"gap": finite(gap.size), "limit": gap.limit, "plain_gap": None, "fell_back": False}
+        if is_new and policy.fast_paths != FastPaths():
+            control.emit(Notice(f"Step {step}: the trainer disagrees with the sampler, so it tries the plain path."))
+            after = self.state()
+            self.restore(before)
+            self._models.choose(policy.path_choice.made_plain(self._settings))
+            plain = self._attempt(step, control)
+            plain_gap = plain.gap_without_dropout(control).size
+            found["plain_gap"] = finite(plain_gap)
+            if _CLEARLY_MORE * plain_gap < gap.size:
+                return replace(plain, doubts={"disagreement": found | {"fell_back": True}})
+            self.restore(after)
+        return replace(fast, doubts={"disagreement": found})
 
     def evaluate(self, control: Control) -> Metrics | None:
         with self.policy.arithmetic():
@@ -94,7 +166,7 @@ class LanguageTrainer:
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
         values["adapter_config"] = self.policy.adapter_config  # So that another run can start from it.
-        values["fast_paths"] = asdict(self.policy.path_choice)
+        values |= {"fast_paths": asdict(self.policy.path_choice), "known_gap": self._known_gap}
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
@@ -106,6 +178,7 @@ class LanguageTrainer:
         # No run is exact across devices, and what was found on one says nothing of another.
         if (paths := state.values.get("fast_paths")) and paths["device"] == self.policy.path_choice.device:
             self._models.choose(PathChoice(**paths))
+            self._known_gap = state.values.get("known_gap", 0.0)
         self._steps_done, budget = state.values["step"], self.policy.budget
         if per_token := state.values.get("bytes_per_token"):
             self.policy.budget = replace(budget, costs=replace(budget.costs, per_token=per_token))
@@ -182,7 +255,7 @@ class LanguageTrainer:
 
     def _finish(self, batch: Batch, sampled: list[Group], metrics: Metrics, skipped: int) -> StepResult:
         """The figures are of all that was `sampled`. Those of the groups that did not tie would flatter the model."""
-        method = self._settings.method
+        method, sampled = self._settings.method, sampled or batch.groups
         metrics |= method.metrics(sampled) | ({"sampled_groups": len(sampled)} if method.most_rounds > 1 else {})
         metrics |= judge_metrics(sampled, [judge.name for judge in self._settings.judges if judge.weight > 0])
         for group in sampled:
