@@ -21,7 +21,8 @@ class State:
     def save(self, folder: Path) -> None:
         import mlx.core as mx
 
-        mx.save_safetensors(str(folder / ARRAYS_FILE), self.arrays)
+        with mx.stream(mx.cpu):  # A run must be able to save after its GPU has failed.
+            mx.save_safetensors(str(folder / ARRAYS_FILE), self.arrays)
         (folder / VALUES_FILE).write_text(json.dumps(self.values))
 
     @classmethod

@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 
 import mlx.core as mx
@@ -139,7 +139,8 @@ def float32_tolerance(usual: float) -> float:
 
 def release_thread() -> None:
     """A thread's last MLX call. Left to the thread's own teardown, this can abort a process that is exiting."""
-    mx.synchronize()
+    with suppress(RuntimeError):  # A GPU that has failed says so again.
+        mx.synchronize()
     mx.clear_streams()
     release_freed_memory()
 

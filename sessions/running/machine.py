@@ -1,16 +1,29 @@
-"""What a run needs of its machine: that it stays awake, and has disk and memory to spare."""
+"""What a run needs of its machine: that it stays awake, has disk and memory to spare, and a GPU that works."""
 
 import contextlib
 import os
-import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from engine.core.errors import NO_ROOM, TillerError
+from engine.host.metal import Failure, failure_of
 
-# As MLX's CPU, Metal and CUDA back ends put it.
-_NO_MEMORY = re.compile(r"malloc|bad_alloc|out ?of ?memory|insufficient memory", re.IGNORECASE)
+_SMALLER = "lower train.memory_budget_mb or train.micro_batch_tokens, which makes a step slower but not different"
+_TOLD = {
+    Failure.NO_MEMORY: ("Out of memory", f"Close other programs, or {_SMALLER}."),
+    Failure.NO_COMPILER: (
+        "Metal cannot reach its compiler, as happens once the login that started Tiller has ended",
+        "Quit Tiller if it is open, and resume from a new terminal. Stay logged in to the Mac while a run trains.",
+    ),
+    Failure.SHUT_OUT: (
+        "macOS takes no more GPU work from this process, after earlier errors",
+        "Quit Tiller if it is open, and resume.",
+    ),
+    Failure.WATCHDOG: ("macOS's GPU watchdog ended a long pass", f"Let the display sleep, or {_SMALLER}."),
+    Failure.ABORTED: ("Metal aborted a pass", "Close other programs that use the GPU, and resume."),
+}
 
 
 class Wakefulness:
@@ -34,18 +47,24 @@ class Wakefulness:
 
 
 def shortage(error: BaseException, folder: Path) -> TillerError | None:
-    """Tells a full disk and a lack of memory from other failures, and says what to change."""
-    cause: BaseException | None = error
-    while cause:
+    """Tells a full disk and a failure of the device from other errors, and says what to change."""
+    for cause in _causes(error):
         if isinstance(cause, OSError) and cause.errno in NO_ROOM:
             path = Path(cause.filename or folder)
             full = f"The disk is full ({cause.strerror}), so {path} could not be written. Free some space"
             moving = f", or stop the run and move {folder} to another disk. Raise train.checkpoint_every to save less"
             return TillerError(f"{full}{moving}." if path.is_relative_to(folder) else f"{full}.")
-        if isinstance(cause, MemoryError) or (isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause))):
-            return TillerError(
-                f"Out of memory ({str(cause) or 'MemoryError':.200}). Close other programs, or lower "
-                "train.memory_budget_mb or train.micro_batch_tokens, which makes a step slower but not different."
-            )
-        cause = cause.__cause__
+        if failure := failure_of(cause):
+            what, advice = _TOLD[failure]
+            return TillerError(f"{what} ({' '.join(str(cause).split()) or 'MemoryError':.200}). {advice}")
     return None
+
+
+def device_failure(error: BaseException) -> Failure | None:
+    return next(filter(None, map(failure_of, _causes(error))), None)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__

@@ -31,7 +31,7 @@ from sessions.link.messages import (
     Stop,
 )
 from sessions.link.serving import Server
-from sessions.running.machine import Wakefulness, shortage
+from sessions.running.machine import Wakefulness, device_failure, shortage
 from sessions.running.progression import Progression
 from sessions.store.revisions import Edit
 from sessions.store.session import CUT_OFF, RunState, Session, Status
@@ -39,6 +39,8 @@ from sessions.store.writer import SessionMoved, Writer
 
 # MLX walks a step's graph recursively, and macOS gives a thread only a small stack by default.
 _STACK_BYTES = 64 << 20
+# Of one step, after failures of the GPU that may pass.
+_MOST_RETRIES = 2
 
 
 class Runner(Control):
@@ -71,7 +73,7 @@ class Runner(Control):
         self._diagnosed: list[Finding] = []
         self._unfinished: list[Group] = []
         self._single_step = self._is_held = self._has_stopped = False
-        self._seconds_held = 0.0
+        self._seconds_held, self._retries = 0.0, 0
 
     def start(self) -> None:
         usual = threading.stack_size(_STACK_BYTES)
@@ -190,7 +192,7 @@ class Runner(Control):
             progression.checkpoint()
             self._enter("stopped", RunState.FINISHED, "reached train.steps")
         elif progression.advance():
-            self._unfinished = []
+            self._unfinished, self._retries = [], 0
             train, done = self._session.settings.train, progression.steps_done
             is_scheduled = self._is_watched and train.pause_every and done % train.pause_every == 0
             if (self._single_step or is_scheduled) and done < train.steps:
@@ -234,7 +236,7 @@ class Runner(Control):
             case Resume() | Step():
                 self._single_step = isinstance(command, Step)
                 if not is_training and self._status.state is not RunState.FINISHED:
-                    self.error = None
+                    self.error, self._retries = None, 0
                     self._enter("continued", RunState.TRAINING)
             case Checkpoint():
                 self._progression.checkpoint()
@@ -281,13 +283,25 @@ class Runner(Control):
         if isinstance(error, SessionMoved):  # There is nowhere to save to.
             self._enter("stopped", RunState.FAILED, str(self.error))
             return
-        self._progression.abandon_step()
-        with contextlib.suppress(OSError, RuntimeError, InputError):  # The disk may be the cause.
-            self._progression.checkpoint()
-        if self._progression.is_loaded:
+        failure, can_go_on = device_failure(error), self._save_and_go_back()
+        is_training = self._status.state is RunState.TRAINING
+        if failure and failure.may_pass and can_go_on and is_training and self._retries < _MOST_RETRIES:
+            self.emit(Notice(f"{self.error} The run is saved, and tries again."))
+            self.error, self._retries = None, self._retries + 1
+        elif can_go_on and self._progression.is_loaded and not (failure and failure.needs_new_process):
             self._enter("paused", RunState.PAUSED, str(self.error))
         else:
             self._enter("stopped", RunState.FAILED, str(self.error))
+
+    def _save_and_go_back(self) -> bool:
+        """Whether the trainer is at the last whole step again. That takes a device that works, and saving does not."""
+        with contextlib.suppress(OSError, RuntimeError, InputError):  # The disk may be the cause.
+            self._progression.checkpoint()
+        try:
+            self._progression.abandon_step()
+        except RuntimeError:
+            return False
+        return True
 
     def _keep_error(self, error: Exception) -> None:
         """As text: a traceback's frames would carry this thread's arrays to another."""

@@ -142,6 +142,6 @@ class KeptPrefixes:
         if kept and kept.tokens == tokens and all(old() is new for old, new in zip(kept.weights, weights, strict=True)):
             return kept.prefix
         prefix = read_common_prefix(self._network, tokens)
+        mx.eval(floats_in(prefix))  # First, so that none is kept on which the device has failed.
         self._kept[is_reference] = _Reading(tokens, list(map(weakref.ref, weights)), prefix)
-        mx.eval(floats_in(prefix))
         return prefix
