@@ -12,7 +12,7 @@ permissions:
 jobs:
   metal:
     runs-on: macos-15
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
@@ -31,5 +31,11 @@ jobs:
         if: ${{ !cancelled() }}
         run: >-
           env -u CI uv run pytest -m slow tests/engine/models tests/engine/training tests/engine/sampling
-          tests/engine/export tests/end_to_end/test_exactness.py tests/end_to_end/test_real_text.py
+          tests/engine/learners tests/engine/episodes tests/engine/doctor tests/engine/checking tests/engine/export
+          tests/engine/ranks tests/engine/rewards/judge/test_local.py tests/sessions/store/test_recovery.py
+          tests/end_to_end/test_exactness.py tests/end_to_end/test_methods.py tests/end_to_end/test_episodes.py
+          tests/end_to_end/test_vision.py tests/end_to_end/test_stored_sessions.py tests/end_to_end/test_real_text.py
           tests/end_to_end/test_real_responses.py tests/end_to_end/test_real_vision.py
+      - name: Time the fast paths
+        if: ${{ !cancelled() }}
+        run: uv run tiller doctor --speed

@@ -1,6 +1,5 @@
 """Estimates a step's memory from the shapes of a network and the lengths of the rows."""
 
-import json
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +11,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from engine.checking.rows import MeasuredRow
+from engine.checking.stored_precision import expected_float_type, stored_files
 from engine.core.control import Control
 from engine.core.records import Rollout
-from engine.host.device import compute_dtype
 from engine.learners.planning import pass_sizes, plan_passes
 from engine.methods.base import Sampling
 from engine.models.backend import Backend, FastPaths, unloadable
@@ -25,7 +24,7 @@ from engine.models.paths import PathChoice
 from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import chosen_layers
 from engine.models.weights.names import language_config, language_side, vision_side
-from engine.models.weights.precision import FLOAT_TYPES, cloned
+from engine.models.weights.precision import cloned
 from engine.settings import Settings
 from engine.tokens.chat import Chat
 from engine.tokens.micro_batch import MicroBatch
@@ -49,6 +48,7 @@ class Outline:
     chat: Chat
     folder: Path
     backend: type[Backend]
+    float_type: mx.Dtype
 
 
 def outline_of(settings: Settings, with_images: bool, control: Control, trains: bool = True) -> Outline:
@@ -58,12 +58,13 @@ def outline_of(settings: Settings, with_images: bool, control: Control, trains: 
         network = backend.build_network(config, folder, settings.model.trust_remote_code)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
         raise unloadable(backend.library, settings.model, error) from error
-    return Outline(network, config, backend.load_chat(folder, network, config, settings), folder, backend)
+    chat = backend.load_chat(folder, network, config, settings)
+    return Outline(network, config, chat, folder, backend, expected_float_type(folder, config, settings.model))
 
 
 def weight_bytes(outline: Outline, settings: Settings, trains: bool) -> float:
     packing = outline.config.get("quantization") or {"bits": settings.model.quantize}
-    size = _float_type(outline, settings).size
+    size = outline.float_type.size
     if not packing.get("bits") or (trains and not settings.lora.rank):
         return size * _count(outline.network)
     unpacked = 0 if _has_packed_tower(outline) else sum(map(_count, vision_side(outline.network)))
@@ -131,7 +132,7 @@ def _backward_bytes(budget: Budget, size: PassSize) -> tuple[float, float]:
 
 def _costs(outline: Outline, settings: Settings) -> tuple[Costs, FastPaths]:
     """With the fast paths that shape a pass. An architecture that is not known is tried, on random weights."""
-    network, dtype = outline.network, _float_type(outline, settings)
+    network, dtype = outline.network, outline.float_type
     weights = weight_bytes(outline, settings, trains=True)
     vocabulary = int(language_config(outline.config).get("vocab_size") or len(outline.chat.vocabulary()))
     costs = Costs.of(network, outline.config, weights, dtype.size, vocabulary, bool(settings.lora.rank))
@@ -168,15 +169,9 @@ def _trained_numbers(network: nn.Module, settings: Settings) -> int:
 
 def _has_packed_tower(outline: Outline) -> bool:
     """Most conversions leave it as it was."""
-    index = outline.folder / "model.safetensors.index.json"
-    names = json.loads(index.read_bytes()).get("weight_map", ()) if index.is_file() else ()
+    names = stored_files(outline.folder)
     return any(name.endswith(".scales") and name.startswith(("vision", "visual")) for name in names)
 
 
 def _count(module: nn.Module) -> int:
     return sum(array.size for array in dict(tree_flatten(module.parameters())).values())
-
-
-def _float_type(outline: Outline, settings: Settings) -> mx.Dtype:
-    stored = outline.config.get("dtype") or outline.config.get("torch_dtype")
-    return compute_dtype(settings.model.dtype) or FLOAT_TYPES.get(str(stored), mx.bfloat16)

@@ -83,6 +83,16 @@ def download_model(name: str, patterns: list[str], control: Control, revision: s
         abandoned.set()
 
 
+def tensor_types(name: str, file: str, commit: str) -> set[str]:
+    """Such as `BF16`, from the header alone of one of a model's files. It is empty if the hub does not give that."""
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    try:
+        return set(parse_safetensors_file_metadata(name, file, revision=commit).parameter_count)
+    except Exception:  # The hub's client lets its HTTP library's errors through, and this only sharpens an estimate.
+        return set()
+
+
 def unreachable(key: str, name: str, error: Exception) -> InputError:
     if isinstance(error, OSError) and error.errno in NO_ROOM:
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -9,7 +9,7 @@ from engine.models.memory.costs import KNOWN_ARCHITECTURES
 from engine.settings.loading import changed, load_settings
 from sessions.results.checking import _marked
 from tests.builders.agents import write_disco_project
-from tests.builders.responses import write_method_project
+from tests.builders.responses import rewritten, write_method_project
 from tests.builders.text import write_model, write_project, write_rows
 from tests.builders.vision import write_vision_model, write_vision_project
 
@@ -21,7 +21,7 @@ def test_it_shows_what_a_run_then_does_without_the_weights(tiller, tmp_path, cha
     )
     tiller("run", toml, set=["train.steps=1"])
     stored = sum(weight.nbytes for weight in mx.load(str(model / "model.safetensors")).values())
-    (model / "model.safetensors").unlink()
+    (rewritten(model, dtype="float32") / "model.safetensors").unlink()
     [report] = tiller.json("check", toml)
     assert report["columns"] == {"prompt": "prompt", "answer": "answer", "bucket": "bucket"}
     assert report["example"]["spans"] == [[["<s>u:say 0?<|end|>a:", 0], [None, 1]]]
