@@ -9,12 +9,13 @@ from statistics import median_high
 from pydantic import PositiveInt, TypeAdapter
 
 from engine.core.control import Control
-from engine.core.errors import InputError, writing
+from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.text_files import read_text
 from engine.data.holdout import Selection
 from engine.host.device import device_name
 from engine.host.home import home
+from engine.host.partials import partial_of
 from engine.models.policy import Policy
 from engine.tokens.tasks import Task, TaskEncoder
 
@@ -92,10 +93,10 @@ def found_for(policy: Policy, rows: Selection, control: Control) -> dict[str, bo
 
 def keep(timing: Timing, control: Control) -> None:
     others = [each for each in _read(control) if each.shape != timing.shape]
-    with writing(path := timings_file()):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (unfinished := path.with_suffix(".partial")).write_bytes(_STORED.dump_json([*others, timing], indent=2))
-        unfinished.replace(path)
+    (path := timings_file()).parent.mkdir(parents=True, exist_ok=True)
+    with partial_of(path) as partial:
+        partial.write_bytes(_STORED.dump_json([*others, timing], indent=2))
+        partial.replace(path)
 
 
 def _read(control: Control) -> list[Timing]:

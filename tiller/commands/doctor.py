@@ -17,6 +17,7 @@ from engine.core.errors import InputError
 from engine.core.records import finite
 from engine.host.blas import INSTALL_HINT, load_openblas
 from engine.host.home import home
+from engine.settings import Settings
 from engine.settings.keys import parse_assignments
 from presets import find_toml, with_bundled_paths
 from sessions.editing.earlier_runs import load_run_settings
@@ -29,21 +30,34 @@ _LOW_DISK_GB = 5
 _MATRIX_SIDE = 1024
 _HEADINGS = ("precision", "model", "method", "log-probs", "gradient", "resume", "export", "result")
 _ERRORS = ("logprob_error", "gradient_error", "resume_error", "export_error")
+_VERDICTS = {True: "quicker", False: "slower", None: "no clear difference"}
 
 
 def doctor(
     source: Annotated[
-        str | None, Argument(metavar="[PRESET_OR_TOML]", help="With --train, take one step of its real model.")
+        str | None, Argument(metavar="[PRESET_OR_TOML]", help="The run whose real model --train or --speed tries.")
     ] = None,
     train: Annotated[
         bool, Option("--train", help="Train tiny models in every precision, and check the results.")
     ] = False,
+    speed: Annotated[
+        bool, Option("--speed", help="Time each fast path on and off. Later runs take what was quicker.")
+    ] = False,
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the device, memory, BLAS and versions, and what to fix; or prove that training works here."""
-    if (source and not train) or (assignments and not source):
-        raise InputError("To try a run's real model, write: tiller doctor --train PRESET_OR_TOML [--set KEY=VALUE]")
+    """Show the device, memory, BLAS and versions, and what to fix; or prove that training works here, or time it."""
+    if train and speed:
+        raise InputError("Give --train or --speed, and run the other afterwards.")
+    if (source and not (train or speed)) or (assignments and not source):
+        raise InputError(
+            "To try a run's real model, write: tiller doctor --train PRESET_OR_TOML [--set KEY=VALUE], or with --speed."
+        )
+    settings = (
+        with_bundled_paths(load_run_settings(find_toml(source), parse_assignments(assignments or [])))
+        if source
+        else None
+    )
     problems: list[str] = []
     memory = psutil.virtual_memory()
     report = {
@@ -56,10 +70,12 @@ def doctor(
     }
     if train and report["device"] != "none":
         machine = report | {"python": platform.python_version()}  # A bug report is no place for the user's paths.
-        if source:
-            _train_real_model(source, assignments or [], machine, as_json)
+        if settings:
+            _train_real_model(settings, machine, as_json)
         else:
             _train_tiny_models(machine, as_json)
+    elif speed and report["device"] != "none":
+        _time_paths(settings, report["device"], as_json)
     elif as_json:
         print(json.dumps(report | {"problems": problems}))
     else:
@@ -74,7 +90,7 @@ def _device(problems: list[str]) -> dict[str, Any]:
     try:
         import mlx.core as mx
 
-        from engine.host.device import compute_dtype, lacks_fast_blas, on_cpu
+        from engine.host.device import compute_dtype, device_name, lacks_fast_blas, on_cpu
     except ImportError as error:
         problems.append(f"MLX does not load ({error}). It needs Linux, or Apple silicon and an arm64 Python.")
         return {"device": "none"}
@@ -87,7 +103,7 @@ def _device(problems: list[str]) -> dict[str, Any]:
     speed = 2 * _MATRIX_SIDE**3 / (time.perf_counter() - started) / 1e9
     cpu_blas = "OpenBLAS" if load_openblas() else "MLX's own"
     return {
-        "device": f"{'CPU' if on_cpu() else 'GPU'} ({mx.device_info().get('device_name', 'unnamed')})",
+        "device": device_name(),
         "precision": str(compute_dtype("auto") or "each checkpoint's own").removeprefix("mlx.core."),
         "blas": f"{cpu_blas if on_cpu() else 'on the GPU'}, {speed:.0f} GFLOP/s in float32",
     }
@@ -129,8 +145,7 @@ def _train_tiny_models(machine: dict[str, Any], as_json: bool) -> None:
     _conclude(machine, [_row(*_HEADINGS), *failures] if failures else [], as_json)
 
 
-def _train_real_model(source: str, assignments: list[str], machine: dict[str, Any], as_json: bool) -> None:
-    settings = with_bundled_paths(load_run_settings(find_toml(source), parse_assignments(assignments)))
+def _train_real_model(settings: Settings, machine: dict[str, Any], as_json: bool) -> None:
     from engine.doctor.real_step import try_real_step  # Loads MLX.
 
     report = try_real_step(settings, Printer())
@@ -145,6 +160,36 @@ def _train_real_model(source: str, assignments: list[str], machine: dict[str, An
     ]
     print(json.dumps(report) if as_json else "\n".join(lines))
     _conclude(machine, [*lines, *report["problems"]] if report["problems"] else [], as_json)
+
+
+def _time_paths(settings: Settings | None, device: str, as_json: bool) -> None:
+    from engine.doctor.speed import time_paths, time_stand_ins  # Loads MLX.
+    from engine.training.timings import timings_file
+
+    for report in [time_paths(settings, Printer())] if settings else time_stand_ins(Printer()):
+        print(json.dumps(report) if as_json else "\n".join(_timing_lines(report, device)), flush=True)
+    notes = [f"Runs of about these sizes that begin from now on follow this. It is kept in {timings_file()}."]
+    if settings is None:
+        notes.append("To time your own model and data, write: tiller doctor --speed RUN.toml")
+    elif settings.train.fast_paths is not None:
+        notes.append("This run lists train.fast_paths, which overrules it.")
+    print("\n".join(map(one_line, notes)), file=sys.stderr if as_json else sys.stdout)
+
+
+def _timing_lines(report: dict[str, Any], device: str) -> list[str]:
+    shape, layout = report["shape"], "{:<18}{:>9}{:>9}{:>10}  {:<21}{}".format
+    rows = "completions of up to" if shape["samples"] else "rows with responses of about"
+    lines = [
+        one_line(f"{report['method']} on {report['model']}, in {report['precision']}, on the {device}"),
+        f"A step has {shape['rows']} {rows} {shape['completion_tokens']} tokens, and prompts of about "
+        f"{shape['prompt_tokens']}.",
+        layout("path", "on", "off", "speed-up", "verdict", "later runs"),
+    ]
+    for row in report["paths"]:
+        on, off = row["seconds_on"], row["seconds_off"]
+        verdict, taken = _VERDICTS[row["is_quicker"]], "on" if row["is_taken"] else "off"
+        lines.append(layout(row["path"], f"{on:.2f} s", f"{off:.2f} s", f"{off / on:.2f}×", verdict, taken))
+    return [*lines, ""]
 
 
 def _conclude(machine: dict[str, Any], failures: list[str], as_json: bool) -> None:
