@@ -21,7 +21,7 @@ _FEWEST_STEPS = 5
 _MOST_TIED, _MOST_CUT, _NEARLY_ALL = 0.8, 0.5, 0.9
 _MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
 # These need no trend, so a run of one step can have them.
-_AT_ONCE = ("gap", "collapse", "unparsed", "tool", "turn_limit", "cut")
+_AT_ONCE = ("collapse", "unparsed", "tool", "turn_limit", "cut")
 # Fewer calls than these say too little: of one tool in all, and of unparsed ones for each episode.
 _FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
 _MOST_AT_THE_TURN_LIMIT = 0.95
@@ -34,11 +34,6 @@ _STILL = 1e-9
 
 # By name: what is wrong, the evidence, and what to do.
 SENTENCES = {
-    "gap": (
-        "The trainer disagrees with the sampler.",
-        "At step {at} their log-probabilities were {gap:.2g} apart, and rounding explains only {limit:.2g}.",
-        "The plain path does no better. Run tiller doctor --train, and start again with model.dtype = float32.",
-    ),
     "held_out": (
         "Training reward rises while the held-out figure falls.",
         "Since step {since}, reward went from {reward_then:.3g} to {reward_now:.3g}, "
@@ -113,11 +108,6 @@ SENTENCES = {
 }
 # The same diagnoses, where the cause is another and so is the remedy.
 SENTENCES_BY_CAUSE = {
-    "fast path": (
-        "A fast path was wrong, so the run left it.",
-        "At step {at} the trainer was {gap:.2g} from the sampler, and on the plain path {plain_gap:.2g}.",
-        "That step was redone, so no harm is done. The run is slower until you change train.fast_paths.",
-    ),
     "early": (
         "KL has jumped.",
         "It reached {now:.3g} by step {at}, so the model left its start within a few updates.",
@@ -199,13 +189,6 @@ class Watch:
         """Steps under other rewards say nothing of these."""
         version = self._recent[-1].get("reward_version") if self._recent else None
         return [*takewhile(lambda row: row.get("reward_version") == version, reversed(self._recent))][:WINDOW][::-1]
-
-    def _gap(self) -> Metrics | None:
-        if (row := next((row for row in reversed(self._window) if "disagreement" in row), None)) is None:
-            return None
-        found = row["disagreement"]
-        values = {"at": row["step"], "gap": found["gap"] or math.inf, "limit": found["limit"]}
-        return values | ({"cause": "fast path", "plain_gap": found["plain_gap"]} if found["fell_back"] else {})
 
     def _ties(self) -> Metrics | None:
         share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}

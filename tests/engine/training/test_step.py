@@ -180,7 +180,7 @@ def test_an_update_that_is_not_finite_is_skipped_and_reported(build, monkeypatch
     before = flat(trainer.state().arrays)
     metrics = trainer.step(control).metrics
     assert (metrics["loss"], metrics["grad_norm"], metrics["updates"]) == (None, None, 0)
-    assert "skipped" in control.of(Notice)[0].text
+    assert "skipped" in control.of(Notice)[-1].text
     assert (flat(trainer.state().arrays) == before).all()
 
 

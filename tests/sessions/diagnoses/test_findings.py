@@ -203,9 +203,3 @@ def test_other_judges_and_short_runs_are_not():
     for scores in ([1.0, 0.0, 0.0, 1.0], [0.4, 0.3, 0.2, 0.1], [0.5] * 4, [None] * 4):
         assert of_a_judge(scores) == []
     assert of_a_judge([0.1, 0.2, 0.3, 0.4], steps=4) == []
-
-
-@pytest.mark.parametrize(("fell_back", "told"), [(True, "was redone"), (False, "does no better")])
-def test_a_disagreement_with_the_sampler_is_told_at_once(fell_back, told):
-    found = {"gap": None, "limit": 0.002, "plain_gap": 1e-6 if fell_back else None, "fell_back": fell_back}
-    assert told in findings([{"disagreement": found}])["gap"]
