@@ -17,6 +17,7 @@ from sessions.running.background import on_termination
 from sessions.running.continuing import follow
 from sessions.running.queue import RunQueue
 from sessions.running.runner import Runner
+from sessions.store.home import command_on
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run
 from tiller.output.printing import Printer, describe_step
@@ -161,6 +162,15 @@ def _failures(queue: RunQueue) -> list[str]:
     return [f"{name}: {error}" for name, error in queue.failures.items()]
 
 
+def _way_out(session: Session) -> str:
+    """The command for a run that is stuck, with a line feed."""
+    if not (session.metrics.last() or {}).get("failed_completions"):
+        return ""
+    if session.settings.environment or any(group.answer is None for group in session.groups(session.steps_done)):
+        return f"See what it writes with: {command_on(session, 'check', '--sample')}\n"
+    return f"Start again with SFT first: {command('tiller', 'run', session.toml_path, '--sft-first')}\n"
+
+
 def _check_finished(session: Session, run: Run, error: TillerError | None) -> None:
     if isinstance(error, InputError):
         raise error
@@ -174,5 +184,5 @@ def _check_finished(session: Session, run: Run, error: TillerError | None) -> No
     if session.is_locked():
         raise TillerError(f"{session.name} is {status.state} in its own process. {status.reason}".strip())
     if status.state is RunState.PAUSED:
-        raise TillerError(f"Paused, as train.pause_on asks. {status.reason}\n{going_on}")
+        raise TillerError(f"Paused, as train.pause_on asks. {status.reason}\n{_way_out(session)}{going_on}")
     raise TillerError(f"The run was {status.reason or 'stopped'}. {going_on}")

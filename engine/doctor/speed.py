@@ -51,7 +51,7 @@ class _Rehearsal(LanguageTrainer):
     """Its steps call no reward and make no update, and every response has a gradient."""
 
     def timing(self, is_quicker: dict[str, bool]) -> Timing:
-        return Timing(shape_of(self.policy, self._dataset.train), is_quicker)
+        return Timing(shape_of(self.policy, self.dataset.train), is_quicker)
 
     def seconds(self, step: int, paths: dict[str, bool], control: Control) -> float:
         policy, settings, drawn = self.policy, self._settings, self._feed.state()

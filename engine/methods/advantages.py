@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from statistics import stdev
 
 
-def is_tied(rewards: Sequence[float]) -> bool:
-    """Equal but for rounding, which scaling would otherwise blow up into a signal."""
-    return math.isclose(min(rewards), max(rewards), rel_tol=1e-12, abs_tol=1e-15)
+def is_tied(rewards: Sequence[float | None]) -> bool:
+    """Equal but for rounding, which scaling would otherwise blow up into a signal. A None plays no part."""
+    known = [reward for reward in rewards if reward is not None]
+    return not known or math.isclose(min(known), max(known), rel_tol=1e-12, abs_tol=1e-15)
 
 
 def group_advantages(rewards: Sequence[float | None], scaling: str = "group") -> list[float]:
@@ -16,7 +17,7 @@ def group_advantages(rewards: Sequence[float | None], scaling: str = "group") ->
     The scale is the population deviation + 1e-8 (`group`), the sample deviation + 1e-4 (`trl`) or 1 (`none`).
     """
     known = [reward for reward in rewards if reward is not None]
-    if not known or is_tied(known):
+    if is_tied(known):
         return [0.0] * len(rewards)
     mean = math.fsum(known) / len(known)
     centred = [0.0 if reward is None else reward - mean for reward in rewards]

@@ -26,6 +26,7 @@ MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 Diagnosis = Literal[
     "all",
+    "stuck",
     "ties",
     "cut",
     "entropy",
@@ -211,12 +212,12 @@ class TrainSettings(Table):
     pause_every: int = setting(
         0, "Pause every", "暂停间隔", "Steps between pauses, in the app. At 0, and headless, there are none.", ge=0
     )
-    pause_on: Annotated[list[Diagnosis] | None, BeforeValidator(fields.as_list)] = setting(
-        None,
+    pause_on: Annotated[list[Diagnosis], BeforeValidator(lambda written: _unless_none(written) or [])] = setting(
+        ["stuck"],
         "Pause on",
         "诊断暂停",
-        "Diagnoses that pause it: `all`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, `collapse`, "
-        "`judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, `turn_limit`.",
+        "Diagnoses that pause it: `all`, `stuck`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, "
+        "`collapse`, `judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, `turn_limit`.",
     )
     success: str | None = setting(
         None,
@@ -460,6 +461,11 @@ class Settings(Table):
     @property
     def reward_names(self) -> list[str]:
         return [name for name, _ in self.reward_weights]
+
+    @property
+    def full_marks(self) -> float:
+        """The total at which every reward that adds to it gives 1."""
+        return sum(weight for _, weight in self.reward_weights if weight > 0)
 
     @property
     def scores_held_out(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from engine.core.control import Control
@@ -12,12 +13,14 @@ from engine.core.records import Group, Message
 from engine.data.dataset import Dataset
 from engine.data.examples import Examples
 from engine.learners.batch import Batch
+from engine.methods.advantages import is_tied
 from engine.methods.base import REWARD_MODEL
 from engine.models.reward_model import RewardModel
 from engine.rewards.early import EarlyScoring
 from engine.rewards.judge.local import READS_NO_IMAGES
 from engine.rewards.process import Outcome
 from engine.rewards.scorer import Scorer, blaming
+from engine.rewards.success import success_candidates
 from engine.settings import Settings
 from engine.tokens.tasks import Task
 
@@ -124,6 +127,17 @@ class Scoring:
 
     def success(self, group: Group) -> float | None:
         return self.scorer.mean_success(group) if self._settings.method.needs.rewards else None
+
+    def all_tie_at_failure(self, groups: list[Group]) -> bool:
+        """Then a step has nothing to learn from, and not because all is learned."""
+        rivals = [[each.counted_reward for each in group.rollouts] for group in groups]
+        totals = list(chain(*rivals))
+        # With one completion a prompt, as under PPO, those of different prompts are compared.
+        if not (self._settings.method.needs.rewards and all(map(is_tied, rivals if rivals[0][1:] else [totals]))):
+            return False
+        if rule := success_candidates(self._settings).among(groups):
+            return not any(chain(*map(rule.passes, groups)))
+        return all((total or 0) < self._settings.full_marks for total in totals)
 
     def _with_model_scores(self, task: Task, group: Group, examples: Examples, control: Control) -> Group:
         if self._reward_model is None:

@@ -74,7 +74,7 @@ class LanguageTrainer:
         try:
             # Whatever is quick to check comes before the model, which may be a long download.
             control.emit(Progress("reading the data"))
-            self._dataset = dataset = load_dataset(settings.pinned_data, control, settings.method, settings.partition)
+            self.dataset = dataset = load_dataset(settings.pinned_data, control, settings.method, settings.partition)
             self._feed = Feed(dataset, settings.seed, settings.curriculum)
             check_rows_suffice(settings, dataset)
             self._scoring.load_functions(dataset, control)
@@ -161,10 +161,10 @@ class LanguageTrainer:
 
     def evaluate(self, control: Control) -> Metrics | None:
         with self.policy.arithmetic():
-            return evaluate(self._settings, self._models, self._dataset, self._scoring, self._steps_done, control)
+            return evaluate(self._settings, self._models, self.dataset, self._scoring, self._steps_done, control)
 
     def state(self) -> State:
-        values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self._dataset.has_images}
+        values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self.dataset.has_images}
         values["adapter_config"] = self.policy.adapter_config  # So that another run can start from it.
         values |= {"fast_paths": asdict(self.policy.path_choice), "known_gap": self._known_gap}
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
@@ -184,7 +184,7 @@ class LanguageTrainer:
             self.policy.budget = replace(budget, costs=replace(budget.costs, per_token=per_token))
 
     def configure(self, settings: Settings) -> None:
-        check_rows_suffice(settings, self._dataset)
+        check_rows_suffice(settings, self.dataset)
         check_takes_turns(settings, self.policy.chat)
         self._feed.configure(settings.curriculum)
         self._models.configure(settings)
@@ -199,7 +199,7 @@ class LanguageTrainer:
         return stored_export(settings, state, folder, control).as_trained()
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
-        return answer_both_ways(self.policy, self._dataset, self._scoring, question, control)
+        return answer_both_ways(self.policy, self.dataset, self._scoring, question, control)
 
     def close(self) -> None:
         self._scoring.scorer.close()
@@ -217,7 +217,7 @@ class LanguageTrainer:
             with self._scoring.while_decoding(step, control) as early:
                 on_finished, pool = early.add if early else None, self._scoring.scorer.pool
                 rounds.append(collect(self.policy, tasks, step, sampling, control, on_finished, pool))
-                self._scoring.score(rounds[-1], self._dataset.train.examples, control, early)
+                self._scoring.score(rounds[-1], self.dataset.train.examples, control, early)
             skipped += passed
             if sum(has_signal(group) for each in rounds for group in each.groups) >= size:
                 break
@@ -229,7 +229,7 @@ class LanguageTrainer:
 
     def _draw(self, step: int, numbers: range, to_sample: bool, control: Control) -> tuple[list[Task], int]:
         """The step's tasks, and how many rows were passed over because they are too long."""
-        settings, examples = self._settings, self._dataset.train.examples
+        settings, examples = self._settings, self.dataset.train.examples
         encoder = TaskEncoder(self.policy.chat, self.policy.config, settings, self._scoring.tools(control))
         tasks, skipped = [], 0
         limits = {"data.max_prompt_length": settings.data.max_prompt_length}
@@ -258,6 +258,8 @@ class LanguageTrainer:
         method, sampled = self._settings.method, sampled or batch.groups
         metrics |= method.metrics(sampled) | ({"sampled_groups": len(sampled)} if method.most_rounds > 1 else {})
         metrics |= judge_metrics(sampled, [judge.name for judge in self._settings.judges if judge.weight > 0])
+        if self._scoring.all_tie_at_failure(sampled):
+            metrics["failed_completions"] = sum(len(group.rollouts) for group in sampled)
         for group in sampled:
             if group.bucket:
                 self._feed.bandit.observe(group.bucket, self._scoring.success(group))

@@ -16,12 +16,12 @@ from sessions.formatting.wording import pass_at_1_title
 from sessions.store.logs import Row
 from sessions.store.session import Session
 
-WINDOW = 10
+WINDOW, STUCK = 10, "stuck"
 _FEWEST_STEPS = 5
 _MOST_TIED, _MOST_CUT, _NEARLY_ALL = 0.8, 0.5, 0.9
 _MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
 # These need no trend, so a run of one step can have them.
-_AT_ONCE = ("collapse", "unparsed", "tool", "turn_limit", "cut")
+_AT_ONCE = (STUCK, "collapse", "unparsed", "tool", "turn_limit", "cut")
 # Fewer calls than these say too little: of one tool in all, and of unparsed ones for each episode.
 _FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
 _MOST_AT_THE_TURN_LIMIT = 0.95
@@ -31,9 +31,16 @@ _KL_FACTOR, _LEAST_KL_JUMP = 5.0, 0.1
 _FOLLOWS_LENGTH, _JUDGE_FOLLOWS_LENGTH, _LONGER = 0.7, 0.5, 1.2
 _LEAST_FALL, _STANDARD_ERRORS = 0.05, 3.0
 _STILL = 1e-9
+# With this many failures, a success is too rare to wait for. Small batches have until the end of a window.
+_ENOUGH_FAILURES = 100
 
 # By name: what is wrong, the evidence, and what to do.
 SENTENCES = {
+    STUCK: (
+        "Every group has tied at failure, so it needs SFT first.",
+        "None of its first {completions} completions succeeded, and there was nothing to learn from.",
+        "Teach it the task by SFT, as `tiller run --sft-first` does, or give partial credit or easier rows.",
+    ),
     "held_out": (
         "Training reward rises while the held-out figure falls.",
         "Since step {since}, reward went from {reward_then:.3g} to {reward_now:.3g}, "
@@ -158,8 +165,15 @@ class Watch:
     # Under the latest rewards: their first steps, and each evaluation with the training reward around it.
     _first_of_version: list[Metrics] = field(default_factory=list)
     _evaluations: list[tuple[Metrics, float | None]] = field(default_factory=list)
+    # Of the steps since the first on rewards, for as long as every group of each has tied at failure.
+    _stuck_steps: int = 0
+    _failures: int = 0
+    _has_had_signal: bool = False
 
     def add_step(self, metrics: Metrics) -> None:
+        self._has_had_signal |= "reward" in metrics and "failed_completions" not in metrics
+        if "failed_completions" in metrics and not self._has_had_signal:
+            self._stuck_steps, self._failures = self._stuck_steps + 1, self._failures + metrics["failed_completions"]
         if self._recent and self._recent[-1].get("reward_version") != metrics.get("reward_version"):
             self._first_of_version, self._evaluations = [], []
         self._recent.append(metrics)
@@ -180,6 +194,22 @@ class Watch:
         return [Finding(name, values) for name, values in outcomes if values]
 
     @property
+    def stuck(self) -> Finding:
+        """As it stands, or stood when it ended."""
+        return Finding(STUCK, {"completions": self._failures})
+
+    def has_just_proved_stuck(self) -> Finding | None:
+        """At the one step at which it has lasted too long to be a slow start."""
+
+        def is_proof(steps: int, failures: int) -> bool:
+            return steps >= WINDOW or (steps >= _FEWEST_STEPS and failures >= _ENOUGH_FAILURES)
+
+        if not self._stuck():
+            return None
+        before = self._stuck_steps - 1, self._failures - self._recent[-1]["failed_completions"]
+        return self.stuck if is_proof(self._stuck_steps, self._failures) and not is_proof(*before) else None
+
+    @property
     def has_enough_steps(self) -> bool:
         """For every diagnosis to be possible."""
         return len(self._window) >= _FEWEST_STEPS
@@ -189,6 +219,10 @@ class Watch:
         """Steps under other rewards say nothing of these."""
         version = self._recent[-1].get("reward_version") if self._recent else None
         return [*takewhile(lambda row: row.get("reward_version") == version, reversed(self._recent))][:WINDOW][::-1]
+
+    def _stuck(self) -> Metrics | None:
+        is_stuck = self._stuck_steps and not self._has_had_signal and "failed_completions" in self._recent[-1]
+        return self.stuck.values if is_stuck else None
 
     def _ties(self) -> Metrics | None:
         share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from engine.core.records import Metrics
-from sessions.diagnoses.findings import Finding, Onsets, in_order
+from sessions.diagnoses.findings import STUCK, Finding, Onsets, in_order
 from sessions.store.session import Session
 
 
@@ -32,5 +32,7 @@ def diagnosis_history(
         begun += [(row["step"], finding) for finding in onsets.add(row, is_evaluation)]
     latest = {finding.name: step for step, finding in begun}
     lasting = {finding.name for finding in onsets.watch.findings()}
+    # It begins at the first step, and its evidence is how long it went on.
+    begun = [(step, onsets.watch.stuck if each.name == STUCK else each) for step, each in begun]
     history = [Diagnosis(step, each, each.name in lasting and latest[each.name] == step) for step, each in begun]
     return history, onsets.watch.has_enough_steps

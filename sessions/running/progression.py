@@ -9,7 +9,7 @@ from engine.core.events import Notice, Progress
 from engine.core.records import Metrics, Question, Rollout
 from engine.core.state import State
 from engine.trainer import Answering, Build, Trainer
-from sessions.diagnoses.findings import Onsets
+from sessions.diagnoses.findings import Finding, Onsets
 from sessions.editing.chains import take_up_earlier_runs
 from sessions.editing.inputs import check_inputs
 from sessions.editing.partitions import with_partition
@@ -39,6 +39,7 @@ class Progression:
         self._saved_at = clock()
         self._onsets, self._reporters = Onsets(), Reporters(self._session, control)
         self._onsets.catch_up(self._session)
+        self._proved_stuck: Finding | None = None
 
     @property
     def is_loaded(self) -> bool:
@@ -73,6 +74,11 @@ class Progression:
             self._step(trainer)
             return True
         return False
+
+    def has_just_proved_stuck(self) -> Finding | None:
+        """Once, after the step at which that has lasted. A run that is resumed from there goes on."""
+        finding, self._proved_stuck = self._proved_stuck, None
+        return finding
 
     def answer(self, question: Question, control: Control) -> list[Rollout]:
         """Between steps only."""
@@ -195,6 +201,7 @@ class Progression:
         self.steps_done, self._last_whole_state = step, trainer.state()
         self._control.emit(StepFinished(metrics, peak_memory_bytes()))
         self._diagnose(metrics, is_evaluation=False)
+        self._proved_stuck = self._onsets.watch.has_just_proved_stuck()
         every, minutes = revision.settings.train.checkpoint_every, revision.settings.train.checkpoint_minutes
         if (every and step % every == 0) or (minutes and self._clock() - self._saved_at >= 60 * minutes):
             self.checkpoint()

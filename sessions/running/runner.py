@@ -13,7 +13,7 @@ from engine.core.events import Event, GroupsUpdated, ImageShown, Notice, Printed
 from engine.core.records import Group, Question
 from engine.host.secrets import without_secrets
 from engine.trainer import Build, build_trainer
-from sessions.diagnoses.findings import Finding
+from sessions.diagnoses.findings import STUCK, Finding
 from sessions.editing.edits import CheckedEdit, check_edit, commit_live, reopen
 from sessions.link.messages import (
     Answered,
@@ -200,12 +200,14 @@ class Runner(Control):
         self._pause_if_diagnosed()
 
     def _pause_if_diagnosed(self) -> None:
-        findings, self._diagnosed = self._diagnosed, []
-        wanted = self._session.settings.train.pause_on or []
+        """A run is told to be stuck at once, and paused only if that lasts."""
+        begun, self._diagnosed = [each for each in self._diagnosed if each.name != STUCK], []
+        findings = [*filter(None, [self._progression.has_just_proved_stuck()]), *begun]
+        wanted = self._session.settings.train.pause_on
         finding = next((each for each in findings if each.name in wanted or "all" in wanted), None)
         if finding and not self._progression.is_finished:
             self._progression.checkpoint()
-            self._enter("paused", RunState.PAUSED, " ".join(finding.sentences()[:2]))
+            self._enter("paused", RunState.PAUSED, " ".join(finding.sentences()[: 3 if finding.name == STUCK else 2]))
 
     def _run_errand(self) -> None:
         errand, self._errand = self._errand, None

@@ -58,6 +58,8 @@ class Migration:
             document = document | {"rewards": [_without_images(each, of_text) for each in rewards]}
         if (method := method_of(stored)) and not method.takes_rewards and stored.get("rewards"):  # They were ignored.
             document = document | {"rewards": []}
+        if "data" in stored and "pause_on" not in stored["train"] and isinstance(document.get("train", {}), dict):
+            document = document | {"train": {"pause_on": []} | document.get("train", {})}  # Nothing paused it unasked.
         if not (_is_old(stored) and isinstance(document.get("data"), dict)):
             return document
         document = _without_removed(document)

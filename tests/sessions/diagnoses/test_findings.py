@@ -8,7 +8,7 @@ import pytest
 from engine.methods.metrics import judge_metrics
 from engine.settings.tables import Diagnosis, TrainSettings
 from sessions.diagnoses.findings import SENTENCES, Watch
-from tests.builders.text import group_of
+from tests.builders.text import group_of, write_project
 
 SMALL = ["train.batch_size=8", "train.eval_every=0", "train.checkpoint_every=0", "method.track_kl=false"]
 
@@ -203,3 +203,27 @@ def test_other_judges_and_short_runs_are_not():
     for scores in ([1.0, 0.0, 0.0, 1.0], [0.4, 0.3, 0.2, 0.1], [0.5] * 4, [None] * 4):
         assert of_a_judge(scores) == []
     assert of_a_judge([0.1, 0.2, 0.3, 0.4], steps=4) == []
+
+
+@pytest.mark.parametrize(
+    ("failures", "proved_at"),
+    [([32] * 12, [5]), ([4] * 12, [10]), ([32] * 3 + [0] + [32] * 12, []), ([0] + [32] * 12, [])],
+)
+def test_a_run_is_stuck_only_from_its_first_step_and_proves_so_once(failures, proved_at):
+    watch, proved = Watch(), []
+    for step, count in enumerate(failures, 1):
+        watch.add_step({"step": step, "reward": 0.0} | ({"failed_completions": count} if count else {}))
+        assert ("stuck" in [each.name for each in watch.findings()]) == all(failures[:step])
+        proved += [step] if watch.has_just_proved_stuck() else []
+    assert proved == proved_at
+
+
+@pytest.mark.slow
+def test_a_stuck_run_says_so_at_once_then_pauses_and_can_go_on(tiller, tmp_path, chat_model):
+    never = "def vowels(response, answer):\n    return float(response == answer)\n"
+    changes = {"train.steps": 6, "train.eval_every": 0, "train.batch_size": 5, "curriculum": None}
+    said = tiller("run", write_project(tmp_path, chat_model, changes, never), status=1).output
+    assert "! step 1  Every group has tied at failure" in said
+    assert "session.toml --sft-first\nSaved at step 5." in said
+    assert "first 100 completions" in diagnosed(tiller, "run-1")["stuck"]["evidence"]
+    assert "Finished at step 6" in tiller("resume").stdout
