@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from engine.core.commands import command
@@ -16,7 +17,6 @@ from engine.settings.sweeps import arms_of
 from engine.settings.tables import dotted
 from sessions.editing.chains import wait_for
 from sessions.editing.earlier_runs import ADAPTER, Mention, load_run_settings, mentions
-from sessions.editing.housekeeping import named_folder
 from sessions.store.atomic import new_folder
 from sessions.store.home import remember, unused_folder
 from sessions.store.revisions import first_revision
@@ -25,8 +25,17 @@ from sessions.store.sweep import Run, Sweep, sessions_of
 from sessions.store.writer import Writer, create_session, is_unstarted
 
 # The SFT before a run on rewards. It only has to bring the model to where some of its samples succeed.
-SFT_FIRST: Changes = {"train.steps": 60, "train.batch_size": 4, "train.eval_every": 30}
-_OF_THE_LATER_RUN = ("epochs", "learning_rate", "min_learning_rate", "lr_schedule", "warmup_steps", "warmup_ratio")
+SFT_FIRST: Changes = {
+    "train.steps": 64,
+    "train.batch_size": 4,
+    "train.learning_rate": 1e-3,
+    "train.lr_schedule": "cosine",
+    "train.warmup_ratio": 0.1,
+    "train.eval_every": 32,
+}
+# At its default rate, the later run would undo what SFT has taught.
+AFTER_SFT: Changes = {"train.learning_rate": 5e-5}
+_OF_THE_LATER_RUN = ("epochs", "min_learning_rate", "warmup_steps")
 
 
 def create_runs(
@@ -59,14 +68,20 @@ def sft_before(settings: Settings) -> Settings:
     unset: Changes = {f"train.{key}": None for key in _OF_THE_LATER_RUN} | {"sweep": None}
     if settings.train.success not in [reward.name for reward in settings.rewards]:
         unset["train.success"] = None
-    return changed(settings, {"method.name": "sft"} | unset | SFT_FIRST)
+    # These rates are for LoRA.
+    own_rate: Changes = {} if settings.lora.rank else {"train.learning_rate": settings.train.learning_rate}
+    return changed(settings, {"method.name": "sft"} | unset | SFT_FIRST | own_rate)
 
 
 def create_sft_first(settings: Settings, folder: Path, source: Path | None = None) -> list[Run]:
     """The run of `sft_before`, beside `folder`, and then the run itself, which waits for it."""
     with discarded_on_error(folder) as made:
-        made.append(first := create_session(sft_before(settings), named_folder(f"{folder.name}-sft", folder.parent)))
-        made.append(create_run(changed(settings, {ADAPTER: str(first.folder)}), folder, source))
+        names = (f"{folder.name}-sft" + (f"-{number}" if number > 1 else "") for number in count(1))
+        beside = next(each for name in names if not (each := folder.parent / name).exists())
+        made.append(first := create_session(sft_before(settings), beside))
+        is_default = settings.lora.rank and settings.train.learning_rate == settings.method.default_learning_rate(True)
+        later = changed(settings, {ADAPTER: str(first.folder)} | (AFTER_SFT if is_default else {}))
+        made.append(create_run(later, folder, source))
         wait_for(made[-1], {ADAPTER: first})
     return made
 

@@ -1,4 +1,4 @@
-"""`train`, `open`, and the run that both give."""
+"""`check`, `train`, `open`, and the run that the last two give."""
 
 import os
 import sys
@@ -14,6 +14,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Event, Progress
 from engine.core.records import Metrics
+from engine.settings import Settings
 from engine.settings.keys import Changes
 from engine.settings.loading import read_document
 from engine.settings.tables import dotted
@@ -24,6 +25,8 @@ from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
 from sessions.link.messages import Evaluated, StepFinished, Stop
 from sessions.results import evaluating, exporting
+from sessions.results.checking import check_settings
+from sessions.results.learnability import sample_run
 from sessions.rollouts.query_words import parse_query
 from sessions.rollouts.search import at_step, rollout_rows
 from sessions.running.continuing import follow, fork_run, prepare_resume
@@ -174,27 +177,44 @@ def train(
     `rewards` take the place of any that it lists, and `dataset` that of `data.source`.
     """
     with as_folder({}) as scratch:
-        if isinstance(settings, Mapping):
-            (toml := scratch / "run.toml").touch()
-            given = as_changes(settings, scratch) | as_changes(changes, scratch)
-        else:
-            toml, given = find_toml(os.fspath(settings)), as_changes(changes, scratch)
-        given |= {} if dataset is None else {"data.source": rows_as_file(dataset)}
-        given = _with_rewards(given, rewards, reward_weights, dotted(read_document(toml)), scratch)
-        try:
-            loaded = load_run_settings(toml, given)
-        except InputError as error:
-            raise InputError(str(error).replace(f"{scratch / 'run.toml'}: ", "")) from None
+        toml, loaded = _load(settings, changes, rewards, reward_weights, dataset, scratch)
         if loaded.sweep:
             raise InputError("sweep: `train` makes one run. Call it in a loop, or start the sweep with `tiller run`.")
         target = chosen_folder(_path(folder), name) or unused_folder(toml.stem)
-        was_there, session = target.is_dir(), create_session(loaded, target)
+        source = None if isinstance(settings, Mapping) else toml
+        was_there, session = target.is_dir(), create_session(loaded, target, source)
     try:
         _train_to_the_end(session, progress)
     except InputError:
         discard_unstarted_run(session, keep_folder=was_there)
         raise
     return Run(session)
+
+
+def check(
+    settings: PathLike | Mapping[str, Any],
+    rewards: Rewards = None,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    reward_weights: Sequence[float] | None = None,
+    dataset: Iterable[Mapping[str, Any]] | None = None,
+    completions: Sequence[str] = (),
+    sample: bool = False,
+) -> Metrics:
+    """As `tiller check --json`, of the run that `train` would make from the same arguments.
+
+    With `sample`, the real model writes some groups, and `["sampled"]["verdict"]` says whether the run can learn.
+    """
+    with as_folder({}) as scratch:
+        loaded = _load(settings, changes, rewards, reward_weights, dataset, scratch)[1]
+        report = check_settings(loaded, printer := Printer(), completions)
+        if sample:
+            # No command could name what only this process holds.
+            is_named = not isinstance(settings, Mapping) and rewards is None and dataset is None
+            assigned = as_changes(changes, scratch)
+            is_named &= str(scratch) not in str(assigned)
+            report["sampled"] = sample_run(loaded, printer, str(settings) if is_named else None, assigned)
+    return report
 
 
 def open(run: PathLike | None = None) -> Run:
@@ -240,6 +260,28 @@ def _train_to_the_end(session: Session, shows_progress: bool) -> None:
         raise runner.error
     if (status := session.status()).state is not RunState.FINISHED:
         printer.say(f"{session.name} is {status.state} at step {session.steps_done}. {status.reason}".strip())
+
+
+def _load(
+    settings: PathLike | Mapping[str, Any],
+    changes: Mapping[str, Any] | None,
+    rewards: Rewards,
+    weights: Sequence[float] | None,
+    dataset: Iterable[Mapping[str, Any]] | None,
+    scratch: Path,
+) -> tuple[Path, Settings]:
+    """With the file that they were read from. Functions are written to files in `scratch`."""
+    if isinstance(settings, Mapping):
+        (toml := scratch / "run.toml").touch()
+        given = as_changes(settings, scratch) | as_changes(changes, scratch)
+    else:
+        toml, given = find_toml(os.fspath(settings)), as_changes(changes, scratch)
+    given |= {} if dataset is None else {"data.source": rows_as_file(dataset)}
+    given = _with_rewards(given, rewards, weights, dotted(read_document(toml)), scratch)
+    try:
+        return toml, load_run_settings(toml, given)
+    except InputError as error:
+        raise InputError(str(error).replace(f"{scratch / 'run.toml'}: ", "")) from None
 
 
 def _with_rewards(

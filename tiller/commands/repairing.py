@@ -21,6 +21,7 @@ from sessions.editing.pins import check_pins
 from sessions.formatting.transcripts import in_one_line
 from sessions.formatting.wording import number, one_line, printable, question
 from sessions.results.checking import Line, check_settings, describe_check
+from sessions.results.learnability import HEADING, describe_sampled, sample_run
 from sessions.rollouts.query_words import parse_rollout_id, parse_steps
 from sessions.rollouts.rescoring import (
     STORED_TURNS,
@@ -54,6 +55,9 @@ def check(
     samples: Annotated[
         list[str] | None, Option("--completion", metavar="TEXT", help="One to score for the first row. Repeatable.")
     ] = None,
+    sample: Annotated[
+        bool, Option("--sample", help="Draw groups from the real model, and say whether the run can learn.")
+    ] = False,
 ) -> None:
     """Show what would be trained on, the memory it needs and whether a run's pins hold, without training."""
     changes, printer = parse_assignments(assignments or []), Printer()
@@ -64,7 +68,7 @@ def check(
         settings, code = rewards_after(session, hand_edits(session) | Edit(anchor_changes(changes, session.folder)))
         settings = session.with_verdicts(settings)
     else:
-        if unstarted := load_before_its_start(toml, changes):
+        if unstarted := None if sample else load_before_its_start(toml, changes):
             printer.say("The run that model.adapter names has yet to finish, so this is checked without its adapter.")
         settings, code = unstarted or load_run_settings(toml, changes), {}
     owner = find_session(pinned_in) if pinned_in else session
@@ -72,12 +76,15 @@ def check(
     with as_folder(code) as folder:
         settings = with_reward_folder(with_map_in(settings, toml.parent.resolve()), folder)
         report = check_settings(settings, printer, samples or ())
+        if sample:
+            report["sampled"] = sample_run(settings, printer, source, changes, session)
     if as_json:
         print(json.dumps(report | ({"pins": [verdict.to_json() for verdict in verdicts]} if owner else {})))
     else:
         print(one_line(f"{report['method']} on {report['subject']}"))
         pins = [Line(text, not all(each.holds for each in verdicts)) for text in pin_lines(verdicts)]
-        for heading, lines in (describe_check(report) | ({"Pins": pins} if pins else {})).items():
+        sampled = {HEADING: describe_sampled(report["sampled"])} if sample else {}
+        for heading, lines in (describe_check(report) | ({"Pins": pins} if pins else {}) | sampled).items():
             print(f"\n{heading}")
             for line in lines:
                 print(textwrap.indent(line.text, "! " if line.is_warning else "  "))

@@ -18,7 +18,7 @@ from sessions.diagnoses import explaining, phrases
 from sessions.diagnoses import findings as diagnoses
 from sessions.editing import pins
 from sessions.formatting import transcripts
-from sessions.results import checking
+from sessions.results import checking, learnability
 from sessions.rollouts import held_out, rescoring
 from sessions.running.stopwatch import PHASES
 from sessions.store.session import RunState
@@ -114,6 +114,8 @@ def all_english():
             rescoring.DIVERGED,
             *checking.SENTENCES.values(),
             *checking.HEADINGS,
+            *learnability.SENTENCES.values(),
+            learnability.HEADING,
         ),
         *("printed", "printed for the whole step", "fork of", "step", "weights", "optimiser", "activations", "logits"),
         *(TRAINING, HELD_OUT, USAGE, "seeds", "steps done", "sweep", "reward code"),
