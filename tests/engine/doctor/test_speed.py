@@ -58,7 +58,7 @@ def test_later_runs_take_what_was_quicker_and_earlier_ones_keep_their_paths(till
 
 def test_a_timing_bears_only_on_runs_like_its_own(build_method):
     trainer, control = build_method("ppo"), Recorder()
-    policy, rows, verdicts = trainer.policy, trainer._dataset.train, {"shared_cache": True, "prompt_sharing": False}
+    policy, rows, verdicts = trainer.policy, trainer.dataset.train, {"shared_cache": True, "prompt_sharing": False}
     shape, found = shape_of(policy, rows), []
     for other in ({"rows": 2 * shape.rows}, {"prompt_tokens": 1}, {"prompt_tokens": 999}, {"device": "another"}):
         timings_file().unlink(missing_ok=True)
