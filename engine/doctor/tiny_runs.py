@@ -5,6 +5,7 @@ import string
 from pathlib import Path
 from typing import Any
 
+from mlx import nn
 from PIL import Image
 
 from engine.doctor.random_models import (
@@ -18,7 +19,7 @@ from engine.settings import Settings
 from engine.settings.loading import validate
 
 PRECISIONS = ("float32", "bfloat16", "float16", "4-bit")
-ARCHITECTURES = ("attention", "gated-delta", "vision")
+ARCHITECTURES = ("attention", "large-scores", "gated-delta", "vision")
 # The last is GRPO in an environment.
 METHODS = ("grpo", "dpo", "episodes")
 
@@ -40,6 +41,7 @@ _TEXT_MORE = {"num_key_value_heads": 1, "rms_norm_eps": 1e-5, "vocab_size": 64, 
 _LLAMA: dict[str, Any] = {"model_type": "llama", "rope_theta": 100.0, **_TEXT, **_TEXT_MORE}
 _CONFIGS: dict[str, dict[str, Any]] = {
     "attention": _LLAMA,
+    "large-scores": _LLAMA | {"model_type": "qwen2", "rope_theta": 1e9},
     "gated-delta": _LLAMA
     | {"model_type": "qwen3_5", "full_attention_interval": 2, "linear_num_value_heads": 2, "linear_num_key_heads": 1}
     | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
@@ -82,7 +84,20 @@ def write_model(folder: Path, precision: str, architecture: str) -> None:
     )
     for name, content in _PROCESSOR_FILES.items() if architecture == "vision" else ():
         (folder / name).write_text(json.dumps(content))
-    write_network(folder, (random_vision_network if architecture == "vision" else random_text_network)(config), config)
+    network = (random_vision_network if architecture == "vision" else random_text_network)(config)
+    if architecture == "large-scores":
+        enlarge_scores(network.layers[0].self_attn)
+    write_network(folder, network, config)
+
+
+def enlarge_scores(attention: nn.Module) -> None:
+    """Adds 2,048 to each score of a head of 64, through its biases, as Qwen2.5-1.5B's first layer has thousands added.
+
+    It uses the channel that positions turn least, and a number that half precision holds exactly. The softmax is then
+    spoilt only if the scores themselves are rounded.
+    """
+    for layer in (attention.q_proj, attention.k_proj):
+        layer.weight[-1], layer.bias[-1] = 0, 128
 
 
 def picture() -> Image.Image:
@@ -109,10 +124,12 @@ def tiny_settings(model: Path, precision: str, architecture: str, method: str) -
     environment = {"file": str(model.with_name("talk.py")), "name": "Talk", "max_turns": 3}
     # So that the longer group is divided, and the two pairs share a pass.
     pass_size = {"micro_batch_tokens": 96 if method == "grpo" else 128}
+    # An adapter on large keys would be lost in their own rounding.
+    targets = ["q_proj", "v_proj", "o_proj", "down_proj"] if architecture == "large-scores" else None
     return validate(
         {
             "model": {"name": str(model), "dtype": _float_type(precision)},
-            "lora": {"rank": 4, "vision": sees},
+            "lora": {"rank": 4, "vision": sees, "target_modules": targets},
             "data": {"source": str(source), "holdout": 0},
             "method": {"name": method} | (sampling if method != "dpo" else {}),
             "train": {"batch_size": len(rows), "learning_rate": 1e-3, "max_grad_norm": 0.0} | pass_size,

@@ -53,7 +53,8 @@ class Outcome:
 
 def run_trials() -> Iterator[Outcome]:
     for precision, architecture, method in product(PRECISIONS, ARCHITECTURES, METHODS):
-        yield run_trial(precision, architecture, method)
+        if architecture != "large-scores" or precision == "bfloat16":  # The coarsest shows most.
+            yield run_trial(precision, architecture, method)
 
 
 def run_trial(precision: str, architecture: str, method: str) -> Outcome:

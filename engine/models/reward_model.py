@@ -15,6 +15,7 @@ from engine.core.records import Message
 from engine.data.rows.messages import text_of
 from engine.host.internals import text_model_classes
 from engine.models.load import model_folder, naming, settings_for
+from engine.models.passes.attention import custom_attention
 from engine.models.passes.output_head import hidden_states
 from engine.models.passes.shared_prompt import padded
 from engine.models.text.backend import TextBackend
@@ -27,7 +28,7 @@ SCORE_HEAD_FILE = "score_head.safetensors"
 
 
 def last_hidden(network: nn.Module, rows: list[list[int]]) -> mx.array:
-    with hidden_states(network) as states:
+    with custom_attention(), hidden_states(network) as states:
         network(padded(rows))
     return states[-1][mx.arange(len(rows)), mx.array([len(row) - 1 for row in rows])].astype(mx.float32)
 

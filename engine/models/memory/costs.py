@@ -40,6 +40,8 @@ _UNKNOWN = Kept(tower=2.4)
 _KEPT_PER_DELTA_VALUE, _KEPT_PER_STATE = 14, 0.8
 # A float32 adapter keeps a float32 copy of a half-precision input.
 _BYTES_PER_WIDENED_INPUT = 3.5
+# Attention is float32 in any network, and so are the keys and values that it keeps.
+_SCORE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Costs:
             attention_layers=len(layers) - delta_layers,
             hidden=hidden,
             per_token=per_token / len(layers),
-            per_pair=number * heads,
+            per_pair=_SCORE_BYTES * heads,
             cache_per_token=number * cached * (len(layers) - delta_layers),
             state_per_row=4 * values * text.get("linear_key_head_dim", 0),
             kept_by_tower=kept.tower,
@@ -129,7 +131,7 @@ class Costs:
         return (
             self.per_token * (of_prompts * (layers - idle) + of_rows * (layers + 1))
             + self.per_pair * pairs
-            + self.cache_per_token * size.rows * length
+            + self.cache_per_token / self.number * _SCORE_BYTES * size.rows * length
             + _KEPT_PER_STATE * self.state_per_row * (size.prompts + size.rows)
             + kept_inputs
         )
@@ -137,13 +139,13 @@ class Costs:
     def tower_bytes(self, tower: TowerSize, is_checkpointed: bool) -> float:
         in_hand = 10 * 4 * tower.largest_output
         if is_checkpointed:
-            return in_hand + self.number * (2 * tower.largest_scores + 14 * tower.largest_output)
-        kept = self.kept_by_tower * (tower.inputs + tower.outputs) + 1.9 * tower.scores
-        return in_hand + self.number * kept + (2.4 * tower.inputs if self.number < 4 else 0)
+            return in_hand + _SCORE_BYTES * 2 * tower.largest_scores + self.number * 14 * tower.largest_output
+        kept = self.number * self.kept_by_tower * (tower.inputs + tower.outputs) + _SCORE_BYTES * 1.9 * tower.scores
+        return in_hand + kept + (2.4 * tower.inputs if self.number < 4 else 0)
 
     def frozen_tower_bytes(self, tower: TowerSize) -> float:
         """With no gradient, memory holds one layer at a time."""
-        return (7 * 4 + 3 * self.number) * tower.largest_output + self.number * tower.largest_scores
+        return (7 * 4 + 3 * self.number) * tower.largest_output + _SCORE_BYTES * tower.largest_scores
 
 
 def linear_shapes(*modules: nn.Module, experts_per_token: int = 1 << 30) -> list[tuple[int, int]]:

@@ -17,6 +17,7 @@ from engine.core.randomness import derive_seed
 from engine.host.device import attention_span_tokens
 from engine.host.internals import text_model_classes
 from engine.models.backend import Backend, FastPaths, unloadable
+from engine.models.passes.attention import custom_attention
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.output_head import OutputHead
 from engine.models.passes.packing import has_only_attention, of_targets, packed_outputs
@@ -117,6 +118,7 @@ class TextBackend(Backend):
     def prefill(self, prompt: Prompt, common: CommonPrefix | None = None) -> Cache:
         return prefill(self.network, [prompt.token_ids], common)
 
+    @custom_attention()
     def outputs(self, batch: MicroBatch, paths: FastPaths) -> mx.array:
         if batch.is_packed and paths.packing:
             packing, span_tokens = batch.packing, self.span_tokens or attention_span_tokens(batch.tokens)

@@ -12,6 +12,7 @@ from mlx import nn
 from mlx_vlm.models.cache import make_prompt_cache
 
 from engine.host.internals import POSITION_IDS
+from engine.models.passes.attention import custom_attention
 from engine.models.passes.decoding import Decoder
 from engine.models.passes.shared_prompt import Cache, continued, spread
 from engine.models.vision.features import Features, embed, remembered, remind
@@ -29,6 +30,7 @@ class Prefill:
     carried: dict[str, Any]
 
 
+@custom_attention()
 def run_language_model(network: nn.Module, prompt: Prompt, features: Features, **options: Any) -> Any:
     arguments = {
         name: value for name, value in prompt.image_inputs.items() if name not in ("pixel_values", "attention_mask")
@@ -56,6 +58,7 @@ def prefill(network: nn.Module, prompt: Prompt, features: Features, room: int = 
     )
 
 
+@custom_attention()
 def forward(network: nn.Module, inputs_BT: mx.array, **named: Any) -> mx.array:
     logits_BTV: mx.array = network.language_model(inputs_BT, **named).logits
     return logits_BTV

@@ -15,7 +15,7 @@ from tests.builders.marks import slow_after
 @pytest.mark.slow
 def test_every_trial_passes_here(tiller):
     rows = tiller.json("doctor", "--train")
-    assert len({(row["precision"], row["architecture"], row["method"]) for row in rows}) == 4 * 3 * 3
+    assert len({(row["precision"], row["architecture"], row["method"]) for row in rows}) == 4 * 3 * 3 + 3
     assert [row for row in rows if row["problems"] or not 0 < row["gradient_error"] < 0.1] == []
 
 
