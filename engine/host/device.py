@@ -145,6 +145,11 @@ def release_thread() -> None:
     release_freed_memory()
 
 
+def summable(logits: mx.array) -> mx.array:
+    """For MLX's cross-entropy, which a GPU adds up in float32, and a CPU in the logits' own type."""
+    return logits.astype(mx.float32) if on_cpu() else logits
+
+
 def compute_dtype(setting: str) -> mx.Dtype | None:
     """The type to cast a model to, or None to keep its checkpoint's. Only float32 reaches the CPU's BLAS."""
     if setting == "auto":

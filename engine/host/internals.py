@@ -20,6 +20,9 @@ GATED_DELTA_RULES = {
     "mlx_lm.models.gated_delta": "gated_delta_ops",
     "mlx_vlm.models.qwen3_5.gated_delta": "gated_delta_chunked",
 }
+# Where each library has its `KVCache` and `BatchKVCache`, and the `swiglu` that its models import.
+CACHE_MODULES = ("mlx_lm.models.cache", "mlx_vlm.models.cache")
+SWIGLU_MODULES = ("mlx_lm.models.activations", "mlx_vlm.models.activations")
 # The modules whose `datetime.now()` a chat template reads through `strftime_now`.
 TEMPLATE_CLOCKS = ("transformers.utils.chat_template_utils", "mlx_vlm.models.chat_template")
 
@@ -33,6 +36,13 @@ def templates_dated(day: str | None) -> AbstractContextManager[None]:
     for module in filter(None, map(sys.modules.get, TEMPLATE_CLOCKS)):
         vars(module)["datetime"] = _Clock
     return wrapped(_Clock, "now", lambda now: datetime.fromisoformat(day) if day else now())
+
+
+def advance_cache(cache: Any, tokens: int) -> None:
+    """Counts tokens that have been added to its keys and values. A batch cache has a count beside its rows' offsets."""
+    cache.offset = cache.offset + tokens
+    if hasattr(cache, "_idx"):
+        cache._idx += tokens
 
 
 def text_model_classes(config: dict[str, Any]) -> tuple[Any, Any]:

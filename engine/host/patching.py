@@ -15,6 +15,12 @@ _lock, _users, _originals = threading.Lock(), Counter[_Place](), dict[_Place, Fu
 _wrappers: ContextVar[dict[_Place, Function]] = ContextVar("wrappers")
 
 
+def unwrapped(owner: object, name: str) -> Any:
+    """The library's own, even while another thread has it wrapped."""
+    with _lock:
+        return _originals.get((owner, name), getattr(owner, name))
+
+
 @contextmanager
 def wrapped(owner: object, name: str, wrapper: Function) -> Iterator[None]:
     """This thread's calls of `owner.name` go to `wrapper`, with the function that they would have reached in front.

@@ -2,11 +2,13 @@
 
 That build takes `exp` and `tanh` one number at a time, at two to three times the cost of `power`. In a vision tower
 they took longer than the matrix products. A GPU has fused kernels for all of these, and keeps them.
+Axis letters: B rows, H heads, T tokens, D a head's size.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,9 +18,12 @@ from mlx.nn.layers import activations
 
 from engine.host.patching import Function, wrapped
 from engine.models.passes.attention import wrapped_attention
+from engine.models.passes.lean_gradients import lean_attention
 
 # With no more than these, the added operations cost more than they save.
 LEAST_NUMBERS = 8192
+_KEPT_TABLES = 8
+is_in_cpu_math = ContextVar("is_in_cpu_math", default=False)
 _GELU_LINEAR, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
 
 
@@ -46,23 +51,54 @@ def _tanh_gelu(x: mx.array) -> mx.array:
     return x * _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * mx.square(x)))
 
 
-def _gains(x: object) -> bool:
+def _cross_entropy(usual: Function, logits: mx.array, targets: mx.array) -> Any:
+    """Written out, so that the gradient uses these exponentials again. MLX's takes its own."""
+    if not gains(logits):
+        return usual(logits, targets)
+    shifted = logits - mx.stop_gradient(logits.max(axis=-1, keepdims=True))
+    return mx.log(_exp(shifted).sum(axis=-1)) - mx.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
+
+
+def gains(x: object) -> bool:
     return isinstance(x, mx.array) and x.dtype == mx.float32 and x.size > LEAST_NUMBERS
 
 
 def _where_it_gains(quicker: Function, usual: Function, x: mx.array, **named: Any) -> Any:
-    return quicker(x) if _gains(x) and not named else usual(x, **named)
+    return quicker(x) if gains(x) and not named else usual(x, **named)
 
 
 def _softmax_over_the_last_axis(usual: Function, x: mx.array, axis: Any = None, **named: Any) -> Any:
-    return _softmax(x) if _gains(x) and axis == -1 else usual(x, axis, **named)
+    return _softmax(x) if gains(x) and axis == -1 else usual(x, axis, **named)
 
 
-def _unmasked_attention(usual: Function, queries: mx.array, keys: Any, values: Any, scale: float, **named: Any) -> Any:
-    """As a tower has it. A language model's is masked, and a smaller part of its time."""
-    if _gains(queries) and queries.shape == keys.shape and all(each is None for each in named.values()):
-        return _softmax((queries * scale) @ keys.swapaxes(-1, -2)) @ values
-    return usual(queries, keys, values, scale=scale, **named)
+def _attention(usual: Function, queries: mx.array, *given: Any, **named: Any) -> Any:
+    """MLX's own has its softmax built in."""
+    return lean_attention(usual, queries, *given, **named) if gains(queries) else usual(queries, *given, **named)
+
+
+class _Rope:
+    """MLX works out the same sines and cosines for the queries and keys of every layer, in some 30 operations."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, tuple[mx.array, mx.array]] = {}
+
+    def __call__(self, usual: Function, x_BHTD: mx.array, dims: int, **named: Any) -> Any:
+        if not gains(x_BHTD) or x_BHTD.shape[3:] != (dims,) or named["traditional"]:
+            return usual(x_BHTD, dims, **named)
+        shape = (len(x_BHTD), 1, x_BHTD.shape[2], dims)
+        key = repr(
+            (shape, {name: each.tolist() if isinstance(each, mx.array) else each for name, each in named.items()})
+        )
+        if key not in self._tables:
+            if len(self._tables) == _KEPT_TABLES:
+                self._tables.clear()
+            # A pair of (1, 0) is turned into its angle's cosine and sine.
+            turned = usual(mx.broadcast_to(mx.arange(dims) < dims // 2, shape).astype(mx.float32), dims, **named)
+            cosines, sines = mx.split(turned, 2, axis=-1)
+            self._tables[key] = mx.concatenate([cosines, cosines], axis=-1), mx.concatenate([-sines, sines], axis=-1)
+        cosines, sines = self._tables[key]
+        first, second = mx.split(x_BHTD, 2, axis=-1)
+        return x_BHTD * cosines + mx.concatenate([second, first], axis=-1) * sines
 
 
 @contextmanager
@@ -74,6 +110,12 @@ def cpu_math() -> Iterator[None]:
         wrapped(nn, "gelu_approx", partial(_where_it_gains, _tanh_gelu)),
         wrapped(activations, "gelu_approx", partial(_where_it_gains, _tanh_gelu)),
         wrapped(mx, "softmax", _softmax_over_the_last_axis),
-        wrapped_attention(_unmasked_attention),
+        wrapped(mx.fast, "cross_entropy", _cross_entropy),
+        wrapped(mx.fast, "rope", _Rope()),
+        wrapped_attention(_attention),
     ):
-        yield
+        token = is_in_cpu_math.set(True)
+        try:
+            yield
+        finally:
+            is_in_cpu_math.reset(token)

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from engine.host.device import summable
 from engine.models.passes.shared_prompt import padded
 
 # From some tokens' hidden states, and which of the N they are. Only the first value has a gradient.
@@ -19,12 +20,8 @@ _FLOAT16_GRADIENT_SCALE = 128
 
 
 def token_logprobs(logits_BTV: mx.array, targets_BT: mx.array, temperature: float) -> mx.array:
-    logits_BTV = logits_BTV.astype(mx.float32)
-    logits_BTV = logits_BTV if temperature == 1 else logits_BTV / temperature
-    chosen_BT = mx.take_along_axis(logits_BTV, targets_BT[..., None], axis=-1)[..., 0]
-    # Written out, so that the gradient uses these exponentials again. That of `logsumexp` takes its own.
-    largest_BT1 = mx.stop_gradient(logits_BTV.max(axis=-1, keepdims=True))
-    return chosen_BT - largest_BT1[..., 0] - mx.log(mx.exp(logits_BTV - largest_BT1).sum(axis=-1))
+    tempered_BTV = logits_BTV if temperature == 1 else logits_BTV.astype(mx.float32) / temperature
+    return -mx.fast.cross_entropy(summable(tempered_BTV), targets_BT)
 
 
 def unpadded(array_BTD: mx.array, rows: list[list[int]]) -> mx.array:

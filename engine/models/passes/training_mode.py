@@ -13,16 +13,16 @@ from engine.host.internals import GATED_DELTA_RULES
 from engine.host.patching import Function, wrapped
 from engine.models.passes.array_trees import copied, floats_in, is_cache, with_floats
 from engine.models.passes.attention import custom_attention
-
-# Longer chunks hold more per token, and shorter ones more states.
-DELTA_CHUNK_TOKENS = 32
+from engine.models.passes.gated_delta import gated_delta
+from engine.models.passes.lean_gradients import lean_patches
 
 
 @contextmanager
-def training_mode(network: nn.Module, with_checkpoints: bool = False) -> Iterator[None]:
+def training_mode(network: nn.Module, with_checkpoints: bool = False, is_lean: bool = False) -> Iterator[None]:
     """Outside it, recurrent layers use Metal kernels that have no gradient."""
     rules = [(sys.modules[module], name) for module, name in GATED_DELTA_RULES.items() if module in sys.modules]
-    patches = [custom_attention(), *(wrapped(*rule, _chunked_gated_delta) for rule in rules)]
+    lean = lean_patches(network) if is_lean else ()
+    patches = [*lean, custom_attention(takes_gradient=True), *(wrapped(*rule, gated_delta) for rule in rules)]
     checkpoints = _checkpointing(network) if with_checkpoints else []
     with ExitStack() as stack:
         for patch in (*patches, *checkpoints):
@@ -30,23 +30,6 @@ def training_mode(network: nn.Module, with_checkpoints: bool = False) -> Iterato
         network.train()
         stack.callback(network.eval)
         yield
-
-
-def _chunked_gated_delta(usual: Function, *arrays: Any) -> Any:
-    """The gated delta rule of Qwen3.5 and its relatives, in a form whose backward pass fits in memory.
-
-    Wherever it cannot use its Metal kernel, which has no gradient, mlx-lm loops over tokens and keeps a state for
-    each. mlx-vlm's chunked form keeps one for each chunk, and under a checkpoint only while its own layer is in hand.
-    """
-    from mlx_vlm.models.qwen3_5.gated_delta import gated_delta_chunked  # Takes seconds.
-
-    q, k, v, g, beta, state, mask, *chunk_size = arrays
-    # A chunk size marks the call below. The chunked form has no gate per channel, which Kimi Linear uses.
-    if chunk_size or g.ndim > 3 or state is None:
-        return usual(*arrays)
-    size = min(DELTA_CHUNK_TOKENS, q.shape[1])
-    rule: Function = gated_delta_chunked
-    return mx.checkpoint(lambda *inputs: rule(*inputs, mask, size))(q, k, v, g, beta, state)
 
 
 def _checkpointing(network: nn.Module) -> list[AbstractContextManager[None]]:

@@ -1,6 +1,7 @@
 """Takes a prompt's images through the vision tower, no more often than need be, and measures what that takes."""
 
 from collections import OrderedDict
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,9 @@ from mlx import nn
 from engine.host.internals import REMEMBERED_POSITIONS
 from engine.host.patching import Function, wrapped
 from engine.models.memory.costs import TowerSize
-from engine.models.passes.attention import wrapped_attention
+from engine.models.passes.attention import custom_attention, wrapped_attention
+from engine.models.passes.cpu_math import is_in_cpu_math
+from engine.models.passes.cpu_tower import cpu_tower
 from engine.tokens.prompt import Prompt
 
 
@@ -33,6 +36,7 @@ class Features:
         return [each for each in flat if isinstance(each, mx.array)]
 
 
+@custom_attention()
 def embed(network: nn.Module, prompt: Prompt) -> Features:
     """Lazily: the tower runs only if the embeddings are evaluated."""
     inputs = dict(prompt.image_inputs)
@@ -84,7 +88,9 @@ class FeatureCache:
         return replace(features, embeddings_1TD=embeddings_1TD)
 
     def _compute(self, prompt: Prompt) -> Features:
-        features = embed(self._network, prompt)
+        # They must be the same, whichever pass first asks for them.
+        with cpu_tower() if is_in_cpu_math.get() else nullcontext(), custom_attention(takes_gradient=False):
+            features = embed(self._network, prompt)
         if self._words_train:
             slots_1T1 = mx.not_equal(features.embeddings_1TD, self._words(prompt)).any(axis=-1, keepdims=True)
             features = replace(features, slots_1T1=slots_1T1)
@@ -121,8 +127,9 @@ def _traced(network: nn.Module, prompt: Prompt) -> TowerSize:
         return y
 
     def attention(usual: Function, q: mx.array, k: mx.array, *others: Any, **named: Any) -> Any:
+        mixed = usual(q, k, *others, **named)  # A call that MLX refuses is made again in another form.
         scores[-1] += q.size // q.shape[-1] * k.shape[-2]
-        return usual(q, k, *others, **named)
+        return mixed
 
     with (
         wrapped_attention(attention),
