@@ -123,6 +123,7 @@ def _stand_in_settings(model: Path, method: str) -> Settings:
             "model": {"name": str(model)},
             "data": {"source": str(source), "holdout": 0, "system": text(_SYSTEM_TOKENS, _SYSTEM_TOKENS)},
             "method": {"name": method} | ({"max_completion_length": _REPLY_TOKENS} if samples else {}),
+            "train": {"batch_size": 2 if samples else 4},
             "rewards": [{"name": "cer"}] if samples else [],
         }
     )
@@ -134,10 +135,9 @@ def _timed(trainer: _Rehearsal, names: list[str], control: Control) -> dict[str,
     for number in range(_ROUNDS + 1):
         if not (undecided := [name for name in names if not _is_decided(pairs[name])]):
             break
-        activity = f"timing round {number}" if number else "warming up"
+        control.emit(Progress(f"timing {', '.join(undecided)} (round {number})" if number else "warming up"))
         on = trainer.seconds(number + 1, _ALL_ON, Unshown(control))
-        for done, name in enumerate(undecided):
-            control.emit(Progress(activity, done, len(undecided)))
+        for name in undecided:
             off = trainer.seconds(number + 1, _ALL_ON | {name: False}, Unshown(control))
             pairs[name] += [(on, off)] if number else []
     return pairs

@@ -40,8 +40,10 @@ def stored(tmp_path_factory):
 
 
 def assert_same_to_rounding(ours, theirs):
-    numbers = [], []
-    assert numbers_apart(list(ours), numbers[0]) == numbers_apart(list(theirs), numbers[1])
+    numbers, ours = ([], []), [dict(row) for row in ours]
+    gaps = [row.pop("logprob_gap", None) for row in ours]  # The releases did not measure it.
+    assert all(gap is None or gap < 1e-4 for gap in gaps)
+    assert numbers_apart(ours, numbers[0]) == numbers_apart(list(theirs), numbers[1])
     assert numbers[0] == pytest.approx(numbers[1], rel=2e-3, abs=2e-4)
 
 

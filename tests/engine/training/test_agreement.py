@@ -7,12 +7,14 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.events import Notice
+from engine.core.ranks import Ranks
 from engine.core.state import State
 from engine.models.backend import FastPaths
 from engine.models.text.backend import TextBackend
 from engine.settings.loading import changed, load_settings
 from engine.trainer import build_trainer
 from engine.training import step as step_module
+from engine.training.agreement import gap_of
 from tests.builders.episodes import write_episodes
 from tests.builders.marks import slow_after
 from tests.builders.responses import write_method_project
@@ -118,3 +120,14 @@ def test_dropout_is_not_taken_for_a_fault(tmp_path, chat_model):
         rows = [trainer.step(Control()).metrics for _ in range(3)]
     assert rows[-1]["logprob_gap"] > 0.01
     assert not any("disagreement" in row for row in rows)
+
+
+def test_a_rank_with_no_pass_has_the_gap_of_the_others(build_method):
+    class Three(Ranks):
+        def exchange(self, value):
+            return [value, [1.0, 20, 0.001], [2.0, 5, 0.01]]
+
+    control = Control()
+    control.ranks = Three()
+    gap = gap_of(build_method("ppo", {"method.temperature": 0.5}).policy, [], control)
+    assert (gap.size, gap.limit) == pytest.approx((0.12, 0.04))
