@@ -22,12 +22,6 @@ def _scaling_from_flag(value: Any) -> Any:
 Scaling = Annotated[Literal["group", "trl", "batch", "none"], BeforeValidator(_scaling_from_flag)]
 
 
-def kl_weight(default: float) -> Any:
-    return setting(
-        default, "KL weight", "KL 系数", "Weight of the KL penalty toward the starting policy.", (0, 5), ge=0
-    )
-
-
 def epsilon_high(default: float | None) -> Any:
     return setting(
         default,
@@ -55,7 +49,9 @@ class GroupMethod(RewardedMethod):
     temperature: float = fields.temperature(1.0)
     num_generations: int = fields.generations(8, least=2)
     max_completion_length: int = fields.completion_limit(256)
-    beta: float = kl_weight(0.0)
+    beta: float = setting(
+        0.0, "KL weight", "KL 系数", "Weight of the KL penalty toward the starting policy.", (0, 5), ge=0
+    )
     num_iterations: int = setting(1, "Iterations", "迭代次数", "Updates made on each sampled batch.", ge=1)
     epsilon: float = setting(0.2, "Lower clip", "裁剪下限", "Ratios are clipped below 1 − this.", ge=0, le=1)
     epsilon_high: float | None = epsilon_high(None)
@@ -120,7 +116,6 @@ class Grpo(GroupMethod):
     objective = "engine.objectives.group:grpo_loss"
 
     name: Literal["grpo"]
-    beta: float = kl_weight(0.04)
 
 
 class Gspo(GroupMethod):

@@ -48,7 +48,9 @@ def test_resumes_and_forks_are_exact_before_and_after_a_reward_edit(tiller, tmp_
 
 @pytest.mark.slow
 def test_a_moved_lora_session_resumes_with_its_reference_and_without_the_original_reward(tiller, tmp_path, chat_model):
-    toml = write_project(tmp_path / "project", chat_model, {"method.num_iterations": 2, "train.warmup_steps": 3})
+    toml = write_project(
+        tmp_path / "project", chat_model, {"method.beta": 0.04, "method.num_iterations": 2, "train.warmup_steps": 3}
+    )
     tiller("run", toml, "--dir", tmp_path / "straight")
     tiller("run", toml, "--dir", tmp_path / "first", set=["train.steps=2"])
     (tmp_path / "first").rename(tmp_path / "moved")

@@ -73,7 +73,7 @@ def test_grpo_runs_on_gsm8k_with_no_mapping_and_resumes_exactly(tiller, tmp_path
     (tmp_path / "run.toml").write_text(f"""
         model.name = "{MODEL}"
         data.source = "{source}"
-        method = {{ name = "grpo", num_generations = 4, max_completion_length = 16 }}
+        method = {{ name = "grpo", num_generations = 4, max_completion_length = 16, beta = 0.04 }}
         train = {{ steps = 2, batch_size = 1, eval_every = 0, learning_rate = 1e-4 }}
         rewards = [{{ name = "final_number" }}, {{ name = "length", max_length = 10 }}]
     """)

@@ -59,7 +59,7 @@ def test_swept_methods_bring_their_defaults_and_swept_paths_start_at_the_toml(tm
         data.source = ["one/rows.jsonl", "two/rows.jsonl"]
     """)
     made = list(arms(tmp_path / "run.toml").values())
-    assert [each.method.beta for each in made] == [0.04, 0.04, 0, 0]
+    assert [each.method.epsilon_high for each in made] == [None, None, 0.28, 0.28]
     assert [each.data.source for each in made[:2]] == [str(tmp_path / each / "rows.jsonl") for each in ("one", "two")]
 
 

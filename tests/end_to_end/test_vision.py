@@ -133,9 +133,9 @@ def test_a_run_from_an_adapter_trains_the_side_it_is_told_to_and_exports_both(ti
     toml = write_vision_project(tmp_path, vision_model, {"train.save_adapter": True})
     tiller("run", toml, "--dir", tmp_path / "a")
     start = [f"model.adapter={tmp_path / 'a/adapter'}", "lora.vision=true", "lora.language=false"]
-    tiller("run", toml, "--dir", tmp_path / "b", set=start)
+    tiller("run", toml, "--dir", tmp_path / "b", set=[*start, "method.track_kl=true", "train.learning_rate=1e-7"])
     assert changed_sides(tmp_path / "b") == {"vision"}
-    assert tiller.json("metrics", tmp_path / "b")[0]["kl"] == pytest.approx(0, abs=1e-6)
+    assert tiller.json("metrics", tmp_path / "b")[1]["kl"] == pytest.approx(0, abs=1e-6)
     first, second = (mx.load(str(tmp_path / name / "adapter/adapters.safetensors")) for name in "ab")
     assert first.keys() < second.keys()
     assert all(mx.array_equal(first[name], second[name]) for name in first)

@@ -47,7 +47,7 @@ def test_metrics_rollouts_and_eval_print_the_promised_fields(tiller, run):
 
 def test_the_session_toml_is_resolved_and_runs_as_it_is(tiller, run, tmp_path):
     stored = tomllib.loads((run / "session.toml").read_text())
-    assert (stored["format"], stored["method"]["beta"], stored["lora"]["alpha"]) == (1, 0.04, 16)
+    assert (stored["format"], stored["method"]["epsilon"], stored["lora"]["alpha"]) == (1, 0.2, 16)
     tiller("run", run / "session.toml", "--dir", tmp_path / "again")
     assert tiller.history(tmp_path / "again") == tiller.history(run)
 

@@ -30,7 +30,7 @@ def load(folder, *assignments, text=TOML):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("grpo", (0.04, None, "group")),
+        ("grpo", (0, None, "group")),
         ("gspo", (0, None, "group")),
         ("dapo", (0, 0.28, "group")),
         ("dr_grpo", (0, None, "none")),
