@@ -27,7 +27,7 @@ _OF_STEPS = {
     )
 } | {
     **{"kl": "KL", "grad_norm": "gradient norm", "z": "KTO's z", "exact_expected_reward": "expected reward"},
-    **{"valid_call_fraction": "valid calls", "turn_limit_fraction": "at the turn limit"},
+    **{"valid_call_fraction": "valid calls", "turn_limit_fraction": "at the turn limit", "replay_kl": "replay KL"},
     "logprob_gap": "log-prob gap",
 }
 # An evaluation's, with the figure that each is drawn from.
@@ -41,11 +41,13 @@ HELD_OUT = {
     **{f"held_out_{key}": (key, f"held-out {key}") for key in ("loss", "accuracy", "margin", "divergence")},
     "held_out_turns": ("turns", "held-out turns"),
     "held_out_valid_calls": ("valid_call_fraction", "held-out valid calls"),
+    "general_accuracy": ("general_accuracy", "general accuracy"),
 }
 TITLES = _OF_STEPS | {key: title for key, (_, title) in HELD_OUT.items()}
 RATES = (
     *("accuracy", "clipped_fraction", "tied_fraction", "cut_fraction", "flat_fraction", "pass_at_1", "exact_match"),
     *("held_out_accuracy", "valid_call_fraction", "turn_limit_fraction", "held_out_valid_calls"),
+    "general_accuracy",
 )
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 FLAT_RANGE = 1e-6
@@ -115,9 +117,8 @@ class History:
         """What matters most comes first."""
         first, *keys = (method or GroupMethod).curves
         rewards, logged = ([key for key in self.series if key.startswith(kind)] for kind in (_REWARD, _LOGGED))
-        leading = [key for key in ("cer", "pass_at_1", "turns") if self.series[key].steps]
-        if self.series["cut_fraction"].steps:
-            keys.append("cut_fraction")
+        leading = [key for key in ("cer", "pass_at_1", "general_accuracy", "turns") if self.series[key].steps]
+        keys += [key for key in ("cut_fraction", "replay_kl") if self.series[key].steps]
         if "cer" in leading:
             keys += ["wer", "exact_match"]
         if self.series["tool_calls"].high > 0:

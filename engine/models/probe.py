@@ -48,7 +48,8 @@ _NOTICES = {
 def wanted_paths(settings: Settings, lacking: set[str], trains: bool = True) -> FastPaths:
     """Those that `train.fast_paths` allows, and that the run has a use for."""
     method, allowed = settings.method, settings.train.fast_paths
-    decodes = trains and (method.sampling is not None or settings.scores_held_out)
+    asks_general = settings.train.general_check or settings.train.replay > 0
+    decodes = trains and (method.sampling is not None or settings.scores_held_out or asks_general)
     useful = FastPaths(
         prompt_sharing=True,
         common_prefix=decodes or method.scores_samples,

@@ -36,6 +36,7 @@ Diagnosis = Literal[
     "judge_length",
     "held_out",
     "collapse",
+    "forgetting",
     "stalled",
     "uncalled",
     "unparsed",
@@ -155,6 +156,14 @@ class TrainSettings(Table):
     )
     max_grad_norm: float = setting(1.0, "Gradient clip", "梯度裁剪", "The largest gradient norm. 0 is no limit.", ge=0)
     weight_decay: float = setting(0.0, "Weight decay", "权重衰减", "AdamW's decoupled decay.", ge=0)
+    replay: float = setting(
+        0.0,
+        "Replay",
+        "通用回放",
+        "Against forgetting: tokens of the base model's general replies to add, as a share of a step's. Try 0.1.",
+        ge=0,
+        le=4,
+    )
     micro_batch_tokens: int = setting(
         2560,
         "Micro-batch tokens",
@@ -217,7 +226,7 @@ class TrainSettings(Table):
         "Pause on",
         "诊断暂停",
         "Diagnoses that pause it: `all`, `stuck`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, "
-        "`collapse`, `judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, `turn_limit`.",
+        "`collapse`, `forgetting`, `judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, `turn_limit`.",
     )
     success: str | None = setting(
         None,
@@ -241,6 +250,9 @@ class TrainSettings(Table):
         "Tokens after which a held-out sample is cut. Unset, the method's limit, or twice the longest response.",
         ge=1,
         le=1 << 20,
+    )
+    general_check: bool = setting(
+        False, "General check", "通用能力检查", "With each evaluation, see what the model has forgotten."
     )
     report_to: Annotated[list[Tracker] | None, BeforeValidator(_unless_none)] = setting(
         None,
@@ -386,6 +398,13 @@ class Settings(Table):
     def _check_quantising(self) -> Self:
         if self.model.quantize and not self.lora.rank:
             raise ValueError("model.quantize: packed weights have no gradient. Unset it, or give lora.rank a value")
+        return self
+
+    @model_validator(mode="after")
+    def _check_it_can_forget(self) -> Self:
+        for key in ("replay", "general_check"):
+            if getattr(self.train, key) and not self.method.writes:
+                raise ValueError(f"train.{key}: what {self.method.name} trains does not answer prompts. Remove it")
         return self
 
     @model_validator(mode="after")

@@ -33,6 +33,7 @@ from engine.training.agreement import Gap, gap_of, measured_gap
 from engine.training.collect import best_of_rounds, collect, has_signal, with_sequences
 from engine.training.evaluation import evaluate
 from engine.training.gradients import Gradient, accumulate
+from engine.training.keeping import Keeper
 from engine.training.optimizer import Optimizer
 from engine.training.schedule import learning_rate
 from engine.training.scoring import Scoring, check_rows_suffice
@@ -57,6 +58,8 @@ class _Attempt:
     gap: Gap | None = None
     # What the step's metrics are to say of a gap that rounding does not explain.
     doubts: Metrics = field(default_factory=dict)
+    # Of the first of its updates that had a replay.
+    replay: Metrics = field(default_factory=dict)
 
     def gap_without_dropout(self, control: Control) -> Gap:
         """It takes passes of its own under dropout, and where the step needed none."""
@@ -81,6 +84,7 @@ class LanguageTrainer:
             self._models = Models.load(settings, dataset.has_images, control)
             check_takes_turns(settings, self._models.policy.chat)
             self._models.choose(PathChoice.of(found_for(self._models.policy, dataset.train, control)))
+            self._keeper = Keeper(self._models.policy)
             self._scoring.load_model(control)
             self.fingerprints = {"data.source": dataset.fingerprints, **model_fingerprints(settings)}
             self.rows, self.partition = len(dataset.train.indices), dataset.partition
@@ -99,7 +103,7 @@ class LanguageTrainer:
             attempt = self._agreeing(attempt, step, before, control)
         with self.policy.arithmetic():
             updates = self._update(attempt, step, control)
-        metrics = _update_metrics(updates) | attempt.learner.report(attempt.parts, updates)
+        metrics = _update_metrics(updates) | attempt.learner.report(attempt.parts, updates) | attempt.replay
         if self._settings.method.sampling:
             metrics["logprob_gap"] = attempt.gap and finite(attempt.gap.size)
         return self._finish(attempt.learner.batch, attempt.sampled, metrics | attempt.doubts, attempt.skipped)
@@ -130,6 +134,8 @@ class LanguageTrainer:
         updates: list[Update] = []
         for _ in range(attempt.iterations):
             gradient = self._gradient(attempt, step, control) if updates else attempt.gradient
+            replay = self._keeper.add_replay(gradient, attempt.learner.batch, self.optimizer.loss_scaler, control)
+            attempt.replay = attempt.replay or replay
             updates.append(self.optimizer.apply(gradient, self._settings.train, step))
             if updates[-1].grad_norm is None:
                 control.emit(Notice(f"Step {step}: the gradient was not finite, so the update was skipped."))
@@ -161,12 +167,13 @@ class LanguageTrainer:
 
     def evaluate(self, control: Control) -> Metrics | None:
         with self.policy.arithmetic():
-            return evaluate(self._settings, self._models, self.dataset, self._scoring, self._steps_done, control)
+            figures = evaluate(self._settings, self._models, self.dataset, self._scoring, self._steps_done, control)
+            return (figures or {}) | self._keeper.check(control) or None
 
     def state(self) -> State:
         values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self.dataset.has_images}
         values["adapter_config"] = self.policy.adapter_config  # So that another run can start from it.
-        values |= {"fast_paths": asdict(self.policy.path_choice), "known_gap": self._known_gap}
+        values |= {"fast_paths": asdict(self.policy.path_choice), "known_gap": self._known_gap} | self._keeper.state()
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
@@ -175,6 +182,7 @@ class LanguageTrainer:
     def restore(self, state: State) -> None:
         self.optimizer.restore(state)
         self._feed.restore(state.values["feed"])
+        self._keeper.restore(state.values)
         # No run is exact across devices, and what was found on one says nothing of another.
         if (paths := state.values.get("fast_paths")) and paths["device"] == self.policy.path_choice.device:
             self._models.choose(PathChoice(**paths))
@@ -186,6 +194,7 @@ class LanguageTrainer:
     def configure(self, settings: Settings) -> None:
         check_rows_suffice(settings, self.dataset)
         check_takes_turns(settings, self.policy.chat)
+        self._keeper.prepare_for(settings)
         self._feed.configure(settings.curriculum)
         self._models.configure(settings)
         self._scoring.configure(settings)

@@ -21,7 +21,7 @@ _FEWEST_STEPS = 5
 _MOST_TIED, _MOST_CUT, _NEARLY_ALL = 0.8, 0.5, 0.9
 _MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
 # These need no trend, so a run of one step can have them.
-_AT_ONCE = (STUCK, "collapse", "unparsed", "tool", "turn_limit", "cut")
+_AT_ONCE = (STUCK, "collapse", "forgetting", "unparsed", "tool", "turn_limit", "cut")
 # Fewer calls than these say too little: of one tool in all, and of unparsed ones for each episode.
 _FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
 _MOST_AT_THE_TURN_LIMIT = 0.95
@@ -34,6 +34,8 @@ _STILL = 1e-9
 # With this many failures, a success is too rare to wait for. Small batches have until the end of a window.
 _ENOUGH_FAILURES = 100
 
+_FORGETTING = "The model is forgetting what it knew."
+_REPLAY = "Set train.replay to 0.1, or raise it, to hold the model to its base on general prompts."
 # By name: what is wrong, the evidence, and what to do.
 SENTENCES = {
     STUCK: (
@@ -52,6 +54,7 @@ SENTENCES = {
         "Since step {since}, held-out {figure} went from {then:.3g} to {now:.3g}.",
         "Fork from step {since} with a lower train.learning_rate, a larger batch or a higher KL weight.",
     ),
+    "forgetting": (_FORGETTING, "Its general accuracy is {now:.0%}, against the base model's {then:.0%}.", _REPLAY),
     "judge_length": (
         "The judge favours length.",
         "In the last {steps} steps, the scores of {reward} followed length within groups (r = {correlation:.2f}).",
@@ -115,6 +118,9 @@ SENTENCES = {
 }
 # The same diagnoses, where the cause is another and so is the remedy.
 SENTENCES_BY_CAUSE = {
+    "kind": (_FORGETTING, "Its general accuracy on {kind} is {now:.0%}, against the base model's {then:.0%}.", _REPLAY),
+    "empty": (_FORGETTING, "{now:.0%} of its general replies are empty, against the base model's {then:.0%}.", _REPLAY),
+    "repeating": (_FORGETTING, "{now:.0%} of its general replies loop, against the base model's {then:.0%}.", _REPLAY),
     "early": (
         "KL has jumped.",
         "It reached {now:.3g} by step {at}, so the model left its start within a few updates.",
@@ -314,6 +320,19 @@ class Watch:
     def _collapse(self) -> Metrics | None:
         fall = self._fall() or self._rise_in_loss()
         return fall if fall and not (self.has_enough_steps and self._has_reward_risen(fall)) else None
+
+    def _forgetting(self) -> Metrics | None:
+        general = self._evaluations[-1][0].get("general") if self._evaluations else None
+        if not (general and general["worse"]):
+            return None
+        before, after = general["before"], general["after"]
+        if "accuracy" in general["worse_in"]:
+            return {"then": before["accuracy"]["value"], "now": after["accuracy"]["value"]}
+        if general["worse_in"]:
+            flaw = general["worse_in"][0]
+            return {"cause": flaw, "then": before[flaw], "now": after[flaw]}
+        shares = general["by_kind"][kind := general["worse_kinds"][0]]
+        return {"cause": "kind", "kind": kind, "then": shares["before"], "now": shares["after"]}
 
     @staticmethod
     def _has_reward_risen(fall: Metrics) -> bool:

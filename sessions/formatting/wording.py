@@ -106,6 +106,13 @@ def pass_at_1_title(figures: Metrics) -> str:
 
 
 def describe_evaluation(figures: Metrics, translate: Callable[[str], str] = str) -> str:
+    described = _describe_held_out(figures, translate)
+    if "general_accuracy" in figures:
+        described += f"  {translate('general accuracy')} {figures['general_accuracy']:.2f}"
+    return described
+
+
+def _describe_held_out(figures: Metrics, translate: Callable[[str], str]) -> str:
     by_source = figures.get("sources", {}).items()
     own = own_figures(figures, translate) + "".join(
         f"  [{one_line(name)}: {_of_source(each, translate)}]" for name, each in by_source

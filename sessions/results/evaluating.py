@@ -51,6 +51,7 @@ class Trial:
             "train.eval_samples": self.samples,
             "train.eval_temperature": self.temperature,
             "data.eval_limit": self.limit,
+            "train.general_check": False,  # No option of a trial would change its result.
         }
         changes: Changes = {key: value for key, value in chosen.items() if value is not None}
         if self.data:

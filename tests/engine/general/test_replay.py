@@ -1,0 +1,71 @@
+import shutil
+
+import mlx.core as mx
+import pytest
+
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.ranks import Ranks
+from engine.general.replay import tokens_in
+from engine.host.home import home
+from engine.learners.batch import Batch
+from engine.training.gradients import Gradient
+from engine.training.keeping import Keeper
+from tests.engine.general.test_check import disturbed, policy_of
+
+CONTROL = Control()
+
+
+def trained(trainer, steps):
+    return [trainer.step(CONTROL).metrics for _ in range(steps)]
+
+
+@pytest.mark.parametrize("method", ["sft", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "grpo"))])
+def test_replay_holds_a_model_near_its_base_and_resumes_exactly(build_method, literate, method):
+    changes = {"train.learning_rate": 0.01, "train.general_check": True, "train.replay": 2, "train.batch_size": 4}
+    changes |= {"rewards": [{"name": "vowels", "file": "rewards.py"}], "curriculum": None} if method == "grpo" else {}
+    trainer = build_method(method, changes, model=literate)
+    start = trainer.state()
+    trained(trainer, 2)
+    halfway, rest, end = trainer.state(), trained(trainer, 3), trainer.state()
+    assert rest[-1]["replay_kl"] > 0
+    held = trainer.evaluate(CONTROL)["general"]["kl"]
+    shutil.rmtree(home() / "general")
+    (resumed := build_method(method, changes, model=literate)).restore(halfway)
+    assert trained(resumed, 3) == rest
+    assert all(mx.array_equal(each, end.arrays[name]) for name, each in resumed.state().arrays.items())
+    (free := build_method(method, changes | {"train.replay": 0}, model=literate)).restore(start)
+    assert "replay_kl" not in trained(free, 5)[-1]
+    assert held < free.evaluate(CONTROL)["general"]["kl"]
+
+
+def test_small_steps_save_up_and_spend_their_share(literate):
+    keeper = Keeper(policy_of(literate, train={"replay": 0.1}))
+    taken = [keeper._replay.take(keeper._schedule, 30, CONTROL) for _ in range(36)]
+    assert [bool(each) for each in taken[:4]] == [False, False, False, True]
+    assert sum(tokens_in([[each] for each in due]) for due in taken) == pytest.approx(1080, abs=100)
+    prompts = [each.prompt for due in taken for each in due]
+    assert prompts[:16] == prompts[16:32]
+    assert len(set(prompts)) == 32
+
+
+def test_the_ranks_shares_add_up_to_one_processs_gradient(literate):
+    policy = disturbed(policy_of(literate, train={"replay": 1}))
+    rows = Keeper(policy)._replay.take(Keeper(policy)._schedule, 100, CONTROL)
+
+    def gradient(rank, size):
+        control, total = Control(), Gradient()
+        control.ranks = Ranks()
+        control.ranks.rank, control.ranks.size = rank, size
+        Keeper(policy).add_replay(total, Batch([], [], [[each] for each in rows]), None, control)
+        return total.by_weight
+
+    whole, first, second = gradient(0, 1), gradient(0, 2), gradient(1, 2)
+    assert all(mx.allclose(first[name] + second[name], each, atol=1e-5) and each.any() for name, each in whole.items())
+
+
+def test_replay_is_refused_where_it_cannot_work(build_method):
+    with pytest.raises(InputError, match=r"train\.replay: what reward trains does not answer"):
+        build_method("reward", {"train.replay": 0.1})
+    with pytest.raises(InputError, match=r"train\.replay: The model's tokenizer or context"):
+        build_method("sft", {"train.replay": 0.1})
