@@ -30,7 +30,7 @@ MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError
 class FastPaths:
     """Each changes results only by rounding. With none, a pass reads whole sequences, as the libraries do."""
 
-    # A prompt is read once for all of its completions. The next four build on it.
+    # A prompt is read once for all of its completions. The next five build on it.
     prompt_sharing: bool = False
     # What a step's prompts all begin with is read once.
     common_prefix: bool = False
@@ -40,6 +40,8 @@ class FastPaths:
     refilling: bool = False
     # Given responses lie in one row, with no padding.
     packing: bool = False
+    # Linear layers that share an input are one product, and so are their adapters' first halves.
+    fused_projections: bool = False
     # Quicker forms of `exp`, softmax, GELU and attention, on a CPU.
     cpu_math: bool = False
 

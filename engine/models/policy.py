@@ -4,7 +4,7 @@ Axis letters: B sequences, T tokens, N tokens without padding, D hidden size, V 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress, count
@@ -22,17 +22,20 @@ from engine.models.backend import Backend, FastPaths
 from engine.models.memory.budget import Budget
 from engine.models.memory.costs import Costs, TowerSize, measured_costs
 from engine.models.passes.array_trees import floats_in, same_shapes
+from engine.models.passes.cpu_decoding import CpuDecoding
 from engine.models.passes.cpu_math import cpu_math
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.logprobs import PerToken, in_chunks, repadded, token_logprobs, unpadded
 from engine.models.passes.output_head import hidden_states
 from engine.models.passes.packing import of_targets
+from engine.models.passes.projections import FusedProjections
 from engine.models.passes.shared_prompt import CommonPrefix, KeptPrefixes, common_tokens
 from engine.models.paths import PathChoice
 from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import AdapterDropout
 from engine.models.weights.names import Config
 from engine.models.weights.precision import FLOAT_TYPES, float_type
+from engine.models.weights.stacks import stack_projections
 from engine.settings import Settings
 from engine.tokens.micro_batch import LEAST_WIDTH, MicroBatch
 from engine.tokens.prompt import Prompt
@@ -61,6 +64,8 @@ class Policy:
         self.chat = library.load_chat(folder, self.network, self.config, settings)
         control.poll()
         self.backend = library(self.network, self.chat, settings, trains)
+        if trains:
+            stack_projections(self.network, lambda: library.logits(self.network, Prompt(self.backend.sample_tokens)))
         self.probe, self._prefixes = Probe(self.backend, trains), KeptPrefixes(self.network)
         self.path_choice = PathChoice.of({})
         self.fast_paths = paths = self._fast_paths_under(settings)
@@ -95,9 +100,22 @@ class Policy:
         self._prefixes = KeptPrefixes(self.network)
         self.backend.forget_images()
 
-    def arithmetic(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def arithmetic(self) -> Iterator[None]:
         """For a step or an evaluation to run in."""
-        return cpu_math() if self.fast_paths.cpu_math else nullcontext()
+        paths = self.fast_paths
+        with (
+            cpu_math() if paths.cpu_math else nullcontext(),
+            FusedProjections(self.network).applied() if paths.fused_projections else nullcontext(),
+        ):
+            yield
+
+    def reader(self, decoder: Decoder) -> Callable[[mx.array], mx.array]:
+        """`decoder.read`, in the arithmetic for a token at a time. It serves while the weights stay as they are."""
+        read = decoder.read
+        if self.fast_paths.fused_projections:
+            read = FusedProjections(self.network, is_decoding=True).applied()(read)
+        return CpuDecoding().applied()(read) if self.fast_paths.cpu_math else read
 
     @property
     def refills(self) -> bool:

@@ -21,6 +21,7 @@ from engine.models.backend import MODEL_ERRORS, Backend, FastPaths
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.logprobs import token_logprobs
 from engine.models.passes.output_head import OutputHead
+from engine.models.passes.projections import FusedProjections, with_active_adapters
 from engine.models.passes.shared_prompt import read_common_prefix
 from engine.models.passes.training_mode import training_mode
 from engine.models.weights.precision import computing_in_float32, float_type
@@ -57,6 +58,7 @@ def wanted_paths(settings: Settings, lacking: set[str], trains: bool = True) -> 
         refilling=decodes,
         # Dropout's masks follow from a pass's shape, and rows that shared a token would share its mask.
         packing=not method.scores_samples and not settings.lora.dropout,
+        fused_projections=trains,
         cpu_math=on_cpu(),
     )
     barred = [name for name in asdict(useful) if name in lacking or (allowed is not None and name not in allowed)]
@@ -72,7 +74,7 @@ class Probe:
         self.obstacles: dict[str, str | None] = {}
 
     def passing(self, wanted: FastPaths) -> FastPaths:
-        network = self._backend.network
+        network = with_active_adapters(self._backend.network)
         # A half-precision network is tried loosely as it is, and then closely with its rounding taken away.
         trials = [_Trial(self._backend, computing_in_float32(network), float32_tolerance(_TOLERANCE))]
         if float_type(network) != "float32":
@@ -132,6 +134,11 @@ class _Trial:
                 decoder.keep(mx.array([0]))
         return self._error(logits, [(row, column) for row in range(done) for column in range(_DECODED_TOKENS)])
 
+    def fused_decoding(self, paths: FastPaths) -> float:
+        mx.eval(self.plain_BT)  # Before the layers are replaced.
+        with FusedProjections(self.backend.network, is_decoding=True).applied():
+            return self.decoding(paths)
+
     def resuming(self, paths: FastPaths) -> float:
         """Rows leave their batch at different times and join a new one, as the turns of episodes do."""
         [decoder], left = self._decoders(paths), dict[int, RowCache]()
@@ -163,6 +170,7 @@ _CHECKS = {
     "shared_cache": [_Trial.scoring, _Trial.resuming],
     "refilling": [_Trial.resuming],
     "packing": [_Trial.scoring],
+    "fused_projections": [_Trial.fused_decoding],
 }
 
 

@@ -121,7 +121,7 @@ def decode_batch(
     `on_stop` is told of a sample that stops short of its limit, and of its row, which then holds all of its tokens.
     Once no more than `leave_at` are unfinished, those leave the batch, with their last token still to be read.
     """
-    filters = sampling.top_k, sampling.top_p, sampling.min_p
+    read, filters = policy.reader(decoder), (sampling.top_k, sampling.top_p, sampling.min_p)
     rows = [
         _Row(sample, stream(*sample.key).random((sample.limit or sampling.max_length, 2), np.float32))
         for sample in batch
@@ -146,7 +146,7 @@ def decode_batch(
             if decoder.can_drop_rows and len(going) <= (1 - _FINISHED_SHARE_TO_DROP) * len(rows):
                 decoder.keep(kept := mx.array(going))
                 rows, tokens_B = [rows[number] for number in going], tokens_B[kept]
-            tokens_B, drawn_B3 = submit(decoder.read(tokens_B), unread=1)
+            tokens_B, drawn_B3 = submit(read(tokens_B), unread=1)
         figures: Any = written_B3.tolist()
         for row, (token, logprob, entropy) in zip(writing, figures, strict=True):
             if (sample := row.sample).finish is None:

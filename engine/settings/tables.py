@@ -45,7 +45,9 @@ Diagnosis = Literal[
 ]
 
 
-FastPath = Literal["prompt_sharing", "common_prefix", "shared_cache", "refilling", "packing", "cpu_math"]
+FastPath = Literal[
+    "prompt_sharing", "common_prefix", "shared_cache", "refilling", "packing", "fused_projections", "cpu_math"
+]
 Tracker = Literal["tensorboard", "wandb", "trackio"]
 
 
@@ -189,7 +191,7 @@ class TrainSettings(Table):
         "Fast paths",
         "加速路径",
         "Those that may be used: `cpu_math`, `prompt_sharing`, and with that `common_prefix`, `shared_cache`, "
-        "`refilling`, `packing`. Unset, all that work on the model. `[]` is the plain path.",
+        "`refilling`, `packing`, `fused_projections`. Unset, all that work on the model. `[]` is the plain path.",
     )
     image_cache_mb: int = setting(
         1024, "Image cache", "图像缓存", "Megabytes of a frozen vision tower's features to keep for later steps.", ge=0

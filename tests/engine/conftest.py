@@ -7,6 +7,7 @@ import pytest
 def plain_arithmetic(monkeypatch):
     """The engine's results are checked in MLX's own arithmetic, which is what a Mac runs."""
     monkeypatch.setattr("engine.models.passes.cpu_math.LEAST_NUMBERS", math.inf)
+    monkeypatch.setattr("engine.models.passes.cpu_decoding.CpuDecoding.applied", lambda _: lambda read: read)
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,7 @@ from typing import Any, Self
 import mlx.core as mx
 
 from engine.host.patching import Function
-from engine.models.passes.attention import CustomMask
-
-_UNSEEN = -1e30
+from engine.models.passes.attention import UNSEEN, CustomMask
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,36 +52,40 @@ class _Divided:
 class _Layout(CustomMask):
     """Where every prompt has equally many rows, in order, it needs no indices."""
 
-    prompt_bias_P11L: mx.array
-    own_bias_B11TS: mx.array
+    prompt_bias_P1L: mx.array
+    own_bias_BTS: mx.array
     rows_PG: mx.array | None
     places_B: mx.array | None
 
     def attend(self, usual: Function, queries: mx.array, keys: _Divided, values: _Divided, **named: Any) -> mx.array:
+        """The key heads come first, so that a prompt's rows lie together and need no copy to share a product."""
         if named.get("sinks") is not None:
             raise ValueError("its attention has sinks")
         (rows, heads, length, size), key_heads = queries.shape, keys.own.shape[1]
-        # The heads that share a key head count as more queries of it.
-        queries_BKMD = (queries.astype(mx.float32) * named["scale"]).reshape(rows, key_heads, -1, size)
-        own_BKXTS = mx.unflatten(queries_BKMD @ keys.own.swapaxes(2, 3), 2, (-1, length)) + self.own_bias_B11TS
-        of_prompts = self.by_prompt(queries_BKMD) @ keys.of_prompts.swapaxes(2, 3) + self.prompt_bias_P11L
-        weights = mx.softmax(mx.concatenate([of_prompts, self.by_prompt(own_BKXTS.flatten(2, 3))], axis=-1), axis=-1)
-        on_prompts, on_own = mx.split(weights.astype(queries.dtype), [of_prompts.shape[-1]], axis=-1)
-        of_a_row = queries_BKMD.shape[2]
-        mixed = self.by_row(on_prompts @ values.of_prompts, of_a_row) + self.by_row(on_own, of_a_row) @ values.own
-        return mixed.reshape(rows, heads, length, -1)
 
-    def by_prompt(self, array_BKMX: mx.array) -> mx.array:
-        """(P, K, G·M, X), so that one product serves all of a prompt's rows."""
-        prompts = len(self.prompt_bias_P11L)
-        array = (
-            array_BKMX.reshape(prompts, -1, *array_BKMX.shape[1:]) if self.rows_PG is None else array_BKMX[self.rows_PG]
-        )
-        return array.swapaxes(1, 2).flatten(2, 3)
+        def scores(bias: mx.array, queries: mx.array, keys: mx.array) -> mx.array:
+            return mx.addmm(bias, queries, keys.transpose(1, 0, 3, 2), alpha=named["scale"])
+
+        # The heads that share a key head count as more queries of it.
+        queries_KBMD = queries.astype(mx.float32).reshape(rows, key_heads, -1, size).swapaxes(0, 1)
+        own_bias_BMS = self.own_bias_BTS if length == 1 else mx.tile(self.own_bias_BTS, (heads // key_heads, 1))
+        own = self.by_prompt(scores(own_bias_BMS, queries_KBMD, keys.own))
+        of_prompts = scores(self.prompt_bias_P1L, self.by_prompt(queries_KBMD), keys.of_prompts)
+        weights = mx.softmax(mx.concatenate([of_prompts, own], axis=-1), axis=-1)
+        on_prompts, on_own = mx.split(weights.astype(queries.dtype), [of_prompts.shape[-1]], axis=-1)
+        of_a_row = queries_KBMD.shape[2]
+        from_prompts = self.by_row(on_prompts @ values.of_prompts.swapaxes(0, 1), of_a_row)
+        mixed_KBMD = mx.addmm(from_prompts, self.by_row(on_own, of_a_row), values.own.swapaxes(0, 1))
+        return mixed_KBMD.swapaxes(0, 1).reshape(rows, heads, length, -1)
+
+    def by_prompt(self, array_KBMX: mx.array) -> mx.array:
+        """(K, P, G·M, X), so that one product serves all of a prompt's rows."""
+        array = array_KBMX if self.rows_PG is None else array_KBMX[:, self.rows_PG]
+        return array.reshape(len(array), len(self.prompt_bias_P1L), -1, array.shape[-1])
 
     def by_row(self, array: mx.array, of_a_row: int) -> mx.array:
-        array_BKMX = mx.unflatten(array, 2, (-1, of_a_row)).swapaxes(1, 2).flatten(0, 1)
-        return array_BKMX if self.places_B is None else array_BKMX[self.places_B]
+        array_KBMX = array.reshape(len(array), -1, of_a_row, array.shape[-1])
+        return array_KBMX if self.places_B is None else array_KBMX[:, self.places_B]
 
 
 class SharedCache:
@@ -132,8 +134,8 @@ class SharedCache:
         if window_size:
             raise ValueError("it slides a window over a cache that keeps everything")
         lengths_P, width = self.prompts.lengths_P, self.prompts.keys_PKLD.shape[2]
-        prompt_bias = mx.where(mx.arange(width) >= width - lengths_P[:, None], 0.0, _UNSEEN)[:, None, None]
-        own_bias = mx.where(self.own.make_mask(length, return_array=True), 0.0, _UNSEEN)[:, :, None]
+        prompt_bias = mx.where(mx.arange(width) >= width - lengths_P[:, None], 0.0, UNSEEN)[:, None]
+        own_bias = mx.where(self.own.make_mask(length, return_array=True), 0.0, UNSEEN)[:, 0]
         rows: list[list[int]] = [[] for _ in range(len(lengths_P))]
         for row, number in enumerate(self.of_row):
             rows[number].append(row)

@@ -12,6 +12,7 @@ from engine.core.events import Notice
 from engine.host.device import float32_tolerance
 from engine.models import probe
 from engine.models.load import load_policy
+from engine.models.passes import projections
 from engine.models.passes.shared_cache import SharedCache
 from engine.models.text import backend as text_backend
 from engine.models.vision import passes as vision_passes
@@ -92,12 +93,24 @@ def lose_rows_that_leave(monkeypatch):
     monkeypatch.setattr(cache.BatchKVCache, "extract", lambda own, row: extract(own, 0))
 
 
+def forget_the_adapters(monkeypatch):
+    """A new adapter adds nothing, so this shows only if the probe gives it something to add."""
+    usual = projections._Group._adapters
+
+    def emptied(group, dtype):
+        adapters = usual(group, dtype)
+        return adapters._replace(firsts_IR=0 * adapters.firsts_IR)
+
+    monkeypatch.setattr(projections._Group, "_adapters", emptied)
+
+
 @pytest.mark.parametrize(
     ("plant", "lost"),
     [
         (lose_the_common_prefix, {"common_prefix"}),
         (attend_to_other_values, {"shared_cache"}),
         (lose_rows_that_leave, {"shared_cache", "refilling"}),
+        (forget_the_adapters, {"fused_projections"}),
     ],
 )
 def test_a_fault_costs_only_the_paths_that_it_is_on(tmp_path, monkeypatch, precision, plant, lost):

@@ -13,6 +13,7 @@ from engine.host.device import on_cpu
 from engine.models.backend import FastPaths
 from engine.models.memory.budget import Budget
 from engine.models.passes import cpu_math, shared_prompt
+from engine.models.passes.cpu_decoding import CpuDecoding
 from engine.models.passes.shared_cache import SharedCache
 from engine.models.paths import PathChoice
 from engine.settings.loading import changed, load_settings
@@ -26,6 +27,8 @@ from tests.builders.text import write_model, write_project
 from tests.builders.vision import write_vision_model, write_vision_project
 
 LONG = {"data.system": "answer as in these worked examples: 1+1=2. 2+2=4.", "train.batch_size": 3, "method.beta": 0.0}
+# From before the fixture that turns it off.
+APPLIED = CpuDecoding.applied
 PLANS = {
     "one pass": {},
     "pieces": {"train.micro_batch_tokens": 64},
@@ -175,11 +178,12 @@ def test_with_every_path_off_a_step_has_the_same_samples_and_gradient(tmp_path, 
     monkeypatch.setattr(Budget, "decoding_rows", lambda *_: 5)  # Fewer than a step's rows, so that it is refilled.
     model = request.getfixturevalue("vision_model" if project is vision_project else "chat_model")
     fast, plain = assert_same_step(project, model, tmp_path, monkeypatch, None, [])
-    assert (fast - {"cpu_math"}, plain) == ({"prompt_sharing", *paths}, set())
+    assert (fast - {"cpu_math"}, plain) == ({"prompt_sharing", "fused_projections", *paths}, set())
 
 
 @pytest.mark.skipif(not on_cpu(), reason="A GPU keeps MLX's own kernels.")
 def test_the_cpus_arithmetic_changes_a_step_only_by_rounding(tmp_path, monkeypatch, vision_model):
+    monkeypatch.setattr(CpuDecoding, "applied", APPLIED)
     monkeypatch.setattr(cpu_math, "LEAST_NUMBERS", 0)
     usual, paths = mx.exp, ["prompt_sharing", "shared_cache"]
     quick, plain = assert_same_step(vision_project, vision_model, tmp_path, monkeypatch, [*paths, "cpu_math"], paths)

@@ -1,0 +1,126 @@
+"""Runs the linear layers that share an input as one product, and the first halves of their adapters as another.
+
+An adapter's second half, its scale and its sum with the layer's output are then one operation. It is never merged into
+the weights, where half precision would lose it. Axis letters: N tokens, I inputs, R the adapters' ranks together.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx import nn
+
+from engine.host.patching import Function, wrapped
+from engine.models.weights.precision import cloned
+from engine.models.weights.stacks import LINEAR_TYPES, Stack, place_in_stack
+
+# Roughly what a tried adapter adds, as a share of its input's size.
+_TRIED_SHARE = 0.1
+
+
+class _Adapters(NamedTuple):
+    """`seconds` has each adapter's second half, by its layer's id."""
+
+    firsts_IR: mx.array
+    seconds: dict[int, mx.array]
+
+
+class _Group:
+    """Layers of which the first to be called works out what all of them give."""
+
+    def __init__(self, whole: nn.Module, layers: list[nn.Module], is_decoding: bool) -> None:
+        self._whole, self.layers, self._is_decoding = whole, layers, is_decoding
+        self._adapted = [layer for layer in layers if _is_adapted(layer)]
+        # Each adapter then has a mask of its own, and so another input.
+        self.drops_inputs = any(not isinstance(layer.dropout, nn.Identity) for layer in self._adapted)
+        self._widths = [len(_base(layer).weight) for layer in layers]
+        self._kept: _Adapters | None = None
+        self._waiting: dict[int, tuple[mx.array, mx.array]] = {}
+
+    def output(self, layer: nn.Module, x: mx.array) -> mx.array:
+        if id(layer) not in self._waiting or self._waiting[id(layer)][0] is not x:
+            self._waiting = {key: (x, output) for key, output in self._outputs(x).items()}
+        return self._waiting.pop(id(layer))[1]
+
+    def _outputs(self, x: mx.array) -> dict[int, mx.array]:
+        x_NI = x.reshape(-1, x.shape[-1])
+        outputs = dict(zip(map(id, self.layers), _divided(self._whole(x_NI), self._widths), strict=True))
+        if self._adapted:
+            firsts_IR, seconds = self._adapters(x.dtype)
+            reduced = _divided(x_NI @ firsts_IR, list(map(len, seconds.values())))
+            for layer, own in zip(self._adapted, reduced, strict=True):
+                base = outputs[id(layer)]
+                outputs[id(layer)] = mx.addmm(base, own, seconds[id(layer)], alpha=layer.scale).astype(base.dtype)
+        return {key: output.reshape(*x.shape[:-1], -1) for key, output in outputs.items()}
+
+    def _adapters(self, dtype: mx.Dtype) -> _Adapters:
+        """Decoding keeps them, in its input's type, which spares it three casts of every layer's every token."""
+        if self._kept:
+            return self._kept
+        firsts_IR = mx.concatenate([layer.lora_a for layer in self._adapted], axis=1)
+        seconds = {id(layer): layer.lora_b for layer in self._adapted}
+        if not self._is_decoding:
+            return _Adapters(firsts_IR, seconds)
+        self._kept = _Adapters(firsts_IR.astype(dtype), {key: each.astype(dtype) for key, each in seconds.items()})
+        return self._kept
+
+
+class FusedProjections:
+    """One that `is_decoding` reads the adapters once, so it serves only while they stay as they are."""
+
+    def __init__(self, network: nn.Module, is_decoding: bool = False) -> None:
+        groups = [group for group in _groups_of(network, is_decoding) if is_decoding or not group.drops_inputs]
+        self._groups = {id(layer): group for group in groups for layer in group.layers}
+        self._types = {type(layer) for group in self._groups.values() for layer in group.layers}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for kind in self._types:
+                stack.enter_context(wrapped(kind, "__call__", self._call))
+            yield
+
+    def _call(self, usual: Function, layer: nn.Module, x: mx.array) -> Any:
+        group = self._groups.get(id(layer))
+        return group.output(layer, x) if group else usual(layer, x)
+
+
+def with_active_adapters(network: nn.Module) -> nn.Module:
+    """A copy to try them on. A new adapter adds nothing, which would hide any fault in how it is applied."""
+    network = cloned(network)
+    for layer in filter(_is_adapted, network.modules()):
+        rank, outputs = layer.lora_b.shape
+        row = _TRIED_SHARE / (layer.scale * math.sqrt(rank)) * mx.cos(mx.arange(outputs))
+        layer.lora_b = mx.broadcast_to(row.astype(layer.lora_b.dtype), (rank, outputs))
+    return network
+
+
+def _groups_of(network: nn.Module, is_decoding: bool) -> Iterator[_Group]:
+    modules = network.modules()
+    adapted = {id(module.linear): module for module in modules if _is_adapted(module)}
+    stacked: dict[Stack, dict[int, nn.Module]] = defaultdict(dict)
+    for linear in (module for module in modules if type(module) in LINEAR_TYPES):
+        if found := place_in_stack(linear):
+            stacked[found[0]][found[1]] = adapted.get(id(linear), linear)
+        elif id(linear) in adapted:
+            yield _Group(linear, [adapted[id(linear)]], is_decoding)
+    for stack, layers in stacked.items():
+        if len(layers) == len(stack.views):
+            yield _Group(stack.whole, [layers[place] for place in sorted(layers)], is_decoding)
+
+
+def _is_adapted(layer: nn.Module) -> bool:
+    """By the plain LoRA of mlx-lm or of mlx-vlm. DoRA and the adapters of experts keep their own arithmetic."""
+    return type(layer).__name__ == "LoRALinear"
+
+
+def _base(layer: nn.Module) -> nn.Module:
+    return layer.linear if _is_adapted(layer) else layer
+
+
+def _divided(array: mx.array, widths: list[int]) -> list[mx.array]:
+    return list(mx.split(array, list(accumulate(widths))[:-1], axis=-1)) if len(widths) > 1 else [array]
