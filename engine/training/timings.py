@@ -31,6 +31,7 @@ class RunShape:
     device: str
     library: str
     samples: bool
+    has_episodes: bool
     number_bytes: PositiveInt
     hidden_size: PositiveInt
     rows: PositiveInt
@@ -39,8 +40,9 @@ class RunShape:
 
     def ratio_to(self, other: "RunShape") -> float:
         """Of the size in which they differ most. It is infinite between runs of different kinds."""
-        kinds = {(each.device, each.library, each.samples, each.number_bytes) for each in (self, other)}
-        sizes = [(each.hidden_size, each.rows, each.prompt_tokens, each.completion_tokens) for each in (self, other)]
+        both = self, other
+        kinds = {(each.device, each.library, each.samples, each.has_episodes, each.number_bytes) for each in both}
+        sizes = [(each.hidden_size, each.rows, each.prompt_tokens, each.completion_tokens) for each in both]
         return max(max(pair) / min(pair) for pair in zip(*sizes, strict=True)) if len(kinds) == 1 else math.inf
 
 
@@ -70,6 +72,7 @@ def shape_of(policy: Policy, rows: Selection) -> RunShape:
         device=device_name(),
         library=policy.backend.library,
         samples=sampling is not None,
+        has_episodes=settings.environment is not None,
         number_bytes=int(costs.number),
         hidden_size=costs.hidden,
         rows=settings.train.batch_size * (sampling.copies if sampling else 1),

@@ -60,11 +60,12 @@ def test_a_timing_bears_only_on_runs_like_its_own(build_method):
     trainer, control = build_method("ppo"), Recorder()
     policy, rows, verdicts = trainer.policy, trainer.dataset.train, {"shared_cache": True, "prompt_sharing": False}
     shape, found = shape_of(policy, rows), []
-    for other in ({"rows": 2 * shape.rows}, {"prompt_tokens": 1}, {"prompt_tokens": 999}, {"device": "another"}):
+    unlike = {"prompt_tokens": 999}, {"device": "another"}, {"has_episodes": True}
+    for other in ({"rows": 2 * shape.rows}, {"prompt_tokens": 1}, *unlike):
         timings_file().unlink(missing_ok=True)
         keep(Timing(replace(shape, **other), verdicts), control)
         found.append(found_for(policy, rows, control))
-    assert found == [verdicts, {"shared_cache": True}, {}, {}]
+    assert found == [verdicts, {"shared_cache": True}, {}, {}, {}]
     timings_file().write_text('[{"shape": 1}]')
     assert found_for(policy, rows, control) == {}
     assert "cannot be read" in control.of(Notice)[0].text
