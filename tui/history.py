@@ -118,7 +118,7 @@ class History:
         first, *keys = (method or GroupMethod).curves
         rewards, logged = ([key for key in self.series if key.startswith(kind)] for kind in (_REWARD, _LOGGED))
         leading = [key for key in ("cer", "pass_at_1", "general_accuracy", "turns") if self.series[key].steps]
-        keys += [key for key in ("cut_fraction", "replay_kl") if self.series[key].steps]
+        keys += [key for key in ("cut_fraction", "replay_kl", "logprob_gap") if self.series[key].steps]
         if "cer" in leading:
             keys += ["wer", "exact_match"]
         if self.series["tool_calls"].high > 0:

@@ -13,7 +13,7 @@ from engine.methods.metrics import token_mean
 class Gkd(SamplingMethod):
     needs = Needs(images=False)
     learner = "engine.learners.gkd:GkdLearner"
-    curves = ("divergence", "held_out_divergence", "length", "grad_norm", "logprob_gap")
+    curves = ("divergence", "held_out_divergence", "length", "grad_norm")
 
     name: Literal["gkd"]
     teacher_model: str = setting(

@@ -44,7 +44,7 @@ def scale_rewards(default: str) -> Any:
 class GroupMethod(RewardedMethod):
     family = "group"
     learner = "engine.learners.groups:GroupLearner"
-    curves = ("reward", "evaluation", "loss", *SAMPLE_CURVES, "tied_fraction", "logprob_gap")
+    curves = ("reward", "evaluation", "loss", *SAMPLE_CURVES, "tied_fraction")
 
     temperature: float = fields.temperature(1.0)
     num_generations: int = fields.generations(8, least=2)

@@ -13,10 +13,7 @@ VALUE_HEAD = "value_head"
 class Ppo(RewardedMethod):
     needs = Needs(rewards=True, reference=True, images=False, head=VALUE_HEAD)
     learner = "engine.learners.ppo:PpoLearner"
-    curves = (
-        *("reward", "value_loss", "evaluation", *SAMPLE_CURVES),
-        *("value", "explained_variance", "policy_loss", "logprob_gap"),
-    )
+    curves = ("reward", "value_loss", "evaluation", *SAMPLE_CURVES, "value", "explained_variance", "policy_loss")
 
     name: Literal["ppo"]
     temperature: float = fields.temperature(0.9)
