@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import numpy as np
+
 from engine.core.records import Metrics
 from engine.methods.base import Method
 from engine.methods.group import GroupMethod
@@ -51,6 +53,7 @@ RATES = (
 )
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 FLAT_RANGE = 1e-6
+_FEWEST_FOR_A_SHAPE = 4
 NO_PASS_AT_1 = "no pass@1: set train.success to the reward that means correct"
 _LOGGED, _REWARD = "logged.", "rewards."
 
@@ -88,6 +91,15 @@ class Series:
     def is_flat(self) -> bool:
         return len(self.values) > 1 and self.high - self.low < FLAT_RANGE
 
+    def repeats(self, other: "Series") -> bool:
+        """Whether it has the same shape, as a total has when only one of its rewards varies."""
+        if not self.steps or len(self.steps) != len(other.steps) or self.steps[0] != other.steps[0]:
+            return False
+        if len(self.steps) < _FEWEST_FOR_A_SHAPE or self.is_flat or other.is_flat:
+            return self.values == other.values
+        own, others = ((np.asarray(each.values) - each.low) / (each.high - each.low) for each in (self, other))
+        return self.values == other.values or (np.allclose(own, others, atol=1e-5) and len(np.unique(own)) > 2)
+
     def add(self, step: int, value: float | None) -> None:
         if value is not None:
             self.steps.append(step)
@@ -114,7 +126,7 @@ class History:
         self._groups_so_far: dict[str, int] = {}
 
     def curves(self, method: Method | None) -> list[str]:
-        """What matters most comes first."""
+        """What matters most comes first, and that is the held-out figure that the run is judged by."""
         first, *keys = (method or GroupMethod).curves
         rewards, logged = ([key for key in self.series if key.startswith(kind)] for kind in (_REWARD, _LOGGED))
         leading = [key for key in ("cer", "pass_at_1", "general_accuracy", "turns") if self.series[key].steps]
@@ -126,7 +138,11 @@ class History:
             keys += ["valid_call_fraction", "held_out_valid_calls"]
         if "turns" in leading:
             keys += ["turn_limit_fraction", "held_out_turns"]
-        return [first, *leading, *(rewards if len(rewards) > 1 else []), *logged, *keys]
+        if self.series[EVALUATION].steps and EVALUATION not in keys:
+            keys.insert(1, EVALUATION)
+        ordered = [first, *leading, *(rewards if len(rewards) > 1 else []), *logged, *keys]
+        held_out = next((key for key in ordered if key in HELD_OUT and self.series[key].steps), first)
+        return [held_out, *(key for key in ordered if key != held_out)]
 
     def add_step(self, metrics: Metrics) -> None:
         step = metrics["step"]

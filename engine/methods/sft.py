@@ -17,7 +17,7 @@ class Sft(WeightedMethod):
     needs = Needs(RowKind.RESPONSES)
     learner = "engine.learners.sft:SftLearner"
     learning_rates = (3e-4, 1e-5)
-    curves = ("loss", "held_out_loss", "perplexity", "length", "grad_norm")
+    curves = ("loss", "held_out_loss", "length", "grad_norm")
 
     name: Literal["sft"]
     loss_scale: LossScale = fields.loss_scale("default")

@@ -47,6 +47,10 @@ class Summary:
         """The best alone would hide a collapse."""
         return " → ".join(dict.fromkeys(number(each.value, spec) for each in (self.best, self.last) if each))
 
+    @property
+    def last_interval(self) -> str:
+        return "[{:.2f}, {:.2f}]".format(*self.last.interval) if self.last and self.last.interval else ""
+
 
 def stamp_of(session: Session) -> object:
     """It changes whenever the summary may have."""

@@ -17,6 +17,8 @@ class Score:
     reward: float = 0.0
     # Of a method that learns from given responses, it settles what is still tied.
     loss: float = 0.0
+    # The ends of pass@1's 95% interval.
+    interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def held_out_scores(session: Session) -> Scores:
         success, counted = rows[-1]["success"], _counted(session, rows[-1])
         alike = (row for row in rows if row.get("success") == success and _counted(session, row) == counted)
         points = [
-            Score(row["step"], value, row["reward"] or 0.0, row.get("loss") or 0.0)
+            Score(row["step"], value, row["reward"] or 0.0, row.get("loss") or 0.0, _interval(row))
             for row in alike
             if (value := overall_pass_at_1(row)) is not None
         ]
@@ -56,6 +58,10 @@ def best_step(session: Session, *unsaved: int) -> int | None:
     """Of the steps that have a checkpoint, and those that are about to."""
     best = held_out_scores(session).best([*session.checkpoints.steps(), *unsaved])
     return best.step if best else None
+
+
+def _interval(row: Row) -> tuple[float, float] | None:
+    return (overall["low"], overall["high"]) if (overall := row.get("overall_pass_at_1")) else None
 
 
 def _has_pass_at_1(session: Session, row: Row) -> bool:

@@ -65,6 +65,7 @@ def _as_json(summary: Summary) -> dict[str, Any]:
         "score_name": summary.held_out.figure if last else None,
         "score_step": best.step if best else None,
         "last_score": last.value if last else None,
+        "last_score_interval": last.interval if last else None,
         "last_score_step": last.step if last else None,
         "date": datetime.fromtimestamp(summary.modified).astimezone().isoformat(timespec="seconds"),
     }
@@ -78,7 +79,7 @@ def _cells(summary: Summary) -> list[str]:
         row["state"],
         f"{summary.step}/{summary.steps}",
         summary.method,
-        f"{summary.held_out.figure} {summary.best_and_last('.3g')}" if summary.last else "",
+        f"{summary.held_out.figure} {summary.best_and_last('.3g')} {summary.last_interval}" if summary.last else "",
         row["date"][:16].replace("T", " "),
         describe_size(summary.size),
         summary.note,

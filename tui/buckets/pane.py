@@ -50,11 +50,11 @@ class BucketsPane(TablePane):
     def compose(self) -> ComposeResult:
         yield from (*super().compose(), self._plot)
 
-    def _plot_usage(self, run: FollowedRun | None, step: int | None) -> None:
+    def _plot_usage(self, run: FollowedRun, step: int | None) -> None:
         """Where the table leaves room. Its sparklines are the legend."""
-        lines = list(run.history.usage.values()) if run else []
+        lines = list(run.history.usage.values())
         self._plot.display = len(lines) > 1 and self.size.height - len(lines) > _LEAST_PLOT_HEIGHT
-        if run and self._plot.display and (step or not run.is_training or time.monotonic() >= self._next_plot):
+        if self._plot.display and (step or not run.is_training or time.monotonic() >= self._next_plot):
             self._next_plot = time.monotonic() + _SECONDS_BETWEEN_PLOTS
             usage = Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2)
             self._plot.show(usage, Marks(run.steps_done, cursor=step))
@@ -62,18 +62,17 @@ class BucketsPane(TablePane):
     def show(self, run: FollowedRun | None, step: int | None) -> None:
         """As they stood at `step`, or else at the latest."""
         metrics, evaluation = run.figures_at(step) if run else (None, None)
-        settings, width = run.settings if run else None, self.scrollable_content_region.width
+        width = self.scrollable_content_region.width
         # Data with no buckets leaves the room to the curves.
-        self.display = bool(metrics.get("buckets")) if metrics else not settings or settings.method.needs.model
+        self.display = bool(metrics and metrics.get("buckets"))
+        if not (run and metrics and self.display):
+            return
         self._plot_usage(run, step)
         if self._drawn == (drawn := (run, metrics, evaluation, step, width, language())):
             return
         self._drawn = drawn
-        if run and metrics and self.display:
-            text = draw_buckets(metrics["buckets"], (evaluation or {}).get("pass_at_1", {}), width, run.history.usage)
-        else:
-            text = Text(say("The bandit's choices."), "dim")
-        mode = f" · {settings.curriculum.mode}" if settings and settings.curriculum else ""
+        text = draw_buckets(metrics["buckets"], (evaluation or {}).get("pass_at_1", {}), width, run.history.usage)
+        mode = f" · {run.settings.curriculum.mode}" if run.settings.curriculum else ""
         self.set_table(say("Buckets") + (f" · {say('step {step}', step=step)}" if step else "") + mode, text)
         has_passes = evaluation and evaluation.get("success") and "pass@1" in text.plain
         self.border_subtitle = Text(one_line(pass_at_1_title(evaluation)) if evaluation and has_passes else "")

@@ -23,8 +23,8 @@ from tui.widgets.jobs import Job
 from tui.widgets.language import say
 from tui.widgets.text import fitted
 
-_PLOT_WIDTH, _PLOT_HEIGHT = 27, 8
-_MOST_ACROSS, _LEAST_FOR_FLAT, _LEAST_FOR_INTERVAL = 4, 12, 41
+_PLOT_WIDTH, _PLOT_HEIGHT = 26, 6
+_MOST_ACROSS, _LEAST_FOR_FLAT = 4, 12
 _MOVES_ACROSS = 25
 _SMOOTHINGS = (0.0, 0.1, 0.3)
 # Plotting is the costliest thing the app does, and it shares the interpreter with training.
@@ -83,11 +83,24 @@ class CurvesPane(Grid, can_focus=True):
 
     @property
     def _keys(self) -> list[str]:
-        """A flat curve takes no slot. One with no points yet comes last."""
-        history = self._history
-        keys = history.curves(self._run.settings.method if self._run else None)
-        moving = [key for key in keys if not history.series[key].is_flat]
-        return sorted(moving, key=lambda key: not history.series[key].steps) or keys[:1]
+        """After the first, a curve that is flat or repeats another takes no slot. One with no points comes last."""
+        series = self._history.series
+        first, *others = self._history.curves(self._run.settings.method if self._run else None)
+        keys = [first]
+        for key in others:
+            # Redrawn, the training reward and the held-out one are no longer what they repeated.
+            is_repeat = any(series[key].repeats(series[each]) for each in keys) and not self._redrawn
+            if not (series[key].is_flat or is_repeat):
+                keys.append(key)
+        if self._room == (1, 1) and len(series[first].steps) == 1 < len(series[keys[:2][-1]].steps):
+            keys[:2] = keys[1::-1]  # The only plot is not given to a single dot.
+        return sorted(keys, key=lambda key: not series[key].steps)
+
+    @property
+    def _room(self) -> tuple[int, int]:
+        """For so many plots across and down."""
+        across, down = self.size.width // _PLOT_WIDTH, self.size.height // _PLOT_HEIGHT
+        return max(1, min(_MOST_ACROSS, across)), max(1, min(_MOST_ACROSS, down))
 
     def compose(self) -> ComposeResult:
         yield from self._plots
@@ -110,7 +123,8 @@ class CurvesPane(Grid, can_focus=True):
         if self._redrawn:
             self._redrawn.job.cancel()
         self._redrawn = Redrawn(self, self._run) if self._run and not self._redrawn else None
-        self._first, self._next_draw = 0, 0.0
+        is_hidden = self._redrawn and "reward" in self._keys[self._visible :]
+        self._first, self._next_draw = self._keys.index("reward") if is_hidden else 0, 0.0
 
     def next_smoothing(self) -> None:
         self._smoothing = _SMOOTHINGS[(_SMOOTHINGS.index(self._smoothing) + 1) % len(_SMOOTHINGS)]
@@ -136,8 +150,9 @@ class CurvesPane(Grid, can_focus=True):
         self._draw()
 
     def _lay_out(self, curves: int) -> None:
-        columns = max(1, min(_MOST_ACROSS, self.size.width // _PLOT_WIDTH))
-        rows = max(1, min(_MOST_ACROSS, self.size.height // _PLOT_HEIGHT, math.ceil(curves / columns)))
+        columns, rows = self._room
+        rows = min(rows, math.ceil(curves / columns))
+        columns = min(columns, math.ceil(curves / rows))
         self.styles.grid_size_columns, self.styles.grid_size_rows = columns, rows
         self._visible = min(curves, columns * rows)
         for index, plot in enumerate(self._plots):
@@ -158,16 +173,15 @@ class CurvesPane(Grid, can_focus=True):
         for index, plot in enumerate(self._plots[: self._visible]):
             key = keys[(self._first + index) % len(keys)]
             title, series = title_of(key, say), rescored.get(key, history.series[key])
-            if key == "pass_at_1" and history.success:
-                title += f" ({one_line(history.success)})"
             if redrawn and key in rescored:
                 title += f" (v{redrawn.version})"
             if series.values:
-                title += self._figure(key, series, marks.cursor or marks.last_step)
+                title = self._with_figure(title, key, series, marks.cursor or marks.last_step)
             smoothing = 0.0 if key in HELD_OUT else self._smoothing
             plot.show(Curve(title, [series], key in RATES, key in HELD_OUT, smoothing, WHY_EMPTY.get(key, "")), marks)
         was_edited = bool(run and run.revision.reward_version > 1 and "reward" in keys)
-        flat = [key for key in history.curves(run.settings.method if run else None) if key not in keys]
+        every = history.curves(run.settings.method if run else None)
+        flat = [key for key in every if key not in keys and history.series[key].is_flat]
         values = ", ".join(f"{title_of(key, say)} {round(history.series[key].values[0], 5):z.3g}" for key in flat)
         hints = [
             say("a smoothed" if self._smoothing else "a smooth"),
@@ -183,13 +197,17 @@ class CurvesPane(Grid, can_focus=True):
             self._titles = titles
             self.border_title, self.border_subtitle = map(Text, titles)
 
-    def _figure(self, key: str, series: Series, step: int) -> str:
-        """Where a plot is too narrow for pass@1's interval, the screen is wide, and the status line has it."""
-        evaluation = self._run.figures_at(step)[1] if self._run and key == "pass_at_1" else None
-        is_wide = self.size.width // self.styles.grid_size_columns >= _LEAST_FOR_INTERVAL
-        if is_wide and evaluation and (overall := evaluation.get("overall_pass_at_1")):
-            return f" {interval(overall, '.2f')}"
-        return f" {rounded(series.at(step)):.3g}"
+    def _with_figure(self, title: str, key: str, series: Series, step: int) -> str:
+        """In a narrow plot, pass@1 gives up words to keep its interval."""
+        figure = f"{rounded(series.at(step)):.3g}"
+        if not (self._run and key == "pass_at_1"):
+            return f"{title} {figure}"
+        if overall := (self._run.figures_at(step)[1] or {}).get("overall_pass_at_1"):
+            figure = interval(overall, ".2f")
+        counted = f" ({one_line(self._history.success)})" if self._history.success else ""
+        titles = [f"{name} {figure}" for name in (title + counted, f"pass@1{counted}", title, "pass@1")]
+        room = (self.size.width + 1) // self.styles.grid_size_columns - 3
+        return next((each for each in titles if cell_len(each) <= room), titles[-1])
 
 
 def _time_shares(run: FollowedRun | None) -> str:

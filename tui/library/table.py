@@ -23,9 +23,9 @@ from tui.status_lines import STATE_MARKS
 from tui.widgets.language import say
 from tui.widgets.text import fitted
 
-COLUMNS = ("name", "state", "step", "best", "trend", "method", "age", "size", "note")
+COLUMNS = ("name", "state", "step", "best", "95%", "trend", "method", "age", "size", "note")
 # Where the name and the note would not fit beside them.
-_DROPPED_IN_TURN = ("method", "size", "trend", "age", "best", "step")
+_DROPPED_IN_TURN = ("method", "size", "95%", "trend", "age", "best", "step")
 _LEAST_NAME, _LEAST_NOTE, _SPARKLINE_WIDTH = 26, 24, 8
 FIGURES = {"episode_return": "return", "exact_expected_reward": "expected reward"}
 # Each puts first what is most often looked for. Figures of different kinds do not compare, so they stay apart.
@@ -103,6 +103,7 @@ def _cells(row: Row, is_marked: bool) -> dict[str, Text]:
     if last := summary.last:
         name = say(FIGURES.get(summary.held_out.figure, summary.held_out.figure))
         cells["best"] = Text(summary.best_and_last(".0f" if abs(last.value) >= 100 else ".2f").replace(" ", ""))
+        cells["95%"] = Text(summary.last_interval, "dim")
         if cell_len(name) < 9:
             cells["best"].append(f" {name}", "dim")
     # The training reward can rise while the model gets worse, so it is drawn only until evaluations can be.

@@ -68,7 +68,7 @@ def draw_group(console: Console, group: Group, selected: int, width: int, height
     if count > 2 and (visible < rows or height // rows - 1 - score_height < _LEAST_TEXT_LINES):
         lines += _draw_lines(cards_of(group, view.diff, one_line), selected, width, height, view.diff)
         return Text("\n", no_wrap=True).join(lines)
-    text_height = max(1, min(height // visible - 1 - score_height, max(wanted + 1, _USUAL_TEXT_LINES)))
+    text_height = max(1, min(height // visible - 1 - score_height, wanted))
 
     def card(index: int) -> list[Text]:
         most = max(1, text_height // rows_per_line)

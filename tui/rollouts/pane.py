@@ -33,6 +33,7 @@ class Layout:
     moves: bool = False
 
 
+_GROUPS_REMEMBERED = 24
 LAYOUTS = {
     "episodes": Layout("Episodes", draw_episodes, moves=True),
     "lab": Layout("Ratios", draw_lab),
@@ -65,6 +66,9 @@ class RolloutsPane(Widget, can_focus=True):
         self._kind = LAYOUTS["rollouts"]
         # Whether to sum the step up in a line, for want of a pane that does.
         self.has_strip, self._step_drawn = True, list[Group]()
+        self.most_height, self._heights = 0, dict[tuple[int, int], int]()
+        self._measured_in: object = None
+        self._text: tuple[tuple[int, int], Text] | None = None
 
     def show(self, run: FollowedRun | None) -> None:
         if run is not self._run:
@@ -73,12 +77,30 @@ class RolloutsPane(Widget, can_focus=True):
             self._kind = LAYOUTS[run.settings.method.layout if run else "rollouts"]
         self._redraw()
 
+    def wanted_height(self) -> int:
+        """Within `most_height`. It is that of the tallest group of late, so that the panes do not jump about."""
+        group = self._drawn[0]
+        if not (group and self.has_groups and self.size.width) or self.is_maximized:
+            return self.most_height
+        if self._measured_in != (room := (self._run, self.size.width, self.most_height)):
+            self._measured_in, self._heights = room, {}
+        place = group.step, group.group
+        height = max(self._heights.pop(place, 0), self.render().plain.count("\n") + 1 + self.gutter.height)
+        self._heights = dict([*self._heights.items(), (place, height)][-_GROUPS_REMEMBERED:])
+        return min(self.most_height, max(self._heights.values()))
+
     def render(self) -> Text:
-        group, selected, _, view = self._drawn
+        """As if it had all the height that it may. The workbench gives what is left over to the curves."""
+        room = self.size.width, self.size.height if self.is_maximized else self.most_height - self.gutter.height
+        if self._text is None or self._text[0] != room:
+            self._text = room, self._drawn_in(*room)
+        return self._text[1]
+
+    def _drawn_in(self, width: int, height: int) -> Text:
+        (group, selected, _, view), groups = self._drawn, self._step_drawn
         if group is None:
             promise = say("Each prompt's completions will appear here, side by side.")
             return Text(promise if self.has_groups else "", "dim")
-        (width, height), groups = self.size, self._step_drawn
         above = [strip(groups, self.cursor.index, width)] if groups and self.cursor else []
         cards = self._kind.draw(self.app.console, group, selected, width, height - len(above), view)
         return Text("\n").join([*above, cards])
@@ -139,7 +161,7 @@ class RolloutsPane(Widget, can_focus=True):
         step = cursor.groups if cursor and self.has_strip and self.has_groups and cursor.groups[1:] else []
         if (drawn, language(), step) == (self._drawn, self._language, self._step_drawn):
             return
-        self._drawn, self._language, self._step_drawn = drawn, language(), step
+        self._drawn, self._language, self._step_drawn, self._text = drawn, language(), step, None
         self.border_title = Text(" · ".join(self._title()))
         self.border_subtitle = self._subtitle(" · ".join(self._hints(selected)), view.diff)
         self.refresh()

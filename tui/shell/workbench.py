@@ -4,6 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 
+from engine.core.records import Group
 from tui.buckets.pane import BucketsPane
 from tui.control.pane import ActionsPane
 from tui.curves.pane import CurvesPane
@@ -16,6 +17,9 @@ from tui.widgets.language import KeyHints
 from tui.widgets.pacing import repeat
 
 _SECONDS_BETWEEN_LISTINGS = 3.0
+# The curves' least height, and their least share of a tall screen.
+_FIGURES, _FIGURES_BESIDE_IMAGES = (8, 0.45), (6, 0.3)
+_LEAST_HEIGHT, _AROUND_THE_LIST = 4, 3
 
 
 class Workbench(Screen[None]):
@@ -29,12 +33,13 @@ class Workbench(Screen[None]):
         self.status_line, self.message_line, self.library = StatusLine(), MessageLine(), LibraryPane()
         self.preview, self.step, self.actions = self.library.preview, StepPane(), ActionsPane()
         self.rollouts, self.buckets, self.curves = RolloutsPane(), BucketsPane(), CurvesPane()
+        self._panes, self._groups = Vertical(id="run"), Horizontal(self.step, self.rollouts)
 
     def compose(self) -> ComposeResult:
         yield self.status_line
         yield self.library
-        with Vertical(id="run"):
-            yield Horizontal(self.step, self.rollouts)
+        with self._panes:
+            yield self._groups
             yield Horizontal(self.buckets, self.actions, self.curves, id="figures")
         with Vertical(id="bottom"):
             yield self.message_line
@@ -70,7 +75,19 @@ class Workbench(Screen[None]):
         if error := self.curves.redraw_error:
             self.message_line.announce(error)
             self.curves.toggle_redrawn()
-        self.set_class(bool(cursor and any(group.images for group in cursor.groups)), "pictured")
+        self._share_height(cursor.groups if cursor else [])
+
+    def _share_height(self, groups: list[Group]) -> None:
+        """The groups take what they need, and the curves all the rest, which is never less than their share."""
+        if self.maximized or not (room := self._panes.size.height):
+            return
+        least, share = _FIGURES_BESIDE_IMAGES if any(group.images for group in groups) else _FIGURES
+        most = max(_LEAST_HEIGHT, room - (least if self.has_class("short") else max(least, int(share * room))))
+        if most != self.rollouts.most_height:
+            self.rollouts.most_height = most
+            self.rollouts.refresh()
+        listed = min(most, len(groups) + _AROUND_THE_LIST) if self.step.display else 0
+        self._groups.styles.height = max(self.rollouts.wanted_height(), listed)
 
     def browse(self, browsing: bool) -> None:
         self.minimize()

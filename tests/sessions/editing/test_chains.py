@@ -6,6 +6,7 @@ from sessions.editing.earlier_runs import load_before_its_start, load_run_settin
 from sessions.editing.starting import create_runs
 from sessions.store.home import all_sessions, find_session
 from tests.builders.text import write_project
+from tests.tui.driving import using
 
 BRIEF = {"train.steps": 1, "train.eval_every": 0}
 
@@ -60,3 +61,11 @@ def test_sft_first_needs_no_second_file(tiller, tmp_path, chat_model, monkeypatc
     assert (first.settings.method.name, first.steps_done) == ("sft", 2)
     assert first.evaluations.last()["prompts"] == later.evaluations.last()["prompts"]
     assert "pass@1" in tiller("eval", first.name, "--samples", 2).stdout
+
+
+@pytest.mark.slow
+async def test_the_app_goes_along_a_chain(pair):
+    first, second = create_runs(pair())
+    async with using(first, train=True) as user:
+        await user.sees("run-1  ✓ finished")
+    assert origin_of(second).name == first.name

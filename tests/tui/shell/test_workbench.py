@@ -112,3 +112,11 @@ async def test_a_run_with_no_pass_at_1_asks_which_reward_means_correct(stored):
         await user.sees("no pass@1: set train.success")
         await user.press("p")
         await user.until(lambda: screen_text(user.app).count("no pass@1: set train.success") == 2)
+
+
+async def test_the_held_out_figure_leads_and_the_curves_get_the_room_that_cards_leave(stored):
+    async with using(stored, size=(100, 30)) as user:
+        await user.sees("pass@1 0.50 [0.40, 0.60]", "length 4.5")
+        keys = user.app.workbench.curves._keys
+        assert keys[:3] == ["pass_at_1", "reward", "entropy"]
+        assert "evaluation" not in keys  # It has the shape of pass@1.
