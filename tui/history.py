@@ -53,7 +53,8 @@ RATES = (
 )
 # A float32 loss that is 0 in exact arithmetic reads as noise of about this size.
 FLAT_RANGE = 1e-6
-_FEWEST_FOR_A_SHAPE = 4
+_FEWEST_FOR_A_SHAPE, _UNSEEN_DIFFERENCE = 4, 0.1
+_OF_REWARDS_HELD_OUT = (EVALUATION, "pass_at_1", "exact_match")
 NO_PASS_AT_1 = "no pass@1: set train.success to the reward that means correct"
 _LOGGED, _REWARD = "logged.", "rewards."
 
@@ -91,14 +92,14 @@ class Series:
     def is_flat(self) -> bool:
         return len(self.values) > 1 and self.high - self.low < FLAT_RANGE
 
-    def repeats(self, other: "Series") -> bool:
-        """Whether it has the same shape, as a total has when only one of its rewards varies."""
-        if not self.steps or len(self.steps) != len(other.steps) or self.steps[0] != other.steps[0]:
+    def looks_like(self, other: "Series") -> bool:
+        """Whether the two would be drawn alike, each on its own scale."""
+        if not self.steps or self.steps != other.steps:
             return False
         if len(self.steps) < _FEWEST_FOR_A_SHAPE or self.is_flat or other.is_flat:
             return self.values == other.values
         own, others = ((np.asarray(each.values) - each.low) / (each.high - each.low) for each in (self, other))
-        return self.values == other.values or (np.allclose(own, others, atol=1e-5) and len(np.unique(own)) > 2)
+        return bool(np.abs(own - others).max() < _UNSEEN_DIFFERENCE)
 
     def add(self, step: int, value: float | None) -> None:
         if value is not None:
@@ -143,6 +144,13 @@ class History:
         ordered = [first, *leading, *(rewards if len(rewards) > 1 else []), *logged, *keys]
         held_out = next((key for key in ordered if key in HELD_OUT and self.series[key].steps), first)
         return [held_out, *(key for key in ordered if key != held_out)]
+
+    def repeats(self, key: str, other: str) -> bool:
+        """As a total does when one reward moves it. Unrelated figures that only look alike are both worth seeing."""
+        pair = key, other
+        is_related = all(each == "reward" or each.startswith((_REWARD, _LOGGED)) for each in pair)
+        is_related |= all(each in _OF_REWARDS_HELD_OUT for each in pair) or all(each.endswith("loss") for each in pair)
+        return is_related and self.series[key].looks_like(self.series[other])
 
     def add_step(self, metrics: Metrics) -> None:
         step = metrics["step"]

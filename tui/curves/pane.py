@@ -89,7 +89,7 @@ class CurvesPane(Grid, can_focus=True):
         keys = [first]
         for key in others:
             # Redrawn, the training reward and the held-out one are no longer what they repeated.
-            is_repeat = any(series[key].repeats(series[each]) for each in keys) and not self._redrawn
+            is_repeat = any(self._history.repeats(key, each) for each in keys) and not self._redrawn
             if not (series[key].is_flat or is_repeat):
                 keys.append(key)
         if self._room == (1, 1) and len(series[first].steps) == 1 < len(series[keys[:2][-1]].steps):
@@ -149,12 +149,15 @@ class CurvesPane(Grid, can_focus=True):
     def on_resize(self) -> None:
         self._draw()
 
-    def _lay_out(self, curves: int) -> None:
+    def _lay_out(self, keys: list[str]) -> None:
+        """Curves with no points get only the slots that are left over."""
         columns, rows = self._room
+        curves = sum(bool(self._history.series[key].steps) for key in keys if self._run and self._run.steps_done)
+        curves = curves or len(keys)
         rows = min(rows, math.ceil(curves / columns))
         columns = min(columns, math.ceil(curves / rows))
         self.styles.grid_size_columns, self.styles.grid_size_rows = columns, rows
-        self._visible = min(curves, columns * rows)
+        self._visible = min(len(keys), columns * rows)
         for index, plot in enumerate(self._plots):
             plot.display = index < self._visible
 
@@ -166,7 +169,7 @@ class CurvesPane(Grid, can_focus=True):
         self._next_draw = time.monotonic() + _SECONDS_BETWEEN_DRAWS
         run, history = self._run, self._history
         keys = self._keys
-        self._lay_out(len(keys))
+        self._lay_out(keys)
         marks = Marks(run.steps_done, edited_steps(run.revisions), self._cursor) if run else Marks(0)
         redrawn = self._redrawn
         rescored = redrawn.series() if redrawn else {}

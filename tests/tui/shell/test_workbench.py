@@ -98,7 +98,6 @@ async def test_pass_at_1_has_its_interval_wherever_it_is_a_number(stored, monkey
     async with using(stored, size=(124, 30)) as user:
         await user.sees("s/step  pass@1 (correct) 0.50 [0.40, 0.60]")
         await user.pilot.resize_terminal(80, 24)
-        await user.press("c")
         await user.sees("pass@1 (correct) 0.50 [0.40, 0.60]")
         await user.press("f")
         await user.sees("held-out  reward 1.05  pass@1 (correct) 0.43 [0.34, 0.53]")
