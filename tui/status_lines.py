@@ -10,6 +10,7 @@ from textual.widgets import Static
 
 from engine.core.errors import InputError
 from engine.core.events import STEP_PHASES
+from sessions.diagnoses.findings import SENTENCES, STUCK
 from sessions.editing.outside_edits import changed_originals, changed_working_copy
 from sessions.formatting.wording import duration, one_line, printable, remark_on_step
 from sessions.store.session import CUT_OFF, RunState
@@ -123,11 +124,15 @@ class MessageLine(_Line):
             self._next_file_check = time.monotonic() + _SECONDS_BETWEEN_FILE_CHECKS
             edits = changed_originals(run.session), changed_working_copy(run.session)
             self._changed_files = [path.name for edit in edits for path in edit.paths]
-        lines = []
+        lines, is_told = [], False
         if run and run.status.reason not in ("", CUT_OFF) and run.status.state in (RunState.PAUSED, RunState.FAILED):
             is_paused = run.status.state is RunState.PAUSED
             advice = say("Mend it with e or s, then press space.") if is_paused else say("Space tries again.")
-            lines.append(Text.assemble((printable(run.status.reason), "bold red"), f" {advice}"))
+            reason = run.status.reason
+            if reason.startswith(SENTENCES[STUCK][0]) and run.findings and run.findings[0].name == STUCK:
+                reason, is_told = " ".join(run.findings[0].sentences(say)), True
+                advice = say("Space goes on all the same.")
+            lines.append(Text.assemble((printable(reason), "bold red"), f" {advice}"))
         elif time.monotonic() < self._announced_until:
             lines.append(Text(printable(say(self._announcement)), "bold"))
         if run and self._changed_files:
@@ -137,7 +142,7 @@ class MessageLine(_Line):
         is_busy = run and run.has_runner and ((run.progress.is_loading and run.is_training) or run.being_evaluated)
         if is_busy or not lines:
             lines.append(_situation(run) if run else Text(say(_AT_HOME[has_runs])))
-        if run and run.findings:
+        if run and run.findings and not is_told:
             more = f" (+{len(run.findings) - 1})" if len(run.findings) > 1 else ""
             lines.append(Text(f"{run.findings[0].sentences(say)[0]}{more} {say('Press ! for why.')}", "bold yellow"))
         self.set_text(Text("\n").join(filter(None, lines)))

@@ -77,11 +77,14 @@ def reference_to(session: Session) -> Row:
 
 def session_referred_to(reference: Row) -> Session | None:
     """Where it is now, or None if it is gone."""
-    for session in [Session(Path(reference["run"])), *all_sessions()]:
+
+    def is_it(session: Session) -> bool:
         with contextlib.suppress(InputError, OSError):
-            if session.identity == reference["identity"]:
-                return session
-    return None
+            return bool(session.identity == reference["identity"])
+        return False
+
+    in_place = Session(Path(reference["run"]))
+    return in_place if is_it(in_place) else next(filter(is_it, all_sessions()), None)
 
 
 def family_of(session: Session) -> list[Session]:

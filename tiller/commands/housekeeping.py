@@ -11,6 +11,7 @@ from typer import Argument, Option
 from engine.core.errors import InputError, TillerError
 from presets import all_presets, by_purpose
 from sessions.compare.summary import Summary, size_of, summarise
+from sessions.editing.earlier_runs import origin_of
 from sessions.editing.housekeeping import check_not_live, dependants_of, remove_run, rename_run, set_note
 from sessions.formatting.wording import describe_size, one_line, printable
 from sessions.link.attaching import steer
@@ -51,12 +52,13 @@ def list_presets(as_json: AsJson = False) -> None:
 
 def _as_json(summary: Summary) -> dict[str, Any]:
     session, best, last = summary.session, summary.best, summary.last
-    origin = None if summary.error else session.fork_point
+    origin, start = (None, None) if summary.error else (session.fork_point, origin_of(session))
     return {
         "name": session.name,
         "folder": str(session.folder),
         "parent": str(origin[0].folder) if origin else None,
         "forked_at": origin[1] if origin else None,
+        "started_from": {"name": start.name, "step": start.step} if start else None,
         "state": "unreadable" if summary.error else summary.status.state.value,
         "reason": summary.error or summary.status.reason,
         **{key: getattr(summary, key) for key in ("step", "steps", "method", "model", "note", "size")},
@@ -73,7 +75,9 @@ def _as_json(summary: Summary) -> dict[str, Any]:
 
 def _cells(summary: Summary) -> list[str]:
     row = _as_json(summary)
-    origin = None if summary.error else summary.session.fork_point
+    lineage = "(started from {name} at step {step})".format(**row["started_from"]) if row["started_from"] else ""
+    if not summary.error and (origin := summary.session.fork_point):
+        lineage = f"(forked from {origin[0].name} at step {origin[1]})"
     return [
         row["name"],
         row["state"],
@@ -83,7 +87,7 @@ def _cells(summary: Summary) -> list[str]:
         row["date"][:16].replace("T", " "),
         describe_size(summary.size),
         summary.note,
-        f"{row['reason']} {f'(forked from {origin[0].name} at step {origin[1]})' if origin else ''}".strip(),
+        f"{row['reason']} {lineage}".strip(),
     ]
 
 
