@@ -1,5 +1,6 @@
 """The report itself, as plain data."""
 
+import json
 from collections.abc import Sequence
 from contextlib import closing
 from statistics import fmean, median
@@ -11,8 +12,10 @@ from engine.core.errors import InputError, rewards_as_input
 from engine.core.records import Group, Metrics, Rollout
 from engine.data.dataset import Dataset, load_dataset
 from engine.data.feed import Feed
+from engine.data.rows.code_tests import is_of_tests, read_tests, solution_of
 from engine.data.rows.shapes import Example
 from engine.data.sources import encodings_of
+from engine.episodes.written import play_written
 from engine.host.device import memory_limit_bytes
 from engine.methods.base import REWARD_MODEL
 from engine.models.judge import judge_settings
@@ -22,6 +25,7 @@ from engine.rewards.scorer import Scorer
 from engine.settings import Settings
 from engine.settings.sizes import check_sizes
 from engine.settings.sweeps import arms_of
+from engine.tokens.tasks import TaskEncoder
 from engine.trainer import build_trainer
 from engine.training.scoring import check_rows_suffice
 
@@ -50,6 +54,11 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
     if settings.model.adapter:
         checked_adapter_config(settings)
     outline, unused = outline_of(settings, dataset.has_images, control), dataset.train.examples.unused_columns
+    roles = dataset.train.examples.roles
+    for reward in settings.rewards:
+        if reward.runs_code:  # The model is not meant to see the tests or the solution.
+            roles["tests"] = read_tests(dataset.train.examples[dataset.train.indices[0]].columns, reward.tests).column
+            unused = {name: size for name, size in unused.items() if not is_of_tests(name) and name != reward.tests}
     if settings.lora.rank:
         chosen_layers(outline.network, settings.lora)
     if settings.environment:
@@ -57,7 +66,7 @@ def check(settings: Settings, control: Control, samples: Sequence[str] = ()) -> 
     else:
         rows = measure_rows(outline.chat, settings, dataset.train.examples, dataset.train.indices)
     return about | {
-        "columns": dataset.train.examples.roles,
+        "columns": roles,
         "unused_columns": list(unused),
         # A map leaves behind the columns that it made the prompt from.
         "unused_long_columns": [
@@ -112,13 +121,12 @@ def _lengths(settings: Settings, rows: list[MeasuredRow]) -> Metrics:
 def _rewards(settings: Settings, dataset: Dataset, rows: list[MeasuredRow], control: Control) -> Metrics:
     """Each reward's mean score for a row's own answer, for a different one, and for an empty completion."""
     examples = [dataset.train.examples[row.index] for row in rows[:: max(1, len(rows) // _ROWS_REWARDED)]]
-    answers = [each.answer[0] if isinstance(each.answer, list) and each.answer else each.answer for each in examples]
-    texts = ["" if answer is None else str(answer) for answer in answers]
-    rollouts = []
+    texts, groups = [_right_reply(settings, example) for example in examples], []
     for number, right in enumerate(texts):
         wrong = next((text for text in texts[number + 1 :] + texts if text != right), "?")
-        rollouts.append([Rollout(text, [], [], "stop") for text in (right, wrong, "")])
-    scored = _scored(settings, dataset, examples, rollouts, control)
+        groups.append(_group(number, examples[number], [Rollout(text, [], [], "stop") for text in (right, wrong, "")]))
+    with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
+        scored = scorer.score(scorer.judges.show(groups, map(dataset.train.examples.load_images, examples)), control)
 
     def of_reward(name: str, weight: float) -> Metrics:
         scores = [[rollout.rewards[name] for rollout in group.rollouts] for group in scored]
@@ -132,28 +140,38 @@ def _rewards(settings: Settings, dataset: Dataset, rows: list[MeasuredRow], cont
     return {name: of_reward(name, weight) for name, weight in settings.reward_weights if name != REWARD_MODEL}
 
 
+def _right_reply(settings: Settings, example: Example) -> str:
+    if any(reward.runs_code for reward in settings.rewards) and (solution := solution_of(example.columns)):
+        return solution
+    answer, callees = example.answer, [reward.callee for reward in settings.rewards]
+    if "json_match" in callees and isinstance(answer, dict | list):
+        return json.dumps(answer, ensure_ascii=False)
+    answer = answer[0] if isinstance(answer, list) and answer else answer
+    return "" if answer is None else str(answer)
+
+
 def _score_samples(
     settings: Settings, outline: Outline, dataset: Dataset, row: MeasuredRow, samples: Sequence[str], control: Control
 ) -> list[Metrics]:
-    example = dataset.train.examples[row.index]
-    rollouts = [Rollout(text, outline.chat.encode_text(text), [], "stop") for text in samples]
-    [group] = _scored(settings, dataset, [example], [rollouts], control)
+    chat, examples, example = outline.chat, dataset.train.examples, dataset.train.examples[row.index]
+    with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
+        group = _group(0, example, [Rollout(text, chat.encode_text(text), [], "stop") for text in samples])
+        if pool := scorer.pool:
+            encoder = TaskEncoder(chat, {}, settings, pool.interface(control).tools)
+            if task := encoder.encode(examples, row.index, (settings.seed, "sample", 1, 0), True):
+                group = play_written(pool, chat, settings, task, samples, control)
+        [group] = scorer.score(scorer.judges.show([group], [examples.load_images(example)]), control)
     of_row = {"row": row.index + 1, "answer": example.answer}
     return [
-        of_row | {"completion": each.completion, "rewards": each.rewards, "reward": each.reward}
-        for each in group.rollouts
+        of_row
+        | {"completion": text, "rewards": each.rewards, "reward": each.reward}
+        | {"turns": each.turns, "printed": each.printed}
+        for text, each in zip(samples, group.rollouts, strict=True)
     ]
 
 
-def _scored(
-    settings: Settings, dataset: Dataset, examples: list[Example], rollouts: list[list[Rollout]], control: Control
-) -> list[Group]:
-    groups = [
-        Group(1, number, each.prompt, each.answer, each.bucket, each.columns, own)
-        for number, (each, own) in enumerate(zip(examples, rollouts, strict=True))
-    ]
-    with closing(Scorer(settings, len(dataset.train.indices))) as scorer, rewards_as_input():
-        return scorer.score(scorer.judges.show(groups, map(dataset.train.examples.load_images, examples)), control)
+def _group(number: int, example: Example, rollouts: list[Rollout]) -> Group:
+    return Group(1, number, example.prompt, example.answer, example.bucket, example.columns, rollouts)
 
 
 def _memory(

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any, TextIO, get_args, get_type_hints
 
 from engine.environments import seeding
+from engine.sandbox.hosts import SandboxError
+from engine.sandbox.tool import run_python
 from engine.workers.child import Message, Parent
 from engine.workers.user_files import (
     MOST_KEPT,
@@ -116,7 +118,9 @@ class Environment:
 
     def _describe(self) -> Message:
         instance = self._construct()
-        tools = {name: find(self.path, name) for name in self._settings["tools"] or ()}
+        tools = {name: self._tool(name) for name in self._settings["tools"] or ()}
+        if run_python in tools.values():
+            run_python("")  # A sandbox that cannot start is refused before anything trains.
         methods = {name: getattr(instance, name) for name in _public_methods(instance)}
         hooks = {name: getattr(instance, name) for name in _HOOKS if callable(getattr(instance, name, None))}
         if "respond" in hooks and "respond" in methods:
@@ -132,6 +136,10 @@ class Environment:
             "rewards": "get_reward" in hooks,
             "asynchronous": [name for name, function in (tools | hooks).items() if _is_async(function)],
         }
+
+    def _tool(self, name: str) -> Callable[..., Any]:
+        is_built_in = name == "python" and not callable(getattr(load(self.path), name, None))
+        return run_python if is_built_in else find(self.path, name)
 
     def _construct(self) -> Any:
         return find(self.path, self._settings["name"])() if self._settings["name"] else None
@@ -195,7 +203,7 @@ class Environment:
             return {"failure": "timeout"}
         try:
             return {"value": _checked(outcome.result(), call.request)}
-        except Unusable as error:
+        except (Unusable, SandboxError) as error:
             return {"failure": "unusable", "cause": str(error)}
         except BaseException as error:
             said = f"{type(error).__name__}: {shortened(str(error), _LONGEST_ERROR, '')}"
@@ -210,7 +218,7 @@ class Environment:
             bound = bind_by_name(instance.reset, given, list(given))
             return instance.reset(*bound.args, **bound.kwargs)
         if name in (self._settings["tools"] or ()):
-            return find(self.path, name)(**given)
+            return self._tool(name)(**given)
         method = getattr(self._instances[request["instance"]], name)
         return method(**given) if request["is_tool"] else method(*given.values())
 

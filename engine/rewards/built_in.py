@@ -7,7 +7,8 @@ from typing import Any
 import regex
 from rapidfuzz.distance import Levenshtein
 
-from engine.core.records import Group, as_turns
+from engine.core.records import Group, RawPrompt, as_turns
+from engine.data.rows.messages import text_of
 from engine.rewards.choice import choice_reward
 from engine.rewards.final_answer import final_answer
 from engine.rewards.json_match import json_match_reward
@@ -73,16 +74,14 @@ def built_in_score(reward: RewardSettings, response: str, group: Group) -> float
         "cer": cer_reward,
         "ocr_combined": partial(combined_ocr_reward, case_sensitive=bool(reward.case_sensitive)),
         "final_number": final_number_reward,
-        "choice": partial(choice_reward, labels=reward.labels, question=_question(group)),
+        "choice": partial(choice_reward, labels=reward.labels, question=question_of(group.prompt)),
     }
     return _best_of_answers(comparisons[reward.callee], response, group.answer)
 
 
-def _question(group: Group) -> str:
-    asked = [turn["content"] for turn in as_turns(group.prompt) if turn["role"] == "user"]
-    if asked and isinstance(asked[-1], list):
-        return "\n".join(part.get("text") or "" for part in asked[-1])
-    return asked[-1] if asked else ""
+def question_of(prompt: RawPrompt) -> str:
+    """The text of its last user message."""
+    return next((text_of(turn["content"]) for turn in reversed(as_turns(prompt)) if turn["role"] == "user"), "")
 
 
 def _best_of_answers(compare: Callable[[str, str], float], response: str, answer: Any) -> float | None:

@@ -18,6 +18,8 @@ from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in_score, soft_overlong_reward
 from engine.rewards.judge.judges import Judges
 from engine.rewards.process import PROGRAM, Outcome, Scored, call_reward
+from engine.rewards.unit_tests.scoring import run_unit_tests
+from engine.sandbox.hosts import Hosts
 from engine.settings import RewardSettings, Settings
 from engine.settings.environment import OWN_REWARD, is_own_reward
 from engine.workers.user_files import LEAST_SECONDS_TO_LOAD
@@ -42,7 +44,7 @@ class Scorer:
         # By file, and by a reward's name.
         self._workers, self._takes_one = dict[str | None, Worker](), dict[str, bool]()
         self._pool: EnvironmentPool | None = None
-        self.judges = Judges(settings)
+        self.judges, self._sandboxes = Judges(settings), Hosts()
 
     @property
     def pool(self) -> EnvironmentPool | None:
@@ -67,6 +69,9 @@ class Scorer:
             if reward.file and not is_own_reward(reward.function):
                 with blaming(reward):
                     self._load(reward, control)
+            elif reward.runs_code:
+                with blaming(reward):
+                    self._sandboxes.check(control)
 
     def check_environment(self, control: Control) -> None:
         pool, entry = self.pool, self._settings.environment_reward
@@ -161,6 +166,7 @@ class Scorer:
     def close(self) -> None:
         self._end_processes()
         self.judges.close()
+        self._sandboxes.close()
 
     def _end_processes(self) -> None:
         for worker in self._workers.values():
@@ -221,6 +227,8 @@ class Scorer:
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         if reward.is_judge:
             return Scored([Outcome(*verdict, {}) for verdict in self.judges.verdicts(reward, groups, control)])
+        if reward.runs_code:
+            return Scored(run_unit_tests(self._sandboxes, reward, groups, control))
         if not reward.file and reward.callee == "soft_overlong":
             sampling = self._settings.method.sampling
             limit = reward.max_completion_len or (sampling.max_length if sampling else 1)

@@ -2,6 +2,7 @@
 
 import ast
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -13,6 +14,9 @@ from engine.settings import fields
 # The source of a run whose `reset` makes up every task: rows that hold nothing.
 MADE_UP_TASKS = "environment:reset"
 OWN_REWARD = "get_reward"
+PYTHON_TOOL = "python"
+# It stands in for the file of a run whose only tool is built in.
+_NO_TOOLS = Path(__file__).resolve().parents[1] / "environments" / "editable" / "tools.py"
 _HELD_OUT_TASKS = 64
 
 
@@ -40,6 +44,13 @@ class EnvironmentSettings(Table):
     include: list[str] | None = setting(
         None, "Extra files", "附带文件", "Patterns for data files beside `file` that the environment reads."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, written: Any) -> Any:
+        if isinstance(written, dict) and fields.as_list(written.get("tools")) == [PYTHON_TOOL]:
+            return written if written.get("name") else {"file": str(_NO_TOOLS)} | written
+        return written
 
     @model_validator(mode="after")
     def _check_it_names_something(self) -> Self:

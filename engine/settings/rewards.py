@@ -9,11 +9,13 @@ from pydantic import field_validator, model_validator
 
 from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
-from engine.core.limits import MOST_PATTERN_LENGTH
+from engine.core.limits import CODE_SECONDS, MOST_PATTERN_LENGTH
 from engine.host.secrets import with_references
 from engine.settings.json_schema import checked_schema
 from engine.settings.judge import JUDGE, JUDGE_DEFAULTS, check_judge, checked_url, checked_variable
 
+UNIT_TESTS = "unit_tests"
+_DEFAULTS: dict[str, dict[str, Any]] = {JUDGE: JUDGE_DEFAULTS, UNIT_TESTS: {"timeout": CODE_SECONDS, "concurrency": 4}}
 # Each built-in reward and the options it reads.
 BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "exact_match": ("case_sensitive",),
@@ -22,6 +24,7 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "final_number": (),
     "json_match": ("json_schema",),
     "choice": ("labels",),
+    UNIT_TESTS: ("partial_credit", "tests"),
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
     "soft_overlong": ("max_completion_len", "soft_punish_cache"),
@@ -76,6 +79,12 @@ class RewardSettings(Table):
         None, "JSON Schema", "JSON 模式", "`json_match`: a schema that the reply must fit, or the path of its file."
     )
     labels: list[str] | None = setting(None, "Labels", "标签", "`choice`: all the labels that a reply may name.")
+    partial_credit: bool | None = setting(
+        None, "Partial credit", "部分得分", "`unit_tests`: score the share of the tests that pass."
+    )
+    tests: str | None = setting(
+        None, "Tests' column", "测试列", "`unit_tests`: the column that holds the tests. Unset, one with a usual name."
+    )
     pattern: str | None = setting(None, "Pattern", "正则表达式", "`regex`: what the completion must contain.")
     min_length: int | None = setting(
         None, "Shortest", "最短长度", "`length`: the fewest characters that score 1. Unset, 1.", ge=0
@@ -120,6 +129,10 @@ class RewardSettings(Table):
         return self.file is None and self.callee == JUDGE
 
     @property
+    def runs_code(self) -> bool:
+        return self.file is None and self.callee == UNIT_TESTS
+
+    @property
     def callee(self) -> str:
         return self.function or self.name
 
@@ -136,8 +149,8 @@ class RewardSettings(Table):
     @classmethod
     def _fill_in(cls, written: Any) -> Any:
         if isinstance(written, dict) and written.get("file") is None:
-            if (callee := str(written.get("function") or written.get("name"))) == JUDGE:
-                return JUDGE_DEFAULTS | written
+            if (callee := str(written.get("function") or written.get("name"))) in _DEFAULTS:
+                return _DEFAULTS[callee] | written
             file = EDITABLE_FILES.get(callee)
             return written | {"file": str(file)} if file else written
         return written

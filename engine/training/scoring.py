@@ -21,6 +21,7 @@ from engine.rewards.judge.local import READS_NO_IMAGES
 from engine.rewards.process import Outcome
 from engine.rewards.scorer import Scorer, blaming
 from engine.rewards.success import success_candidates
+from engine.rewards.unit_tests.scoring import check_tests
 from engine.settings import Settings
 from engine.tokens.tasks import Task
 
@@ -176,3 +177,7 @@ def check_rows_suffice(settings: Settings, dataset: Dataset) -> None:
                 f"reward '{comparing[0]}' to compare with. The columns are {', '.join(examples.column_names)}. "
                 'Fill it in, or name its column under [data.columns]: answer = "…".'
             )
+    for reward in settings.rewards:
+        if reward.runs_code:
+            check_tests(reward, dataset.train)
+            check_tests(reward, dataset.held_out)

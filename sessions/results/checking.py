@@ -28,6 +28,7 @@ SENTENCES = {
     "wrong_wins": "In {wrong_wins} of {rows} rows, it prefers another row's answer to the right one.",
     "same": "It scores these three alike, as a reward for a format would. To try it, give --completion TEXT.",
     "sample": "Your completion scores {scores}, on row {row}, whose answer is {answer}: {completion}",
+    "unanswered": "Your completion scores {scores}, on row {row}: {completion}",
     "memory": "About {estimate}, of {available} on this machine.",
     "too_large": "That is too much. Lower train.micro_batch_tokens, or choose a smaller or quantised model.",
     "responds": "A turn that calls no tool goes to respond. The model has at most {max_turns} turns.",
@@ -100,7 +101,10 @@ def describe_check(report: Metrics, translate: Callable[[str], str] = str) -> di
     for sample in report.get("samples", []):
         shown = {key: f"‘{str(sample[key])[-_LONGEST_SAMPLE:]}’" for key in ("answer", "completion")}
         shown["scores"] = f"{number(sample['reward'])} ({named_figures(sample['rewards'])})"
-        rewards.append(line("sample", sample | shown))
+        rewards.append(line("unanswered" if sample["answer"] is None else "sample", sample | shown))
+        notes = [(turn["name"], turn["content"]) for turn in sample["turns"] if turn["role"] == "tool"]
+        notes += sample["printed"].items()
+        rewards += [Line("    " + one_line(f"{name}: {text[:_LONGEST_SPAN]}")) for name, text in notes]
     memory = report["memory"]
     sizes = [line("memory", {key: describe_size(memory[key]) for key in ("estimate", "available")})]
     sizes.append(Line(", ".join(f"{translate(part)} {describe_size(size)}" for part, size in memory["parts"].items())))

@@ -40,7 +40,7 @@ def test_each_alignment_method_has_a_preset_of_its_name(name):
 
 def test_presets_are_listed_with_a_summary(tiller):
     names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers", *NAMES]
-    names += ["addition-arms", "calculator", "disco-cartpole", "gspo-lab", "guess", "reward-hacking"]
+    names += ["addition-arms", "calculator", "code", "disco-cartpole", "gspo-lab", "guess", "reward-hacking"]
     assert [row["name"] for row in tiller.json("presets")] == sorted(names)
     assert all(row["download"] and row["purpose"] != "Your own" for row in tiller.json("presets"))
     assert tiller("presets").stdout.split()[:4] == ["First", "steps", "addition", "nothing"]
@@ -63,6 +63,7 @@ def test_the_files_that_stored_sessions_name_never_change():
         "guess-student/tokenizer_config.json": "a25d90f4bfe3494e",
         "products.jsonl": "8ec9e0aec1fa7c3e",
         "short-answers.jsonl": "d5c9b980a7945c08",
+        "small-functions.jsonl": "5c58fcf819221017",
     }
     assert sum(path.stat().st_size for path in (BUNDLED / "addition-student").iterdir()) < 1_000_000
 

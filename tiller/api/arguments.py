@@ -17,13 +17,16 @@ from PIL.TiffImagePlugin import TiffImageFile
 from engine.core.errors import InputError
 from engine.data.pixels import as_seen
 from engine.host.home import private_folder
+from engine.settings.environment import PYTHON_TOOL
 from engine.settings.keys import TABLES, Changes
 from sessions.store.atomic import write_file
 from sessions.store.reward_code import write_folder
-from tiller.api.storing import stored_function
+from tiller.api.storing import stored_functions
 
 # A function, a built-in's name, or a `[[rewards]]` table whose `function` may be one.
 Reward = Callable[..., Any] | str | Mapping[str, Any]
+# A function, or the name of the built-in one.
+Tool = Callable[..., Any] | str
 
 
 def as_changes(given: Mapping[str, Any] | None, scratch: Path, prefix: str = "") -> Changes:
@@ -66,6 +69,24 @@ def reward_tables(
             table["file"] = Path(table["file"]).expanduser().absolute()
         tables.append(_plain(table | ({} if weights is None else {"weight": weights[index]})))
     return tables
+
+
+def environment_changes(
+    tools: Sequence[Tool] | Tool | None, factory: Callable[[], Any] | None, scratch: Path
+) -> Changes:
+    """They share one file, as they share their globals in the script."""
+    listed = [tools] if isinstance(tools, str) or callable(tools) else list(tools or ())
+    if wrong := [each for each in listed if not (callable(each) or each == PYTHON_TOOL)]:
+        raise InputError(f"tools: {wrong[0]!r:.60} is neither a function nor '{PYTHON_TOOL}', the built-in tool.")
+    if not (factory is None or callable(factory)):
+        raise InputError("environment_factory: give the class itself, or a function that returns an instance.")
+    if not (functions := [each for each in (factory, *listed) if callable(each)]):
+        return {"environment.tools": listed} if listed else {}
+    file, names, code = stored_functions(functions, "environment")
+    write_folder(scratch, code)
+    name = names.pop(0) if factory else None
+    tool_names = [names.pop(0) if callable(each) else each for each in listed]
+    return {"environment.file": str(scratch / file), "environment.name": name, "environment.tools": tool_names or None}
 
 
 def rows_as_file(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -114,7 +135,7 @@ def _fits_toml(value: Any) -> bool:
 
 
 def _write(function: Callable[..., Any], suffix: str, folder: Path) -> tuple[str, str]:
-    file, name, code = stored_function(function, suffix)
+    file, [name], code = stored_functions([function], suffix)
     write_folder(folder, code)
     return str(folder / file), name
 

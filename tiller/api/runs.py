@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,7 @@ from sessions.store.home import command_on, find_session, unused_folder
 from sessions.store.reward_code import as_folder
 from sessions.store.session import RunState, Session
 from sessions.store.writer import create_session
-from tiller.api.arguments import Reward, as_changes, reward_tables, rows_as_file
+from tiller.api.arguments import Reward, Tool, as_changes, environment_changes, reward_tables, rows_as_file
 from tiller.output.printing import Printer
 
 PathLike = str | os.PathLike[str]
@@ -168,6 +168,8 @@ def train(
     changes: Mapping[str, Any] | None = None,
     reward_weights: Sequence[float] | None = None,
     dataset: Iterable[Mapping[str, Any]] | None = None,
+    tools: Sequence[Tool] | None = None,
+    environment_factory: Callable[[], Any] | None = None,
     folder: PathLike | None = None,
     progress: bool = True,
 ) -> Run:
@@ -175,8 +177,10 @@ def train(
 
     `settings` is a preset's name, a TOML file, or nested dictionaries, and `changes` go on top of it.
     `rewards` take the place of any that it lists, and `dataset` that of `data.source`.
+    `tools` and `environment_factory` are TRL's, and take the place of the environment's code.
     """
     with as_folder({}) as scratch:
+        changes = {**(changes or {}), **environment_changes(tools, environment_factory, scratch)}
         toml, loaded = _load(settings, changes, rewards, reward_weights, dataset, scratch)
         if loaded.sweep:
             raise InputError("sweep: `train` makes one run. Call it in a loop, or start the sweep with `tiller run`.")
@@ -198,6 +202,8 @@ def check(
     changes: Mapping[str, Any] | None = None,
     reward_weights: Sequence[float] | None = None,
     dataset: Iterable[Mapping[str, Any]] | None = None,
+    tools: Sequence[Tool] | None = None,
+    environment_factory: Callable[[], Any] | None = None,
     completions: Sequence[str] = (),
     sample: bool = False,
 ) -> Metrics:
@@ -206,6 +212,7 @@ def check(
     With `sample`, the real model writes some groups, and `["sampled"]["verdict"]` says whether the run can learn.
     """
     with as_folder({}) as scratch:
+        changes = {**(changes or {}), **environment_changes(tools, environment_factory, scratch)}
         loaded = _load(settings, changes, rewards, reward_weights, dataset, scratch)[1]
         report = check_settings(loaded, printer := Printer(), completions)
         if sample:

@@ -15,8 +15,8 @@ import pathlib
 import re
 import symtable
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,29 +37,41 @@ from tiller.api.state import Unstorable, as_import, is_installed, source_of
 _LONGEST_CONSTANT = 1_000_000
 
 
-def stored_function(function: Callable[..., Any], suffix: str) -> tuple[str, str, Code]:
-    """The name of its file and its own, and that file together with the user's modules that it imports."""
-    bound, writer = partial(function), _Writer()
-    function = bound.func
-    name = getattr(function, "__name__", type(function).__name__)
-    file = f"{name}_{suffix}.py"
-    try:
-        if name == "<lambda>":
-            raise Unstorable("it is a lambda. Write it with def")
-        if not inspect.isroutine(inspect.unwrap(function)):
-            raise Unstorable("it is an object, whose state has no source. Write a function with def")
-        writer.add(name, function)
-        arguments = [writer.spelled("an argument", each) for each in bound.args]
-        arguments += [f"{key}={writer.spelled(key, each)}" for key, each in bound.keywords.items()]
+def stored_functions(functions: Sequence[Callable[..., Any]], suffix: str) -> tuple[str, list[str], Code]:
+    """The name of their file, their own, and that file together with the user's modules that it imports.
+
+    An environment's class counts as a function.
+    """
+    writer, all_bound = _Writer(), [partial(function) for function in functions]
+    names = [getattr(bound.func, "__name__", type(bound.func).__name__) for bound in all_bound]
+    file, partials = f"{names[0]}_{suffix}.py", {}
+    for name, bound in zip(names, all_bound, strict=True):
+        with _storing(name):
+            if name == "<lambda>":
+                raise Unstorable("it is a lambda. Write it with def")
+            is_environment = suffix == "environment" and inspect.isclass(bound.func)
+            if not (is_environment or inspect.isroutine(inspect.unwrap(bound.func))):
+                raise Unstorable("it is an object, whose state has no source. Write a function with def")
+            writer.add(name, bound.func)
+            arguments = [writer.spelled("an argument", each) for each in bound.args]
+            arguments += [f"{key}={writer.spelled(key, each)}" for key, each in bound.keywords.items()]
+        if arguments:
+            partials[name] = f"functools.partial({name}, {', '.join(arguments)})"
+    with _storing(" or ".join(names)):
         writer.match_the_script(file)
+    writer.imports += ["import functools"] if partials else []
+    writer.assignments |= partials
+    return file, names, writer.code(file)
+
+
+@contextmanager
+def _storing(name: str) -> Iterator[None]:
+    try:
+        yield
     except Unstorable as error:
         raise InputError(
             f"The function {name} cannot be stored in the session, which must outlast this script: {error}."
         ) from None
-    if arguments:
-        writer.imports.append("import functools")
-        writer.assignments[name] = f"functools.partial({name}, {', '.join(arguments)})"
-    return file, name, writer.code(file)
 
 
 class _Writer:

@@ -1,4 +1,5 @@
 import io
+import runpy
 
 import pytest
 from PIL import ExifTags, Image
@@ -7,7 +8,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.dataset import load_dataset
 from tests.builders.text import bare_settings
-from tiller.api.arguments import rows_as_file
+from tiller.api.arguments import environment_changes, rows_as_file
 
 
 def turned_photo():
@@ -43,3 +44,25 @@ def test_pil_images_are_read_as_they_look(form):
 def test_a_value_that_no_file_can_hold_is_named_with_its_row():
     with pytest.raises(InputError, match=r"row 2: .* \(it has a set\)"):
         rows_as_file([{"prompt": "a"}, {"prompt": {"b"}}])
+
+
+NOTES = []
+
+
+def note(text):
+    NOTES.append(text)
+
+
+class Notebook:
+    def get_reward(self):
+        return len(NOTES)
+
+
+def test_tools_and_an_environment_are_stored_in_one_file(tmp_path):
+    changes = environment_changes(["python", note], Notebook, tmp_path)
+    assert (changes["environment.name"], changes["environment.tools"]) == ("Notebook", ["python", "note"])
+    stored = runpy.run_path(changes["environment.file"])
+    stored["note"]("a")
+    assert stored["Notebook"]().get_reward() == 1
+    with pytest.raises(InputError, match="give the class itself"):
+        environment_changes(None, Notebook(), tmp_path)

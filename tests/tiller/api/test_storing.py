@@ -10,7 +10,7 @@ import pytest
 from engine.core.errors import InputError
 from sessions.store.reward_code import write_folder
 from tiller.api.arguments import reward_tables
-from tiller.api.storing import stored_function
+from tiller.api.storing import stored_functions
 
 KEY = "made-up-9f3a7c1e5b2d8046"
 MODULE = """
@@ -55,7 +55,7 @@ def script(tmp_path, monkeypatch):
 
 
 def stored_result(function, folder):
-    file, name, code = stored_function(function, "reward")
+    file, [name], code = stored_functions([function], "reward")
     write_folder(folder / "stored", code)
     program = f"from {file.removesuffix('.py')} import {name} as f; print(repr(f()))"
     return subprocess.check_output([sys.executable, "-c", program], cwd=folder / "stored", text=True).strip()
@@ -114,14 +114,14 @@ def test_a_value_set_on_a_library_is_stored(script, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_module_that_the_script_left_alone_is_only_copied(script):
-    code = stored_function(script("import own\ndef f(): return own.bonus()"), "reward")[2]
+    code = stored_functions([script("import own\ndef f(): return own.bonus()")], "reward")[2]
     assert code == {"own.py": MODULE, "f_reward.py": "import own\n\n\ndef f(): return own.bonus()\n"}
 
 
 @pytest.mark.slow
 def test_a_change_that_has_no_source_is_refused(script):
     with pytest.raises(InputError, match=r"own\.COUNTS, which holds a Counter"):
-        stored_function(script("import own\nown.COUNTS[0] = 5\ndef f(): return own.COUNTS[0]"), "reward")
+        stored_functions([script("import own\nown.COUNTS[0] = 5\ndef f(): return own.COUNTS[0]")], "reward")
 
 
 @pytest.mark.slow
@@ -130,7 +130,7 @@ def test_a_function_edited_since_its_import_is_refused(script, tmp_path, file, o
     function = script("import own\ndef f(): return own.bonus() + 10")
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
     with pytest.raises(InputError, match=f"has been edited in {file} since it was imported"):
-        stored_function(function, "reward")
+        stored_functions([function], "reward")
 
 
 @pytest.mark.slow
@@ -151,7 +151,7 @@ def test_a_secret_is_read_from_its_variable(script, tmp_path, monkeypatch):
         HEADERS, own.TARGET = {"auth": f"Bearer {KEY}"}, KEY.encode()
         def f(key=KEY[:]): return [KEY, TOKEN, HEADERS["auth"], own.TARGET, key]
     """)
-    assert not re.search(f"{KEY}|k77", str(stored_function(function, "reward")))
+    assert not re.search(f"{KEY}|k77", str(stored_functions([function], "reward")))
     assert stored_result(function, tmp_path) == repr([KEY, "k77", f"Bearer {KEY}", KEY.encode(), KEY])
 
 
