@@ -4,7 +4,7 @@ Axis letters: B sequences, T tokens, N tokens without padding, D hidden size, V 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress, count
@@ -18,7 +18,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from engine.core.control import Control
 from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
-from engine.models.backend import Backend, FastPaths
+from engine.models.backend import MODEL_ERRORS, Backend, FastPaths
 from engine.models.memory.budget import Budget
 from engine.models.memory.costs import Costs, TowerSize, measured_costs
 from engine.models.passes.array_trees import floats_in, same_shapes
@@ -65,7 +65,10 @@ class Policy:
         control.poll()
         self.backend = library(self.network, self.chat, settings, trains)
         if trains:
-            stack_projections(self.network, lambda: library.logits(self.network, Prompt(self.backend.sample_tokens)))
+            with suppress(*MODEL_ERRORS):  # The probe says why a model does not run.
+                stack_projections(
+                    self.network, partial(library.logits, self.network, Prompt(self.backend.sample_tokens))
+                )
         self.probe, self._prefixes = Probe(self.backend, trains), KeptPrefixes(self.network)
         self.path_choice = PathChoice.of({})
         self.fast_paths = paths = self._fast_paths_under(settings)

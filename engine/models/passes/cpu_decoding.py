@@ -13,13 +13,14 @@ import mlx.core as mx
 from mlx import nn
 
 from engine.host.patching import Function, wrapped
+from engine.models.passes.cpu_math import by_value
 
 
 class CpuDecoding:
     """Results change only by rounding. It keeps what the layers of one batch have in common."""
 
     def __init__(self) -> None:
-        self._rotations: dict[Hashable, mx.array] = {}
+        self._rotations: dict[str, mx.array] = {}
         self._constants: dict[Hashable, mx.array] = {}
 
     @contextmanager
@@ -38,7 +39,7 @@ class CpuDecoding:
         if x_BH1D.ndim != 4 or not _is_one_token(x_BH1D):
             return usual(x_BH1D, *given, **named)
         rows, _, _, size = x_BH1D.shape
-        key = rows, size, given, repr({name: _as_python(value) for name, value in named.items()})
+        key = by_value(rows, size, *given, **named)
         if key not in self._rotations:
             identity_BD1D = mx.broadcast_to(mx.eye(size)[:, None], (rows, size, 1, size))
             self._rotations[key] = usual(identity_BD1D, *given, **named).swapaxes(1, 2)
@@ -66,8 +67,3 @@ class CpuDecoding:
 
 def _is_one_token(x: mx.array) -> bool:
     return x.dtype == mx.float32 and x.shape[-2:-1] == (1,)
-
-
-def _as_python(value: object) -> object:
-    """Each layer has its own array of positions, and of frequencies, though their values are mostly the same."""
-    return value.tolist() if isinstance(value, mx.array) else value

@@ -76,6 +76,11 @@ def _attention(usual: Function, queries: mx.array, *given: Any, **named: Any) ->
     return lean_attention(usual, queries, *given, **named) if gains(queries) else usual(queries, *given, **named)
 
 
+def by_value(*given: object, **named: object) -> str:
+    """A key for these arguments. Each layer has its own arrays of positions and frequencies, with the same values."""
+    return repr([each.tolist() if isinstance(each, mx.array) else each for each in (*given, *named, *named.values())])
+
+
 class _Rope:
     """MLX works out the same sines and cosines for the queries and keys of every layer, in some 30 operations."""
 
@@ -86,9 +91,7 @@ class _Rope:
         if not gains(x_BHTD) or x_BHTD.shape[3:] != (dims,) or named["traditional"]:
             return usual(x_BHTD, dims, **named)
         shape = (len(x_BHTD), 1, x_BHTD.shape[2], dims)
-        key = repr(
-            (shape, {name: each.tolist() if isinstance(each, mx.array) else each for name, each in named.items()})
-        )
+        key = by_value(shape, **named)
         if key not in self._tables:
             if len(self._tables) == _KEPT_TABLES:
                 self._tables.clear()

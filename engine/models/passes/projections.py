@@ -23,49 +23,56 @@ _TRIED_SHARE = 0.1
 
 
 class _Adapters(NamedTuple):
-    """`seconds` has each adapter's second half, by its layer's id."""
+    """`seconds` has each adapter's second half, and `ends` where each but the last ends in `firsts_IR`."""
 
     firsts_IR: mx.array
-    seconds: dict[int, mx.array]
+    seconds: list[mx.array]
+    ends: list[int]
 
 
 class _Group:
-    """Layers of which the first to be called works out what all of them give."""
+    """Layers of which the first to be called works out what all of them give.
+
+    A GPU can wait for this Python at every token, so whatever can be is worked out once.
+    """
 
     def __init__(self, whole: nn.Module, layers: list[nn.Module], is_decoding: bool) -> None:
         self._whole, self.layers, self._is_decoding = whole, layers, is_decoding
-        self._adapted = [layer for layer in layers if _is_adapted(layer)]
+        self._adapted = [(place, layer) for place, layer in enumerate(layers) if _is_adapted(layer)]
         # Each adapter then has a mask of its own, and so another input.
-        self.drops_inputs = any(not isinstance(layer.dropout, nn.Identity) for layer in self._adapted)
+        self.drops_inputs = any(not isinstance(layer.dropout, nn.Identity) for _, layer in self._adapted)
         self._widths = [len(_base(layer).weight) for layer in layers]
+        self._ends = list(accumulate(self._widths))[:-1]
         self._kept: _Adapters | None = None
         self._waiting: dict[int, tuple[mx.array, mx.array]] = {}
 
-    def output(self, layer: nn.Module, x: mx.array) -> mx.array:
-        if id(layer) not in self._waiting or self._waiting[id(layer)][0] is not x:
-            self._waiting = {key: (x, output) for key, output in self._outputs(x).items()}
-        return self._waiting.pop(id(layer))[1]
+    def output(self, place: int, x: mx.array) -> mx.array:
+        read, output = self._waiting.pop(place, (None, x))
+        if read is not x:
+            self._waiting = {number: (x, each) for number, each in enumerate(self._outputs(x))}
+            _, output = self._waiting.pop(place)
+        return output.reshape((*x.shape[:-1], self._widths[place]))
 
-    def _outputs(self, x: mx.array) -> dict[int, mx.array]:
-        x_NI = x.reshape(-1, x.shape[-1])
-        outputs = dict(zip(map(id, self.layers), _divided(self._whole(x_NI), self._widths), strict=True))
+    def _outputs(self, x: mx.array) -> list[mx.array]:
+        x_NI = x.reshape((-1, x.shape[-1]))
+        outputs = _divided(self._whole(x_NI), self._ends)
         if self._adapted:
-            firsts_IR, seconds = self._adapters(x.dtype)
-            reduced = _divided(x_NI @ firsts_IR, list(map(len, seconds.values())))
-            for layer, own in zip(self._adapted, reduced, strict=True):
-                base = outputs[id(layer)]
-                outputs[id(layer)] = mx.addmm(base, own, seconds[id(layer)], alpha=layer.scale).astype(base.dtype)
-        return {key: output.reshape(*x.shape[:-1], -1) for key, output in outputs.items()}
+            firsts_IR, seconds, ends = self._kept or self._adapters(x.dtype)
+            for (place, layer), own, second in zip(
+                self._adapted, _divided(x_NI @ firsts_IR, ends), seconds, strict=True
+            ):
+                summed = mx.addmm(outputs[place], own, second, layer.scale)
+                outputs[place] = summed if self._is_decoding else summed.astype(outputs[place].dtype)
+        return outputs
 
     def _adapters(self, dtype: mx.Dtype) -> _Adapters:
         """Decoding keeps them, in its input's type, which spares it three casts of every layer's every token."""
-        if self._kept:
-            return self._kept
-        firsts_IR = mx.concatenate([layer.lora_a for layer in self._adapted], axis=1)
-        seconds = {id(layer): layer.lora_b for layer in self._adapted}
+        firsts_IR = mx.concatenate([layer.lora_a for _, layer in self._adapted], axis=1)
+        seconds = [layer.lora_b for _, layer in self._adapted]
+        ends = list(accumulate(map(len, seconds)))[:-1]
         if not self._is_decoding:
-            return _Adapters(firsts_IR, seconds)
-        self._kept = _Adapters(firsts_IR.astype(dtype), {key: each.astype(dtype) for key, each in seconds.items()})
+            return _Adapters(firsts_IR, seconds, ends)
+        self._kept = _Adapters(firsts_IR.astype(dtype), [each.astype(dtype) for each in seconds], ends)
         return self._kept
 
 
@@ -74,8 +81,8 @@ class FusedProjections:
 
     def __init__(self, network: nn.Module, is_decoding: bool = False) -> None:
         groups = [group for group in _groups_of(network, is_decoding) if is_decoding or not group.drops_inputs]
-        self._groups = {id(layer): group for group in groups for layer in group.layers}
-        self._types = {type(layer) for group in self._groups.values() for layer in group.layers}
+        self._places = {id(layer): (group, place) for group in groups for place, layer in enumerate(group.layers)}
+        self._types = {type(layer) for group in groups for layer in group.layers}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -85,8 +92,8 @@ class FusedProjections:
             yield
 
     def _call(self, usual: Function, layer: nn.Module, x: mx.array) -> Any:
-        group = self._groups.get(id(layer))
-        return group.output(layer, x) if group else usual(layer, x)
+        group, place = self._places.get(id(layer), (None, 0))
+        return group.output(place, x) if group else usual(layer, x)
 
 
 def with_active_adapters(network: nn.Module) -> nn.Module:
@@ -122,5 +129,5 @@ def _base(layer: nn.Module) -> nn.Module:
     return layer.linear if _is_adapted(layer) else layer
 
 
-def _divided(array: mx.array, widths: list[int]) -> list[mx.array]:
-    return list(mx.split(array, list(accumulate(widths))[:-1], axis=-1)) if len(widths) > 1 else [array]
+def _divided(array: mx.array, ends: list[int]) -> list[mx.array]:
+    return list(mx.split(array, ends, 1)) if ends else [array]
