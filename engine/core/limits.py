@@ -9,7 +9,7 @@ MOST_TOML_BYTES = 4_000_000
 MOST_PATTERN_LENGTH = 200_000
 MOST_COMPLETIONS_PER_STEP = 1 << 18
 # For model-written code, unless its reward says otherwise.
-CODE_SECONDS = 3.0
+CODE_SECONDS, MOST_CODE_SECONDS = 3.0, 3600
 # float32 has to hold its square.
 LARGEST_SCORE = 1e18
 LARGEST_SETTINGS = {

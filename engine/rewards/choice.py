@@ -11,6 +11,7 @@ from engine.rewards.replies import after_thinking
 Choices = tuple[tuple[str, ...], ...]
 
 _OPTION = regex.compile(r"(?<!\S)\(?([A-Za-z]|\d\d?)[.):][ \t]+(.+?)(?=,?[ \t]+\(?[A-Z][.)][ \t]|[ \t\r]*$)", regex.M)
+_LETTERED = regex.compile(r"\(?([A-Za-z])(?:[.)]?|[.)] (.+))")
 _MARKUP = regex.compile(r"[*`$\"“”{}]|\\text\w*|\\[()\[\]]|</answer>")
 # A letter that begins a later line belongs to the option's text after it.
 _CLAUSE_END = regex.compile(r"\n|(?<!\n\W*\w)[.!?;](?=\s|$)|[。！？；]")
@@ -31,18 +32,17 @@ _MOST_WORDS_OF_A_LABEL = 3
 
 def choice_reward(response: str, ground_truth: str, labels: Sequence[str] | None = None, question: str = "") -> float:
     """1 if the reply gives the answer and no other choice. The options that `question` lists go by letter or text."""
-    answer = ground_truth.strip()
-    if lettered := regex.fullmatch(r"\(?([A-Za-z])[.)]?", answer):
+    answer, options, clauses = ground_truth.strip(), _options(question), _clauses(response)
+    lettered = _LETTERED.fullmatch(answer)
+    if lettered and (not lettered[2] or _place(lettered[2], options) is not None):
         answer = lettered[1]
-    options = _options(question)
-    choices = options if _place(answer, options) is not None else tuple((label,) for label in labels or ())
-    if not choices and lettered:
-        choices = tuple((letter,) for letter in "ABCDEFGHIJ")
-    clauses = _clauses(response)
-    if not choices:
-        return float(_gives_only(answer, clauses))
-    if _place(answer, choices) is None:
-        choices += ((answer,),)
+    choices = options if _place(answer, options) is not None else ()
+    if not (choices or labels):
+        if not (len(answer) == 1 and answer.isascii() and answer.isalpha()):
+            return float(_gives_only(answer, clauses))
+        labels = list("ABCDEFGHIJ")
+    for label in [*(labels or ()), answer]:
+        choices += ((label,),) if _place(label, choices) is None else ()
     return float(_given(clauses, choices) == {_place(answer, choices)})
 
 
@@ -60,7 +60,7 @@ def _place(answer: str, choices: Choices) -> int | None:
     """A letter or a number is first taken for an option's label, and then for its text."""
     for which in (0, -1):
         for place, names in enumerate(choices):
-            if names[which].casefold() == answer.rstrip(".").casefold():
+            if names[which].rstrip(".").casefold() == answer.rstrip(".").casefold():
                 return place
     return None
 

@@ -39,6 +39,7 @@ _BOUNDS = {
 }
 _PATH_KEY = re.compile(r"model\.adapter|data\.map|method\.weights|environment\.file|rewards\.[^.]+\.file")
 _JUDGE_KEY = re.compile(r"rewards\.[^.]+\.model")
+_SCHEMA_KEY = re.compile(r"rewards\.[^.]+\.json_schema")
 _NOT_PATHS = (("data.source", ADDITION_TASK), ("data.eval_source", ADDITION_TASK), ("method.weights", RANDOM_RULE))
 PATH_OR_ID_KEYS = ("model.name", "data.source", "data.eval_source", *OTHER_MODELS)
 _LOOKS_LIKE_PATH = re.compile(r"^[./~]|\.(jsonl?|ndjson|[ct]sv|txt|parquet)$|/.*/|/$", re.IGNORECASE)
@@ -175,7 +176,7 @@ def _anchored(key: str, value: str, folder: Path) -> str:
     if _JUDGE_KEY.fullmatch(key):  # An endpoint's names may hold several slashes, and are no paths.
         is_folder = value.startswith((".", "~")) or _exists(folder / value / "config.json")
         return str((folder / Path(value).expanduser()).resolve()) if is_folder else value
-    is_schema_file = key.endswith(".json_schema") and names_a_file(value)
+    is_schema_file = _SCHEMA_KEY.fullmatch(key) and names_a_file(value)
     is_path = (is_schema_file or _PATH_KEY.fullmatch(key)) or (
         key in PATH_OR_ID_KEYS and (_LOOKS_LIKE_PATH.search(value) or _exists(folder / value))
     )

@@ -2,15 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import regex
-from pydantic import field_validator, model_validator
+from pydantic import BeforeValidator, field_validator, model_validator
 
 from engine.core.declaration import Table, setting
 from engine.core.errors import nearest
-from engine.core.limits import CODE_SECONDS, MOST_PATTERN_LENGTH
+from engine.core.limits import CODE_SECONDS, MOST_CODE_SECONDS, MOST_PATTERN_LENGTH
 from engine.host.secrets import with_references
+from engine.settings import fields
 from engine.settings.json_schema import checked_schema
 from engine.settings.judge import JUDGE, JUDGE_DEFAULTS, check_judge, checked_url, checked_variable
 
@@ -78,7 +79,9 @@ class RewardSettings(Table):
     json_schema: str | None = setting(
         None, "JSON Schema", "JSON 模式", "`json_match`: a schema that the reply must fit, or the path of its file."
     )
-    labels: list[str] | None = setting(None, "Labels", "标签", "`choice`: all the labels that a reply may name.")
+    labels: Annotated[list[fields.Name] | None, BeforeValidator(fields.as_list)] = setting(
+        None, "Labels", "标签", "`choice`: all the labels that a reply may name."
+    )
     partial_credit: bool | None = setting(
         None, "Partial credit", "部分得分", "`unit_tests`: score the share of the tests that pass."
     )
@@ -171,6 +174,8 @@ class RewardSettings(Table):
             check_judge(self.rubric, self.model, self.url, self.api_key_env, self.args)
         elif built_in and self.args:
             raise ValueError("`args` go to a function in a `file`. A built-in's options are settings of their own")
+        if self.runs_code and self.timeout > MOST_CODE_SECONDS:
+            raise ValueError(f"`timeout` is past the limit of {MOST_CODE_SECONDS:,} s for a reply's code. Lower it")
         if built_in == "regex":
             self._check_pattern()
         if self.length_range[0] > self.length_range[1]:

@@ -18,7 +18,7 @@ from textual.widgets import Input, Label, TextArea
 from engine.core.errors import InputError
 from engine.settings import RewardSettings
 from engine.settings.keys import Changes, parse_value
-from engine.settings.loading import changed
+from engine.settings.loading import anchor_changes, changed
 from engine.settings.rewards import BUILT_IN_OPTIONS, EDITABLE_FILES, READY_MADE
 from sessions.editing.outside_edits import changed_originals, changed_working_copy
 from sessions.formatting.wording import one_line
@@ -107,7 +107,7 @@ class RewardRow(VerticalGroup):
         typed = {field.key: parse_value(field.key, field.value) for field in edited}
         if self._rubric.text != self._loaded_rubric:
             typed[f"{self._key}.rubric"] = self._rubric.text.strip() or None
-        return added | typed
+        return added | anchor_changes(typed, Path.cwd())
 
 
 class RewardEditor(Dialog):

@@ -27,6 +27,8 @@ def test_a_letter_is_read_as_models_write_it(question):
 def test_an_option_goes_by_its_letter_or_its_text():
     cases = [("Paris", "B"), ("B", "Paris"), ("It is New York.", "C"), ("New York", "D"), ("B. Rome", "B")]
     assert [choice_reward(*case, question=QUESTION) for case in cases] == [1, 1, 1, 0, 0]
+    assert choice_reward("B", "(B) Paris", question=QUESTION) == 1
+    assert choice_reward("0 or 1", "1", ["0", "1"], "1. Read it.\n2. Label it.") == 0
     assert choice_reward("1. Paris", "1", question="Which?\n0. Rome\n1. Paris") == 1
 
 
