@@ -4,7 +4,6 @@ Axis letters: B completions, T tokens, N some of those tokens, V vocabulary.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 
@@ -17,6 +16,7 @@ from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.records import Rollout
 from engine.host.device import float32_tolerance, on_cpu
+from engine.host.metal import failure_of
 from engine.models.backend import MODEL_ERRORS, Backend, FastPaths
 from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.logprobs import token_logprobs
@@ -184,8 +184,15 @@ def _obstacle(trials: list[_Trial], name: str) -> str | None:
         if _Trial.scoring in _CHECKS[name]:
             check_gradient(trials[0].backend.network, lambda: trials[0].logprobs(paths))
     except MODEL_ERRORS as error:
+        _raise_if_of_the_device(error)
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def _raise_if_of_the_device(error: Exception) -> None:
+    """Taken for a fault of the model, a passing failure would put a resumed run on other paths."""
+    if failure_of(error):
+        raise error
 
 
 def check_gradient(network: nn.Module, compute: Callable[[], mx.array]) -> None:
@@ -223,9 +230,11 @@ def find_output_head(backend: Backend) -> OutputHead:
     for name, module in widened.named_modules():
         if isinstance(weight := module.get("weight"), mx.array) and weight.shape[:1] == expected.shape[-1:]:
             head = OutputHead(widened, tuple(name.split(".")))
-            with suppress(*MODEL_ERRORS):
+            try:
                 with head.bypassed():
                     hidden = backend.logits(widened, prompt)
                 if hidden.shape != expected.shape and mx.abs(head(hidden) - expected).max() <= tolerance:
                     return OutputHead(backend.network, head.path)
+            except MODEL_ERRORS as error:
+                _raise_if_of_the_device(error)
     return OutputHead(backend.network)

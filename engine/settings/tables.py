@@ -26,6 +26,7 @@ MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 Diagnosis = Literal[
     "all",
+    "gap",
     "stuck",
     "ties",
     "cut",
@@ -190,8 +191,8 @@ class TrainSettings(Table):
         None,
         "Fast paths",
         "加速路径",
-        "Those that may be used: `cpu_math`, `prompt_sharing`, and with that `common_prefix`, `shared_cache`, "
-        "`refilling`, `packing`, `fused_projections`. Unset, all that work on the model. `[]` is the plain path.",
+        "Those to use: `cpu_math`, `prompt_sharing`, and with that `common_prefix`, `shared_cache`, "
+        "`refilling`, `packing`, `fused_projections`. Unset, those that suit the device. `[]` is the plain path.",
     )
     image_cache_mb: int = setting(
         1024, "Image cache", "图像缓存", "Megabytes of a frozen vision tower's features to keep for later steps.", ge=0
@@ -227,8 +228,9 @@ class TrainSettings(Table):
         ["stuck"],
         "Pause on",
         "诊断暂停",
-        "Diagnoses that pause it: `all`, `stuck`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, `held_out`, "
-        "`collapse`, `forgetting`, `judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, `turn_limit`.",
+        "Diagnoses that pause it: `all`, `gap`, `stuck`, `ties`, `cut`, `entropy`, `kl`, `constant`, `length`, "
+        "`held_out`, `collapse`, `forgetting`, `judge_length`, `stalled`, `uncalled`, `unparsed`, `tool`, "
+        "`turn_limit`.",
     )
     success: str | None = setting(
         None,

@@ -21,7 +21,7 @@ _FEWEST_STEPS = 5
 _MOST_TIED, _MOST_CUT, _NEARLY_ALL = 0.8, 0.5, 0.9
 _MOST_EARLY_KL, _LOSS_FACTOR = 1.0, 1.25
 # These need no trend, so a run of one step can have them.
-_AT_ONCE = (STUCK, "collapse", "forgetting", "unparsed", "tool", "turn_limit", "cut")
+_AT_ONCE = ("gap", STUCK, "collapse", "forgetting", "unparsed", "tool", "turn_limit", "cut")
 # Fewer calls than these say too little: of one tool in all, and of unparsed ones for each episode.
 _FEWEST_CALLS, _FEWEST_UNPARSED = 8, 0.1
 _MOST_AT_THE_TURN_LIMIT = 0.95
@@ -38,6 +38,11 @@ _FORGETTING = "The model is forgetting what it knew."
 _REPLAY = "Set train.replay to 0.1, or raise it, to hold the model to its base on general prompts."
 # By name: what is wrong, the evidence, and what to do.
 SENTENCES = {
+    "gap": (
+        "The trainer disagrees with the sampler.",
+        "At step {at} their log-probabilities were {gap:.2g} apart, and rounding explains only {limit:.2g}.",
+        "The plain path does no better. Run tiller doctor --train, and start again with model.dtype = float32.",
+    ),
     STUCK: (
         "Every group has tied at failure, so it needs SFT first.",
         "None of its first {completions} completions succeeded, and there was nothing to learn from.",
@@ -118,6 +123,11 @@ SENTENCES = {
 }
 # The same diagnoses, where the cause is another and so is the remedy.
 SENTENCES_BY_CAUSE = {
+    "fast path": (
+        "A fast path was wrong, so the run left it.",
+        "At step {at} the trainer was {gap:.2g} from the sampler, and on the plain path {plain_gap:.2g}.",
+        "That step was redone, so no harm is done. The run is slower until you change train.fast_paths.",
+    ),
     "kind": (_FORGETTING, "Its general accuracy on {kind} is {now:.0%}, against the base model's {then:.0%}.", _REPLAY),
     "empty": (_FORGETTING, "{now:.0%} of its general replies are empty, against the base model's {then:.0%}.", _REPLAY),
     "repeating": (_FORGETTING, "{now:.0%} of its general replies loop, against the base model's {then:.0%}.", _REPLAY),
@@ -229,6 +239,13 @@ class Watch:
     def _stuck(self) -> Metrics | None:
         is_stuck = self._stuck_steps and not self._has_had_signal and "failed_completions" in self._recent[-1]
         return self.stuck.values if is_stuck else None
+
+    def _gap(self) -> Metrics | None:
+        if (row := next((row for row in reversed(self._window) if "disagreement" in row), None)) is None:
+            return None
+        found = row["disagreement"]
+        values = {"at": row["step"], "gap": found["gap"] or math.inf, "limit": found["limit"]}
+        return values | ({"cause": "fast path", "plain_gap": found["plain_gap"]} if found["fell_back"] else {})
 
     def _ties(self) -> Metrics | None:
         share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}

@@ -47,7 +47,7 @@ def plant(monkeypatch, where, even_on_plain=False):
     )
 
 
-@pytest.mark.parametrize("kind", slow_after(3, ["grpo", "ppo", "gkd", "episodes", "vision"]))
+@pytest.mark.parametrize("kind", slow_after(2, ["grpo", "ppo", "gkd", "episodes", "vision"]))
 def test_rounding_is_all_that_parts_a_trainer_from_its_sampler(tmp_path, request, chat_model, monkeypatch, kind):
     monkeypatch.setattr(step_module, "measured_gap", None)  # No pass is made for it.
     changes = FILTERED | {"train.learning_rate": 0.03}
@@ -80,7 +80,7 @@ def test_half_precision_is_no_disagreement(tmp_path, precision):
     assert any(row["logprob_gap"] is not None for row in rows)
 
 
-@pytest.mark.parametrize(("where", "dropout"), [("sampler", 0.0), ("gradient", 0.3)])
+@pytest.mark.parametrize(("where", "dropout"), slow_after(1, [("sampler", 0.0), ("gradient", 0.3)]))
 def test_a_wrong_fast_path_is_left_and_its_step_redone(tmp_path, chat_model, monkeypatch, where, dropout):
     changes, control = {"lora.dropout": dropout}, Recorder()
     toml = write_project(tmp_path, chat_model, changes)
@@ -100,6 +100,7 @@ def test_a_wrong_fast_path_is_left_and_its_step_redone(tmp_path, chat_model, mon
         assert resumed.policy.fast_paths == FastPaths(prompt_sharing=True)
 
 
+@pytest.mark.slow
 def test_where_the_plain_path_is_no_better_the_run_goes_on_and_does_not_try_again(tmp_path, chat_model, monkeypatch):
     toml = write_project(tmp_path, chat_model)
     with training(toml) as trainer, training(toml) as unchecked:

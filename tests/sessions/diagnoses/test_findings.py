@@ -227,3 +227,9 @@ def test_a_stuck_run_says_so_at_once_then_pauses_and_can_go_on(tiller, tmp_path,
     assert "session.toml --sft-first\nSaved at step 5." in said
     assert "first 100 completions" in diagnosed(tiller, "run-1")["stuck"]["evidence"]
     assert "Finished at step 6" in tiller("resume").stdout
+
+
+@pytest.mark.parametrize(("fell_back", "told"), [(True, "was redone"), (False, "does no better")])
+def test_a_disagreement_with_the_sampler_is_told_at_once(fell_back, told):
+    found = {"gap": None, "limit": 0.002, "plain_gap": 1e-6 if fell_back else None, "fell_back": fell_back}
+    assert told in findings([{"disagreement": found}])["gap"]

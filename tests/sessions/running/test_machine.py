@@ -2,13 +2,16 @@
 
 import pytest
 
+from engine.core.control import Control
 from engine.core.events import Notice
 from engine.learners.groups import GroupLearner
+from engine.models.load import load_policy
+from engine.models.passes.shared_cache import SharedCache
 from engine.training.optimizer import Optimizer
 from sessions.running.machine import shortage
 from sessions.running.runner import Runner
 from sessions.store.session import RunState
-from tests.builders.text import new_session, write_project
+from tests.builders.text import bare_settings, new_session, write_project
 
 FAILED = "[METAL] Command buffer execution failed: {} (0000000e:kIOGPUCommandBufferCallbackError{})."
 WATCHDOG = FAILED.format("Impacting Interactivity", "ImpactingInteractivity")
@@ -73,3 +76,12 @@ def test_a_run_saves_and_goes_on_exactly(tiller, tmp_path, chat_model, straight,
         assert session.status().reason == str(shortage(RuntimeError(text), tmp_path))
         tiller("resume", session.folder)
     assert tiller.history(session.folder) == tiller.history(straight())
+
+
+def test_a_failure_while_the_model_loads_is_not_held_against_a_fast_path(chat_model, monkeypatch):
+    def failing(*_):
+        raise RuntimeError(WATCHDOG)
+
+    monkeypatch.setattr(SharedCache, "update_and_fetch", failing)
+    with pytest.raises(RuntimeError, match="Interactivity"):
+        load_policy(bare_settings({"model.name": str(chat_model)}), Control())
