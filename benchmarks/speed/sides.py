@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 
 from benchmarks.speed.works import OURS, WORKS, package_of, write_rows
 from engine.host.home import home
+from engine.training.timings import timings_file
 
 ROOT = Path(__file__).parents[2]
 _VERSIONS = {"unsloth-zoo": "2026.12.13", "inductive-mlxrl": "0.2.4", "mlx-lm-lora": "5.10.2"}
@@ -23,6 +25,8 @@ def run_side(side: str, work: str, steps: int, dtype: str, gsm8k: Path | None = 
     path = {"PYTHONPATH": str(_installed(package))} if package in _VERSIONS else {}
     with tempfile.TemporaryDirectory() as folder:
         rows = write_rows(WORKS[work], steps + 1, Path(folder), gsm8k)
+        if timings_file().exists():  # Tiller takes the paths that `tiller doctor --speed` found, as any run would.
+            shutil.copy(timings_file(), folder)
         command = [sys.executable, "-m", module, side, work, str(rows), str(steps), dtype]
         environment = os.environ | _UNSLOTH | path | {"TILLER_HOME": folder}
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)

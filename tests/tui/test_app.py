@@ -133,7 +133,7 @@ async def test_hostile_text_is_shown_as_text(tmp_path, chat_model, tiller):
 
 @pytest.mark.slow
 async def test_help_the_palette_and_every_curve(session, tiller):
-    tiller("resume", session.folder, set=["train.steps=2", "train.eval_every=1"])
+    tiller("resume", session.folder, set=["train.steps=2", "train.eval_every=1", "method.beta=0.04"])
     async with using(session) as user:
         for title in ("KL", "entropy", "gradient norm", "loss"):
             await user.until(lambda title=title: user.app.action_next_curves() or title in screen_text(user.app))

@@ -95,6 +95,7 @@ def test_two_ranks_play_and_score_the_episodes_that_one_would(tmp_path, chat_mod
 
 def test_a_lost_rank_leaves_a_checkpoint_that_resumes_on_any_number(tmp_path, chat_model, tiller):
     changes = {"train.steps": 10**6, "train.eval_every": 0, "train.checkpoint_every": 0, "train.learning_rate": 1e-5}
+    changes["method.beta"] = 0.04
     toml, session = write_project(tmp_path / "project", chat_model, changes), Session(tmp_path / "run")
     with launched(2, "run", toml, "--dir", session.folder) as process:
         wait_until(lambda: session.steps_done >= 2, 120)
