@@ -77,7 +77,15 @@ def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]
     backend, sampling = outline.backend, settings.method.sampling
     costs, paths = _costs(outline, settings)
     tower_size = partial(backend.tower_size, outline.network)
-    budget = Budget(costs, settings, backend.prompts_per_pass, tower_size, paths.prompt_sharing, paths.packing)
+    budget = Budget(
+        costs,
+        settings,
+        backend.prompts_per_pass,
+        tower_size,
+        paths.prompt_sharing,
+        paths.packing,
+        is_lean=paths.is_lean,
+    )
     batches = longest_passes(budget, rows)
     phases = [_backward_bytes(budget, size) for batch in batches for size in pass_sizes(budget, batch)]
     prompt = batches[0].sequences[0].prompt
@@ -135,13 +143,12 @@ def _costs(outline: Outline, settings: Settings) -> tuple[Costs, FastPaths]:
     network, dtype = outline.network, outline.float_type
     weights = weight_bytes(outline, settings, trains=True)
     vocabulary = int(language_config(outline.config).get("vocab_size") or len(outline.chat.vocabulary()))
-    costs = Costs.of(network, outline.config, weights, dtype.size, vocabulary, bool(settings.lora.rank))
+    costs = Costs.of(network, outline.config, weights, dtype, vocabulary, bool(settings.lora.rank))
     wanted = wanted_paths(settings, outline.backend.lacking_paths(network) | PathChoice.of({}).barred(settings))
-    paths = FastPaths(prompt_sharing=wanted.prompt_sharing, packing=wanted.packing)
     if costs.is_known:
-        return costs, paths
+        return costs, wanted
     backend = outline.backend(_hollow(network, dtype, settings), outline.chat, settings, True)
-    paths = Probe(backend).passing(paths)
+    paths = Probe(backend).passing(FastPaths(prompt_sharing=wanted.prompt_sharing, packing=wanted.packing))
     return measured_costs(costs, find_output_head(backend), backend.logits, backend.sample_tokens[-1]), paths
 
 

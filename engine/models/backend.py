@@ -30,7 +30,7 @@ MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError
 class FastPaths:
     """Each changes results only by rounding. With none, a pass reads whole sequences, as the libraries do."""
 
-    # A prompt is read once for all of its completions. The next five build on it.
+    # A prompt is read once for all of its completions. The next six build on it.
     prompt_sharing: bool = False
     # What a step's prompts all begin with is read once.
     common_prefix: bool = False
@@ -42,8 +42,15 @@ class FastPaths:
     packing: bool = False
     # Linear layers that share an input are one product, and so are their adapters' first halves.
     fused_projections: bool = False
+    # The backward pass of attention, SwiGLU and the cache takes fewer operations, and keeps less.
+    lean_gradients: bool = False
     # Quicker forms of `exp`, softmax, GELU and attention, on a CPU.
     cpu_math: bool = False
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether a backward pass has all that makes it smaller."""
+        return self.lean_gradients and self.fused_projections
 
 
 class Backend(Protocol):

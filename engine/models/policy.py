@@ -6,7 +6,7 @@ Axis letters: B sequences, T tokens, N tokens without padding, D hidden size, V 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, compress, count
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,13 @@ from engine.models.passes.decoding import Decoder, RowCache
 from engine.models.passes.logprobs import PerToken, in_chunks, repadded, token_logprobs, unpadded
 from engine.models.passes.output_head import hidden_states
 from engine.models.passes.packing import of_targets
-from engine.models.passes.projections import FusedProjections
+from engine.models.passes.projections import FusedProjections, without_adapters
 from engine.models.passes.shared_prompt import CommonPrefix, KeptPrefixes, common_tokens
+from engine.models.passes.training_mode import stopping_before, training_mode
 from engine.models.paths import PathChoice
 from engine.models.probe import Probe, find_output_head, wanted_paths
 from engine.models.weights.adapters import AdapterDropout
-from engine.models.weights.names import Config
+from engine.models.weights.names import Config, language_side
 from engine.models.weights.precision import FLOAT_TYPES, float_type
 from engine.models.weights.stacks import stack_projections
 from engine.settings import Settings
@@ -110,6 +111,16 @@ class Policy:
         with (
             cpu_math() if paths.cpu_math else nullcontext(),
             FusedProjections(self.network).applied() if paths.fused_projections else nullcontext(),
+        ):
+            yield
+
+    @contextmanager
+    def differentiating(self, with_checkpoints: bool) -> Iterator[None]:
+        """For a backward pass to be built in."""
+        block = self._first_trained_block
+        with (
+            training_mode(self.network, with_checkpoints, self.fast_paths.lean_gradients),
+            nullcontext() if block is None else stopping_before(block),
         ):
             yield
 
@@ -228,7 +239,8 @@ class Policy:
         current, self.backend.is_reference = self.weights(), True
         self.set_weights(self._starting_weights)
         try:
-            yield self
+            with nullcontext() if self.settings.model.adapter else without_adapters(self.network):
+                yield self
         finally:
             self.set_weights(current)
             self.backend.is_reference = False
@@ -247,12 +259,25 @@ class Policy:
         mx.eval(network.eval().parameters())
         return network, config, adapter_config
 
+    @cached_property
+    def _first_trained_block(self) -> nn.Module | None:
+        """None unless there are blocks beneath it, and nothing trains but blocks and a head."""
+        blocks = language_side(self.network).layers
+        counts = [len(tree_flatten(block.trainable_parameters())) for block in blocks]
+        if counts[0] or sum(counts) < sum(not is_head(name) for name in self.weights()):
+            return None
+        return next(compress(blocks, counts), None)
+
     def _take_paths(self) -> None:
         if (paths := self._fast_paths_under(self.settings)) != self.fast_paths:
             self.forget_readings()  # They hold the rounding of the old paths, which a resumed run would not have.
         self.fast_paths, least = paths, self.path_choice.sharing_threshold(self.settings)
         self.budget = replace(
-            self.budget, shares_prompts=paths.prompt_sharing, packs_rows=paths.packing, least_shared_bytes=least
+            self.budget,
+            shares_prompts=paths.prompt_sharing,
+            packs_rows=paths.packing,
+            is_lean=paths.is_lean,
+            least_shared_bytes=least,
         )
 
     def _fast_paths_under(self, settings: Settings) -> FastPaths:
@@ -277,8 +302,8 @@ class Policy:
         backend, network = self.backend, self.network
         weight_bytes = sum(weight.nbytes for weight in dict(tree_flatten(network.parameters())).values())
         vocabulary = backend.logits(network, Prompt(backend.sample_tokens[:LEAST_WIDTH])).shape[-1]
-        number, is_lora = FLOAT_TYPES[float_type(network)].size, bool(self.settings.lora.rank)
-        costs = Costs.of(network, self.config, weight_bytes, number, vocabulary, is_lora)
+        dtype, is_lora = FLOAT_TYPES[float_type(network)], bool(self.settings.lora.rank)
+        costs = Costs.of(network, self.config, weight_bytes, dtype, vocabulary, is_lora)
         if costs.is_known or not self._trains:
             return costs
         return measured_costs(costs, backend.output_head, backend.logits, backend.sample_tokens[-1])

@@ -59,6 +59,7 @@ def wanted_paths(settings: Settings, lacking: set[str], trains: bool = True) -> 
         # Dropout's masks follow from a pass's shape, and rows that shared a token would share its mask.
         packing=not method.scores_samples and not settings.lora.dropout,
         fused_projections=trains,
+        lean_gradients=trains,
         cpu_math=on_cpu(),
     )
     barred = [name for name in asdict(useful) if name in lacking or (allowed is not None and name not in allowed)]
@@ -125,6 +126,11 @@ class _Trial:
     def scoring(self, paths: FastPaths) -> float:
         return float(mx.abs(self.logprobs(paths) - self.plain_BT).mean())
 
+    def lean_scoring(self, paths: FastPaths) -> float:
+        mx.eval(self.plain_BT)  # Before the functions are replaced.
+        with training_mode(self.backend.network, is_lean=True):
+            return self.scoring(paths)
+
     def decoding(self, paths: FastPaths) -> float:
         logits, done = [], 0
         for decoder in self._decoders(paths):
@@ -171,6 +177,7 @@ _CHECKS = {
     "refilling": [_Trial.resuming],
     "packing": [_Trial.scoring],
     "fused_projections": [_Trial.fused_decoding],
+    "lean_gradients": [_Trial.lean_scoring],
 }
 
 

@@ -47,7 +47,14 @@ Diagnosis = Literal[
 
 
 FastPath = Literal[
-    "prompt_sharing", "common_prefix", "shared_cache", "refilling", "packing", "fused_projections", "cpu_math"
+    "prompt_sharing",
+    "common_prefix",
+    "shared_cache",
+    "refilling",
+    "packing",
+    "fused_projections",
+    "lean_gradients",
+    "cpu_math",
 ]
 Tracker = Literal["tensorboard", "wandb", "trackio"]
 
@@ -192,7 +199,8 @@ class TrainSettings(Table):
         "Fast paths",
         "加速路径",
         "Those to use: `cpu_math`, `prompt_sharing`, and with that `common_prefix`, `shared_cache`, "
-        "`refilling`, `packing`, `fused_projections`. Unset, those that suit the device. `[]` is the plain path.",
+        "`refilling`, `packing`, `fused_projections`, `lean_gradients`. "
+        "Unset, those that suit the device. `[]` is the plain path.",
     )
     image_cache_mb: int = setting(
         1024, "Image cache", "图像缓存", "Megabytes of a frozen vision tower's features to keep for later steps.", ge=0

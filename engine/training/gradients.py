@@ -17,7 +17,6 @@ from engine.models.memory.costs import PassSize
 from engine.models.passes.array_trees import floats_in, with_floats
 from engine.models.passes.decoding import Prefixes
 from engine.models.passes.shared_prompt import read_common_prefix
-from engine.models.passes.training_mode import training_mode
 from engine.models.policy import Policy, Weights
 from engine.tokens.micro_batch import MicroBatch
 
@@ -135,7 +134,7 @@ def _backward(
 ) -> tuple[LossOutput, list[mx.array]]:
     """Adds the weights' gradient to `total`, and gives the prefix's. A pass that overflows is done again."""
     for scale in scaler.scales_to_try() if scaler else [1.0]:
-        with training_mode(policy.network, policy.budget.needs_checkpointing(size)):
+        with policy.differentiating(policy.budget.needs_checkpointing(size)):
             output, of_weights, of_prefix = _differentiate(policy, loss_fn, prefix, scale)
         if scaler is None:
             break

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine.host.device import memory_limit_bytes, useful_pass_bytes
 from engine.models.memory.costs import Costs, PassSize, TowerSize
@@ -26,6 +26,7 @@ class Budget:
     shares_prompts: bool
     packs_rows: bool
     least_shared_bytes: float = field(default=math.inf, kw_only=True)
+    is_lean: bool = field(default=False, kw_only=True)
 
     @property
     def room(self) -> float:
@@ -44,11 +45,11 @@ class Budget:
         most = self.settings.train.micro_batch_tokens
         if self.settings.train.gradient_checkpointing or not length:
             return most
-        return max(1, min(most, int(self._aim * length / self.costs.language_bytes(PassSize(0, 0, 1, length)))))
+        return max(1, min(most, int(self._aim * length / self._language_bytes(PassSize(0, 0, 1, length)))))
 
     def pass_bytes(self, size: PassSize, is_checkpointed: bool = False) -> float:
         """Checkpointed, the tower's layer in hand and the language model's are not in memory together."""
-        language = self.costs.language_bytes(size, is_checkpointed)
+        language = self._language_bytes(size, is_checkpointed)
         tower = self.costs.tower_bytes(size.tower, is_checkpointed) if self.settings.lora.vision else 0
         return max(language, tower) if is_checkpointed else language + tower
 
@@ -74,6 +75,12 @@ class Budget:
 
     def decoding_rows(self, length: float) -> int:
         return max(1, int(self.room / self.decoding_row_bytes(length)))
+
+    def _language_bytes(self, size: PassSize, is_checkpointed: bool = False) -> float:
+        """Adapters with dropout keep the library's arithmetic."""
+        costs, is_lean = self.costs, self.is_lean and not self.settings.lora.dropout
+        per_token = costs.per_token - costs.spared_per_token * is_lean
+        return replace(costs, per_token=per_token).language_bytes(size, is_checkpointed)
 
     @property
     def _aim(self) -> float:

@@ -10,6 +10,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from engine.host.device import peak_bytes_of
+from engine.models.passes.lean_gradients import swiglu_callers
 from engine.models.passes.output_head import OutputHead
 from engine.models.passes.training_mode import training_mode
 from engine.models.weights.names import language_config, language_side, vision_side
@@ -40,6 +41,8 @@ _UNKNOWN = Kept(tower=2.4)
 _KEPT_PER_DELTA_VALUE, _KEPT_PER_STATE = 14, 0.8
 # A float32 adapter keeps a float32 copy of a half-precision input.
 _BYTES_PER_WIDENED_INPUT = 3.5
+# Of the five arrays that SwiGLU keeps.
+_SPARED_PER_GATED = 2
 # Attention is float32 in any network, and so are the keys and values that it keeps.
 _SCORE_BYTES = 4
 
@@ -72,7 +75,10 @@ class PassSize:
 
 @dataclass(frozen=True)
 class Costs:
-    """In bytes. `per_token` is of one layer, and `per_pair` of one attention layer's token and one it attends to."""
+    """In bytes. `per_token` is of one layer, and `per_pair` of one attention layer's token and one it attends to.
+
+    Of `per_token`, a lean pass does without `spared_per_token`.
+    """
 
     weights: float
     number: float
@@ -81,6 +87,7 @@ class Costs:
     attention_layers: int
     hidden: int
     per_token: float
+    spared_per_token: float
     per_pair: float
     cache_per_token: float
     state_per_row: float
@@ -90,9 +97,9 @@ class Costs:
 
     @classmethod
     def of(
-        cls, network: nn.Module, config: dict[str, Any], weights: float, number: float, vocabulary: int, is_lora: bool
+        cls, network: nn.Module, config: dict[str, Any], weights: float, dtype: mx.Dtype, vocabulary: int, is_lora: bool
     ) -> "Costs":
-        """`number` is the size of one."""
+        number = dtype.size
         layers = language_side(network).layers
         text = language_config(config)
         kept = KNOWN_ARCHITECTURES.get(str(config.get("model_type")), _UNKNOWN)
@@ -104,6 +111,8 @@ class Costs:
         shapes = linear_shapes(*layers, experts_per_token=text.get("num_experts_per_tok") or 8)
         widened = _BYTES_PER_WIDENED_INPUT * sum(inputs for _, inputs in shapes) if is_lora and number < 4 else 0
         per_token = kept.language * number * sum(map(sum, shapes)) + widened + _KEPT_PER_DELTA_VALUE * 4 * values
+        gated = text.get("intermediate_size", 0) * len(layers) if swiglu_callers(language_side(network)) else 0
+        spared = _SPARED_PER_GATED * number * gated + (widened if dtype == mx.bfloat16 else 0)
         return cls(
             weights,
             number,
@@ -112,6 +121,7 @@ class Costs:
             attention_layers=len(layers) - delta_layers,
             hidden=hidden,
             per_token=per_token / len(layers),
+            spared_per_token=0 if kept is _UNKNOWN else spared / len(layers),
             per_pair=_SCORE_BYTES * heads,
             cache_per_token=number * cached * (len(layers) - delta_layers),
             state_per_row=4 * values * text.get("linear_key_head_dim", 0),

@@ -52,11 +52,25 @@ def _tanh_gelu(x: mx.array) -> mx.array:
 
 
 def _cross_entropy(usual: Function, logits: mx.array, targets: mx.array) -> Any:
-    """Written out, so that the gradient uses these exponentials again. MLX's takes its own."""
+    """Its gradient uses the same exponentials, where MLX's takes its own, and makes few arrays of their size."""
     if not gains(logits):
         return usual(logits, targets)
-    shifted = logits - mx.stop_gradient(logits.max(axis=-1, keepdims=True))
-    return mx.log(_exp(shifted).sum(axis=-1)) - mx.take_along_axis(shifted, targets[..., None], axis=-1)[..., 0]
+    places = targets[..., None]
+
+    def forward(logits: mx.array) -> tuple[mx.array, ...]:
+        largest = logits.max(axis=-1, keepdims=True)
+        powers = mx.power(math.e, logits - largest)
+        sums = powers.sum(axis=-1, keepdims=True)
+        return largest - mx.take_along_axis(logits, places, axis=-1) + mx.log(sums), powers, sums
+
+    def backward(_: mx.array, cotangents: Any, outputs: Any) -> mx.array:
+        _, powers, sums = outputs
+        of_targets = mx.take_along_axis(powers, places, axis=-1) - sums
+        return mx.put_along_axis(powers, places, of_targets, axis=-1) * (cotangents[0] / sums)  # type: ignore[no-any-return]
+
+    loss: Any = mx.custom_function(forward)
+    loss.vjp(backward)
+    return loss(logits)[0].squeeze(-1)
 
 
 def gains(x: object) -> bool:

@@ -21,12 +21,17 @@ _CACHES = ("KVCache", "BatchKVCache")
 def lean_patches(network: nn.Module) -> Iterator[AbstractContextManager[None]]:
     """Results change only by rounding."""
     yield wrapped_attention(_where_unfused)
-    swiglus = [unwrapped(module, "swiglu") for module in _imported(SWIGLU_MODULES)]
-    for module in _imported({type(layer).__module__ for layer in network.modules()}):
-        if hasattr(module, "swiglu") and unwrapped(module, "swiglu") in swiglus:
-            yield wrapped(module, "swiglu", lambda _, gate, x: _swiglu(gate, x)[0])
+    for module in swiglu_callers(network):
+        yield wrapped(module, "swiglu", lambda _, gate, x: _swiglu(gate, x)[0])
     for module in _imported(CACHE_MODULES):
         yield from (wrapped(getattr(module, name), "update_and_fetch", _append) for name in _CACHES)
+
+
+def swiglu_callers(network: nn.Module) -> list[Any]:
+    """The source files of its layers that import a library's `swiglu`. Some have another function of that name."""
+    swiglus = [unwrapped(module, "swiglu") for module in _imported(SWIGLU_MODULES)]
+    modules = _imported({type(layer).__module__ for layer in network.modules()})
+    return [module for module in modules if hasattr(module, "swiglu") and unwrapped(module, "swiglu") in swiglus]
 
 
 def _imported(names: Iterable[str]) -> list[Any]:

@@ -66,14 +66,18 @@ class _Group:
         return outputs
 
     def _adapters(self, dtype: mx.Dtype) -> _Adapters:
-        """Decoding keeps them, in its input's type, which spares it three casts of every layer's every token."""
+        """In the input's type, which spares three casts of every layer's every token. Decoding keeps them.
+
+        float16 is too narrow for their gradients, so only decoding takes that.
+        """
         firsts_IR = mx.concatenate([layer.lora_a for _, layer in self._adapted], axis=1)
         seconds = [layer.lora_b for _, layer in self._adapted]
         ends = list(accumulate(map(len, seconds)))[:-1]
-        if not self._is_decoding:
+        if dtype == mx.float16 and not self._is_decoding:
             return _Adapters(firsts_IR, seconds, ends)
-        self._kept = _Adapters(firsts_IR.astype(dtype), [each.astype(dtype) for each in seconds], ends)
-        return self._kept
+        adapters = _Adapters(firsts_IR.astype(dtype), [each.astype(dtype) for each in seconds], ends)
+        self._kept = adapters if self._is_decoding else None
+        return adapters
 
 
 class FusedProjections:
@@ -94,6 +98,15 @@ class FusedProjections:
     def _call(self, usual: Function, layer: nn.Module, x: mx.array) -> Any:
         group, place = self._places.get(id(layer), (None, 0))
         return group.output(place, x) if group else usual(layer, x)
+
+
+@contextmanager
+def without_adapters(network: nn.Module) -> Iterator[None]:
+    """For while they add nothing, as in the reference of a run that began with new ones."""
+    with ExitStack() as stack:
+        for kind in set(map(type, filter(_is_adapted, network.modules()))):
+            stack.enter_context(wrapped(kind, "__call__", lambda _, layer, x: layer.linear(x)))
+        yield
 
 
 def with_active_adapters(network: nn.Module) -> nn.Module:

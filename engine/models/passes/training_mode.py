@@ -32,6 +32,17 @@ def training_mode(network: nn.Module, with_checkpoints: bool = False, is_lean: b
         yield
 
 
+def stopping_before(block: nn.Module) -> AbstractContextManager[None]:
+    """The first that trains. A divided group's cache would otherwise draw a gradient through all the blocks beneath."""
+
+    def calling(call: Function, own: nn.Module, *given: Any, **named: Any) -> Any:
+        if own is block:
+            given = tuple(mx.stop_gradient(each) if isinstance(each, mx.array) else each for each in given)
+        return call(own, *given, **named)
+
+    return wrapped(type(block), "__call__", calling)
+
+
 def _checkpointing(network: nn.Module) -> list[AbstractContextManager[None]]:
     """A block keeps only its inputs, and runs again for the backward pass.
 

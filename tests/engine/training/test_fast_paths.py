@@ -178,7 +178,7 @@ def test_with_every_path_off_a_step_has_the_same_samples_and_gradient(tmp_path, 
     monkeypatch.setattr(Budget, "decoding_rows", lambda *_: 5)  # Fewer than a step's rows, so that it is refilled.
     model = request.getfixturevalue("vision_model" if project is vision_project else "chat_model")
     fast, plain = assert_same_step(project, model, tmp_path, monkeypatch, None, [])
-    assert (fast - {"cpu_math"}, plain) == ({"prompt_sharing", "fused_projections", *paths}, set())
+    assert (fast - {"cpu_math"}, plain) == ({"prompt_sharing", "fused_projections", "lean_gradients", *paths}, set())
 
 
 @pytest.mark.skipif(not on_cpu(), reason="A GPU keeps MLX's own kernels.")
