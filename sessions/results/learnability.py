@@ -33,8 +33,8 @@ READY, NEEDS_SFT, ALREADY_SOLVED, TOO_SHORT = "ready", "needs_sft", "already_sol
 # Twice as many are drawn before any verdict but `ready`.
 _FEWEST_GROUPS, _FEWEST_COMPLETIONS = 8, 32
 _MOST_TIED, _MOST_CUT, _SOLVED = 0.9, 0.5, 0.9
-# Partial credit below this, with no success at all, is too faint a trail to follow.
-_FAINT_CREDIT = 0.25
+# Partial credit below this, with no success at all and half of the groups tied, is too faint a trail to follow.
+_FAINT, _HALF = 0.25, 0.5
 _LONGER, _LEAST_GAIN = 4, 0.1
 _REPLIES, _LONGEST_PROMPT, _LONGEST_REPLY = 3, 100, 300
 
@@ -144,17 +144,18 @@ def _verdict_on_rewards(settings: Settings, trial: "Trial") -> Verdict:
         figures = _figures(settings, trial.groups)
         # With one completion a prompt, as under PPO, those of different prompts are compared.
         is_flat = is_tied([each.counted_reward for group in trial.groups for each in group.rollouts])
-        has_signal = not is_flat and (figures["tied_fraction"] or 0) <= _MOST_TIED
-        passed = figures["pass_at_1"]
-        is_faint = bool(passed) and not passed["value"] and figures["credit"] < _FAINT_CREDIT
-        is_cut = figures["cut_fraction"] > _MOST_CUT
+        passed, tied = figures["pass_at_1"], figures["tied_fraction"] or 0
+        has_signal = not is_flat and tied <= _MOST_TIED
+        is_faint = bool(passed) and not passed["value"] and figures["credit"] < _FAINT and tied >= _HALF
+        # A model that often succeeds within the limit can learn to keep to it.
+        is_cut = figures["cut_fraction"] > _MOST_CUT and not (has_signal and passed and passed["value"] >= _FAINT)
         if has_signal and not (is_faint or is_cut or _solved(figures)):
             return Verdict(READY, "varies")
     if solved := _solved(figures, settings.full_marks):
         return solved
     responses = _responses(settings, trial)
     can_sft = responses.reward is not None and responses.reward > (figures["reward"] or 0)
-    if can_sft and fmean(length >= sampling.max_length for length in responses.lengths) > _MOST_CUT:
+    if can_sft and fmean(length >= sampling.max_length for length in responses.lengths) > _HALF:
         return _too_short("responses", 3 * max(responses.lengths) // 2, can_sft)
     if is_cut:
         longer = trial.draw_again(count // 2, limit := _LONGER * sampling.max_length)
@@ -173,7 +174,7 @@ def _solved(figures: Metrics, full_marks: float = math.inf) -> Verdict | None:
     """Where other rewards still tell the right completions apart, there is yet something to learn."""
     tied = figures["tied_fraction"]
     if passed := figures["pass_at_1"]:
-        is_solved = passed["value"] >= _SOLVED and (tied is None or tied >= 0.5)
+        is_solved = passed["value"] >= _SOLVED and (tied is None or tied >= _HALF)
     else:
         is_solved = tied == 1 and (figures["reward"] or 0) >= full_marks > 0
     return Verdict(ALREADY_SOLVED, "solved", {"train.steps": 1}) if is_solved else None

@@ -209,6 +209,7 @@ class CurvesPane(Grid, can_focus=True):
             figure = interval(overall, ".2f")
         counted = f" ({one_line(self._history.success)})" if self._history.success else ""
         titles = [f"{name} {figure}" for name in (title + counted, f"pass@1{counted}", title, "pass@1")]
+        titles.append(titles[-1].replace(", ", ","))
         room = (self.size.width + 1) // self.styles.grid_size_columns - 3
         return next((each for each in titles if cell_len(each) <= room), titles[-1])
 

@@ -8,6 +8,7 @@ from engine.core.events import Progress
 from engine.settings.loading import load_settings
 from sessions.results.learnability import describe_sampled, sample_run
 from tests.builders.text import project_settings, write_project
+from tests.builders.vision import write_vision_project
 
 # The model writes random characters, and the answers have three.
 EXACT = "def vowels(response, answer):\n    return float(response == answer)\n"
@@ -62,3 +63,11 @@ def test_sampling_can_be_watched_and_cancelled(tmp_path, chat_model):
 
     with pytest.raises(Interrupted):
         sample_run(load_settings(write_project(tmp_path, chat_model, PLAIN | {"train.eval_every": 0})), Cancelling())
+
+
+@SLOW
+def test_images_are_sampled_too(tmp_path, vision_model):
+    changes = {"train.batch_size": 8, "method.num_generations": 4, "method.max_completion_length": 3}
+    sampled = sample_run(load_settings(write_vision_project(tmp_path, vision_model, changes)), Control())
+    assert sampled["completions"] == 4 * sampled["groups"] >= 32
+    assert len(sampled["replies"]) == 3
