@@ -48,12 +48,13 @@ from engine.training.step import LanguageTrainer
 
 PEER = "mlx-lm"
 _WORK = works.WORKS["text"]
+# The heads keep a size for which Metal has its attention kernel.
 _NARROW = {
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
-    "head_dim": 32,
+    "head_dim": 64,
 }
 _PROMPT, _TOKENS_BEFORE_COUNTING = [5, 6, 7] * 8, 3
 _FUSED = ("rms_norm", "layer_norm", "rope", "scaled_dot_product_attention", "cross_entropy")
@@ -197,9 +198,10 @@ class _Counter:
         raise _Counted
 
     def _fused(self, usual: Function, *given: Any, **named: Any) -> Any:
-        output = usual(*given, **named)
         if not self._is_building or (self._is_gradient and isinstance(named.get("mask"), mx.array)):
-            return output
+            return usual(*given, **named)
+        named.pop("force_fused", None)  # A CPU would refuse it.
+        output = usual(*given, **named)
         kernel: Any = mx.custom_function(lambda *inputs: _one_node([output], inputs)[0])
         kernel.vjp(_one_node_back)
         return kernel(*_arrays_in((given, named)))
