@@ -7,6 +7,7 @@ from pathlib import Path
 
 from engine.core.commands import command
 from engine.core.errors import InputError, nearest
+from engine.data.formats.text_formats import DATA_SUFFIXES, suffix_of
 from engine.host.home import home
 from engine.settings import Settings
 from engine.settings.loading import BUNDLED_PREFIX, PATH_OR_ID_KEYS, read_toml_text, with_paths_moved
@@ -54,12 +55,14 @@ def own_presets_folder() -> Path:
 def find_toml(preset_or_path: str) -> Path:
     presets = {preset.name: preset.path for preset in all_presets()}
     path = Path(preset_or_path).expanduser()
-    if path.is_file():
+    if path.is_file() and not _is_data(path):
         return path
     if preset_or_path in presets:
         return presets[preset_or_path]
     if (path / "session.toml").is_file():
         raise InputError(f"{path} is a session. Continue it with `{command('tiller', 'resume', path)}`.")
+    if _is_data(path):
+        raise InputError(f"{path} is data, and a run needs settings. `{command('tiller', 'new', path)}` writes them.")
     raise InputError(
         f"'{preset_or_path}' is neither a TOML file nor a preset. "
         f"The nearest preset is {nearest(path.stem, presets)}; `tiller presets` lists them."
@@ -78,6 +81,13 @@ def with_bundled_paths(settings: Settings) -> Settings:
 def bundled_path(name: str) -> str:
     """Any other name stays as it is."""
     return str(_BUNDLED / name.removeprefix(BUNDLED_PREFIX)) if name.startswith(BUNDLED_PREFIX) else name
+
+
+def _is_data(path: Path) -> bool:
+    if path.is_dir():
+        files = (each for each in path.iterdir() if suffix_of(each) in DATA_SUFFIXES)
+        return any(re.match("train|metadata", file.name) for file in files)
+    return path.is_file() and suffix_of(path) in (*DATA_SUFFIXES, ".zip")
 
 
 def _described(path: Path) -> Preset:

@@ -11,12 +11,13 @@ import typer
 
 from engine.core.errors import InputError, TillerError, explain
 from sessions.formatting.wording import printable
-from tiller.commands import doctor, housekeeping, reading, repairing, results, training
+from tiller.commands import doctor, housekeeping, new, reading, repairing, results, training
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "new": new.new,
     "check": repairing.check,
     "run": training.run,
     "resume": training.resume,

@@ -13,7 +13,7 @@ from textual.screen import Screen
 from engine.core.errors import InputError
 from engine.core.events import Event, Notice, Printed
 from engine.settings import Settings
-from presets import Preset, all_presets
+from presets import Preset, all_presets, is_bundled
 from sessions.editing.earlier_runs import load_run_settings
 from sessions.formatting.wording import describe_evaluation
 from sessions.link import messages
@@ -192,7 +192,7 @@ class TillerApp(App[None]):
     def action_from_data(self) -> None:
         def chosen(found: tuple[Path, Settings] | None) -> None:
             if found:
-                self._open_form(found[0], found[1], checks_first=True)
+                self._open_form(found[0], found[1])
 
         self.push_screen(FromData(), chosen)
 
@@ -264,16 +264,14 @@ class TillerApp(App[None]):
 
     def _set_up(self, preset: Preset) -> None:
         with self.workbench.message_line.announcing_errors():
-            self._open_form(preset.path, load_run_settings(preset.path), checks_first=False)
+            self._open_form(preset.path, load_run_settings(preset.path))
 
-    def _open_form(self, source: Path, settings: Settings, checks_first: bool) -> None:
+    def _open_form(self, source: Path, settings: Settings) -> None:
         """What was typed stays for as long as the app does, so a run that fails to load can be mended."""
         if source not in self._drafts or self._drafts[source].start != settings:
             self._drafts[source] = Draft(settings, takes_name=True)
-        draft = self._drafts[source]
 
-        def make(chosen: Settings, train: bool) -> None:
-            new = NewRun(source.stem, chosen, draft.take_name())
+        def make(new: NewRun, train: bool) -> None:
             if train:
                 self.runs.choose(new, train=True)
                 return
@@ -283,7 +281,7 @@ class TillerApp(App[None]):
                 self.workbench.library.runs.highlight(made)
                 self._announce(say("{name} is ready. Mark runs with m, and queue them with Q.", name=made.name))
 
-        self.push_screen(NewRunForm(source.stem, draft, make, checks_first))
+        self.push_screen(NewRunForm(source.stem, self._drafts[source], make, is_proven=is_bundled(source)))
 
     def _show_opened(self, run: FollowedRun | None) -> None:
         """With no run, home stays up if it is."""

@@ -41,15 +41,19 @@ def loss_scale(default: str, is_sampled: bool = False) -> Any:
 
 
 def temperature(default: float) -> Any:
-    return setting(default, "Temperature", "温度", "Used both to sample and to score tokens.", gt=0)
+    return setting(default, "Temperature", "温度", "Used both to sample and to score tokens.", (0.6, 1.2), gt=0)
 
 
 def generations(default: int, least: int) -> Any:
-    return setting(default, "Generations", "每组生成数", "Completions sampled per prompt.", ge=least)
+    return setting(
+        default, "Generations", "每组生成数", "Completions sampled per prompt.", (min(4, default), 16), ge=least
+    )
 
 
 def completion_limit(default: int) -> Any:
-    return setting(default, "Completion limit", "最大生成长度", "Tokens after which a completion is cut.", ge=1)
+    return setting(
+        default, "Completion limit", "最大生成长度", "Tokens after which a completion is cut.", (16, 2048), ge=1
+    )
 
 
 def model_type(label: str, label_zh: str) -> Any:

@@ -50,7 +50,7 @@ class GroupMethod(RewardedMethod):
     num_generations: int = fields.generations(8, least=2)
     max_completion_length: int = fields.completion_limit(256)
     beta: float = setting(
-        0.0, "KL weight", "KL 系数", "Weight of the KL penalty toward the starting policy.", (0, 5), ge=0
+        0.0, "KL weight", "KL 系数", "Weight of the KL penalty toward the starting policy.", (0, 0.1), ge=0
     )
     num_iterations: int = setting(1, "Iterations", "迭代次数", "Updates made on each sampled batch.", ge=1)
     epsilon: float = setting(0.2, "Lower clip", "裁剪下限", "Ratios are clipped below 1 − this.", ge=0, le=1)

@@ -97,7 +97,7 @@ class ModelSettings(Table):
 class LoraSettings(Table):
     change: ClassVar[Change] = Change.NEW_RUN
 
-    rank: int = setting(16, "Rank", "秩", "The adapter's rank. 0 trains all weights, with no adapter.", ge=0)
+    rank: int = setting(16, "Rank", "秩", "The adapter's rank. 0 trains all weights, with no adapter.", (4, 64), ge=0)
     alpha: float = setting(16.0, "Alpha", "缩放系数", "The adapter's scale is `alpha / rank`.", gt=0)
     target_modules: Annotated[list[str] | None, BeforeValidator(_unless_all_linear)] = setting(
         None,
@@ -132,9 +132,10 @@ class TrainSettings(Table):
         "Learning rate",
         "学习率",
         "The optimiser's peak rate. Unset, it follows the method and `lora.rank`.",
+        (1e-5, 1e-3),
         ge=0,
     )
-    steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", ge=1)
+    steps: int = setting(200, "Steps", "步数", "The step at which the run is finished.", (10, 2000), ge=1)
     epochs: float | None = setting(
         None,
         "Epochs",
@@ -143,7 +144,7 @@ class TrainSettings(Table):
         gt=0,
         le=1e6,
     )
-    batch_size: int = setting(4, "Batch size", "批大小", "Prompts or rows per step.", ge=1)
+    batch_size: int = setting(4, "Batch size", "批大小", "Prompts or rows per step.", (1, 32), ge=1)
     lr_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant",
         "Schedule",
@@ -228,7 +229,9 @@ class TrainSettings(Table):
     on_disconnect: Literal["continue", "pause"] = setting(
         "continue", "On disconnect", "断开连接时", "What the run does when its terminal goes away."
     )
-    eval_every: int = setting(50, "Evaluate every", "评估间隔", "Steps between evaluations. 0 turns them off.", ge=0)
+    eval_every: int = setting(
+        50, "Evaluate every", "评估间隔", "Steps between evaluations. 0 turns them off.", (5, 200), ge=0
+    )
     pause_every: int = setting(
         0, "Pause every", "暂停间隔", "Steps between pauses, in the app. At 0, and headless, there are none.", ge=0
     )

@@ -117,7 +117,7 @@ def fork(
 def show_app(session: Session | Sweep | None, train: bool, is_new: bool = False, language: str | None = None) -> None:
     if session:  # One that cannot be read is an error here, not inside the app.
         (session.current if isinstance(session, Sweep) else session).status()
-    if not _has_terminal():
+    if not has_terminal():
         raise InputError(
             "The workbench needs a terminal; over SSH, use `ssh -t`. "
             "Without one, use `tiller run`, `tiller metrics` or `tiller rollouts`."
@@ -135,7 +135,7 @@ def _train(
     is_one_chain = len(in_their_chains(runs[:1])) == len(chained := in_their_chains(runs))
     if detach:
         _train_in_background(chained, build)
-    elif is_one_chain and not headless and build is build_trainer and _has_terminal():
+    elif is_one_chain and not headless and build is build_trainer and has_terminal():
         show_app(chained[0], train=True, is_new=is_new and len(runs) == 1, language=language)
     else:
         train_headless(chained, build)
@@ -153,7 +153,7 @@ def _train_in_background(runs: list[Session | Sweep], build: Build) -> None:
     print(one_line(f"Watch with `{command_on(first, 'resume')}`, or stop with `{command_on(first, 'stop')}`."))
 
 
-def _has_terminal() -> bool:
+def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 

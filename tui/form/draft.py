@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from pydantic.fields import FieldInfo
 
 from engine.core.declaration import choices, setting
@@ -30,8 +29,9 @@ from engine.settings.sweeps import arms_of
 from engine.settings.tables import dotted
 from sessions.editing.earlier_runs import with_sessions_as_adapters
 from sessions.editing.housekeeping import named_folder
+from sessions.new.files import toml_value
+from sessions.new.models import architecture_of
 from tui.editors.dialog import REMOVE
-from tui.form.models import architecture_of
 
 ADD_REWARD, RUN_NAME = "rewards", "name"
 NAME_FIELD: FieldInfo = setting(
@@ -60,7 +60,7 @@ class Draft:
 
     @property
     def has_rewards(self) -> bool:
-        return METHODS[self.method].needs.rewards
+        return METHODS[self.method].takes_rewards
 
     @property
     def has_environment(self) -> bool:
@@ -80,7 +80,7 @@ class Draft:
         return {
             "Method": [*method_fields(self.method)],
             **({"Model": under("model", "lora"), "Data": under("data")} if method.needs.model else {}),
-            **({"Environment": environment} if method.needs.model and self.has_rewards else {}),
+            **({"Environment": environment} if method.needs.model and method.needs.rewards else {}),
             "Training": [*train, "seed", *bandit, "sweep", *([RUN_NAME] if self._takes_name else [])],
             "Rewards": [*self._reward_keys(), ADD_REWARD] if self.has_rewards else [],
         }
@@ -177,7 +177,7 @@ class Draft:
 
     @property
     def _has_bandit(self) -> bool:
-        kept = self.start.curriculum and (self.has_rewards or not self.start.method.needs.rewards)
+        kept = self.start.curriculum and (METHODS[self.method].needs.rewards or not self.start.method.needs.rewards)
         return self._typed[_BANDIT] != _NO_BANDIT if _BANDIT in self._typed else bool(kept)
 
     def _with_earlier_runs(self, changes: Changes) -> Changes:
@@ -216,14 +216,4 @@ def spelled(value: Any) -> str:
     """As it would be typed after `--set KEY=`."""
     if isinstance(value, str):
         return value if value.isprintable() else json.dumps(value, ensure_ascii=False)
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{key} = {_in_toml(each)}' for key, each in value.items())} }}"
-    return "" if value is None else _in_toml(value)
-
-
-def _in_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return spelled(value)
-    if isinstance(value, list):
-        return f"[{', '.join(map(_in_toml, value))}]"
-    return tomli_w.dumps({"value": value}).removeprefix("value = ").strip()
+    return "" if value is None else toml_value(value)

@@ -1,67 +1,44 @@
-"""New run from my data: a file, then a method that fits it, a model and rewards. The form and its check follow."""
+"""New run from my data: a file, and then the questions of `tiller new`. The form follows."""
 
 import contextlib
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 from textual.binding import Binding
 from textual.containers import Vertical
 from textual.widgets import Input
 from textual.widgets.option_list import Option
 
+from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.data.formats.text_formats import DATA_SUFFIXES, suffix_of
-from engine.data.survey import Fit, Survey, survey
-from engine.methods.catalogue import METHODS
-from engine.settings import RewardSettings, Settings
-from engine.settings.keys import Changes, with_changes
-from engine.settings.loading import anchor_changes, validate
-from engine.settings.rewards import READY_MADE
-from sessions.formatting.wording import one_line, question
-from tui.form.models import is_text_only, suggested_models
+from engine.settings import Settings
+from sessions.formatting.wording import one_line
+from sessions.new.files import settings_of
+from sessions.new.proposal import Proposal
+from sessions.new.questions import NONE, Interview, Question, preview
+from sessions.new.reading import Source
 from tui.widgets.jobs import Job
 from tui.widgets.language import language, say
 from tui.widgets.page import FRAME, Options, Page, arrows
 from tui.widgets.text import error_text, fitted
 
-# Each step's title, and what may be typed in it.
-STEPS = {
-    "source": ("Which data?", "a file, a folder, or a hub data set"),
-    "method": ("Which method?", "type to narrow the list"),
-    "model": ("Which model?", "type to narrow the list, or give a hub id or a folder"),
-    "teacher": ("Which teacher?", "type to narrow the list, or give a hub id or a folder"),
-    "rewards": ("Which rewards?", "or your own, as file.py:function"),
-}
-_DONE = "\0done"
-METHOD_SUMMARIES = {
-    "grpo": "Samples several answers, and learns from their rewards.",
-    "gspo": "As grpo, with one ratio for a whole answer.",
-    "dapo": "As grpo, with a wider upper clip and no KL.",
-    "dr_grpo": "As grpo, without its bias toward long answers.",
-    "cispo": "As grpo, with clipped weights in place of clipped updates.",
-    "sft": "Imitates the responses.",
-    "dpo": "Prefers the chosen response of each pair.",
-    "cpo": "As dpo, with no reference model.",
-    "simpo": "As dpo, by mean log-probability and with no reference.",
-    "orpo": "Imitates the chosen response, and avoids the rejected.",
-    "kto": "Learns from responses labelled true or false.",
-    "gkd": "Learns from a larger model, token by token.",
-    "ppo": "Learns from rewards, with a critic.",
-    "reward": "Trains a reward model on the pairs.",
-}
-REWARD_SUMMARIES = {
-    "final_number": "1 if it ends on the answer's number.",
-    "exact_match": "1 if it equals the answer.",
-    "math_verify": "1 if it is mathematically equal to the answer.",
-    "cer": "The share of the answer's characters that it gets right.",
-    "ocr_combined": "Mostly cer, with a bonus for an exact match.",
-    "latex": "As cer, for formulas.",
-    "length": "1 for up to 100 characters, and less beyond.",
-}
 _DATA_SUFFIXES = (*DATA_SUFFIXES, ".zip")
-_MOST_LISTED = 500
+_MOST_LISTED, _MOST_PARTS_SHOWN = 500, 4
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A question, with the columns' roles and the first row as they stand."""
+
+    interview: Interview
+    asked: Question
+    roles: dict[str, str]
+    row: list[tuple[str, str]]
 
 
 class FromData(Page[tuple[Path, Settings]]):
@@ -74,9 +51,10 @@ class FromData(Page[tuple[Path, Settings]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._answers, self._trail = Answers(), ["source"]
+        self._trail, self._source = list[_Step](), ""
         self._entry, self._list = Input(compact=True), Options(compact=True)
         self._list.can_focus, self._listed = False, object()
+        self._replies: list[str] = []
         self.frame = Vertical(self.text, self._entry, self._list, classes="dialog")
 
     def on_option_list_option_selected(self) -> None:
@@ -87,164 +65,126 @@ class FromData(Page[tuple[Path, Settings]]):
         (self._list.action_cursor_down if change > 0 else self._list.action_cursor_up)()
 
     def action_complete(self) -> None:
+        """A proposed text can then be edited."""
         self.catch_up()
-        if self._step == "source" and self._list.chosen:
-            self._type(self._list.chosen)
+        if self._reply:
+            self._type(self._reply)
 
     def action_back(self) -> None:
-        if len(self._trail) == 1:
-            self.dismiss()
-            return
-        self._trail.pop()
         self.problem = ""
-        self._type(self._answers.source if self._step == "source" else "")
+        if self.job:
+            self.job.cancel()
+            self.job = None
+        elif self._trail:
+            self._trail.pop()
+            self._type("" if self._trail else self._source)
+        else:
+            self.dismiss()
 
     def action_choose(self) -> None:
         self.catch_up()
-        answers, chosen, step, self.problem = self._answers, self._list.chosen, self._step, ""
-        if not chosen:
+        if self.job:
             return
-        if step == "source" and chosen.endswith("/") and chosen != self._entry.value:
-            self._type(chosen)
-        elif step == "source":
-            source = answers.source = anchor_changes({"data.source": chosen}, Path.cwd())["data.source"]
-            self.job = Job(self, lambda control: [survey(source, control)])
-            self._go_on()
-        elif step == "rewards" and chosen != _DONE:
-            (answers.rewards.remove if chosen in answers.rewards else answers.rewards.append)(chosen)
+        if (reply := self._reply) is None:
             self._type("")
+        elif self._trail:
+            step = self._trail[-1]
+            self._go_on(lambda control: step.interview.after(step.asked, reply, control))
+        elif reply.endswith("/") and reply != self._entry.value:
+            self._type(reply)
         else:
-            if step == "method":
-                answers.teacher, answers.rewards = "", []
-            if step != "rewards":
-                setattr(answers, step, chosen)
-            self._go_on()
+            self._source = reply
+            self._go_on(lambda control: Interview(Proposal(Source(reply, {}, control))))
 
     def situation(self) -> object:
-        listed = self._step, self._entry.value, list(self._answers.rewards), self.job and self.job.is_done
-        if (listed, language()) != self._listed:
-            self._listed = listed, language()
-            self._list.set_options(self._options())
-            enabled = [index for index, option in enumerate(self._list.options) if not option.disabled]
-            self._list.highlighted = enabled[0] if enabled else None
-        return listed, self._list.chosen
+        if self.job and self.job.is_done:
+            job, self.job = self.job, None
+            self._take(job.result, job.error or "\n".join(map(say, job.notices)))
+        listed = len(self._trail), self._entry.value, self.job, language()
+        if listed != self._listed:
+            self._listed, options = listed, {} if self.job else self._options()
+            self._replies = list(options)
+            self._list.set_options(_lines(options))
+            self._list.highlighted = 0 if options else None
+        return listed
 
     def draw(self) -> Text:
-        title, hint = STEPS[self._step]
-        self.frame.border_title = f"{say('New run from my data')} · {say(title)}"
-        self._entry.placeholder, job, found = say(hint), self.job, self._survey
-        if self._step == "source" or job is None:
-            return Text(say("JSON, JSONL, CSV, Parquet, or a folder of images. Tab completes a path."), "dim")
-        if found is None:
-            return error_text(job.error) if job.error else Text(say("Reading the data…"), "italic")
-        width, fit = self.app.size.width - FRAME, self._fit
-        name, columns = one_line(Path(self._answers.source).name), one_line(", ".join(found.columns))
-        about = say("{name}: {rows} rows, with the columns {columns}", name=name, rows=found.rows, columns=columns)
+        self.frame.border_title = say("New run from my data")
+        if self._trail:
+            asked = self._trail[-1].asked
+            lines, title = self._describe(self._trail[-1]), say(asked.title)
+            narrow = say("type to narrow the list")
+            self._entry.placeholder = say("or type {what}", what=say(asked.other)) if asked.other else narrow
+        else:
+            lines = [Text(say("JSON, JSONL, CSV, Parquet, or a folder of images. Tab completes a path."), "dim")]
+            title, self._entry.placeholder = say("Which data?"), say("a file, a folder, or a hub data set")
+        is_unmatched = self._entry.value and not self._replies
+        problem = say("Nothing matches. Enter shows every choice.") if is_unmatched else say(self.problem)
+        state = Text(say("Reading the data…"), "italic") if self.job else error_text(problem)
+        return Text("\n").join([*lines, state, Text(title, "bold")])
+
+    @property
+    def _reply(self) -> str | None:
+        return None if self._list.highlighted is None else self._replies[self._list.highlighted]
+
+    def _describe(self, step: _Step) -> list[Text]:
+        source, width = step.interview.proposal.source, self.app.size.width - FRAME
+        about = {"name": Path(source.name).name, "rows": source.size, "columns": ", ".join(source.columns)}
         lines = [
-            Text(about, "bold"),
-            Text(one_line("   ".join(f"{say(role)} ← {column}" for role, column in fit.roles.items())), "cyan"),
-            fitted(Text(f"{say('first row')}: {one_line(question(fit.prompt)[:width])}"), width),
-            *(fitted(Text(f"  → {one_line(target[:width])}", "dim"), width) for target in fit.targets),
-            Text(one_line(" · ".join(getattr(self._answers, step) for step in self._trail[1:-1])), "bold"),
-            error_text(self.problem),
+            Text(one_line(say("{name}: {rows} rows, with the columns {columns}", **about)), "bold"),
+            Text(one_line("   ".join(f"{say(role)} ← {column}" for role, column in step.roles.items())), "cyan"),
         ]
-        return Text("\n").join(filter(None, lines))
-
-    @property
-    def _step(self) -> str:
-        return self._trail[-1]
-
-    @property
-    def _survey(self) -> Survey | None:
-        return self.job.result if self.job else None
-
-    @property
-    def _fit(self) -> Fit:
-        assert self._survey
-        method = self._list.chosen if self._step == "method" else self._answers.method
-        return self._survey.fits.get(method) or next(iter(self._survey.fits.values()))
+        lines = [fitted(line, width) for line in lines]
+        for label, text in step.row[-_MOST_PARTS_SHOWN:]:
+            line = Text.assemble((f"{one_line(say(label))}: ", "dim"), one_line(text))
+            line.truncate(3 * width - 30, overflow="ellipsis")
+            lines.append(line)
+        return lines
 
     def _type(self, text: str) -> None:
         self._entry.value = text
         self._entry.action_end()
 
-    def _go_on(self) -> None:
-        method = METHODS.get(self._answers.method)
-        skipped = {
-            "teacher": method and "teacher_model" not in method.model_fields,
-            "rewards": method and not method.needs.rewards,
-        }
-        later = [step for step in list(STEPS)[list(STEPS).index(self._step) + 1 :] if not skipped.get(step)]
-        if later:
-            self._trail.append(later[0])
-            self._type("")
-            return
-        try:
-            self.dismiss((Path(self._answers.source), self._answers.settings(self._fit)))
-        except InputError as error:
-            self.problem = str(error)
+    def _go_on(self, reply: Callable[[Control], Interview]) -> None:
+        self.problem, self.job = "", Job(self, lambda control: [_next(reply(control), control)])
+        self._type("")
 
-    def _options(self) -> list[Option]:
-        typed, found = self._entry.value.strip(), self._survey
-        if self._step == "source":
-            return _or_typed(_paths_like(typed), typed)
-        if found is None:
-            return []
-        if self._step == "method":
-            return _methods(found, typed)
-        if self._step == "rewards":
-            return _rewards(self._fit, self._answers.rewards, typed)
-        models = sorted(suggested_models(), key=lambda name: is_text_only(name) == self._fit.has_images)
-        return _or_typed([name for name in models if typed.lower() in name.lower()], typed)
+    def _take(self, result: _Step | Settings | None, problem: str) -> None:
+        """After an error the question stays, to be answered otherwise."""
+        self.problem = problem
+        if isinstance(result, _Step):
+            self._trail.append(result)
+        elif result:
+            self.dismiss((Path(self._trail[-1].interview.proposal.source.name), result))
+
+    def _options(self) -> dict[str, str]:
+        typed = self._entry.value.strip()
+        own = {typed: say("use this")} if typed else {}
+        if not self._trail:
+            return (paths := dict.fromkeys(_paths_like(typed), "")) | own | paths
+        asked = self._trail[-1].asked
+        found = {name: say(remark) for name, remark in asked.options.items() if typed.lower() in name.lower()}
+        own = own if asked.other or typed in found else {}
+        # A sentence or a whole name is meant as it is, and a word is to narrow the list.
+        return own | found if " " in typed or typed in found else found | own
 
 
-def _option(value: str, remark: str = "", label: str = "", is_disabled: bool = False) -> Option:
-    line = Text.assemble((one_line(label or value).ljust(16), "cyan"), (f" {one_line(remark)}", "dim"))
-    return Option(line, value, is_disabled)
+def _next(interview: Interview, control: Control) -> _Step | Settings:
+    if (asked := interview.next_question()) is None:
+        return settings_of(interview.proposal, control)
+    try:
+        return _Step(interview, asked, interview.proposal.examples.roles, preview(interview.proposal))
+    except InputError as error:  # Another choice of columns may mend it.
+        return _Step(interview, asked, {}, [("!", str(error))])
 
 
-def _or_typed(names: list[str], typed: str) -> list[Option]:
-    own = [_option(typed, say("use this"))] if typed and typed not in names else []
-    return [*map(_option, names), *own]
-
-
-def _methods(found: Survey, typed: str) -> list[Option]:
-    options = [_option(name, say(METHOD_SUMMARIES.get(name, ""))) for name in found.fits if typed in name]
-    for name, why in found.misfits.items():
-        needs = METHODS[name].needs
-        what = say(needs.rows) if needs.images or "images" not in why else say("rows without images")
-        options.append(_option(name, say("needs {what}", what=what), is_disabled=True))
-    return options
-
-
-def _rewards(fit: Fit, chosen: list[str], typed: str) -> list[Option]:
-    """Without answers, only those that compare with none."""
-    ready = [RewardSettings(name=name) for name in REWARD_SUMMARIES if name in READY_MADE]
-    fitting = [each.name for each in ready if fit.has_answers or not (each.needs_answer or each.file)]
-    options = [_option(_DONE, label=say("Go on to the check"))] if chosen and not typed else []
-    for name in dict.fromkeys([*fitting, *chosen, *([typed] if ":" in typed else [])]):
-        if typed in name:
-            mark = "✓" if name in chosen else " "
-            options.append(_option(name, say(REWARD_SUMMARIES.get(name, "")), f"{mark} {name}"))
-    return options
-
-
-@dataclass
-class Answers:
-    source: str = ""
-    method: str = ""
-    model: str = ""
-    teacher: str = ""
-    rewards: list[str] = field(default_factory=list)
-
-    def settings(self, fit: Fit) -> Settings:
-        changes: Changes = {"model.name": self.model, "data.source": self.source, "method.name": self.method}
-        if self.teacher:
-            changes |= {"method.teacher_model": self.teacher} | ({} if fit.has_responses else {"method.lmbda": 1.0})
-        for reward in self.rewards:
-            file, _, name = reward.rpartition(":")
-            changes |= {f"rewards.{name}.file": file} if file else {f"rewards.{name}.function": name}
-        return validate(with_changes({}, anchor_changes(changes, Path.cwd())))
+def _lines(options: dict[str, str]) -> list[Option]:
+    names = [one_line(name or say(NONE)) for name in options]
+    width = max((cell_len(name) for name, remark in zip(names, options.values(), strict=True) if remark), default=0)
+    return [
+        Option(Text.assemble((set_cell_size(name, max(width, cell_len(name))), "cyan"), (f"  {remark}", "dim")))
+        for name, remark in zip(names, options.values(), strict=True)
+    ]
 
 
 def _paths_like(typed: str) -> list[str]:

@@ -1,5 +1,6 @@
-"""The form that a preset opens, to start a run from, and the check that may come first."""
+"""The form that a new run starts from, and the check of its rows that may come first."""
 
+import re
 from collections.abc import Callable
 
 from rich.text import Text
@@ -8,17 +9,21 @@ from textual.binding import Binding
 from engine.core.control import Control
 from engine.core.records import Metrics
 from engine.settings import Settings
-from engine.settings.keys import Document
+from engine.settings.keys import Document, differences
 from engine.settings.loading import validate
 from engine.workers.worker import call_in_worker
 from sessions.formatting.wording import printable
 from sessions.results.checking import check_settings, describe_check
-from tui.form.draft import Draft
+from tui.form.draft import Draft, spelled
+from tui.form.sampling import Decision, SamplePage
 from tui.form.screen import Form
+from tui.shell.open_runs import NewRun
 from tui.widgets.jobs import Job
 from tui.widgets.language import say
 from tui.widgets.page import Page
-from tui.widgets.text import error_text
+from tui.widgets.text import check_lines, error_text
+
+_ALTERS_THE_SAMPLES = re.compile(r"(model|data|rewards|environment)\.|method\.(max_completion_length|temperature)")
 
 
 class NewRunForm(Form):
@@ -29,19 +34,33 @@ class NewRunForm(Form):
     ]
     heading = "New run · {name}"
 
-    def __init__(self, name: str, draft: Draft, make: Callable[[Settings, bool], None], checks_first: bool) -> None:
-        """`make` is also told whether to start the run, or only keep it for later."""
+    def __init__(self, name: str, draft: Draft, make: Callable[[NewRun, bool], None], is_proven: bool) -> None:
+        """`make` is also told whether to start the run. One that `is_proven` learns as it is, and is not sampled."""
         super().__init__(name, draft)
-        self._make, self._checks_first = make, checks_first
-
-    def on_mount(self) -> None:
-        if self._checks_first:
-            self.call_after_refresh(self.action_check)
+        self._name_of_run, self._make, self._is_proven = name, make, is_proven
 
     def action_apply(self, train: bool = True) -> None:
-        if self is self.app.screen and self.is_ready():
-            self.dismiss()
-            self._make(self.draft.settings(), train)
+        if self is not self.app.screen or not self.is_ready():
+            return
+        settings = self.draft.settings()
+        is_altered = any(_ALTERS_THE_SAMPLES.match(key) for key in differences(self.draft.start, settings))
+        if train and settings.method.scores_samples and (is_altered or not self._is_proven):
+            self.app.push_screen(SamplePage(settings), self._decide)
+        else:
+            self._finish(train)
+
+    def _decide(self, decision: Decision | None) -> None:
+        if decision and decision.changes:
+            for key, value in decision.changes.items():
+                self.draft.type(key, spelled(value))
+            self._go_to(self.key)
+            self.action_apply()
+        elif decision:
+            self._finish(train=True, sft_first=decision.sft_first)
+
+    def _finish(self, train: bool, sft_first: bool = False) -> None:
+        self.dismiss()
+        self._make(NewRun(self._name_of_run, self.draft.settings(), self.draft.take_name(), sft_first=sft_first), train)
 
     def action_check(self) -> None:
         if self.is_ready():
@@ -70,10 +89,7 @@ class CheckPage(Page[bool]):
             return error_text(self.job.error) if self.job.error else waiting
         sections = [Text(f"! {printable(notice)}", "yellow") for notice in self.job.notices]
         for heading, lines in describe_check(self.job.result, say).items():
-            texts = [Text(f"! {line.text}", "bold yellow") if line.is_warning else Text(line.text) for line in lines]
-            for text in texts:
-                text.highlight_regex(r"(?s)⟦.*?⟧", "green")
-            sections.append(Text("\n").join([Text(heading, "bold underline"), *texts]))
+            sections.append(Text("\n").join([Text(heading, "bold underline"), check_lines(lines)]))
         return Text("\n\n").join(sections)
 
 

@@ -14,8 +14,8 @@ from engine.methods.catalogue import METHODS
 from engine.settings.keys import change_needed
 from engine.settings.tables import ADDITION_TASK
 from sessions.formatting.wording import one_line
+from sessions.new.models import is_text_only
 from tui.form.draft import ADD_REWARD, ENVIRONMENT_FILE, RUN_NAME, TYPE_KEYS, Draft, spelled
-from tui.form.models import is_text_only
 from tui.widgets.language import label_of, say
 from tui.widgets.text import fitted
 
@@ -75,6 +75,7 @@ def _idle_keys(draft: Draft, texts: dict[str, str]) -> set[str]:
     method, source, mode = METHODS[draft.method], texts.get("data.source", ""), texts.get("curriculum.mode")
     rows, samples = method.needs.rows, "temperature" in method.model_fields
     is_local = source in TASKS or source.startswith("bundled:") or Path(source).is_absolute()
+    is_scored = method.needs.rewards or any(key.startswith("rewards.") for key in texts)
     idle_if = {
         _OF_IMAGES: not method.needs.images or source == ADDITION_TASK or is_text_only(texts.get("model.name", "")),
         _OF_LORA: texts.get("lora.rank") == "0",
@@ -86,8 +87,8 @@ def _idle_keys(draft: Draft, texts: dict[str, str]) -> set[str]:
         ("data.columns.rejected",): rows not in (RowKind.PAIRS, RowKind.LABELS),
         ("data.columns.label",): rows not in (RowKind.RESPONSES, RowKind.LABELS),
         ("data.columns.text",): rows is not RowKind.RESPONSES,
-        ("train.success", "train.eval_samples", "data.conversational"): not method.needs.rewards,
-        ("train.eval_temperature",): method.needs.model and not samples,
+        ("train.success", "train.eval_samples", "train.eval_max_length", "data.conversational"): not is_scored,
+        ("train.eval_temperature",): method.needs.model and not (samples or is_scored),
         ("method.reward_model_weight",): not texts.get("method.reward_model"),
         ("method.max_resample_times",): texts.get("method.dynamic_sampling") != "true",
         ("data.map_include",): not texts.get("data.map"),
@@ -187,4 +188,6 @@ def _range(draft: Draft, key: str) -> str:
         return say("set by sweep")
     if usual := extra(field, "usual"):
         return say("usually {low:g}–{high:g}", low=usual[0], high=usual[1])
-    return "←→" if draft.choices(key) else bounds(field)
+    if draft.choices(key):
+        return "←→"
+    return say("usually {value}", value=_default(draft, key)) if isinstance(field.default, int | float) else ""

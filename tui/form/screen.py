@@ -18,13 +18,13 @@ from engine.core.errors import InputError
 from engine.settings.keys import change_needed
 from sessions.editing.own_presets import own_preset_path, save_preset
 from sessions.formatting.wording import one_line
+from sessions.new.models import fetch_config, is_worth_fetching, suggested_models
 from sessions.store.home import command_on
 from sessions.store.revisions import Edit
 from sessions.store.session import Session
 from tui.editors.dialog import Dialog
 from tui.followed_run import FollowedRun
 from tui.form.draft import ADD_REWARD, TYPE_KEYS, Draft
-from tui.form.models import fetch_config, is_worth_fetching, suggested_models
 from tui.form.rows import Line, View, help_for, lines_of, placeholder, remark_on_value
 from tui.widgets.asking import AskForText
 from tui.widgets.language import say

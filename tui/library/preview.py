@@ -24,8 +24,8 @@ from tui.widgets.language import language, say
 from tui.widgets.text import error_text
 
 _FROM_MY_DATA = (
-    "Pick a file of your own. Tiller shows the columns that it recognised and the methods that fit them. "
-    "You then choose a model and rewards, and see a check before anything trains."
+    "Pick a file of your own. Tiller proposes its columns, a model and a reward, "
+    "and checks that the model can learn before anything trains."
 )
 
 

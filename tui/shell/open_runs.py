@@ -11,7 +11,7 @@ from engine.core.errors import InputError
 from engine.settings import Settings
 from sessions.editing.chains import awaited_by, in_their_chains, waiting_for
 from sessions.editing.housekeeping import named_folder
-from sessions.editing.starting import create_run, discard_unstarted_run
+from sessions.editing.starting import create_run, create_sft_first, discard_unstarted_run
 from sessions.link.messages import Resume, Stop
 from sessions.running.queue import RunQueue
 from sessions.store.home import unused_folder
@@ -32,9 +32,13 @@ class NewRun:
     settings: Settings
     chosen_name: str = ""
     source: Path | None = None
+    sft_first: bool = False
 
     def create(self) -> Run:
+        """The run to begin with."""
         folder = named_folder(self.chosen_name) if self.chosen_name else unused_folder(self.name)
+        if self.sft_first:
+            return create_sft_first(self.settings, folder, self.source)[0]
         return create_run(self.settings, folder, self.source)
 
 

@@ -25,6 +25,7 @@ class Job[Item](Control):
         self.progress = Progress("")
         self._wanted, self._wake = wanted, threading.Event()
         self._worker = owner.run_worker(lambda: self._run(work), thread=True)
+        self._wake.set()
 
     @property
     def result(self) -> Item | None:
@@ -52,6 +53,7 @@ class Job[Item](Control):
         raise Interrupted
 
     def _run(self, work: Callable[[Control], Iterable[Item]]) -> None:
+        self._wake.wait()  # The thread may begin before `_worker` is set.
         try:
             with suppress(Interrupted):
                 for item in work(self):

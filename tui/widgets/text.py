@@ -6,10 +6,18 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from sessions.formatting.wording import one_line, printable
+from sessions.results.checking import Line
 
 
 def error_text(problem: object) -> Text:
     return Text(printable(problem), "bold red")
+
+
+def check_lines(lines: Sequence[Line]) -> Text:
+    texts = [Text(f"! {line.text}", "bold yellow") if line.is_warning else Text(line.text) for line in lines]
+    for text in texts:
+        text.highlight_regex(r"(?s)⟦.*?⟧", "green")
+    return Text("\n").join(texts)
 
 
 def fitted(text: Text | str, width: int) -> Text:

@@ -54,7 +54,7 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
         roles["prompt"] = conversation  # Such data often repeats the first turn as `prompt`.
     if "answer" in mapped and "completion" not in mapped:
         roles["completion"] = roles["answer"]
-    has_replies = bool(roles["completion"]) or _ends_with_reply(roles["prompt"], sample)
+    has_replies = bool(roles["completion"]) or ends_with_reply(roles["prompt"], sample)
     if roles["answer"] == roles["label"] and need is not RowKind.PROMPTS:
         roles["answer" if has_replies or need is RowKind.LABELS else "label"] = None
     if need is RowKind.RESPONSES and any(read_label(cell(row, roles["label"])) is None for row in sample):
@@ -88,7 +88,7 @@ def check_roles(roles: Roles, names: list[str], data: OneSource, sample: Sequenc
     has_conversations |= bool(roles["chosen"] and roles["rejected"]) and need is not RowKind.PROMPTS
     has_prompts = any((roles["prompt"], roles["image"], roles["text"], data.instruction, has_conversations))
     has_responses = any(roles[role] for role in ("completion", "answer", "chosen", "text"))
-    has_responses |= _ends_with_reply(roles["prompt"], sample)
+    has_responses |= ends_with_reply(roles["prompt"], sample)
     suits = {
         RowKind.PROMPTS: True,
         RowKind.RESPONSES: has_responses,
@@ -140,7 +140,7 @@ def _mapped_column(role: str, wanted: str, names: list[str], data: OneSource) ->
     )
 
 
-def _ends_with_reply(column: str | None, sample: Sequence[Row]) -> bool:
+def ends_with_reply(column: str | None, sample: Sequence[Row]) -> bool:
     lists = (turns for row in sample if isinstance(turns := cell(row, column), list))
     lasts = (last for turns in lists for last in with_rounds_split(turns)[-1:])
     return any(is_turn(last) and (last.get("role") or last["from"]) not in ("user", "human") for last in lasts)

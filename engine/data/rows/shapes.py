@@ -1,5 +1,6 @@
 """Reads a row by the roles of its columns. Problems are raised as ValueError, for the caller to name the row."""
 
+import json
 import re
 from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
@@ -186,7 +187,8 @@ class Shape:
                 return example
             column = self.chosen or self.completion or self.answer or self.prompt
             raise ValueError(f"it has no response (column '{column}')")
-        written, label = [self._turns(first, "response")], read_label(cell(row, self.label))
+        response = _as_written(self.answer, first) if first == sources[-1] else first
+        written, label = [self._turns(response, "response")], read_label(cell(row, self.label))
         if self.need is RowKind.PAIRS or (self.need is RowKind.LABELS and self.rejected and label is None):
             if cell(row, self.rejected) in (None, []):
                 raise ValueError(f"its rejected response (column '{self.rejected}') is missing")
@@ -200,7 +202,7 @@ class Shape:
         labels = [True, False] if len(written) == 2 else [label is not False]
         responses = tuple(map(Response, continuations, labels))
         # Rewards score held-out samples against the row's answer, or else against the response that it should give.
-        if cell(row, self.answer) in (None, first):
+        if cell(row, self.answer) in (None, response):
             example = replace(example, answer=responses[0].text if labels[0] else None)
         return replace(example, prompt=prompt, responses=responses)
 
@@ -328,8 +330,27 @@ def _holds_image(part: dict[str, Any]) -> bool:
     return any(part.get(key) for key in ("image", "image_url", "path", "url"))
 
 
+def are_alternatives(column: str | None, answer: Any) -> bool:
+    """Whether it lists answers that would each do, as opposed to being a list that the model is to write."""
+    is_flat = isinstance(answer, list) and not any(isinstance(each, dict | list) for each in answer)
+    return is_flat and bool(re.search("answer|alias|ground_truth", plain(column or "")))
+
+
+def _as_written(column: str | None, answer: Any) -> Any:
+    """The response that an answer stands for: the first of several, or the JSON of a record."""
+    if are_alternatives(column, answer):
+        return answer[0]
+    is_record = isinstance(answer, dict | list) and not any(map(_is_message, as_list(answer)))
+    return json.dumps(answer, ensure_ascii=False, default=str) if is_record else answer
+
+
+def _is_message(value: Any) -> bool:
+    """A record may have a `role` or a `from` too."""
+    return is_turn(value) and bool(value.keys() & {"content", "value", "tool_calls", "function_call"})
+
+
 def _answer(value: Any) -> Any:
     """A single value becomes the text it was written as. A reply in messages becomes its content."""
-    if isinstance(value, list) and value and all(map(is_turn, value)):
+    if isinstance(value, list) and value and all(map(_is_message, value)):
         return read_messages(value)[-1]["content"]
     return value if value is None or isinstance(value, list | dict) else as_text(value, "answer")

@@ -12,13 +12,14 @@ from engine.settings.keys import method_fields
 from engine.settings.loading import load_settings
 from presets import all_presets, find_toml
 from sessions.editing.own_presets import own_preset_path
+from sessions.editing.starting import SFT_FIRST
+from sessions.new.models import suggested_models
 from sessions.store.home import find_session
 from tests.builders.responses import PAIRS, write_teacher
 from tests.builders.text import write_rows
 from tests.tui.driving import User, keys_to_open, pressing, screen_text, using
 from tui.app import TillerApp
 from tui.form.draft import Draft
-from tui.form.models import suggested_models
 from tui.form.rows import View, lines_of
 from tui.widgets.language import LANGUAGES, use_language
 
@@ -67,7 +68,7 @@ def test_a_method_shows_its_fields_and_its_beta(method, beta, own):
     texts = draft_of("short-answers", {"method.name": method}).texts()
     assert {name for name in telling if f"method.{name}" in texts} == own
     assert (float(texts["method.beta"]) if "method.beta" in texts else None) == beta
-    assert ("rewards.brief.weight" in texts) == (method == "ppo")
+    assert "rewards.brief.weight" in texts
 
 
 def test_typing_outlasts_a_method_that_has_no_use_for_it():
@@ -250,26 +251,38 @@ def test_no_label_is_cut_short():
 @pytest.mark.slow
 async def test_a_run_is_made_from_a_file_of_ones_own(tmp_path, chat_model, hub_cache, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "sums.jsonl", [{"question": f"{n}+1?", "solution": n + 1} for n in range(12)])
+    monkeypatch.setitem(SFT_FIRST, "train.steps", 2)
+    write_rows(
+        tmp_path / "sums.jsonl", [{"id": n, "sum": f"{n}+1?", "is": {"is": n + 1}, "by": n % 2} for n in range(9)]
+    )
     (tmp_path / "broken.jsonl").write_text("{")
     async with using() as user:
         await user.press("n", "enter")
         await user.sees("not valid JSON")
-        await user.press("escape", "ctrl+u", *"su", "enter")
-        await user.sees("12 rows", "prompt ← question", "answer ← solution", "needs a chosen and a rejected")
-        await user.press("enter")
+        await user.press(*"su", "enter")
+        await user.sees("9 rows", "prompt ← sum", "answer ← is", "Which column is the prompt?")
+        await user.press(*"by", "enter")
+        await user.sees("prompt ← by", "Which column is the answer?")
+        await user.press("escape", "enter")
+        for title in ("Which column is the answer?", "Which method?", "What should the model be told?"):
+            await user.sees(title)
+            await user.press("enter")
+        await user.sees("Which model?", "270 MB download, fits")
         user.app.screen.query_one("Input").value = str(chat_model)
-        await user.press("enter", "enter")
-        await user.sees("✓ final_number")
         await user.press("enter")
-        await user.sees("11 to train on", "on this machine")
-        await user.press("escape")
-        await user.fills({"train.steps": "1", "method.max_completion_length": "3", "name": "my sums"})
+        await user.sees("Which reward?", "json_match", "Write my own")
+        await user.press("enter")
+        await user.sees("New run · sums", "usually")
+        await user.fills({"train.steps": "1", "method.num_generations": "2", "name": "my sums"})
         await user.sees("cannot name a run")
         await user.fills({"name": "mine"})
         await user.press("enter")
-        await user.sees("mine", "✓ finished")
-    assert find_session("mine").settings.reward_names == ["final_number"]
+        await user.sees("It needs SFT first", "Run SFT first, and then grpo")
+        await user.press("enter")
+        await user.until(lambda: user.app.followed and user.app.followed.session.name == "mine")
+        await user.sees("✓ finished")
+    assert [find_session(name).settings.reward_names for name in ("mine-sft", "mine")] == [["json_match"]] * 2
+    assert "mine-sft" in find_session("mine").settings.model.adapter
 
 
 def test_the_form_of_a_method_with_no_model_has_neither_model_nor_data():

@@ -28,7 +28,7 @@ from tui import history as series
 from tui import status_lines
 from tui.control.pane import LOSS_TERMS
 from tui.curves import plot
-from tui.form import from_data, rows
+from tui.form import rows
 from tui.form.draft import NAME_FIELD, Draft
 from tui.form.screen import Form
 from tui.library import preview, table
@@ -88,8 +88,8 @@ def all_english():
             *table.COLUMNS,
             *table.FIGURES.values(),
         ),
-        *(*from_data.METHOD_SUMMARIES.values(), *from_data.REWARD_SUMMARIES.values(), *exporting.KINDS.values()),
-        *(text for texts in [*from_data.STEPS.values(), *OBSERVATIONS.values()] for text in texts),
+        *exporting.KINDS.values(),
+        *(text for texts in OBSERVATIONS.values() for text in texts),
         *(*RowKind, *USUAL_NAMES, *status_lines._AT_HOME.values(), "session", "scored by", "pass@1 counts"),
         *(text for each in all_presets() for text in (*each.description.split("\n\n"), each.purpose)),
         *(each.download for each in all_presets() if not each.download[0].isdigit()),
@@ -172,7 +172,7 @@ def test_the_locale_chooses(monkeypatch, variables, expected):
 )
 def test_the_flag_chooses(tiller, monkeypatch, arguments):
     chosen = []
-    monkeypatch.setattr("tiller.commands.training._has_terminal", lambda: True)
+    monkeypatch.setattr("tiller.commands.training.has_terminal", lambda: True)
     monkeypatch.setattr("tui.launch.launch", lambda *given: chosen.append(given[-1]))
     tiller(*arguments)
     assert chosen == ["zh"]

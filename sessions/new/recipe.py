@@ -1,0 +1,148 @@
+"""A proposal's settings, with steps, batches and limits that suit the size of the data and the machine."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import as_turns
+from engine.data.dataset import load_dataset
+from engine.data.sources import TASKS, has_validation_file
+from engine.methods.base import Method, RowKind
+from engine.methods.catalogue import METHODS
+from engine.settings import Settings
+from engine.settings.data import DataSettings
+from engine.settings.judge import JUDGE
+from engine.settings.keys import Changes, flatten, with_changes
+from engine.settings.loading import validate
+from presets import with_bundled_paths
+from sessions.editing.starting import AFTER_SFT, SFT_FIRST
+from sessions.formatting.wording import question
+from sessions.new import models
+from sessions.new.answers import OWN
+from sessions.new.proposal import Proposal
+
+OWN_FUNCTION = "my_reward"
+# However short the answers, these need room to work them out, or have no answers to go by.
+_LEAST_LIMITS = {"final_number": 192, "math_verify": 256, "unit_tests": 256, JUDGE: 96}
+_LIMIT_WITHOUT_ANSWERS, _MOST_LIMIT, _MOST_ROW_TOKENS = 192, 4096, 16384
+# What a CPU samples in ten or twenty minutes, for the smallest models.
+_CPU_TOKENS = 16_000
+# A smaller model has no general knowledge to keep.
+_TOY_BYTES = 50e6
+
+
+def recipe(proposal: Proposal, own_file: Path) -> list[Changes]:
+    """Of each run in turn: one, or SFT and then the method. `own_file` is for a reward that is still to be written."""
+    method, source = proposal.method, proposal.source
+    if proposal.sft_first and not method.needs.rewards:
+        raise InputError(f"--sft-first: {method.name} does not learn from rewards, so it needs no SFT first.")
+    limit = _completion_limit(proposal)
+    held_out = _held_out_rows(proposal, limit)
+    shared = {"model.name": proposal.model, "data.source": source.name} | proposal.data | _data(proposal, held_out)
+    rows, rewards = max(1, source.size - held_out), _reward(proposal, own_file)
+    run = shared | _training(proposal, method, rows, limit) | rewards
+    if not proposal.sft_first:
+        return [_with(run, source.changes)]
+    if not proposal.answers.texts:
+        raise InputError("--sft-first: the rows have no answers to learn from. Name their column with --answer.")
+    first = shared | _training(proposal, METHODS["sft"].model_construct(name="sft"), rows, limit) | rewards
+    of_both = {
+        key: value for key, value in source.changes.items() if not key.startswith(("method.", "train.", "sweep"))
+    }
+    return [_with(first, of_both), _with(run | AFTER_SFT, source.changes)]
+
+
+def checked(proposal: Proposal, run: Changes, control: Control) -> Settings:
+    """Every row is read, so that what is written runs as it is."""
+    settings = validate(with_changes({}, run))
+    proposal.answers.check_each(proposal.reward)
+    load_dataset(with_bundled_paths(settings).data, control, settings.method)
+    return settings
+
+
+def _with(run: Changes, own: Changes) -> Changes:
+    proposed = with_changes({}, {key: value for key, value in run.items() if value is not None})
+    return flatten(with_changes(proposed, own))
+
+
+def _data(proposal: Proposal, held_out: int) -> Changes:
+    data = proposal.source.settings({})
+    has_own_tests = data.eval_source or data.eval_split or data.source in TASKS or has_validation_file(data)
+    changes: Changes = {"data.eval_limit": max(held_out, 16)} if has_own_tests else {"data.holdout": held_out}
+    if proposal.examples.has_images and models.this_machine().is_cpu:
+        changes["data.image_splitting"] = False
+    if models.may_think(proposal.model):
+        changes["data.template_options"] = {"enable_thinking": False}
+    rows = proposal.answers.rows.values()
+    prompts = ["\n".join(question([turn]) for turn in as_turns(row.prompt)) for row in rows if row.prompt]
+    prompt = _usual_most(proposal, prompts)
+    whole = prompt + _usual_most(proposal, [*proposal.answers.texts, *(one.text for r in rows for one in r.responses)])
+    for key, tokens in (("max_prompt_length", prompt), ("max_length", whole)):
+        if (needed := _rounded(1.1 * tokens + 256, 512)) > DataSettings.model_fields[key].default:
+            changes[f"data.{key}"] = min(needed, _MOST_ROW_TOKENS)
+    return changes
+
+
+def _held_out_rows(proposal: Proposal, limit: int) -> int:
+    """A fifth of the rows, unless evaluating them would take longer than training."""
+    most = 200
+    if models.this_machine().is_cpu:
+        most = 16 if proposal.examples.has_images else 24 if limit > 128 else 48
+    size = proposal.source.size
+    return min(max(size // 5, 1), most, size - 1)
+
+
+def _training(proposal: Proposal, method: Method, rows: int, limit: int) -> Changes:
+    is_cpu, changes = models.this_machine().is_cpu, dict[str, Any]({"method.name": method.name})
+    if "teacher_model" in type(method).model_fields:
+        changes["method.teacher_model"] = proposal.second_model("teacher")
+        changes["method.lmbda"] = None if proposal.answers.texts else 1.0
+    if "max_completion_length" in type(method).model_fields:
+        changes["method.max_completion_length"] = limit
+        batch = min(rows, 2 if is_cpu else 4)
+        most = max(10, _CPU_TOKENS // (16 * limit)) if is_cpu else 300
+        steps = min(max(math.ceil(2 * rows / batch), 10), most)
+    else:
+        batch = min(rows, 4 if is_cpu or rows < 1000 else 8)
+        # One pass, or up to five where that would be too few steps to learn from.
+        steps = max(math.ceil(rows / batch), min(SFT_FIRST["train.steps"], math.ceil(5 * rows / batch)))
+        steps = min(steps, 150 if is_cpu else 2000)
+    if method.needs.rows is RowKind.RESPONSES and proposal.reward:
+        changes |= SFT_FIRST | {"train.eval_max_length": limit}
+    changes |= {"train.steps": steps, "train.batch_size": batch}
+    changes["train.eval_every"] = math.ceil(steps / (2 if is_cpu else 5))
+    if method.writes and not ((model := models.model_named(proposal.model)) and 0 < model.size < _TOY_BYTES):
+        changes["train.replay"] = 0.1
+    return changes | ({"train.eval_temperature": 0.0} if method.needs.rewards else {})
+
+
+def _completion_limit(proposal: Proposal) -> int:
+    """Half as much again as the answers take, with room for a fence or a few words around them."""
+    if not (texts := proposal.answers.texts):
+        return max(_LIMIT_WITHOUT_ANSWERS, _LEAST_LIMITS.get(proposal.reward, 0))
+    limit = _rounded(1.5 * _usual_most(proposal, texts) + 12, 16)
+    return min(max(limit, _LEAST_LIMITS.get(proposal.reward, 32)), _MOST_LIMIT)
+
+
+def _usual_most(proposal: Proposal, texts: list[str]) -> int:
+    """The tokens that all but one text in a hundred stay within."""
+    lengths = sorted(models.count_tokens(proposal.model, [text[: 8 * _MOST_ROW_TOKENS] for text in texts]))
+    return lengths[math.ceil(0.99 * len(lengths)) - 1] if lengths else 0
+
+
+def _rounded(number: float, unit: int) -> int:
+    return unit * math.ceil(number / unit)
+
+
+def _reward(proposal: Proposal, own_file: Path) -> Changes:
+    file, _, name = (f"{own_file}:{OWN_FUNCTION}" if proposal.reward == OWN else proposal.reward).rpartition(":")
+    options: dict[str, Any] = {"file": file} if file else {"function": name}
+    if name == JUDGE and not file:
+        options |= {"model": proposal.second_model(JUDGE), "rubric": proposal.rubric}
+        options["show_answer"] = bool(proposal.answers.texts) or None
+        options["show_images"] = False if proposal.examples.has_images else None
+    if name == "choice" and not file:
+        options["labels"] = proposal.answers.labels or None
+    return {f"rewards.{name}.{option}": value for option, value in options.items()} if name else {}
