@@ -16,6 +16,7 @@ from engine.learners.batch import Batch
 from engine.methods.base import Method, Sampling
 from engine.models.policy import Policy
 from engine.sampling.generation import OnFinished, generate
+from engine.settings import Settings
 from engine.tokens.chat import Chat
 from engine.tokens.sequences import TokenSequence, reply_weights
 from engine.tokens.tasks import Task
@@ -32,7 +33,7 @@ def collect(
 ) -> Batch:
     """The tasks whose responses are given come first. With a `pool`, the others are played as episodes."""
     method, tasks = policy.settings.method, sorted(tasks, key=lambda task: not task.given)
-    batch = Batch(tasks, [_group(task, step, number, method, control) for number, task in enumerate(tasks)])
+    batch = Batch(tasks, [_group(task, step, number, policy.settings, control) for number, task in enumerate(tasks)])
     given = sum(bool(task.given) for task in tasks)
     if sampling and tasks[given:]:
         if pool:
@@ -81,10 +82,10 @@ def _to_sequence(task: Task, index: int, rollout: Rollout, chat: Chat, method: M
     return TokenSequence.replying(task.prompt, rollout.token_ids, weights, rollout)
 
 
-def _group(task: Task, step: int, number: int, method: Method, control: Control) -> Group:
+def _group(task: Task, step: int, number: int, settings: Settings, control: Control) -> Group:
     example, rollouts = task.example, [sequence.rollout for sequence in task.given]
     images = _show(task.images, control) if control.is_shown else []
-    answer = None if task.given else example.answer
+    answer = example.answer if settings.scores_held_out and not task.given else None
     return Group(step, number, example.prompt, answer, example.bucket, example.columns, rollouts, images=images)
 
 
