@@ -11,7 +11,7 @@ import typer
 
 from engine.core.errors import InputError, TillerError, explain
 from sessions.formatting.wording import printable
-from tiller.commands import doctor, housekeeping, new, reading, repairing, results, training
+from tiller.commands import doctor, housekeeping, new, reading, repairing, reporting, results, training
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -42,6 +42,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "compare": reading.compare_runs,
     "chat": results.chat,
     "eval": results.evaluate,
+    "report": reporting.report,
     "export": results.export,
     "doctor": doctor.doctor,
 }
@@ -49,7 +50,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def reporting(*args: Any, **kwargs: Any) -> None:
+    def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             command(*args, **kwargs)
         except typer.Exit:
@@ -65,7 +66,7 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             print(f"error: {printable(explain(error))}{hint}", file=sys.stderr)
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
-    return reporting
+    return guarded
 
 
 @app.callback(invoke_without_command=True)

@@ -65,6 +65,7 @@ class TillerApp(App[None]):
         Binding("t", "tool('chat')", "chat"),
         Binding("v", "compare", "compare"),
         Binding("exclamation_mark", "tool('diagnose')", "diagnose"),
+        Binding("E", "tool('report')", show=False),
         Binding("h", "tool('versions')", show=False),
         Binding("w", "tool('follow_prompt')", show=False),
         Binding("plus", "tool('pin', 0)", show=False),

@@ -24,6 +24,7 @@ from sessions.editing.earlier_runs import load_run_settings
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
 from sessions.link.messages import Evaluated, StepFinished, Stop
+from sessions.report.building import build_report
 from sessions.results import evaluating, exporting
 from sessions.results.checking import check_settings
 from sessions.results.learnability import sample_run
@@ -134,6 +135,23 @@ class Run:
             source = None if data is None else os.fspath(data)
             trial = evaluating.Trial(source, samples, temperature, limit, as_changes(changes, scratch))
             return evaluating.evaluate(self._session, Printer(), step, trial, _path(to))
+
+    def report(
+        self,
+        data: PathLike | None = None,
+        *,
+        step: int | None = None,
+        samples: int | None = None,
+        limit: int | None = None,
+        prompts: PathLike | None = None,
+        to: PathLike | None = None,
+        changes: Mapping[str, Any] | None = None,
+    ) -> Metrics:
+        """As `tiller report --json`: is the model really better? `to` gets the report as an HTML page."""
+        with as_folder({}) as scratch:
+            source = None if data is None else os.fspath(data)
+            trial = evaluating.Trial(source, samples, limit=limit, changes=as_changes(changes, scratch))
+            return build_report(self._session, Printer(), step, trial, _path(prompts), _path(to))
 
     def export(
         self,

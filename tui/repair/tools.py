@@ -23,6 +23,7 @@ from tui.repair.exporting import ExportPage
 from tui.repair.forking import ForkPage
 from tui.repair.held_out import HeldOutPage
 from tui.repair.pins import PinsPage
+from tui.repair.report import ReportPage
 from tui.repair.versions import VersionsPage
 from tui.rollouts.cards import View
 from tui.rollouts.inspector import Inspector
@@ -46,7 +47,7 @@ class Tools:
         method, needs = run.settings.method, {"chat": run.writes and is_ours}
         needs |= dict.fromkeys(("edit_rewards", "versions"), run.has_rewards and is_ours)
         needs |= dict.fromkeys(("explain", "pins", "pin"), method.scores_samples)
-        return (needs | {"held_out": method.needs.model}).get(name, True)
+        return (needs | dict.fromkeys(("held_out", "report"), method.needs.model)).get(name, True)
 
     def search(self) -> None:
         self._app.push_screen(Browser(self.run.session, self._query), self._go_to)
@@ -77,6 +78,11 @@ class Tools:
 
     def pins(self) -> None:
         self._app.push_screen(PinsPage(self.run.session))
+
+    def report(self) -> None:
+        if self.run.has_runner:
+            self.run.send(Checkpoint())
+        self._app.push_screen(ReportPage(self.run.session))
 
     def export(self) -> None:
         if self.run.has_runner:

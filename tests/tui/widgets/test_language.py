@@ -8,6 +8,7 @@ import pytest
 import tui
 from engine.core.events import STEP_PHASES
 from engine.data.column_names import USUAL_NAMES
+from engine.general.prompts import check_items
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
@@ -18,6 +19,7 @@ from sessions.diagnoses import explaining, phrases
 from sessions.diagnoses import findings as diagnoses
 from sessions.editing import pins
 from sessions.formatting import transcripts
+from sessions.report import sections
 from sessions.results import checking, learnability
 from sessions.rollouts import held_out, rescoring
 from sessions.running.stopwatch import PHASES
@@ -64,6 +66,8 @@ def all_english():
     fields = [*FIELDS.values(), *(field for name in METHODS for field in method_fields(name).values())]
     tables = [series.TITLES, plot.WHY_EMPTY, rows.CHANGES, diff.MEANINGS, inspector.ENDINGS, status_lines._HINTS]
     tables += [status_lines._ACTIVITIES]
+    tables += [sections.KINDS, sections.PROBLEMS, sections.GAINS, sections.DIVISIONS, sections.WIDE_PASSES]
+    tables += [sections.DOUBTS, sections.FLAWS]
     return [
         *written_in_the_code(),
         *(field.description for field in fields),
@@ -76,6 +80,7 @@ def all_english():
         *(f"[{mark}]" for mark in transcripts.ENDING_MARKS.values()),
         *(transcripts.LEFT_OUT, "turns", "calls", "errors"),
         *LOSS_TERMS.values(),
+        *(sections.CHOSEN, *{item.kind for item in check_items()}),
         *(sentence for sentences in diagnoses.SENTENCES.values() for sentence in sentences),
         *(sentence for sentences in diagnoses.SENTENCES_BY_CAUSE.values() for sentence in sentences),
         *(*explaining.SENTENCES.values(), *explaining.PAYMENT_HEADINGS, *explaining.PHRASE_HEADINGS),
