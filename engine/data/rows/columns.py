@@ -49,6 +49,8 @@ def find_roles(names: list[str], data: OneSource, sample: Sequence[Row], need: R
             free = [name for name in free if name not in mapped.values()]
             roles[role] = next(iter(free), None)
 
+    if need is RowKind.PROMPTS and not roles["prompt"] and "text" not in mapped and "test_list" in by_plain_name:
+        roles["prompt"] = roles["text"]  # MBPP's name for it.
     conversation = next((by_plain_name[name] for name in ("messages", "conversations") if name in by_plain_name), None)
     if need is not RowKind.PROMPTS and "prompt" not in mapped and conversation and not roles["completion"]:
         roles["prompt"] = conversation  # Such data often repeats the first turn as `prompt`.

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 
 from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.data.dataset import load_dataset
 from engine.data.rows.code_tests import has_tests, read_tests
-from engine.rewards.unit_tests.scoring import run_unit_tests
+from engine.rewards.unit_tests.scoring import check_tests, run_unit_tests
 from engine.rewards.unit_tests.suite import suite_of
 from engine.sandbox.hosts import Hosts
 from engine.settings import RewardSettings
-from tests.builders.text import group_of
+from tests.builders.text import bare_settings, group_of
 
 ASSERTS = ["assert add(1, 2) == 3", "assert add(0, 0) == 0", "assert abs(add(700, 77) - 777) < 0.1"]
 MBPP = {"test_list": ASSERTS}
@@ -189,3 +191,13 @@ def test_tests_that_nothing_could_pass_are_refused(row, cause):
     with pytest.raises(ValueError, match=cause):
         suite_of(read_tests(row))
     assert has_tests(MBPP)
+
+
+def test_a_file_of_mbpp_needs_no_settings_and_its_tests_are_checked_first(tmp_path):
+    rows = [{"text": "Sum two numbers."} | MBPP, {"text": "Do nothing.", "test_list": ["assert f("]}]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows))
+    settings = bare_settings({"data.source": str(file), "data.holdout": 0, "rewards": [{"name": "unit_tests"}]})
+    dataset = load_dataset(settings.data, Control(), settings.method)
+    assert dataset.train.examples[0].prompt == "Sum two numbers."
+    with pytest.raises(InputError, match="row 2: its tests are not Python"):
+        check_tests(settings.rewards[0], dataset.train)
