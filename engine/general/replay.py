@@ -22,10 +22,11 @@ _LEAST_TOKENS = 96
 
 @dataclass
 class Schedule:
-    """`taken` counts the replies so far, and `owed` the tokens that have been earned and not yet spent."""
+    """`taken` counts the replies so far, `owed` the tokens not yet spent, and `waited` the updates since a replay."""
 
     taken: int = 0
     owed: float = 0.0
+    waited: int = 0
 
 
 class Replay:
@@ -37,12 +38,13 @@ class Replay:
         if len(self._prompts) < _LOT:
             raise InputError(f"train.replay: {UNREADABLE} Set it to 0.")
 
-    def take(self, schedule: Schedule, earned: float, control: Control) -> list[TokenSequence]:
-        """The next of the base's replies, as many as have been earned. They depend on the `schedule` alone."""
+    def take(self, schedule: Schedule, earned: float, control: Control) -> tuple[list[TokenSequence], int]:
+        """The next of the base's replies, as many as have been earned, and how many updates earned them."""
         schedule.owed += earned
+        schedule.waited += 1
         taken, lots = list[TokenSequence](), list(batched(self._prompts, _LOT))
         if schedule.owed < _LEAST_TOKENS:
-            return taken
+            return taken, 0
         while len(taken) < len(self._prompts) and tokens_in([[each] for each in taken]) < schedule.owed:
             in_use = min(len(self._prompts), _LOT * (1 + schedule.taken // (_USES * _LOT)))
             lot, place = divmod(schedule.taken % in_use, _LOT)
@@ -50,7 +52,8 @@ class Replay:
             taken.append(self._base.sequences(prompts, replies, control)[place])
             schedule.taken += 1
         schedule.owed = min(0.0, schedule.owed - tokens_in([[each] for each in taken]))
-        return taken
+        updates, schedule.waited = schedule.waited, 0
+        return taken, updates
 
 
 def tokens_in(groups: list[list[TokenSequence]]) -> int:

@@ -45,24 +45,27 @@ class Keeper:
         return Replay(self._base)
 
     def add_replay(self, gradient: Gradient, batch: Batch, scaler: LossScaler | None, control: Control) -> Metrics:
-        """Adds that of the mean KL from the base, over any replies that are due. The loss stays the method's own."""
+        """Adds that of the mean KL from the base, over any replies that are due. The loss stays the method's own.
+
+        It counts once for each update that saved up for it, so that the pull is the same whatever the size of a step.
+        """
         policy = self._policy
         if not (share := policy.settings.train.replay):
             return {}
-        due = self._replay.take(self._schedule, share * tokens_in(batch.sequences), control)
+        due, updates = self._replay.take(self._schedule, share * tokens_in(batch.sequences), control)
         self._base.release()
         if not due:
             return {}
         tokens = sum(len(each.reply) for each in due)
 
         def loss(part: MicroBatch) -> LossOutput:
-            return LossOutput(kl_BT(policy, part).sum() / tokens)
+            return LossOutput(updates * kl_BT(policy, part).sum() / tokens)
 
         own = accumulate(policy, plan(policy, control.ranks.own(due)), loss, Unshown(control), scaler=scaler)
         for name, each in own.by_weight.items():
             gradient.by_weight[name] = gradient.by_weight[name] + each if name in gradient.by_weight else each
         mx.eval(gradient.by_weight)
-        return {"replay_kl": finite(own.loss), "replayed": len(due)}
+        return {"replay_kl": finite(own.loss / updates), "replayed": len(due)}
 
     def check(self, control: Control) -> Metrics:
         """For an evaluation, which keeps the figures and not the replies."""

@@ -41,8 +41,9 @@ def test_replay_holds_a_model_near_its_base_and_resumes_exactly(build_method, li
 
 def test_small_steps_save_up_and_spend_their_share(literate):
     keeper = Keeper(policy_of(literate, train={"replay": 0.1}))
-    taken = [keeper._replay.take(keeper._schedule, 30, CONTROL) for _ in range(36)]
+    taken, updates = zip(*(keeper._replay.take(keeper._schedule, 30, CONTROL) for _ in range(36)), strict=True)
     assert [bool(each) for each in taken[:4]] == [False, False, False, True]
+    assert updates[:4] == (0, 0, 0, 4)
     assert sum(tokens_in([[each] for each in due]) for due in taken) == pytest.approx(1080, abs=100)
     prompts = [each.prompt for due in taken for each in due]
     assert prompts[:16] == prompts[16:32]
@@ -51,7 +52,7 @@ def test_small_steps_save_up_and_spend_their_share(literate):
 
 def test_the_ranks_shares_add_up_to_one_processs_gradient(literate):
     policy = disturbed(policy_of(literate, train={"replay": 1}))
-    rows = Keeper(policy)._replay.take(Keeper(policy)._schedule, 100, CONTROL)
+    rows, _ = Keeper(policy)._replay.take(Keeper(policy)._schedule, 100, CONTROL)
 
     def gradient(rank, size):
         control, total = Control(), Gradient()
