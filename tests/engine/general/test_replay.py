@@ -11,6 +11,8 @@ from engine.host.home import home
 from engine.learners.batch import Batch
 from engine.training.gradients import Gradient
 from engine.training.keeping import Keeper
+from tests.builders.general import write_literate_model
+from tests.builders.responses import rewritten
 from tests.engine.general.test_check import disturbed, policy_of
 
 CONTROL = Control()
@@ -21,22 +23,32 @@ def trained(trainer, steps):
 
 
 @pytest.mark.parametrize("method", ["sft", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "grpo"))])
-def test_replay_holds_a_model_near_its_base_and_resumes_exactly(build_method, literate, method):
-    changes = {"train.learning_rate": 0.01, "train.general_check": True, "train.replay": 2, "train.batch_size": 4}
+def test_a_run_with_replay_resumes_exactly_even_with_an_empty_cache(build_method, literate, method):
+    changes = {"train.learning_rate": 0.01, "train.replay": 2, "train.batch_size": 4}
     changes |= {"rewards": [{"name": "vowels", "file": "rewards.py"}], "curriculum": None} if method == "grpo" else {}
     trainer = build_method(method, changes, model=literate)
-    start = trainer.state()
-    trained(trainer, 2)
-    halfway, rest, end = trainer.state(), trained(trainer, 3), trainer.state()
-    assert rest[-1]["replay_kl"] > 0
-    held = trainer.evaluate(CONTROL)["general"]["kl"]
+    trained(trainer, 3)
+    halfway, rest, end = trainer.state(), trained(trainer, 2), trainer.state()
+    assert any(each.get("replay_kl", 0) > 0 for each in rest)
     shutil.rmtree(home() / "general")
     (resumed := build_method(method, changes, model=literate)).restore(halfway)
-    assert trained(resumed, 3) == rest
+    assert trained(resumed, 2) == rest
     assert all(mx.array_equal(each, end.arrays[name]) for name, each in resumed.state().arrays.items())
-    (free := build_method(method, changes | {"train.replay": 0}, model=literate)).restore(start)
-    assert "replay_kl" not in trained(free, 5)[-1]
-    assert held < free.evaluate(CONTROL)["general"]["kl"]
+
+
+@pytest.mark.slow
+def test_replay_holds_a_model_near_its_base(build_method, tmp_path):
+    # As sure of itself as a real model is. A random one spreads its probability over every token.
+    sure = rewritten(
+        write_literate_model(tmp_path / "m"), lambda all: all | {"lm_head.weight": 12 * all["lm_head.weight"]}
+    )
+
+    def drift(share):
+        changes = {"train.learning_rate": 0.01, "train.general_check": True, "train.replay": share}
+        trained(trainer := build_method("sft", changes, model=sure), 10)
+        return trainer.evaluate(CONTROL)["general"]["kl"]
+
+    assert drift(4) < 0.7 * drift(0)
 
 
 def test_small_steps_save_up_and_spend_their_share(literate):

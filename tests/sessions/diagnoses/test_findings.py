@@ -233,3 +233,19 @@ def test_a_stuck_run_says_so_at_once_then_pauses_and_can_go_on(tiller, tmp_path,
 def test_a_disagreement_with_the_sampler_is_told_at_once(fell_back, told):
     found = {"gap": None, "limit": 0.002, "plain_gap": 1e-6 if fell_back else None, "fell_back": fell_back}
     assert told in findings([{"disagreement": found}])["gap"]
+
+
+@pytest.mark.parametrize(
+    ("worse_in", "worse_kinds", "told"),
+    [
+        (["accuracy", "empty"], ["facts"], "accuracy is 20%, against the base model's 50%. Set train.replay"),
+        (["empty"], [], "30% of its general replies are empty, against the base model's 0%."),
+        ([], ["facts"], "accuracy on facts is 40%, against the base model's 80%."),
+    ],
+)
+def test_forgetting_names_what_fell_and_ends_with_a_clear_check(worse_in, worse_kinds, told):
+    general = {"worse": True, "worse_in": worse_in, "worse_kinds": worse_kinds}
+    general |= {"before": {"accuracy": {"value": 0.5}, "empty": 0}, "after": {"accuracy": {"value": 0.2}, "empty": 0.3}}
+    worse = {"general": general | {"by_kind": {"facts": {"before": 0.8, "after": 0.4}}}}
+    assert told in findings([{}], [worse])["forgetting"]
+    assert not findings([{}], [worse, {"general": {"worse": False}}])

@@ -18,7 +18,8 @@ def test_a_run_that_falls_silent_is_worse_than_its_base_even_as_a_later_runs_sta
     told = tiller("run", toml, "--dir", tmp_path / "first").output
     for words in (
         "general accuracy 0.00",
-        "forgetting what it knew. 100% of its general replies are empty",
+        "forgetting what it knew",
+        "replies are empty",
         "train.replay",
     ):
         assert words in told
