@@ -60,9 +60,10 @@ class Optimizer:
         self._policy = policy
         self._dtypes = {name: weight.dtype for name, weight in policy.weights().items()}
         self._bundles = _Bundles(policy.weights())
-        self._master = self._bundles.joined({name: each.astype(mx.float32) for name, each in policy.weights().items()})
+        master = self._bundles.joined({name: each.astype(mx.float32) for name, each in policy.weights().items()})
         self._adam = AdamW(learning_rate=0.0, bias_correction=True)
-        self._adam.init(self._master)
+        self._adam.init(master)
+        self._adopt(master)  # So that float32 weights are views of it, and not a second copy.
         self._apply = self._compiled()
         self.loss_scaler = LossScaler() if float_type(policy.network) == "float16" else None
 
