@@ -41,8 +41,8 @@ _UNKNOWN = Kept(tower=2.4)
 _KEPT_PER_DELTA_VALUE, _KEPT_PER_STATE = 14, 0.8
 # A float32 adapter keeps a float32 copy of a half-precision input.
 _BYTES_PER_WIDENED_INPUT = 3.5
-# Of the five arrays that SwiGLU keeps.
-_SPARED_PER_GATED = 2
+# A lean pass does without two of SwiGLU's five arrays. Its bfloat16 adapters keep their input, and no wider copy.
+_SPARED_PER_GATED, _SPARED_OF_WIDENED = 2, 0.65
 # Attention is float32 in any network, and so are the keys and values that it keeps.
 _SCORE_BYTES = 4
 
@@ -112,7 +112,7 @@ class Costs:
         widened = _BYTES_PER_WIDENED_INPUT * sum(inputs for _, inputs in shapes) if is_lora and number < 4 else 0
         per_token = kept.language * number * sum(map(sum, shapes)) + widened + _KEPT_PER_DELTA_VALUE * 4 * values
         gated = text.get("intermediate_size", 0) * len(layers) if swiglu_callers(language_side(network)) else 0
-        spared = _SPARED_PER_GATED * number * gated + (widened if dtype == mx.bfloat16 else 0)
+        spared = _SPARED_PER_GATED * number * gated + _SPARED_OF_WIDENED * widened * (dtype == mx.bfloat16)
         return cls(
             weights,
             number,

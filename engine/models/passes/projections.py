@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
+from operator import is_not
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -44,6 +45,7 @@ class _Group:
         self._widths = [len(_base(layer).weight) for layer in layers]
         self._ends = list(accumulate(self._widths))[:-1]
         self._kept: _Adapters | None = None
+        self._sources: list[mx.array] = []
         self._waiting: dict[int, tuple[mx.array, mx.array]] = {}
 
     def output(self, place: int, x: mx.array) -> mx.array:
@@ -57,7 +59,7 @@ class _Group:
         x_NI = x.reshape((-1, x.shape[-1]))
         outputs = _divided(self._whole(x_NI), self._ends)
         if self._adapted:
-            firsts_IR, seconds, ends = self._kept or self._adapters(x.dtype)
+            firsts_IR, seconds, ends = self._adapters(x.dtype)
             for (place, layer), own, second in zip(
                 self._adapted, _divided(x_NI @ firsts_IR, ends), seconds, strict=True
             ):
@@ -66,18 +68,19 @@ class _Group:
         return outputs
 
     def _adapters(self, dtype: mx.Dtype) -> _Adapters:
-        """In the input's type, which spares three casts of every layer's every token. Decoding keeps them.
-
-        float16 is too narrow for their gradients, so only decoding takes that.
+        """In the input's type, which spares three casts of every layer's every token. They serve a pass's prompt and
+        its completions. float16 is too narrow for their gradients, so only decoding takes that.
         """
-        firsts_IR = mx.concatenate([layer.lora_a for _, layer in self._adapted], axis=1)
-        seconds = [layer.lora_b for _, layer in self._adapted]
-        ends = list(accumulate(map(len, seconds)))[:-1]
-        if dtype == mx.float16 and not self._is_decoding:
-            return _Adapters(firsts_IR, seconds, ends)
-        adapters = _Adapters(firsts_IR.astype(dtype), [each.astype(dtype) for each in seconds], ends)
-        self._kept = adapters if self._is_decoding else None
-        return adapters
+        if self._kept and self._is_decoding:
+            return self._kept
+        firsts, seconds = ([layer[name] for _, layer in self._adapted] for name in ("lora_a", "lora_b"))
+        sources = firsts + seconds
+        if not self._kept or any(map(is_not, sources, self._sources)):
+            dtype = mx.float32 if dtype == mx.float16 and not self._is_decoding else dtype
+            firsts_IR, ends = mx.concatenate(firsts, axis=1), list(accumulate(map(len, seconds)))[:-1]
+            self._kept = _Adapters(firsts_IR.astype(dtype), [each.astype(dtype) for each in seconds], ends)
+            self._sources = sources
+        return self._kept
 
 
 class FusedProjections:
