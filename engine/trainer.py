@@ -79,6 +79,14 @@ def fuse_state(
     return stored_export(settings, state, folder, control).as_whole_model(precision)
 
 
+def export_state_for_ollama(
+    settings: Settings, state: State, folder: Path, control: Control, precision: str | None = None
+) -> Metrics:
+    from engine.training.step import stored_export
+
+    return stored_export(settings, state, folder, control).as_ollama(precision)
+
+
 def export_state_for_peft(settings: Settings, state: State, folder: Path, control: Control) -> Metrics:
     from engine.training.step import stored_export
 

@@ -17,7 +17,9 @@ from mlx_lm.utils import save_config
 from engine.core.control import Control
 from engine.core.errors import InputError, TillerError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
+from engine.export import modelfile
 from engine.export.companions import end_tokens, write_companions, write_run_settings
+from engine.export.gguf_file import GgufFile
 from engine.export.whole_models import (
     fused,
     in_base_layout,
@@ -78,14 +80,8 @@ class Export:
         return report | {"library": "peft", "base_is_for_mlx": stored_weights(policy.folder) is None}
 
     def as_whole_model(self, precision: str | None, for_transformers: bool = True) -> Metrics:
-        """With no `precision`, the one it was trained in, or float32 if that would lose the update."""
         policy, folder = self._policy, self._folder
-        self._compare("With the adapter added in, the model's", lambda: fused(self._trained()), self._expected)
-        precision = precision or self._precision_that_keeps_the_update()
-
-        def written() -> nn.Module:
-            return rounded(fused(self._trained()), precision, policy)[0]
-
+        precision, written = self._fused_in(precision)
         # Full weights were unpacked for training, and no longer fit a quantised base.
         is_adapter = not policy.settings.lora.rank and "quantization" not in policy.config and "bit" not in precision
         if relaid := self._in_base_layout(precision) if for_transformers else None:
@@ -110,6 +106,22 @@ class Export:
         self._check_scores(written, "float32")
         report = self._report(is_adapter, is_whole_model=True, difference=_largest(loaded - self._expected))
         return report | {"dtype": precision, "update_kept": self._share_kept(self._load_written)}
+
+    def as_ollama(self, precision: str | None) -> Metrics:
+        """The fused model as GGUF, and a `Modelfile`. MLX cannot run that file, so its weights are checked before."""
+        policy, file = self._policy, GgufFile(self._policy)
+        (self._folder / modelfile.FILE).write_text(modelfile.modelfile(policy), encoding="utf-8")
+        precision, written = self._fused_in(precision)
+        file.write(model_weights(written()), precision, self._folder)
+        difference = _largest(self._logits(written) - self._expected)
+        report = self._report(is_adapter=False, is_whole_model=True, difference=difference)
+        return report | {"library": "ollama", "dtype": precision, "update_kept": self._share_kept(written)}
+
+    def _fused_in(self, precision: str | None) -> tuple[str, Callable[[], nn.Module]]:
+        """With no `precision`, the one it was trained in, or float32 if that would lose the update."""
+        self._compare("With the adapter added in, the model's", lambda: fused(self._trained()), self._expected)
+        chosen = precision or self._precision_that_keeps_the_update()
+        return chosen, lambda: rounded(fused(self._trained()), chosen, self._policy)[0]
 
     def _in_base_layout(self, precision: str) -> Weights | None:
         """None where MLX's own layout is the base's too, or is the only one that these weights have."""
