@@ -19,7 +19,7 @@ from engine.core.records import Metrics
 from engine.settings.loading import load_settings
 from presets import find_toml
 from sessions.link.messages import EditAnswered, Resume, StatusChanged, Step, Stop
-from sessions.results.exporting import export
+from sessions.results.exporting import Request, export
 from sessions.running.runner import Runner
 from sessions.store.revisions import Edit
 from sessions.store.session import RunState
@@ -59,8 +59,8 @@ def rehearse(name: str, folder: Path) -> Metrics:
     resumed.wait()
     if resumed.error:
         raise resumed.error
-    adapter = export(session, folder / "adapter", "adapter", Control())
-    fused = export(session, folder / "fused", "fused", Control())
+    adapter = export(session, str(folder / "adapter"), Request(), Control())
+    fused = export(session, str(folder / "fused"), Request("fused"), Control())
     steps = list(session.metrics.rows())
     return {
         "state": session.status().state.value,

@@ -29,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "rename": housekeeping.rename,
     "note": housekeeping.note,
     "rm": housekeeping.remove,
+    "prune": housekeeping.prune,
     "presets": housekeeping.list_presets,
     "metrics": reading.metrics,
     "rollouts": reading.rollouts,

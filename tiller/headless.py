@@ -168,7 +168,7 @@ def _way_out(session: Session) -> str:
         return ""
     if session.settings.environment or any(group.answer is None for group in session.groups(session.steps_done)):
         return f"See what it writes with: {command_on(session, 'check', '--sample')}\n"
-    return f"Start again with SFT first: {command('tiller', 'run', session.toml_path, '--sft-first')}\n"
+    return f"Start again with SFT first: {command('tiller', 'run', session.folder, '--sft-first')}\n"
 
 
 def _check_finished(session: Session, run: Run, error: TillerError | None) -> None:

@@ -35,6 +35,19 @@ def paired_interval(differences: list[float]) -> Metrics:
     return {"value": mean, "low": max(-1.0, min(mean, low)), "high": min(1.0, max(mean, high))}
 
 
+def with_seeds(change: Metrics, arms: list[list[float]]) -> Metrics:
+    """The interval of a difference between two arms, widened by how far their seeds' figures lie apart.
+
+    Seeds are not more rows. An arm with one seed is taken to vary as the other does.
+    """
+    if not (freedom := sum(len(arm) - 1 for arm in arms)):
+        return change
+    variance = sum(len(arm) * pvariance(arm) for arm in arms) / freedom
+    reach, value = _student(freedom) * math.sqrt(sum(variance / len(arm) for arm in arms)), change["value"]
+    below, above = (math.hypot(change[end] - value, reach) for end in ("low", "high"))
+    return {"value": value, "low": value - below, "high": value + above}
+
+
 def direction(change: Metrics) -> int:
     """1 if its interval shows a rise, -1 if a fall, and 0 if neither."""
     return int(change["low"] > 0) - int(change["high"] < 0)

@@ -23,6 +23,8 @@ from engine.workers.worker import Worker, WorkerError, WorkerLost, WorkerTimeout
 
 # For one row, or for the file's imports.
 MOST_SECONDS = 120.0
+# In the home folder.
+FOLDER = "mapped"
 
 
 class MappedRows(StoredRows):
@@ -40,14 +42,23 @@ def code_of_map(data: DataSettings) -> tuple[Path, str, Code]:
     return file, function, collect(file, data.map_include or [])
 
 
+def owner_of(data: DataSettings) -> str:
+    """It marks the results of one session's copy of a map, which its forks share."""
+    return _start_of_key(*code_of_map(data)).hexdigest()[:16]
+
+
+def _start_of_key(file: Path, function: str, code: Code) -> "hashlib._Hash":
+    return hashlib.sha256(f"{digest(code)} {file.name} {function} {file.stat().st_mtime_ns}".encode())
+
+
 def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> tuple[Rows, set[str]]:
     """With the names of the columns that the map was given."""
     file, function, code = code_of_map(data)
-    cache, count, names = private_folder("mapped"), min(len(rows), limit or len(rows)), set[str]()
+    cache, count, names = private_folder(FOLDER), min(len(rows), limit or len(rows)), set[str]()
     # Nothing can tell all that a map depends on, so only the session that ran it gets its result again. Each session
     # writes its own copy of the code, and the time of that tells them apart.
     is_sessions = (file.parent.parent.parent / "session.toml").is_file()
-    key = hashlib.sha256(f"{digest(code)} {file.name} {function} {file.stat().st_mtime_ns}".encode())
+    key = _start_of_key(file, function, code)
     with scratch_in(cache) as scratch:
         with (scratch / "given").open("wb") as lines:
             for row in watched(islice(rows, count), control, "preparing the rows", count):
@@ -59,6 +70,8 @@ def mapped(rows: Rows, data: OneSource, limit: int | None, control: Control) -> 
             _run_child(file, function, scratch, count, data.source, control)
             if is_sessions:
                 _keep(scratch / "mapped", kept, control)
+        if is_sessions:
+            kept.with_suffix(f".{owner_of(data)}").touch()
         with (kept if is_sessions else scratch / "mapped").open(encoding="utf-8") as texts:
             stored = MappedRows(watched(map(str.strip, texts), control, "storing the rows", count))
     if count and not len(stored):

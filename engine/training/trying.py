@@ -61,6 +61,8 @@ def _episode_task(policy: Policy, question: Question, dataset: Dataset, tools: l
 def _task(policy: Policy, question: Question, tools: Tools = ()) -> Task:
     data = policy.settings.data
     text = question.text or (data.instruction or DEFAULT_IMAGE_INSTRUCTION if question.image else "")
+    if data.instruction and text.strip() and not text.startswith(data.instruction):
+        text = f"{data.instruction}\n\n{text}"
     # A model with no chat template knows no earlier turns.
     history = question.history if policy.chat.has_turns else []
     asked = [*history, *as_turns(text)] if history else text

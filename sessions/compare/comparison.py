@@ -2,24 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain, groupby, pairwise
 from statistics import fmean, stdev
 from typing import Any
 
 from engine.core.control import Control
+from engine.core.errors import InputError
+from engine.core.records import Metrics
 from engine.methods.metrics import mean_of_known
 from engine.methods.success import overall_pass_at_1
 from engine.settings.keys import flatten
 from engine.settings.sweeps import describe_values
+from sessions.compare.differences import describe_difference, difference
 from sessions.compare.rescored_metrics import RescoredMetrics, share_held_out_rows, with_newest_rewards
 from sessions.compare.summary import TRAINING_FIGURES
-from sessions.formatting.wording import number, one_line, sparkline
+from sessions.formatting.wording import describe_changes, number, one_line, sparkline
+from sessions.store.home import find_run, find_session
 from sessions.store.logs import Row
 from sessions.store.revisions import Revision
 from sessions.store.reward_code import digest, read_folder
 from sessions.store.session import Session
+from sessions.store.sweep import sessions_of
 
 # A curve's kind, and which figure or bucket it is of.
 Name = tuple[str, str]
@@ -34,6 +40,7 @@ CAVEATS = {
     "unscored": "Its evaluations at steps {steps} cannot be scored again under these rewards, and are left out.",
     "failed": "Its completions could not be scored again: {error}",
 }
+EDITED = "{name} was edited from step {step}: {changes}"
 MARK = "≠"
 _BAR_WIDTH = 10
 
@@ -67,6 +74,8 @@ class Arm:
     success: str = ""
     # What to fill each of the `CAVEATS` that apply with.
     caveats: dict[str, dict[str, str]] = field(default_factory=dict)
+    # From the first arm, where their held-out rows can be paired.
+    difference: Metrics | None = None
 
     def describe_caveats(self, translate: Callable[[str], str] = str) -> list[str]:
         return [translate(CAVEATS[key]).format(**values) for key, values in self.caveats.items()]
@@ -87,10 +96,21 @@ class Arm:
             "caveats": self.describe_caveats(),
             "seeds": [session.settings.seed for session in self.sessions],
             "settings": self.settings,
+            "edits": [edit for session in self.sessions for edit in edits_of(session)],
+            "difference": self.difference,
             "held_out": points(HELD_OUT),
             "pass_at_1": points(PASS_AT_1),
             "usage": {name[1]: self.curves[name][-1].mean for name in curve_names([self], USAGE)},
         }
+
+
+def compare_named(names: list[str], under: str | None, control: Control) -> list[Arm]:
+    owner = find_session(under) if under else None
+    if owner and not owner.settings.method.scores_samples:
+        raise InputError(f"--under {under}: {owner.settings.method.name} has no rewards to score completions with.")
+    if not names:
+        raise InputError("Name the runs to compare.")
+    return compare((session for name in names for session in sessions_of(find_run(name))), owner, control)
 
 
 def compare(sessions: Iterable[Session], under: Session | None = None, control: Control | None = None) -> list[Arm]:
@@ -103,18 +123,20 @@ def compare(sessions: Iterable[Session], under: Session | None = None, control: 
     labels = [" ".join(describe_values(each)) for each in own]
     if len(set(labels)) < len(labels) or _REWARD_CODE in differing or not 0 < len(differing) <= _MOST_VALUES_IN_A_LABEL:
         labels = [f"{pool[0].name} and others" if len(pool) > 1 else pool[0].name for pool in pools]
-    firsts, arms = [pool[0] for pool in pools], []
+    firsts, arms = [pool[0] for pool in pools], list[Arm]()
     with ExitStack() as stack:
-        by_owner: dict[Session, RescoredMetrics] = {}
+
+        @cache
+        def rescored_by(owner: Session) -> RescoredMetrics:
+            return stack.enter_context(closing(RescoredMetrics(owner, control or Control(), is_asked_for=bool(under))))
+
         for label, pool, varied in zip(labels, pools, own, strict=True):
             arm = Arm(label, pool, varied, {}, caveats={} if share_held_out_rows(pool[0], firsts[0]) else {"rows": {}})
-            if pool[0].settings.method.scores_samples:
-                alike = [each for each in firsts if share_held_out_rows(each, pool[0])]
-                owner = under or with_newest_rewards([each for each in alike if each.settings.method.scores_samples])
-                if owner not in by_owner:
-                    by_owner[owner] = RescoredMetrics(owner, control or Control(), is_asked_for=bool(under))
-                    stack.callback(by_owner[owner].close)
-                arms.append(_under(by_owner[owner], arm))
+            owner = under or _owner_among([each for each in firsts if share_held_out_rows(each, pool[0])])
+            if arms and not arm.caveats:
+                arm = replace(arm, difference=difference(pools[0], pool, rescored_by(owner) if owner else None))
+            if owner and pool[0].settings.method.scores_samples:
+                arms.append(_under(rescored_by(owner), arm))
             else:
                 if type(pool[0].settings.method) is not type(firsts[0].settings.method):
                     arm.caveats["loss"] = {}
@@ -141,19 +163,31 @@ def title_of(name: Name) -> str:
     return f"{kind} {figure.replace('_', ' ') if kind in (TRAINING, HELD_OUT) else figure}"
 
 
+def _owner_among(sessions: list[Session]) -> Session | None:
+    """Rewards that were trained on come before those that only score evaluations."""
+    trained = [each for each in sessions if each.settings.method.scores_samples]
+    scoring = trained or [each for each in sessions if each.settings.scores_held_out]
+    return with_newest_rewards(scoring) if scoring else None
+
+
 def _pooled(sessions: Iterable[Session]) -> list[list[Session]]:
-    """A fork with its parent's seed is no independent repeat, and neither is a run that was edited otherwise."""
-    pools: list[tuple[object, dict[int, Session]]] = []
+    """A fork with its parent's seed is no independent repeat, and neither is a run that was edited otherwise.
+
+    A run that was made to repeat another is pooled with it, if their final settings are the same.
+    """
+    pools: list[tuple[list[object], dict[int, Session]]] = []
     for session in sessions:
         history, seed = _history(session), session.settings.seed
-        pool = next((pool for other, pool in pools if other == history and seed not in pool), None)
-        if pool is None:
-            pools.append((history, pool := {}))
-        pool[seed] = session
+        keys: list[object] = [history, (session.original, history[-1][1])]
+        fitting = (each for each in pools if seed not in each[1] and any(key in each[0] for key in keys))
+        if (pool := next(fitting, None)) is None:
+            pools.append(pool := ([], {}))
+        pool[0].extend(keys)
+        pool[1][seed] = session
     return [list(pool.values()) for _, pool in pools]
 
 
-def _history(session: Session) -> object:
+def _history(session: Session) -> list[tuple[int, dict[str, Any]]]:
     ignored = dict.fromkeys(("seed", "train.steps", "train.epochs"))
     stretches = groupby(session.revisions, lambda revision: _flat(session, revision) | ignored)
     return [(next(revisions).first_step, settings) for settings, revisions in stretches]
@@ -246,6 +280,24 @@ def comparison_rows(
         cells = [f"{cell} {MARK}" if cell and mark else cell for cell, mark in zip(cells, marks, strict=True)]
         rows.append([titled(name), *cells])
     return [[one_line(cell) for cell in row] for row in rows]
+
+
+def remark_lines(arms: list[Arm], translate: Callable[[str], str] = str) -> list[str]:
+    """Each arm's difference from the first, and then the edits of each run."""
+    lines = [describe_difference(arm.label, arms[0].label, arm.difference, translate) for arm in arms if arm.difference]
+    for edit in (edit for arm in arms for session in arm.sessions for edit in edits_of(session)):
+        changes = ", ".join(filter(None, [*edit["files"], describe_changes(edit["changes"])]))
+        lines.append(translate(EDITED).format(name=edit["run"], step=edit["step"], changes=changes))
+    return list(map(one_line, lines))
+
+
+def edits_of(session: Session) -> list[Row]:
+    """With those that a fork inherited or was made with. `step` is the first that was trained under each."""
+    return [
+        {"run": session.name, "step": each["step"], "changes": each.get("changes", {}), "files": each.get("files", [])}
+        for each in session.entries
+        if each["event"] == "edit" and (each.get("changes") or each.get("files"))
+    ]
 
 
 def caveat_lines(arms: list[Arm], translate: Callable[[str], str] = str) -> list[str]:

@@ -72,6 +72,12 @@ class RescoredMetrics:
             return kept | passed | {"reward": rollout_metrics(groups)["reward"]}
         return kept
 
+    def held_out(self, session: Session, row: Row) -> list[Group]:
+        """The groups of that evaluation. It is empty if they cannot be put under these rewards."""
+        if self._scored_by(session, row).definitions == self.rewards.definitions and self.agrees_on_total(session, row):
+            return session.held_out_groups(row["step"])
+        return self._rescored(session, session.held_out, row)
+
     def _scored_by(self, session: Session, row: Row) -> Rewards:
         return self._rewards_of(session, row.get("reward_version"))
 

@@ -20,13 +20,15 @@ from engine.methods.ppo import VALUE_HEAD
 from engine.methods.reward import SCORE_HEAD
 from engine.settings import Settings
 from engine.settings.keys import OTHER_MODELS, Changes
-from engine.settings.loading import changed, load_settings, read_document
+from engine.settings.loading import BUNDLED_PREFIX, anchor, anchor_changes, changed, load_settings, read_document
 from engine.settings.tables import dotted
-from presets import bundled_path
+from presets import bundled_path, find_toml
 from sessions.editing.partitions import TRAINED_FILE, trained_keys
 from sessions.store.atomic import new_folder
-from sessions.store.home import all_sessions, command_on, reference_to, session_referred_to
+from sessions.store.home import all_runs, all_sessions, command_on, find_session, reference_to, session_referred_to
+from sessions.store.map_code import with_map_in
 from sessions.store.migrations import adapter_config
+from sessions.store.revisions import with_reward_folder
 from sessions.store.session import RunState, Session
 
 ADAPTER, _TRAINED = "model.adapter", "weights/"
@@ -89,13 +91,30 @@ def mentions(changes: Changes, written: dict[str, Any], folder: Path | None) -> 
     }
 
 
+def find_source(name: str) -> Path:
+    """What a new run can start from: a settings file, a preset's, or the folder of a session to repeat."""
+    try:
+        return find_toml(name)
+    except InputError:
+        if Session(Path(name).expanduser()).journal.path.is_file() or any(run.name == name for run in all_runs()):
+            return find_session(name).folder
+        raise
+
+
+def written_in(source: Path) -> dict[str, Any]:
+    """By dotted key."""
+    return dotted(Session(source).settings.to_document() if source.is_dir() else read_document(source))
+
+
 def load_run_settings(
     path: Path, changes: Changes | None = None, awaited: dict[str, Session] | None = None
 ) -> Settings:
-    """As `load_settings`, for a run whose models may be given as sessions.
+    """As `load_settings`, for a run whose models may be given as sessions. `path` may be a session to repeat.
 
     `awaited` are sessions that have yet to train, by the setting that names each. It holds their folder meanwhile.
     """
+    if path.is_dir():
+        return _final_settings(Session(path), changes or {}, awaited or {})
     written, folders = dotted(read_document(path)), {key: str(each.folder) for key, each in (awaited or {}).items()}
     changes = with_sessions_as_adapters((changes or {}) | dict.fromkeys(folders), written, path.parent) | folders
     if not (awaited and ADAPTER in awaited):
@@ -146,6 +165,15 @@ def origin_of(session: Session) -> Origin | None:
     return Origin(earlier.name if earlier else name, step, earlier)
 
 
+def describe_start(session: Session) -> str:
+    """The model that it has at step 0, with no path."""
+    model = session.settings.model
+    if origin := origin_of(session):
+        return f"the run {origin.name} at step {origin.step}"
+    base = f"the base model {Path(model.name.removeprefix(BUNDLED_PREFIX)).name}"
+    return f"{base} with the adapter {Path(model.adapter).name}" if model.adapter else base
+
+
 def adapter_of(session: Session, key: str) -> Path:
     from safetensors.numpy import load_file, save_file
 
@@ -184,6 +212,16 @@ def adapter_of(session: Session, key: str) -> Path:
         named = {"model": bundled_path(base["name"])} | ({"revision": base["revision"]} if "revision" in base else {})
         (folder / "adapter_config.json").write_text(json.dumps(named | config, indent=2) + "\n")
     return target.resolve()
+
+
+def _final_settings(session: Session, changes: Changes, awaited: dict[str, Session]) -> Settings:
+    """With its own copies of the rewards and the map, whatever has become of their originals."""
+    if awaited or (session.last_entry("waits_for") and not session.checkpoints.steps()):
+        raise InputError(f"{session.name} can be repeated only once the run that it starts from has finished.")
+    settings = with_reward_folder(session.settings, session.reward_folder(session.revision.reward_version))
+    settings = with_map_in(settings, session.folder) if settings.method.needs.model else settings
+    changes = anchor_changes(with_sessions_as_adapters(changes), Path.cwd())
+    return anchor(changed(settings, changes), Path.cwd())
 
 
 def _in_the_shape_of(earlier: Settings, path: Path, changes: Changes) -> Settings:

@@ -17,6 +17,7 @@ from sessions.store.atomic import new_folder
 from sessions.store.home import remember
 from sessions.store.revisions import Edit, Revision
 from sessions.store.reward_code import Code, write_folder
+from sessions.store.scores import Step, chosen_step
 from sessions.store.session import Session
 from sessions.store.sweep import Sweep
 from sessions.store.writer import Writer
@@ -35,16 +36,17 @@ def fork_session(
     return session
 
 
-def fork_sweep(parent: Sweep, step: int | None, folder: Path, changes: Changes, control: Control) -> Sweep:
+def fork_sweep(parent: Sweep, step: Step, folder: Path, changes: Changes, control: Control) -> Sweep:
     """A fork of each of its sessions. One that has not come as far as `step` is forked where it stands."""
     check_not_varied(parent, changes)
     sessions = parent.sessions
-    if step is not None and step > (furthest := max((session.steps_done for session in sessions), default=0)):
+    if isinstance(step, int) and step > (furthest := max((session.steps_done for session in sessions), default=0)):
         raise InputError(f"--step {step}: no run of {parent.name} is past step {furthest}.")
     with new_folder(folder) as partial:
         for session in sessions:
-            own = step if step is not None and step <= session.steps_done else None
             stored = session.checkpoints
+            own = chosen_step(session, step) if stored.steps() else None
+            own = own if own is not None and own <= session.steps_done else None
             (child := Session(partial / session.folder.name)).folder.mkdir(0o700)
             own = _copy_checkpoints(session, child, own, stored.require(own)) if stored.steps() else 0
             _fill(child, session, own, Edit(changes), control)

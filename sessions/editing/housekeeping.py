@@ -13,6 +13,7 @@ from engine.host.home import home
 from engine.host.partials import partial_of
 from engine.settings.keys import OTHER_MODELS, flatten
 from sessions.store.atomic import write_file
+from sessions.store.caches import release_copies
 from sessions.store.home import all_runs, all_sessions, clear_leftovers, command_on, parent_of, remember
 from sessions.store.session import Session
 from sessions.store.sweep import Run, Sweep, sessions_of
@@ -79,6 +80,8 @@ def set_note(run: Run, text: str) -> None:
 def remove_run(run: Run) -> None:
     """It is out of sight before the first file goes, so a crash cannot leave half a session."""
     with partial_of(run.folder) as hidden, _kept_from_training(run, "remove"):
+        for session in sessions_of(run):
+            release_copies(session)
         run.folder.rename(hidden)
     if hidden.exists():
         raise TillerError(f"Some of {run.name}'s files could not be deleted. They are in {hidden}.")

@@ -12,11 +12,10 @@ from engine.core.events import Notice
 from engine.host.partials import partial_of
 from engine.settings import Settings
 from engine.settings.keys import Changes
-from engine.settings.loading import changed, read_document
+from engine.settings.loading import changed
 from engine.settings.sweeps import arms_of
-from engine.settings.tables import dotted
 from sessions.editing.chains import wait_for
-from sessions.editing.earlier_runs import ADAPTER, Mention, load_run_settings, mentions
+from sessions.editing.earlier_runs import ADAPTER, Mention, load_run_settings, mentions, written_in
 from sessions.store.atomic import new_folder
 from sessions.store.home import remember, unused_folder
 from sessions.store.revisions import first_revision
@@ -45,7 +44,7 @@ def create_runs(
     with discarded_on_error(folder) as made:
         for number, toml in enumerate(tomls):
             own, awaited = dict(changes or {}), dict[str, Session]()
-            for key, mention in mentions(own, dotted(read_document(toml)), toml.parent).items():
+            for key, mention in mentions(own, written_in(toml), toml.parent).items():
                 if earlier := _earlier_run(key, mention, list(zip(tomls, made, strict=False)), control or Control()):
                     awaited[key] = earlier
                 elif key in own and mention.file in [each.resolve() for each in tomls[number:-1]]:
@@ -53,6 +52,8 @@ def create_runs(
             settings = load_run_settings(toml, own, awaited)
             made.append(create_run(settings, folder or unused_folder(toml.stem), toml))
             wait_for(made[-1], awaited)
+            if toml.is_dir() and control and (repeated := Session(toml)).revision.first_step:
+                control.emit(Notice(f"{repeated.name} was edited. This run has its final settings from the start."))
     return made
 
 
@@ -112,6 +113,8 @@ def create_run(settings: Settings, folder: Path, source: Path | None = None) -> 
             (partial / arm.name).mkdir(0o700)
             with Writer(Session(partial / arm.name)) as writer:
                 writer.commit(first_revision(arm.settings), "created")
+                if source and source.is_dir():
+                    writer.record_repeat(Session(source))
         Sweep(partial).describe(list(settings.sweep), [arm.name for arm in arms])
     remember(sweep := Sweep(folder))
     return sweep

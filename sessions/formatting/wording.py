@@ -83,6 +83,10 @@ def content_text(content: Any) -> str:
     return "".join(part.get("text", "[image] ") for part in content) if isinstance(content, list) else str(content)
 
 
+def describe_changes(changes: dict[str, Any]) -> str:
+    return ", ".join(f"{key} unset" if value is None else f"{key} = {value}" for key, value in changes.items())
+
+
 def named_figures(figures: dict[str, Any]) -> str:
     return "  ".join(f"{one_line(name)} {number(value)}" for name, value in figures.items())
 

@@ -19,14 +19,14 @@ from sessions.report.trust import trust_in_reward
 from sessions.results.evaluating import Trial
 from sessions.results.general import check_general
 from sessions.store.home import command_on
-from sessions.store.scores import best_step, held_out_scores
+from sessions.store.scores import Step, best_step, chosen_step, held_out_scores
 from sessions.store.session import Session
 
 
 def build_report(
     session: Session,
     control: Control,
-    step: int | None = None,
+    step: Step = None,
     trial: Trial | None = None,
     prompts: Path | None = None,
     target: Path | None = None,
@@ -38,7 +38,7 @@ def build_report(
         )
     # The file is made first, so that a bad place for it does not show only after the long work.
     with new_page(target) if target else nullcontext() as file, rewards_as_input():
-        report = _answers(session, step, trial or Trial(), prompts, control)
+        report = _answers(session, chosen_step(session, step), trial or Trial(), prompts, control)
         if file:
             file.write(as_page(report, session))
     return report

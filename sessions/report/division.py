@@ -13,8 +13,8 @@ from engine.methods.success import PassRule
 from engine.rewards.scorer import Scorer, blaming
 from engine.rewards.success import rewards_of_form
 from engine.settings import Settings
+from sessions.compare.figures import Figure
 from sessions.formatting.wording import question
-from sessions.report.figures import Figure
 from sessions.report.forms import gives_answer, unwrapped
 
 # A reply passed; or it had the right answer in a form that the reward refused; or it was cut; or it was wrong.

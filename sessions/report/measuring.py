@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from engine.data.dataset import Dataset
 from engine.host.secrets import without_secrets
 from engine.settings import Settings
 from engine.trainer import Trainer, build_trainer
+from sessions.compare.figures import Measurement
 from sessions.report.stages import Stage
 from sessions.store.atomic import write_file
 from sessions.store.reward_code import digest
@@ -23,14 +24,6 @@ from sessions.store.session import Session
 
 # In a session: what reports have sampled, with its images. It can be deleted.
 CACHE = "reports"
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """A stage's evaluation. It has no group for a row that is too long for the model."""
-
-    groups: list[Group]
-    skipped_rows: int
 
 
 class Measurer:

@@ -1,7 +1,6 @@
 """Evaluates a checkpoint, alone or beside the model that the run began with. The run may be training meanwhile."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from engine.core.errors import InputError
 from engine.core.events import Notice
 from engine.core.intervals import paired_interval, wilson_interval
 from engine.core.records import Group, Metrics
+from engine.data.own_columns import unset_for_own_columns
 from engine.host.secrets import without_secrets
 from engine.rewards.success import success_candidates
 from engine.settings import Settings
@@ -22,16 +22,19 @@ from engine.settings.loading import anchor_changes, changed
 from engine.settings.partition import Partition
 from engine.settings.sizes import check_sizes
 from engine.trainer import Fingerprinted, Trainer, build_trainer
+from sessions.compare.figures import chance_of_a_pass
+from sessions.editing.earlier_runs import describe_start
 from sessions.editing.inputs import changed_inputs, check_models
 from sessions.editing.partitions import count_trained, with_partition
 from sessions.rollouts.search import rollout_row
 from sessions.store.atomic import new_file
+from sessions.store.scores import Step, chosen_step
 from sessions.store.session import Session
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What is unset stays as the run has it. `data` is read as the run's own is, with its map and columns."""
+    """What is unset stays as the run has it. `data` is read with the run's map and columns, where it has them."""
 
     data: str | None = None
     samples: int | None = None
@@ -66,8 +69,17 @@ class Trial:
         changes["first_sampling"] = {key: each for key, each in (own.first_sampling or {}).items() if key not in asked}
         check_sizes(settings := changed(own, anchor_changes(changes | self.changes, Path.cwd())), changes)
         if self.data:
+            settings = changed(settings, unset_for_own_columns(settings.data, settings.method, set(self.changes)))
             return settings.model_copy(update={"partition": Partition(is_test=True)})
         return with_partition(session, settings, self.changes)
+
+    def overrides(self, session: Session, settings: Settings) -> Changes:
+        """How the `settings` that it gave differ from the run's own evaluation, but for the file."""
+        own, asked = session.settings.data, {"samples": self.samples, "temperature": self.temperature}
+        given = {f"train.eval_{key}": value for key, value in asked.items()} | {"data.eval_limit": self.limit}
+        unread = [f"data.columns.{role}" for role in own.columns.named if role not in settings.data.columns.named]
+        unread += ["data.map"] if own.map and not settings.data.map else []
+        return {key: value for key, value in given.items() if value is not None} | dict.fromkeys(unread) | self.changes
 
 
 @contextmanager
@@ -82,12 +94,13 @@ def restored(session: Session, step: int, control: Control) -> Iterator[Trainer]
 
 
 def evaluate(
-    session: Session, control: Control, step: int | None = None, trial: Trial | None = None, target: Path | None = None
+    session: Session, control: Control, step: Step = None, trial: Trial | None = None, target: Path | None = None
 ) -> Metrics:
     """Repeats the run's own evaluation. With a `trial` or a `target` it is a test beside the start, which is kept.
 
-    `target` gets the result with every completion, or as `.jsonl` the completions alone.
+    `target` gets the result with both models' completions, or as `.jsonl` the completions alone.
     """
+    step = chosen_step(session, step)
     if (trial := trial or Trial()) != Trial() or target:
         return _run_trial(session, step, trial, control, target)
     step, revision = session.checkpoints.require(step), session.revision
@@ -122,6 +135,8 @@ def _run_trial(session: Session, step: int | None, trial: Trial, control: Contro
         "data": settings.data.eval_source,
         **({"samples": settings.train.eval_samples} if settings.scores_held_out else {}),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "overrides": without_secrets(trial.overrides(session, settings)),
+        "baseline": describe_start(session),
         "start": start,
     }
     with_range = settings.model_copy(update={"curriculum": settings.curriculum or session.settings.curriculum})
@@ -135,13 +150,8 @@ def _run_trial(session: Session, step: int | None, trial: Trial, control: Contro
         result["start"]["pass_at_k"] = pass_at_k(before, samples)
     elif settings.scores_held_out:
         result |= {"pass_at_k": {}, "gain": {}}
-    rows = [rollout_row(group, index, [], is_held_out=True) for group in groups for index in range(len(group.rollouts))]
     if target:
-        with new_file(target) as file:
-            file.writelines(
-                json.dumps(without_secrets(each)) + "\n"
-                for each in (rows if target.suffix == ".jsonl" else [result | {"completions": rows}])
-            )
+        _write_completions(target, result, started, groups)
     try:
         session.results.append([result])
     except OSError as error:
@@ -149,9 +159,18 @@ def _run_trial(session: Session, step: int | None, trial: Trial, control: Contro
     return result
 
 
-def chance_of_a_pass(passes: list[bool], k: int) -> float:
-    """That k of these, drawn without replacement, hold one that passed (Chen et al. 2021)."""
-    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
+def _write_completions(target: Path, result: Metrics, started: list[Group], groups: list[Group]) -> None:
+    """In `.jsonl`, each has as `start` the starting model's, which drew the same random numbers."""
+    before, after = (
+        [rollout_row(group, index, [], is_held_out=True) for group in each for index in range(len(group.rollouts))]
+        for each in (started, groups)
+    )
+    if target.suffix == ".jsonl":
+        lines: list[Metrics] = [now | {"start": then} for then, now in zip(before, after, strict=True)]
+    else:
+        lines = [result | {"completions": after, "start": result["start"] | {"completions": before}}]
+    with new_file(target) as file:
+        file.writelines(json.dumps(without_secrets(each)) + "\n" for each in lines)
 
 
 def ks_for(samples: int) -> list[int]:

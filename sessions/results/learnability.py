@@ -216,7 +216,7 @@ def _next_command(verdict: Verdict, source: str, changes: Changes, session: Sess
     elif verdict.name == ALREADY_SOLVED:
         words = ["run", source]
     elif verdict.name == NEEDS_SFT and verdict.can_sft:
-        words = ["run", str(session.toml_path) if session else source, "--sft-first"]
+        words = ["run", str(session.folder) if session else source, "--sft-first"]
     else:
         words = ["check", source, "--sample"]
     assigned = (word for each in (changes | verdict.changes).items() for word in ("--set", assignment(*each)))

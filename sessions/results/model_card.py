@@ -6,10 +6,20 @@ from pathlib import Path
 
 from engine.core.records import Metrics, as_turns
 from engine.settings import DataSettings
-from sessions.formatting.wording import content_text, describe_evaluation, describe_pass_at_k, one_line, printable
+from sessions.editing.earlier_runs import describe_start
+from sessions.formatting.wording import (
+    content_text,
+    describe_changes,
+    describe_evaluation,
+    describe_pass_at_k,
+    one_line,
+    printable,
+)
 from sessions.store.session import Session
 
 FILE = "README.md"
+# These overrides only say how a file was read, and how much of it was sampled.
+_OF_ANY_TEST = ("train.eval_samples", "train.eval_temperature", "data.eval_limit", "data.columns.", "data.map")
 
 
 def system_prompt_of(session: Session, step: int) -> str | None:
@@ -37,7 +47,7 @@ def model_card(session: Session, step: int, library: str = "mlx") -> str:
     quantised = f", quantised to {model.quantize} bits" if model.quantize else ""
     facts = {
         "Base model": _name(model.name) + at_commit + quantised,
-        "Started from": _name(model.adapter or ""),
+        "Started from": describe_start(session) if model.adapter else "",
         "Method": f"{method.name}, {step} steps of {train.batch_size} rows, learning rate {train.learning_rate:g}",
         "Trained weights": f"LoRA of rank {lora.rank} and alpha {lora.alpha:g}" if lora.rank else "all of them",
         "Data": ", ".join(map(_name, sources)) + (f" ({session.training_rows} rows)" if session.training_rows else ""),
@@ -46,29 +56,45 @@ def model_card(session: Session, step: int, library: str = "mlx") -> str:
         "Images": describe_images(settings.data),
         "Replies also stop at": ", ".join(map(json.dumps, method.sampling.stop or ())) if method.sampling else "",
     }
-    system = system_prompt_of(session, step)
+    system, task = system_prompt_of(session, step), settings.data.instruction
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in about.items()), "---"]),
         f"# {_code(session.name)}\n\nThis model was trained with Tiller, on MLX.",
         "\n".join(f"- {name}: {_code(value)}" for name, value in facts.items() if value),
         f"## System prompt\n\nIt was trained with this one, so use it too.\n\n{_fenced(system)}" if system else "",
-        f"## Held-out figures\n\n{_figures(session, step)}",
+        f"## Instruction\n\nPut this and an empty line before each prompt.\n\n{_fenced(task)}" if task else "",
+        f"## Result\n\n{_result(session, step)}",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _figures(session: Session, step: int) -> str:
-    """Of the start, and of this step or else the last evaluation before it. Each says which it is."""
-    rows = [row for row in session.evaluation_rows() if row["step"] <= step]
-    is_edited = len({row["reward_version"] for row in rows}) > 1
-    lines = []
-    for row in rows[:1] + rows[1:][-1:]:
-        version = f" (rewards v{row['reward_version']})" if is_edited else ""
-        lines.append(f"step {row['step']}{version}, {row.get('rows')} rows: {describe_evaluation(row)}")
-    for result in (each for each in session.results.rows() if each["step"] == step):
-        lines += [f"{_name(result['data'] or 'held-out')}, {result['rows']} rows: {describe_evaluation(result)}"]
-        lines += [f"  {line}" for line in describe_pass_at_k(result)]
-    return _fenced("\n".join(lines)) if lines else "This step was not evaluated."
+def _result(session: Session, step: int) -> str:
+    """One: the latest test of this step under the run's own settings, or else the run's evaluation, or any test."""
+    tests = [each for each in session.results.rows() if each["step"] == step]
+    plain = [each for each in tests if all(key.startswith(_OF_ANY_TEST) for key in each.get("overrides", ()))]
+    evaluations = [row for row in session.evaluation_rows() if row["step"] <= step and "rows" in row]
+    is_evaluated = evaluations and evaluations[-1]["step"] == step
+    if not (found := plain or (evaluations if is_evaluated else tests or evaluations)):
+        return "This step was not evaluated."
+    result = found[-1]
+    is_alike = all(found[0].get(key) == result.get(key) for key in ("reward_version", "prompts", "temperature"))
+    start = result.get("start") or (found[0] if found[0]["step"] == 0 and is_alike else None)
+    rows = f"rows of {_code(_name(result['data']))}" if result.get("data") else "held-out rows"
+    said = [f"Step {result['step']} was evaluated on {result['rows']} {rows}."]
+    if result["step"] != step:
+        said.append(f"The exported step, {step}, was not.")
+    if result.get("trained_rows"):
+        said.append(f"It had been trained on {result['trained_rows']} of them.")
+    if overrides := result.get("overrides"):
+        shown = {key: "…" if "/" in str(value) else value for key, value in overrides.items()}  # It may be a path.
+        said.append(f"The test overrode {_code(describe_changes(shown))}.")
+    said.append(f"The baseline is {_code(describe_start(session))}, which the run began with.")
+    if not start:
+        said.append("It has no figure on the same terms.")
+    lines = [f"baseline: {describe_evaluation(start)}"] if start else []
+    lines.append(f"step {result['step']}: {describe_evaluation(result)}")
+    lines += describe_pass_at_k(result) if "start" in result else []
+    return f"{' '.join(said)}\n\n{_fenced('\n'.join(lines))}"
 
 
 def _is_on_hub(name: str) -> bool:

@@ -18,6 +18,7 @@ from engine.methods.advantages import is_tied
 from sessions.formatting.transcripts import calls_of, turn_count
 from sessions.rollouts.outlines import GroupOutline, RolloutOutline, outline_of
 from sessions.store.logs import StepLog
+from sessions.store.scores import Step, chosen_step
 from sessions.store.session import Session
 
 SORT_KEYS: dict[str, Callable[[GroupOutline, RolloutOutline], float | None]] = {
@@ -167,8 +168,9 @@ def search(session: Session, query: Query, control: Control, limit: int | None =
     return (Hit(read_group(offset), index) for offset, index in islice(places, limit))
 
 
-def at_step(session: Session, query: Query, step: int | None) -> Query:
+def at_step(session: Session, query: Query, step: Step) -> Query:
     """The query for that step alone. It refuses one whose completions are not stored, and not just finds none."""
+    step = chosen_step(session, step)
     if query.held_out:
         steps = [row["step"] for row in session.evaluations.rows() if any(session.held_out.at(row["step"]))]
         if not steps:

@@ -21,6 +21,7 @@ from sessions.rollouts.reward_versions import edit_to_version
 from sessions.running.runner import Runner
 from sessions.store.home import remember, unused_folder
 from sessions.store.revisions import Edit
+from sessions.store.scores import Step, chosen_step
 from sessions.store.session import RunState, Session
 from sessions.store.sweep import Run, Sweep, sessions_of
 from sessions.store.writer import Writer
@@ -59,7 +60,7 @@ def prepare_resume(
 
 def fork_run(
     parent: Run,
-    step: int | None,
+    step: Step,
     changes: Changes,
     control: Control,
     folder: Path | None = None,
@@ -71,7 +72,7 @@ def fork_run(
     if isinstance(parent, Sweep):
         return fork_sweep(parent, step, folder, changes, control)
     edit = edit_to_version(parent, version) | Edit(changes)
-    return fork_session(parent, step, folder, edit.changes, control, edit.code)
+    return fork_session(parent, chosen_step(parent, step), folder, edit.changes, control, edit.code)
 
 
 def follow(driver: Runner | Attachment, session: Session, control: Control) -> None:

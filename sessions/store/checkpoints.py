@@ -47,28 +47,28 @@ class Checkpoints:
 
     def is_whole(self, step: int) -> bool:
         try:
-            return bool(json.loads((self._path(step) / _CHECKSUMS).read_text()) == checksums(self._path(step)))
+            return bool(json.loads((self.path(step) / _CHECKSUMS).read_text()) == checksums(self.path(step)))
         except (FileNotFoundError, ValueError):
             return False
 
     def identity(self, step: int) -> str:
         """Equal only for checkpoints with the same contents."""
-        return (self._path(step) / _CHECKSUMS).read_text()
+        return (self.path(step) / _CHECKSUMS).read_text()
 
     def load(self, step: int) -> State:
-        return State.load(self._path(step))
+        return State.load(self.path(step))
 
     def files(self, step: int) -> tuple[Path, Path]:
         """Its arrays and its values, to be read without MLX."""
-        return self._path(step) / ARRAYS_FILE, self._path(step) / VALUES_FILE
+        return self.path(step) / ARRAYS_FILE, self.path(step) / VALUES_FILE
 
     def logged(self, step: int) -> dict[str, int]:
         """What was noted of the logs when it was saved, if anything."""
-        path = self._path(step) / _LOGGED
+        path = self.path(step) / _LOGGED
         return dict(json.loads(path.read_text())) if path.exists() else {}
 
     def save(self, step: int, state: State, logged: dict[str, int]) -> None:
-        with new_folder(self._path(step), mode=0o777) as folder:
+        with new_folder(self.path(step), mode=0o777) as folder:
             state.save(folder)
             (folder / _LOGGED).write_text(json.dumps(logged))
             (folder / _CHECKSUMS).write_text(json.dumps(checksums(folder)))
@@ -78,30 +78,33 @@ class Checkpoints:
         steps, pinned = self.steps(), list(pinned)
         kept = steps_to_keep(steps, pinned)
         by_worth = [step for step in dict.fromkeys([steps[-1], *pinned, *reversed(steps)]) if step in kept]
-        for step in set(steps).difference(by_worth[:most]):
+        self.drop(set(steps).difference(by_worth[:most]))
+
+    def drop(self, steps: Iterable[int]) -> None:
+        for step in steps:
             # Renamed first, so that a crash cannot leave half a checkpoint under a whole one's name.
-            self._path(step).rename(self._path(step).with_suffix(".partial"))
+            self.path(step).rename(self.path(step).with_suffix(".partial"))
         for partial in self.folder.glob("*.partial"):
             shutil.rmtree(partial)
 
     def set_aside(self, step: int) -> None:
         suffixes = (f".damaged-{number}" if number > 1 else ".damaged" for number in count(1))
-        names = map(self._path(step).with_suffix, suffixes)
-        self._path(step).rename(next(name for name in names if not name.exists()))
+        names = map(self.path(step).with_suffix, suffixes)
+        self.path(step).rename(next(name for name in names if not name.exists()))
 
     def copy_through(self, last_step: int, target: "Checkpoints") -> None:
         """Linked where the disk allows: a checkpoint never changes, and a link outlives the original."""
         for step in reversed(self.steps()):
             if step <= last_step:
                 try:
-                    shutil.copytree(self._path(step), target._path(step), copy_function=_link_or_copy)
+                    shutil.copytree(self.path(step), target.path(step), copy_function=_link_or_copy)
                 except OSError:
-                    if self._path(step).exists():
+                    if self.path(step).exists():
                         raise
-                if not self._path(step).exists():  # A live run pruned it meanwhile.
-                    shutil.rmtree(target._path(step), ignore_errors=True)
+                if not self.path(step).exists():  # A live run pruned it meanwhile.
+                    shutil.rmtree(target.path(step), ignore_errors=True)
 
-    def _path(self, step: int) -> Path:
+    def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
 

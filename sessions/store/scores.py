@@ -1,12 +1,16 @@
 """The held-out figure that a run is judged by, and its best checkpoint. Lists, screens and pruning all ask here."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from engine.core.errors import InputError
 from engine.methods.success import overall_pass_at_1
 from sessions.store.logs import Row
 from sessions.store.session import Session
 
 PASS_AT_1 = "pass@1"
+# As a user gives it. None leaves the choice to the command.
+Step = int | Literal["best"] | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,18 @@ def best_step(session: Session, *unsaved: int) -> int | None:
     """Of the steps that have a checkpoint, and those that are about to."""
     best = held_out_scores(session).best([*session.checkpoints.steps(), *unsaved])
     return best.step if best else None
+
+
+def chosen_step(session: Session, step: Step) -> int | None:
+    if not isinstance(step, str):
+        return step
+    if step != "best":
+        raise InputError(f"A step is a whole number or best, and not {step!r:.40}.")
+    if (best := best_step(session)) is None:
+        raise InputError(
+            f"--step best: {session.name} has no checkpoint with a held-out figure to choose by. Give a number."
+        )
+    return best
 
 
 def _interval(row: Row) -> tuple[float, float] | None:

@@ -134,6 +134,11 @@ class Session:
         return hashlib.sha256(json.dumps(made, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
+    def original(self) -> str:
+        """The identity of the session that this one repeats, or else its own."""
+        return str(entry["original"]) if (entry := self.last_entry("repeats")) else self.identity
+
+    @property
     def source(self) -> Path | None:
         """The settings file that it was started from, if that is known."""
         return Path(entry["file"]) if (entry := self.last_entry("source")) else None

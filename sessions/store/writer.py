@@ -40,7 +40,7 @@ class SessionMoved(TillerError):
 
 
 def create_session(settings: Settings, folder: Path, source: Path | None = None) -> Session:
-    """`source` is the file that the settings came from."""
+    """`source` is the file that the settings came from, or the folder of the session that this one repeats."""
     if (folder / "session.toml").exists():
         raise InputError(
             f"{folder} is already a session. Use `{command('tiller', 'resume', folder)}`, or another folder."
@@ -48,7 +48,9 @@ def create_session(settings: Settings, folder: Path, source: Path | None = None)
     proposal = first_revision(settings)
     with new_folder(folder) as partial, Writer(Session(partial)) as writer:
         writer.commit(proposal, "created")
-        if source:
+        if source and source.is_dir():
+            writer.record_repeat(Session(source))
+        elif source:
             writer.record("source", file=str(source.resolve()))
     session = Session(folder)
     remember(session)
@@ -126,6 +128,10 @@ class Writer:
         self.session.journal.drop_torn_line()
         self.session.journal.append([{"event": event, "time": now, **details}])
         sync(self.session.journal.path)
+
+    def record_repeat(self, repeated: Session) -> None:
+        """It takes the same commits from the hub."""
+        self.record("repeats", original=repeated.original, commits=repeated.commits)
 
     def complete_migration(self) -> None:
         self.record(migrations.EVENT, **self.session.migration.record(is_complete=True))

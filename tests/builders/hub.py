@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face hub on loopback, whose repositories can move on."""
+"""A stand-in for the Hugging Face hub on loopback, whose repositories can move on, and which takes uploads."""
 
+import base64
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -18,14 +20,28 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.cache, self.main, self.commits, self.fetched = cache, {}, {}, []
+        self.private = set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def push(self, repository, folder):
         """A data set's name begins with `datasets/`."""
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        return self.commit(repository, files)
+
+    def commit(self, repository, files):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.main[repository], self.commits[commit] = commit, files
         return commit
+
+    @contextmanager
+    def in_this_process(self, monkeypatch):
+        monkeypatch.setenv("HF_TOKEN", "of-the-stand-in")
+        chosen = {"ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HUB_OFFLINE": False}
+        for name, value in (chosen | {"HF_HUB_DISABLE_TELEMETRY": True}).items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        with self:
+            yield self
+            self.shutdown()
 
     def tiller(self, *arguments, status=0, offline=False):
         environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
@@ -67,11 +83,30 @@ class Handler(BaseHTTPRequestHandler):
         if kind == "resolve":
             self.server.fetched.append(name)
             return self.answer(200, files[name], headers | {"ETag": f'"{hashlib.sha1(files[name]).hexdigest()}"'})
-        return self.answer(
-            200, json.dumps(entries if kind == "tree" else {"id": repository, "sha": commit}).encode(), headers
-        )
+        about = {"id": repository, "sha": commit, "private": repository in self.server.private}
+        return self.answer(200, json.dumps(entries if kind == "tree" else about).encode(), headers)
 
-    do_HEAD = do_POST = do_GET
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        if "/paths-info/" in self.path:
+            return self.do_GET()
+        hub, body, reply = self.server, self.rfile.read(int(self.headers["Content-Length"])), {}
+        address = f"http://127.0.0.1:{hub.server_port}"
+        if self.path == "/api/repos/create":
+            asked = json.loads(body)
+            hub.commit(repository := f"{asked['organization']}/{asked['name']}", {})
+            if asked.get("private") or asked.get("visibility") == "private":
+                hub.private.add(repository)
+            reply = {"url": f"{address}/{repository}"}
+        elif "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            reply = {"files": [each | {"uploadMode": "regular", "shouldIgnore": False} for each in files]}
+        elif asked := re.fullmatch(r"/api/models/(.+)/commit/main", self.path):
+            files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            commit = hub.commit(asked[1], {each["path"]: base64.b64decode(each["content"]) for each in files})
+            reply = {"commitOid": commit, "commitUrl": f"{address}/{asked[1]}/commit/{commit}"}
+        return self.answer(200, json.dumps(reply).encode(), {})
 
     def answer(self, status, body, headers):
         self.send_response(status)

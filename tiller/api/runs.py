@@ -1,4 +1,4 @@
-"""`check`, `train`, `open`, and the run that the last two give."""
+"""The functions of the Python API, and the run that `train` and `open` give."""
 
 import os
 import sys
@@ -16,11 +16,11 @@ from engine.core.events import Event, Progress
 from engine.core.records import Metrics
 from engine.settings import Settings
 from engine.settings.keys import Changes
-from engine.settings.loading import read_document
 from engine.settings.tables import dotted
-from presets import find_toml
+from sessions.compare.comparison import compare_named
 from sessions.diagnoses.explaining import explain, explanations_as_json
-from sessions.editing.earlier_runs import load_run_settings
+from sessions.editing import pruning
+from sessions.editing.earlier_runs import find_source, load_run_settings, written_in
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
 from sessions.link.messages import Evaluated, StepFinished, Stop
@@ -34,6 +34,7 @@ from sessions.running.continuing import follow, fork_run, prepare_resume
 from sessions.running.runner import Runner
 from sessions.store.home import command_on, find_session, unused_folder
 from sessions.store.reward_code import as_folder
+from sessions.store.scores import Step
 from sessions.store.session import RunState, Session
 from sessions.store.writer import create_session
 from tiller.api.arguments import Reward, Tool, as_changes, environment_changes, reward_tables, rows_as_file
@@ -52,6 +53,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}: {self.state} at step {self.step}>"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     @property
     def state(self) -> str:
@@ -77,7 +81,7 @@ class Run:
         return list(self._session.evaluation_rows())
 
     def rollouts(
-        self, step: int | None = None, *, held_out: bool = False, where: str = "", limit: int | None = None
+        self, step: Step = None, *, held_out: bool = False, where: str = "", limit: int | None = None
     ) -> list[Metrics]:
         """One entry for each completion, as `tiller rollouts --json` prints it. `where` is a search, as in `adv:>1`."""
         query = parse_query(where)
@@ -107,7 +111,7 @@ class Run:
 
     def fork(
         self,
-        step: int | None = None,
+        step: Step = None,
         changes: Mapping[str, Any] | None = None,
         *,
         rewards: Rewards = None,
@@ -123,7 +127,7 @@ class Run:
         self,
         data: PathLike | None = None,
         *,
-        step: int | None = None,
+        step: Step = None,
         samples: int | None = None,
         temperature: float | None = None,
         limit: int | None = None,
@@ -140,7 +144,7 @@ class Run:
         self,
         data: PathLike | None = None,
         *,
-        step: int | None = None,
+        step: Step = None,
         samples: int | None = None,
         limit: int | None = None,
         prompts: PathLike | None = None,
@@ -158,17 +162,19 @@ class Run:
         to: PathLike,
         kind: exporting.Kind = "adapter",
         *,
-        step: int | None = None,
+        step: Step = None,
         dtype: str | None = None,
         trust_remote_code: bool = False,
         steps: str | None = None,
         min_reward: float | None = None,
+        public: bool = False,
     ) -> Metrics:
-        """As `tiller export --json`: a checkpoint in a new folder, or stored rows or the metrics in a new file."""
-        target = Path(to).expanduser()
-        return exporting.export(
-            self._session, target, kind, Printer(), step, dtype, trust_remote_code, steps, min_reward
-        )
+        """As `tiller export --json`: a checkpoint in a new folder, or stored rows or the metrics in a new file.
+
+        `hf://USER/NAME` lists the checkpoint's files and uploads them, privately unless `public`.
+        """
+        request = exporting.Request(kind, step, dtype, trust_remote_code, steps, min_reward, public)
+        return exporting.export(self._session, os.fspath(to), request, Printer())
 
     @contextmanager
     def _changes(
@@ -193,7 +199,7 @@ def train(
 ) -> Run:
     """Train a new run to its end. It is an ordinary session, which the app can attach to and `tiller resume` continue.
 
-    `settings` is a preset's name, a TOML file, or nested dictionaries, and `changes` go on top of it.
+    `settings` is a preset's name, a TOML file, nested dictionaries or a run to repeat, and `changes` go on top of it.
     `rewards` take the place of any that it lists, and `dataset` that of `data.source`.
     `tools` and `environment_factory` are TRL's, and take the place of the environment's code.
     """
@@ -245,6 +251,19 @@ def check(
 def open(run: PathLike | None = None) -> Run:
     """By its name or its folder; with neither, the latest. It loads no MLX, and runs none of the session's code."""
     return Run(find_session(None if run is None else os.fspath(run)))
+
+
+def compare(*runs: PathLike, under: PathLike | None = None) -> list[Metrics]:
+    """As `tiller compare --json`: an entry for each arm, with its edits and its `difference` from the first."""
+    names = [os.fspath(run) for run in runs]
+    arms = compare_named(names, None if under is None else os.fspath(under), Printer())
+    return [arm.to_json() for arm in arms]
+
+
+def prune(*runs: PathLike, delete: bool = False) -> Metrics:
+    """As `tiller prune`: what it would drop and free, or with `delete` what it did."""
+    plan = pruning.plan_pruning([os.fspath(run) for run in runs])
+    return (pruning.prune(plan) if delete else plan).to_json()
 
 
 class _ProgressBar(Printer):
@@ -300,9 +319,9 @@ def _load(
         (toml := scratch / "run.toml").touch()
         given = as_changes(settings, scratch) | as_changes(changes, scratch)
     else:
-        toml, given = find_toml(os.fspath(settings)), as_changes(changes, scratch)
+        toml, given = find_source(os.fspath(settings)), as_changes(changes, scratch)
     given |= {} if dataset is None else {"data.source": rows_as_file(dataset)}
-    given = _with_rewards(given, rewards, weights, dotted(read_document(toml)), scratch)
+    given = _with_rewards(given, rewards, weights, written_in(toml), scratch)
     try:
         return toml, load_run_settings(toml, given)
     except InputError as error:

@@ -1,16 +1,16 @@
 """Commands that list, name, annotate, remove, pause and stop runs."""
 
 import json
-import sys
 from datetime import datetime
 from itertools import groupby
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from engine.core.errors import InputError, TillerError
 from presets import all_presets, by_purpose
 from sessions.compare.summary import Summary, size_of, summarise
+from sessions.editing import pruning
 from sessions.editing.earlier_runs import origin_of
 from sessions.editing.housekeeping import check_not_live, dependants_of, remove_run, rename_run, set_note
 from sessions.formatting.wording import describe_size, one_line, printable
@@ -18,8 +18,8 @@ from sessions.link.attaching import steer
 from sessions.link.messages import Pause, Stop
 from sessions.store.home import all_sessions, clear_leftovers, command_on, find_run, live_sessions
 from sessions.store.sweep import Run as StoredRun
-from tiller.commands.options import AsJson, Run
-from tiller.output.printing import print_table
+from tiller.commands.options import AsJson, Confirmed, Run
+from tiller.output.printing import agrees, print_table
 
 LiveRun = Annotated[str | None, Argument(metavar="[RUN]", help="Default: the one run that is live.")]
 
@@ -114,7 +114,7 @@ def note(
 
 def remove(
     names: Annotated[list[str], Argument(metavar="RUN...", help="Sessions, or sweeps.")],
-    is_confirmed: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    is_confirmed: Confirmed = False,
 ) -> None:
     """Delete runs, with their checkpoints and rollouts. Their forks are not harmed."""
     found = {run.folder: run for run in (find_run(name, may_be_emptied=True) for name in names)}
@@ -125,13 +125,42 @@ def remove(
         print(one_line(f"{run.name}: {describe_size(size_of(run.folder))} in {run.folder}"))
         for session, key in dependants_of(run):
             print(one_line(f"  {session.name} loads {key} from it, and could not go on."))
-    if not is_confirmed:
-        print("Delete for good? [y/N] ", end="", flush=True)
-        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise TillerError("Nothing was removed. Answer y, or add --yes.")
+    if not (is_confirmed or agrees("Delete for good?")):
+        raise TillerError("Nothing was removed. Answer y, or add --yes.")
     for run in runs:
         remove_run(run)
         print(one_line(f"Removed {run.name}."))
+
+
+def prune(
+    names: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Sessions, or sweeps. Default: all.")] = None,
+    is_confirmed: Confirmed = False,
+) -> None:
+    """Drop all checkpoints but the last and the best, and the caches that no session uses. It asks first."""
+    plan = pruning.plan_pruning(names or [])
+    for run in plan.runs:
+        if run.reason or run.dropped:
+            print(one_line(_described_pruning(run)))
+    for folder, paths in groupby(plan.caches, lambda path: path.parent):
+        print(one_line(f"{folder}: {describe_size(pruning.bytes_freed(list(paths)))} that no session uses"))
+    if not (plan.caches or any(run.dropped for run in plan.runs)):
+        print("There is nothing to drop.")
+        return
+    print(f"That frees {describe_size(plan.freed)}.")
+    if not (is_confirmed or agrees("Drop them for good?")):
+        raise TillerError("Nothing was dropped. Answer y, or add --yes.")
+    done = pruning.prune(plan)
+    for planned, run in zip(plan.runs, done.runs, strict=True):
+        if run.reason and not planned.reason:
+            print(one_line(_described_pruning(run)))
+    print(f"Checkpoints dropped: {sum(len(run.dropped) for run in done.runs)}. Freed {describe_size(done.freed)}.")
+
+
+def _described_pruning(run: pruning.RunPlan) -> str:
+    if run.reason:
+        return f"{run.session.name} is left as it is: {run.reason.rstrip('.')}."
+    kept = ", ".join(f"{step} ({why})" for step, why in run.kept.items())
+    return f"{run.session.name}: drops steps {', '.join(map(str, run.dropped))}, and keeps {kept}"
 
 
 def pause(name: LiveRun = None) -> None:

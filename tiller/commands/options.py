@@ -1,8 +1,20 @@
 """Arguments and options that several commands take."""
 
-from typing import Annotated, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+
+def step_option(meaning: str) -> Any:
+    return Option("--step", metavar="N|best", parser=_number_or_word, help=meaning)
+
+
+def _number_or_word(written: str) -> int | str:
+    with suppress(ValueError):
+        return int(written)
+    return written
+
 
 Run = Annotated[str, Argument(metavar="RUN", help="A session's folder, or its name in `tiller list`.")]
 Assignments = Annotated[
@@ -11,10 +23,12 @@ Assignments = Annotated[
 ]
 Headless = Annotated[bool, Option("--headless", help="Print progress. Implied without a terminal.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one object a line.")]
+# Typer takes no union, so `sessions.store.scores.Step` cannot be its type.
 CheckpointStep = Annotated[
-    int | None,
-    Option("--step", help="The checkpoint to use; 0 is the starting model. Default: the last."),
+    Any,
+    step_option("The checkpoint: 0 is the start, and best is by the held-out figure. Default: the last."),
 ]
+Confirmed = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 Language = Annotated[
     Literal["en", "zh"] | None, Option("--lang", help="The language of the screen. Default: the locale's.")
 ]

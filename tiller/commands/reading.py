@@ -7,13 +7,13 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from sessions.compare.comparison import Arm, caveat_lines, compare, comparison_rows
+from sessions.compare.comparison import Arm, caveat_lines, compare_named, comparison_rows, remark_lines
 from sessions.formatting.transcripts import ENDING_MARKS, in_lines
 from sessions.formatting.wording import describe_evaluation, named_figures, number, one_line, rollout_scores, standing
 from sessions.results.export_rows import write_metrics_csv
@@ -21,10 +21,9 @@ from sessions.rollouts.following import follow_metrics
 from sessions.rollouts.query_words import parse_group_id, parse_query, parse_steps
 from sessions.rollouts.search import Query, at_step, rollout_rows, search
 from sessions.store.atomic import write_file
-from sessions.store.home import find_run, find_session
+from sessions.store.home import find_session
 from sessions.store.session import Session
-from sessions.store.sweep import sessions_of
-from tiller.commands.options import AsJson, MinReward, Run, Steps
+from tiller.commands.options import AsJson, MinReward, Run, Steps, step_option
 from tiller.output.printing import Printer, describe_group, describe_step, print_table
 
 
@@ -49,7 +48,7 @@ def metrics(
 
 def rollouts(
     name: Run,
-    step: Annotated[int | None, Option(help="Only this step.")] = None,
+    step: Annotated[Any, step_option("Only this step.")] = None,
     as_json: AsJson = False,
     steps: Steps = None,
     text: Annotated[str, Option("--search", metavar="TEXT", help="In any turn, the prompt or the answer.")] = "",
@@ -115,13 +114,8 @@ def compare_runs(
         Option(metavar="RUN", help="Score all by its rewards. Default: the newest rewards."),
     ] = None,
 ) -> None:
-    """Set runs side by side: the settings that differ, their figures, and their use of buckets."""
-    owner = find_session(under) if under else None
-    if owner and not owner.settings.method.scores_samples:
-        raise InputError(f"--under {under}: {owner.settings.method.name} has no rewards to score completions with.")
-    arms = compare((session for name in names for session in sessions_of(find_run(name))), owner, Printer())
-    if not arms:
-        raise InputError(f"{', '.join(names)}: there are no sessions in it.")
+    """Set runs side by side: the settings that differ, their edits, their figures, and the difference between them."""
+    arms = compare_named(names, under, Printer())
     if png:
         _save_picture(arms, png, overwrite)
     if as_json:
@@ -129,7 +123,7 @@ def compare_runs(
             print(json.dumps(arm.to_json()))
     else:
         print_table([["", *(arm.label for arm in arms)], *comparison_rows(arms)])
-        for line in caveat_lines(arms):
+        for line in [*remark_lines(arms), *caveat_lines(arms)]:
             print(line)
 
 

@@ -1,6 +1,7 @@
 """Commands that load a checkpoint: to evaluate it, to take it away, or to talk to it."""
 
 import json
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -11,20 +12,28 @@ from typing import Annotated
 from typer import Option
 
 from engine.core.commands import command
-from engine.core.errors import InputError
+from engine.core.errors import InputError, TillerError
 from engine.core.records import Metrics, Rollout
 from engine.methods.reward import SCORE_HEAD
 from engine.settings.keys import parse_assignments
 from engine.trainer import Answering
 from sessions.formatting.transcripts import ENDING_MARKS, in_lines, task_of
-from sessions.formatting.wording import describe_evaluation, describe_pass_at_k, describe_scores, one_line, printable
+from sessions.formatting.wording import (
+    describe_changes,
+    describe_evaluation,
+    describe_pass_at_k,
+    describe_scores,
+    one_line,
+    printable,
+)
 from sessions.results import evaluating, exporting
 from sessions.results.conversation import Conversation
 from sessions.results.model_card import system_prompt_of
 from sessions.store.home import find_session
+from sessions.store.scores import chosen_step
 from sessions.store.session import Session
-from tiller.commands.options import AsJson, Assignments, CheckpointStep, MinReward, Run, Steps
-from tiller.output.printing import Printer
+from tiller.commands.options import AsJson, Assignments, CheckpointStep, Confirmed, MinReward, Run, Steps
+from tiller.output.printing import Printer, agrees
 
 _COMMANDS = "/again draws another reply, /new starts afresh, /answer TEXT and /image PATH go with the next prompt."
 _EPISODES = "Type a task, or an empty line for a held-out one. /again plays anew, and /answer TEXT goes with the next."
@@ -34,13 +43,13 @@ def evaluate(
     name: Run,
     step: CheckpointStep = None,
     as_json: AsJson = False,
-    data: Annotated[str | None, Option(metavar="FILE", help="Rows like the run's own, to evaluate on.")] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="Rows with the run's columns, or usual ones.")] = None,
     samples: Annotated[int | None, Option(min=1, help="Completions per row, and the largest k.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only the first rows.")] = None,
     target: Annotated[
         Path | None,
-        Option("--to", metavar="FILE", help="Write the result and its completions; as .jsonl, only those."),
+        Option("--to", metavar="FILE", help="Write the result and both models' completions; as .jsonl, only those."),
     ] = None,
     assignments: Assignments = None,
     kept: Annotated[bool, Option("--kept", help="Print the results that were kept, and evaluate nothing.")] = False,
@@ -60,6 +69,10 @@ def _described(result: Metrics) -> list[str]:
     lines = [one_line(f"{result['data'] or 'The held-out rows'}: {result['rows']} rows")]
     if "samples" in result:
         lines[0] += f", {result['samples']} samples each at temperature {result['temperature']:g}"
+    if result.get("overrides"):
+        lines.append(one_line(f"Overrides: {describe_changes(result['overrides'])}"))
+    if "baseline" in result:
+        lines.append(one_line(f"The start is {result['baseline']}."))
     if "trained_rows" in result:
         lines.append(f"{result['trained_rows']} of these rows were trained on.")
     lines += [f"start  {describe_evaluation(result['start'])}", own]
@@ -71,13 +84,14 @@ def _described(result: Metrics) -> list[str]:
 def export(
     name: Run,
     target: Annotated[
-        Path, Option("--to", metavar="DIR", help="A new or empty folder; for rows or a table, a new file.")
+        str,
+        Option("--to", metavar="DIR", help="A new or empty folder, or hf://USER/NAME; for rows, a new file."),
     ],
     step: CheckpointStep = None,
     as_json: AsJson = False,
     kind: Annotated[
         exporting.Kind,
-        Option("--as", help="For PEFT; a whole model; the stored groups as rows for dpo or sft; or the metrics."),
+        Option("--as", help="For PEFT; a whole model; one for Ollama; rows for dpo or sft; or the metrics."),
     ] = "adapter",
     steps: Steps = None,
     least: MinReward = None,
@@ -85,25 +99,38 @@ def export(
         str | None,
         Option(
             metavar="TYPE",
-            help="For --as fused: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit. Default: what keeps the update.",
+            help="Of a whole model: float32, bfloat16, float16, 8-bit, 6-bit or 4-bit. Default: what keeps the update.",
         ),
     ] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Let the model's own code run, though the session is not yours.")
     ] = False,
+    is_public: Annotated[bool, Option("--public", help="Let the hub's repository be public.")] = False,
+    is_confirmed: Confirmed = False,
 ) -> None:
-    """Write the adapter for mlx-lm or mlx-vlm, checked by loading it back; or an agent, or the lab's report."""
+    """Write a checkpoint for mlx-lm, transformers or Ollama, or send it to the hub; or write rows or a table."""
     session = find_session(name)
-    report = exporting.export(session, target, kind, Printer(), step, dtype, trust_remote_code, steps, least)
+    request = exporting.Request(kind, step, dtype, trust_remote_code, steps, least, is_public)
+
+    def confirm() -> bool:
+        return is_confirmed or not sys.stdin.isatty() or agrees("Send them?", sys.stderr)
+
+    report = exporting.export(session, target, request, Printer(), confirm)
+    if report.get("uploaded") is False:
+        raise TillerError("Nothing was sent. Answer y, or add --yes.")
     print(json.dumps(report) if as_json else "\n".join(map(one_line, _described_export(session, report, target))))
 
 
-def _described_export(session: Session, report: Metrics, target: Path) -> list[str]:
+def _described_export(session: Session, report: Metrics, target: str) -> list[str]:
+    if "url" in report:
+        seen_by = "private" if report["private"] else "public"
+        return [f"Sent step {report['step']} to {report['url']}, which is {seen_by}."]
     if "step" not in report:
         return [f"Wrote {report['rows']} rows to {target}."]
     if "file" in report:
         return [f"Exported step {report['step']} to {report['file']}."]
-    lines = [f"Exported step {report['step']}. Loaded back, its logits are within {report['reload_difference']:.2g}."]
+    checked = "As written" if report["library"] == "ollama" else "Loaded back"
+    lines = [f"Exported step {report['step']}. {checked}, its logits are within {report['reload_difference']:.2g}."]
     if "dtype" in report:
         kept = "" if report.get("update_kept") is None else f", and hold {report['update_kept']:.1%} of the update"
         lines.append(f"Its weights are {report['dtype']}{kept}.")
@@ -111,12 +138,16 @@ def _described_export(session: Session, report: Metrics, target: Path) -> list[s
         lines.append("They are also the starting model's logits: this checkpoint has learned nothing.")
     elif not report["change_from_start"]:
         lines.append("It holds what model.adapter held, and this run has not changed that.")
-    return [*lines, _how_to_use(session, report, target)]
+    return [*lines, _how_to_use(session, report, Path(report["folder"]))]
 
 
 def _how_to_use(session: Session, report: Metrics, target: Path) -> str:
     if report["head"] == SCORE_HEAD:
         return f"Use it: {command('tiller', 'run', 'ppo', '--set', f'method.reward_model={target.absolute()}')}"
+    if report["library"] == "ollama":
+        model = re.sub(r"[^a-z0-9]+", "-", session.name.lower())[:80].strip("-") or "tiller"
+        creating = command("ollama", "create", model, "-f", target / "Modelfile")
+        return f"Try it: {creating} && {command('ollama', 'run', model)}"
     system = system_prompt_of(session, report["step"])
     if report["library"] == "peft":
         loading = f"Try it: peft.PeftModel.from_pretrained(base, {str(target)!r}), where base is {report['base_model']}"
@@ -143,7 +174,7 @@ def chat(
     session, printer = find_session(name), Printer()
     if not session.settings.method.writes:
         raise InputError(f"What {session.settings.method.name} trains does not answer prompts.")
-    step, extras = session.checkpoints.require(step), {"answer": "", "image": ""}
+    step, extras = session.checkpoints.require(chosen_step(session, step)), {"answer": "", "image": ""}
     conversation = Conversation(plays=session.settings.environment is not None)
     with evaluating.restored(session, step, printer) as trainer:
         assert isinstance(trainer, Answering)

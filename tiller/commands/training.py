@@ -13,9 +13,8 @@ from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.settings.keys import parse_assignments
 from engine.trainer import Build, build_trainer
-from presets import find_toml
 from sessions.editing.chains import in_their_chains, waiting_for
-from sessions.editing.earlier_runs import load_run_settings
+from sessions.editing.earlier_runs import find_source, load_run_settings
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import create_runs, create_sft_first, discarded_on_error
 from sessions.formatting.wording import one_line, printable
@@ -36,7 +35,7 @@ Detach = Annotated[bool, Option("--detach", help="Train in the background, and r
 
 
 def run(
-    source: Annotated[str, Argument(metavar="PRESET_OR_TOML")],
+    source: Annotated[str, Argument(metavar="PRESET_TOML_OR_RUN")],
     folder: Folder = None,
     assignments: Assignments = None,
     headless: Headless = False,
@@ -48,13 +47,13 @@ def run(
     ] = False,
     queued: Annotated[list[str] | None, Argument(metavar="[MORE]...", help="To run after it, in turn.")] = None,
 ) -> None:
-    """Start a session, or a sweep of them, from a preset or a TOML file. Several files make a queue."""
+    """Start a session, or a sweep of them, from a preset, a TOML file or a run to repeat. Several make a queue."""
     if queued and (folder or name):
         raise InputError("--dir and --name are for one run. Those of a queue are named after their files.")
     if queued and sft_first:
         raise InputError("--sft-first is for one file. In a queue, give the SFT's file as model.adapter.")
     with _on_first_rank() as build:
-        tomls, changes = list(map(find_toml, [source, *(queued or [])])), parse_assignments(assignments or [])
+        tomls, changes = list(map(find_source, [source, *(queued or [])])), parse_assignments(assignments or [])
         with discarded_on_error(folder := chosen_folder(folder, name)) as made:
             if sft_first:
                 settings = load_run_settings(tomls[0], changes)

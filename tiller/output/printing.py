@@ -87,6 +87,11 @@ class Printer(Control):
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
 
 
+def agrees(question: str, stream: TextIO | None = None) -> bool:
+    print(f"{question} [y/N] ", end="", file=stream, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def print_table(rows: list[list[str]]) -> None:
     rows = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

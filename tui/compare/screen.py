@@ -86,7 +86,8 @@ class CompareScreen(Page[None]):
         if not arms:
             return error_text(self.job.error) if self.job and self.job.error else Text(say("Reading the runs…"))
         self.frame.border_subtitle = say("first → last, ± over seeds")
-        return Group(self._as_table(), *(Text(line, "yellow") for line in caveat_lines(arms, say)))
+        remarks = map(Text, comparison.remark_lines(arms, say))
+        return Group(self._as_table(), *remarks, *(Text(line, "yellow") for line in caveat_lines(arms, say)))
 
     def _as_table(self) -> Table:
         shown = range(len(self._arms))[self.index : self.index + self._arms_across]

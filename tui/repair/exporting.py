@@ -10,13 +10,15 @@ from textual.widgets import Input
 from engine.core.control import Control
 from engine.core.records import Metrics
 from engine.workers.worker import call_in_worker
-from sessions.formatting.wording import printable
-from sessions.results.exporting import MODEL_KINDS, export
+from sessions.formatting.wording import describe_size, printable
+from sessions.results.exporting import MODEL_KINDS, Request, export
+from sessions.results.uploading import repository_in
 from sessions.store.session import Session
 from sessions.store.trust import needs_consent
 from tui.widgets.asking import Confirm
-from tui.widgets.jobs import Job
+from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, Job
 from tui.widgets.language import say
+from tui.widgets.pacing import repeat
 from tui.widgets.page import Page, arrows
 from tui.widgets.text import error_text
 
@@ -24,6 +26,7 @@ KINDS = {
     "adapter": "The adapter, for mlx-lm or mlx-vlm; or an agent.",
     "peft": "The adapter, for transformers with PEFT.",
     "fused": "A whole model, with the adapter merged in.",
+    "ollama": "A whole model and its Modelfile, for Ollama.",
     "pairs": "The best and worst completions, as rows for dpo.",
     "sft": "The completions that pass, as rows for sft.",
     "csv": "The metrics, as a table.",
@@ -38,9 +41,12 @@ class ExportPage(Page[None]):
 
     def __init__(self, session: Session) -> None:
         super().__init__()
-        self._session = session
+        self._session, self._unsent = session, dict[str, object]()
         self._entry = Input(self._suggested, compact=True)
         self.frame = Vertical(self._entry, self.text, classes="dialog")
+
+    def on_mount(self) -> None:
+        repeat(self, SECONDS_BETWEEN_LOOKS, self._ask_to_send)
 
     def action_move(self, change: int) -> None:
         was_suggested = self._entry.value == self._suggested
@@ -58,18 +64,40 @@ class ExportPage(Page[None]):
 
     def _export(self, is_trusted: bool) -> None:
         if (typed := self._entry.value.strip()) and (self.job is None or self.job.is_done):
-            given = {"folder": self._session.folder, "target": typed, "kind": self._kind, "is_trusted": is_trusted}
-            self.job = Job(self, lambda control: [call_in_worker(f"{__name__}:export_from", given, control)])
+            self._unsent = {
+                "folder": self._session.folder,
+                "target": typed,
+                "kind": self._kind,
+                "is_trusted": is_trusted,
+            }
+            self._start(self._unsent | {"sends": False})
+
+    def _start(self, given: dict[str, object]) -> None:
+        self.job = Job(self, lambda control: [call_in_worker(f"{__name__}:export_from", given, control)])
+
+    def _ask_to_send(self) -> None:
+        """An export for the hub is made first only to list its files."""
+        if self._unsent and self.job and (listed := self.job.result) and "files" in listed:
+            given, self._unsent = self._unsent | {"sends": True}, {}
+            files = ", ".join(f"{name} ({describe_size(size)})" for name, size in listed["files"].items())
+            asked = say("Send these files to {name}, a private repository?", name=listed["repository"])
+            question = Confirm(f"{asked}\n{files}", {"y": say("send them")})
+            self.app.push_screen(question, lambda yes: self._start(given) if yes else None)
 
     def draw(self) -> Text:
         self.frame.border_title, job, lines = say("Export to"), self.job, [Text()]
         for kind, meaning in KINDS.items():
             line = f"{kind:<8} {say(meaning)}"
             lines.append(Text(f"› {line}", "bold") if kind == self._kind else Text(f"  {line}", "dim"))
-        if job and job.result:
-            done = say("Exported to {path}.", path=job.result.get("file") or job.result["folder"])
+        if job and job.result and job.result.get("uploaded") is False:
+            lines.append(Text(f"\n{say('Nothing was sent.')}"))
+        elif job and job.result:
+            done = say(
+                "Exported to {path}.", path=job.result.get("url") or job.result.get("file") or job.result["folder"]
+            )
             lines.append(Text(f"\n{printable(done)}", "bold green"))
-            lines += [Text(printable(notice), "yellow") for notice in job.notices]
+            notices = job.result["warnings"] if "url" in job.result else job.notices
+            lines += [Text(printable(notice), "yellow") for notice in notices]
         elif job:
             lines.append(error_text(f"\n{job.error}") if job.error else Text(f"\n{say('Exporting…')}", "italic"))
         return Text("\n").join(lines)
@@ -84,7 +112,7 @@ class ExportPage(Page[None]):
         return f"{self._session.folder.name}-{self._kind}{suffix}"
 
 
-def export_from(folder: str, target: str, kind: str, is_trusted: bool, control: Control) -> Metrics:
+def export_from(folder: str, target: str, kind: str, is_trusted: bool, sends: bool, control: Control) -> Metrics:
     """Called in a process of its own, which keeps a second model out of the screen's."""
-    path = Path(target).expanduser().absolute()
-    return export(Session(Path(folder)), path, kind, control, trust_remote_code=is_trusted)
+    target = target if repository_in(target) else str(Path(target).expanduser().absolute())
+    return export(Session(Path(folder)), target, Request(kind, trust_remote_code=is_trusted), control, lambda: sends)

@@ -15,14 +15,23 @@ from engine.data.formats.text_formats import DATA_SUFFIXES, suffix_of
 from engine.host.home import private_folder
 from engine.host.partials import scratch_in
 
+FOLDER = "downloads/archives"
+
+
+def key_of(source: str) -> str | None:
+    """The name of the folder that it is unpacked in, if it is an archive."""
+    path = Path(source)
+    if not (path.suffix.lower() == ".zip" and path.is_absolute() and path.is_file()):
+        return None
+    return hashlib.sha256(f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}".encode()).hexdigest()[:32]
+
 
 def unpacked(source: str, control: Control) -> Path:
     """Any other source is where it is."""
     path = Path(source)
-    if not (path.suffix.lower() == ".zip" and path.is_absolute() and path.is_file()):
+    if not (key := key_of(source)):
         return path
-    key = hashlib.sha256(f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}".encode()).hexdigest()[:32]
-    if not (folder := private_folder("downloads/archives") / key).exists():
+    if not (folder := private_folder(FOLDER) / key).exists():
         _unpack(path, folder, control)
     while len(inside := [each for each in folder.iterdir() if not is_litter(each.name)]) == 1 and inside[0].is_dir():
         folder = inside[0]

@@ -224,7 +224,7 @@ def test_a_stuck_run_says_so_at_once_then_pauses_and_can_go_on(tiller, tmp_path,
     changes = {"train.steps": 6, "train.eval_every": 0, "train.batch_size": 5, "curriculum": None}
     said = tiller("run", write_project(tmp_path, chat_model, changes, never), status=1).output
     assert "! step 1  Every group has tied at failure" in said
-    assert "session.toml --sft-first\nSaved at step 5." in said
+    assert " --sft-first\nSaved at step 5." in said
     assert "first 100 completions" in diagnosed(tiller, "run-1")["stuck"]["evidence"]
     assert "Finished at step 6" in tiller("resume").stdout
 

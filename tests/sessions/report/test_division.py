@@ -4,9 +4,8 @@ import pytest
 from engine.core.control import Control
 from engine.core.records import Group, Rollout
 from engine.methods.success import PassRule, Success
+from sessions.compare.figures import Figure, Measurement, pass_at, total_reward
 from sessions.report.division import KINDS, SortedRow, divide, sort_replies
-from sessions.report.figures import Figure, pass_at, total_reward
-from sessions.report.measuring import Measurement
 from tests.builders.text import bare_settings
 
 

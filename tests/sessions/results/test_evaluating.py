@@ -3,7 +3,10 @@ import json
 import pytest
 
 from engine.core.intervals import wilson_interval
-from sessions.results.evaluating import chance_of_a_pass, gain_at_k
+from sessions.compare.figures import chance_of_a_pass
+from sessions.results.evaluating import gain_at_k
+from sessions.results.model_card import model_card
+from sessions.store.home import find_session
 from tests.builders.text import write_project, write_rows
 
 HAS_A_VOWEL = "def vowels(response, truth):\n    return float(any(letter in response for letter in 'aeiou'))\n"
@@ -40,3 +43,25 @@ def test_a_checkpoint_is_tested_on_a_file_beside_its_start_and_the_card_tells_of
     card = (tmp_path / "out" / "README.md").read_text()
     assert all(fact in card for fact in (chat_model.name, "rows.jsonl", "vowels × 1", "pass@4", "don't $ay `much`"))
     assert str(tmp_path) not in card
+
+
+@pytest.mark.slow
+def test_a_file_is_read_by_its_own_columns_and_the_card_gives_one_result(tiller, tmp_path, chat_model):
+    changes = {"curriculum": None, "train.steps": 1, "train.success": "vowels", "data.instruction": "say"}
+    toml = write_project(tmp_path, chat_model, changes | {"data.columns": {"prompt": "ticket", "answer": "record"}})
+    write_rows(tmp_path / "rows.jsonl", [{"ticket": f"t {n}", "record": "a"} for n in range(9)])
+    tiller("run", toml, "--name", "run")
+    test = write_rows(tmp_path / "test.jsonl", [{"question": f"q {n}", "record": "b"} for n in range(3)])
+    [result] = tiller.json("eval", "run", "--data", test, "--to", tmp_path / "both.jsonl")
+    assert result["overrides"] == {"data.columns.prompt": None}
+    rows = [json.loads(line) for line in (tmp_path / "both.jsonl").read_text().splitlines()]
+    assert [(row["start"]["prompt"], row["answer"]) for row in rows] == [(f"say\n\nq {n}", "b") for n in range(3)]
+    unknown = write_rows(tmp_path / "unknown.jsonl", [{"body": "q", "record": "b"}])
+    assert "no column 'ticket'" in tiller("eval", "run", "--data", unknown, status=2).output
+
+    tiller("eval", "run", set=["method.max_completion_length=2"])
+    assert "Overrides: method.max_completion_length = 2" in tiller("eval", "run", "--kept").stdout
+    card = model_card(find_session("run"), 1)
+    assert "Step 1 was evaluated on 3 rows of `test.jsonl`" in card
+    assert f"The baseline is `the base model {chat_model.name}`" in card
+    assert card.count("held-out reward") == 2

@@ -13,7 +13,7 @@ from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
 from presets import all_presets
-from sessions.compare import comparison
+from sessions.compare import comparison, differences
 from sessions.compare.comparison import HELD_OUT, TRAINING, USAGE
 from sessions.diagnoses import explaining, phrases
 from sessions.diagnoses import findings as diagnoses
@@ -85,6 +85,7 @@ def all_english():
         *(sentence for sentences in diagnoses.SENTENCES_BY_CAUSE.values() for sentence in sentences),
         *(*explaining.SENTENCES.values(), *explaining.PAYMENT_HEADINGS, *explaining.PHRASE_HEADINGS),
         *(*phrases.SHAPES.values(), *held_out.CHANGES, *comparison.CAVEATS.values(), *pins.SENTENCES),
+        *(comparison.EDITED, *differences.SENTENCES.values()),
         *(
             rescoring.BROKEN_PIN,
             rescoring.STORED_TURNS,

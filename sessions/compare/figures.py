@@ -1,21 +1,28 @@
-"""The figures by which two stages are compared, row by row."""
+"""The figures by which two stages or runs are compared, row by row."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
 from engine.core.intervals import mean_interval, paired_interval, rows_to_show, wilson_interval
-from engine.core.records import Metrics
+from engine.core.records import Group, Metrics
 from engine.methods.base import Method
 from engine.methods.metrics import mean_of_known
 from engine.methods.success import PassRule
-from sessions.report.measuring import Measurement
-from sessions.results.evaluating import chance_of_a_pass
 
 # Rounding alone can set the same weights this far apart.
 _DIGITS = 5
 # What a loss that is not finite counts as.
 _NOT_FINITE = 700.0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A stage's evaluation. It has no group for a row that is too long for the model."""
+
+    groups: list[Group]
+    skipped_rows: int
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,11 @@ class Figure:
         for prompt, value in zip(self.prompts, values, strict=True):
             sums[prompt] += value
         return [each * len(sums) / len(values) for each in sums.values()]
+
+
+def chance_of_a_pass(passes: list[bool], k: int) -> float:
+    """That k of these, drawn without replacement, hold one that passed (Chen et al. 2021)."""
+    return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
 
 
 def pass_at(k: int, rule: PassRule, stages: list[Measurement]) -> Figure:
