@@ -193,7 +193,7 @@ class TillerApp(App[None]):
     def action_from_data(self) -> None:
         def chosen(found: tuple[Path, Settings] | None) -> None:
             if found:
-                self._open_form(found[0], found[1])
+                self._open_form(found[0], found[1], is_proven=False)
 
         self.push_screen(FromData(), chosen)
 
@@ -265,9 +265,9 @@ class TillerApp(App[None]):
 
     def _set_up(self, preset: Preset) -> None:
         with self.workbench.message_line.announcing_errors():
-            self._open_form(preset.path, load_run_settings(preset.path))
+            self._open_form(preset.path, load_run_settings(preset.path), is_proven=is_bundled(preset.path))
 
-    def _open_form(self, source: Path, settings: Settings) -> None:
+    def _open_form(self, source: Path, settings: Settings, is_proven: bool) -> None:
         """What was typed stays for as long as the app does, so a run that fails to load can be mended."""
         if source not in self._drafts or self._drafts[source].start != settings:
             self._drafts[source] = Draft(settings, takes_name=True)
@@ -282,7 +282,7 @@ class TillerApp(App[None]):
                 self.workbench.library.runs.highlight(made)
                 self._announce(say("{name} is ready. Mark runs with m, and queue them with Q.", name=made.name))
 
-        self.push_screen(NewRunForm(source.stem, self._drafts[source], make, is_proven=is_bundled(source)))
+        self.push_screen(NewRunForm(source.stem, self._drafts[source], make, is_proven))
 
     def _show_opened(self, run: FollowedRun | None) -> None:
         """With no run, home stays up if it is."""

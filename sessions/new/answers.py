@@ -3,9 +3,9 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
@@ -34,6 +34,7 @@ REWARDS = {
     JUDGE: Message("A second model says whether it meets a rubric."),
     OWN: Message("Write my own: a Python template to fill in."),
 }
+_READ_THE_ROW = REWARDS.keys() - {JUDGE, OWN}
 _NUMBER = re.compile(r"[-−+]?[$€£¥]?(\d[\d,]*(\.\d*)?|\.\d+)([eE][-+]?\d+|/\d+)?%?")
 _MARKED_RESULT = re.compile(r"####\s*[-$]?\d|(?i:answer is|answer:|答案[是为:：])\W*\d[\d,.]*\W*$")
 _FORMULA = re.compile(r"\\[A-Za-z]{2}|[\^_] ?\{|\^\d")
@@ -120,10 +121,12 @@ class Answers:
             return f"Answer with one of: {', '.join(self.labels)}."
         return "Give only the answer." if self.reward in ("exact_match", "choice") else ""
 
-    def check_each(self, reward: str) -> None:
+    def check_rows(self, indices: Iterable[int], reward: str) -> None:
         """A row that the reward cannot score would stop the run when it is drawn."""
-        for index, row in self.rows.items():
-            if lack := _lack_of(row, reward):
+        for index in indices if reward in _READ_THE_ROW else ():
+            with self.examples.naming_row(index):
+                lack = _lack_of(self.examples[index], reward)
+            if lack:
                 raise InputError(
                     f"{self.examples.describe_row(index)}: {lack}, which the reward {reward} needs. "
                     "Mend or remove the row, or choose another reward."
@@ -139,10 +142,10 @@ class Answers:
 
 
 def _lack_of(row: Example, reward: str) -> str:
-    answer: Any = row.answer
+    answer = row.answer
     if reward == "unit_tests":
         return "" if has_tests(row.columns) else "it has no tests"
-    if reward in (JUDGE, OWN) or reward not in REWARDS:
+    if reward not in _READ_THE_ROW:
         return ""
     if answer in (None, "", []):
         return "it has no answer"

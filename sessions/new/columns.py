@@ -31,7 +31,7 @@ _HINTS = {
 # These say where a row came from, or how hard it is.
 _ABOUT_THE_ROW = re.compile(
     r"(.*_)?(author|user|customer|agent|source|split|origin|difficulty|level|lang(uage)?|at|created|updated|time(stamp)?)"
-    r"|.*(作者|用户|来源|难度|时间)"
+    r"|(meta|extra).*|.*(作者|用户|来源|难度|时间)"
 )
 # These may give the answer away.
 _ABOUT_THE_ANSWER = re.compile("expla|rational|reason|note|comment|解释|解析|理由|备注")

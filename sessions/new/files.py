@@ -52,7 +52,7 @@ def targets(to: Path | None, proposal: Proposal) -> list[Path]:
     if to.is_dir():
         return [to / "sft.toml", to / f"{proposal.method.name}.toml"] if proposal.sft_first else [to / "run.toml"]
     if to.suffix != ".toml":
-        raise InputError(f"--to {to}: give a name that ends in .toml, or a folder.")
+        raise InputError(f"--to {to}: give a name that ends in .toml, or a folder that exists.")
     return [to.with_stem(f"{to.stem}-sft"), to] if proposal.sft_first else [to]
 
 
@@ -67,8 +67,7 @@ def write_files(proposal: Proposal, paths: list[Path], control: Control) -> list
     folder = paths[-1].parent.resolve()
     own_file = _unused_own_file(folder)
     runs = recipe(proposal, own_file)
-    for run in runs:
-        checked(proposal, run, control)
+    checked(proposal, runs, control)
     for place, (path, run) in enumerate(zip(paths, runs, strict=True)):
         earlier = {"model.adapter": str(folder / paths[0].name)} if place else {}
         about = f"{run['method.name']} on {Path(proposal.source.name).name}, written by `tiller new`."
@@ -80,7 +79,7 @@ def write_files(proposal: Proposal, paths: list[Path], control: Control) -> list
 def settings_of(proposal: Proposal, control: Control) -> Settings:
     """For a run that needs no TOML file. The template of a reward goes into the working directory."""
     own_file = _unused_own_file(Path.cwd())
-    settings = checked(proposal, recipe(proposal, own_file)[-1], control)
+    settings = checked(proposal, recipe(proposal, own_file), control)[-1]
     _write_template(proposal, own_file)
     return settings
 

@@ -82,7 +82,7 @@ def choosing(proposal: Proposal, choices: dict[str, str], control: Control) -> P
     if proposal.roles and "model" in choices and proposal.examples.has_images and models.is_text_only(proposal.model):
         raise InputError(Message("The rows have images, and {model} reads only text.", model=choices["model"]))
     if "reward" in choices:
-        proposal.answers.check_each(proposal.reward)
+        proposal.answers.check_rows(proposal.answers.rows, proposal.reward)
     return proposal
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.core.progress import watched
 from engine.core.records import as_turns
 from engine.data.dataset import load_dataset
 from engine.data.sources import TASKS, has_validation_file
@@ -54,12 +55,13 @@ def recipe(proposal: Proposal, own_file: Path) -> list[Changes]:
     return [_with(first, of_both), _with(run | AFTER_SFT, source.changes)]
 
 
-def checked(proposal: Proposal, run: Changes, control: Control) -> Settings:
+def checked(proposal: Proposal, runs: list[Changes], control: Control) -> list[Settings]:
     """Every row is read, so that what is written runs as it is."""
-    settings = validate(with_changes({}, run))
-    proposal.answers.check_each(proposal.reward)
-    load_dataset(with_bundled_paths(settings).data, control, settings.method)
-    return settings
+    every, size = [validate(with_changes({}, run)) for run in runs], proposal.source.size
+    proposal.answers.check_rows(watched(range(size), control, "checking the rows", size), proposal.reward)
+    for settings in every:
+        load_dataset(with_bundled_paths(settings).data, control, settings.method)
+    return every
 
 
 def _with(run: Changes, own: Changes) -> Changes:
@@ -78,7 +80,8 @@ def _data(proposal: Proposal, held_out: int) -> Changes:
     rows = proposal.answers.rows.values()
     prompts = ["\n".join(question([turn]) for turn in as_turns(row.prompt)) for row in rows if row.prompt]
     prompt = _usual_most(proposal, prompts)
-    whole = prompt + _usual_most(proposal, [*proposal.answers.texts, *(one.text for r in rows for one in r.responses)])
+    responses = [response.text for row in rows for response in row.responses]
+    whole = prompt + _usual_most(proposal, [*proposal.answers.texts, *responses])
     for key, tokens in (("max_prompt_length", prompt), ("max_length", whole)):
         if (needed := _rounded(1.1 * tokens + 256, 512)) > DataSettings.model_fields[key].default:
             changes[f"data.{key}"] = min(needed, _MOST_ROW_TOKENS)

@@ -71,7 +71,7 @@ async def test_a_sweep_goes_from_run_to_run_and_is_compared(tmp_path, chat_model
     for file in toml.parent.iterdir():
         file.rename(tmp_path / "home/presets" / file.name.replace(toml.stem, "mine"))
     async with using() as user:
-        await user.press(*keys_to_open("mine"), "enter")
+        await user.press(*keys_to_open("mine"), "enter", "ctrl+s")
         await user.sees("mine-1/uniform", "Every run of the sweep is finished")
         await user.press("v")
         await user.sees("1 target-only", "2 uniform", "pass@1 x", "usage y", "100%")

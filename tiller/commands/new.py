@@ -66,6 +66,7 @@ def new(
         offered = (f"  {name}  ({remark})" for name, remark in model_question(proposal).options.items())
         raise InputError("Choose a model with --model. These suit the data:", *offered)
     if not model:
+        targets(to, proposal)  # A bad name is refused before the questions.
         proposal = _interview(Interview(proposal), printer)
     paths = targets(to, proposal)
     while not force and (taken := ", ".join(str(path) for path in paths if os.path.lexists(path))):

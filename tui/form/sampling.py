@@ -35,6 +35,8 @@ class SamplePage(Page[Decision]):
         Binding("enter", "choose", "choose", priority=True),
         *arrows("↑↓", "move"),
         Binding("ctrl+s", "start", "start without waiting", priority=True),
+        Binding("pageup", "page(-1)", show=False, priority=True),
+        Binding("pagedown", "page(1)", show=False, priority=True),
         Binding("escape", "dismiss", "back"),
     ]
 
@@ -44,13 +46,17 @@ class SamplePage(Page[Decision]):
         self.job: Job[Metrics] = Job(self, lambda control: [call_in_worker(f"{__name__}:sample", given, control)])
         self._method, self._list, self._listed = settings.method.name, Options(compact=True), object()
         self._list.can_focus = False
-        self.frame = Vertical(VerticalScroll(self.text), self._list, classes="dialog")
+        self._report = VerticalScroll(self.text)
+        self.frame = Vertical(self._report, self._list, classes="dialog")
 
     def on_option_list_option_selected(self) -> None:
         self.action_choose()
 
     def action_move(self, change: int) -> None:
         (self._list.action_cursor_down if change > 0 else self._list.action_cursor_up)()
+
+    def action_page(self, change: int) -> None:
+        (self._report.scroll_page_down if change > 0 else self._report.scroll_page_up)()
 
     def action_choose(self) -> None:
         self.catch_up()
@@ -65,7 +71,7 @@ class SamplePage(Page[Decision]):
             self._listed = language()
             self._list.set_options([Text(choice, "cyan") for choice in self._choices()])
             self._list.highlighted = 0
-            self.query_one(VerticalScroll).anchor()  # The verdict is last.
+            self._report.anchor()  # The verdict is last.
         return self.job.progress
 
     def draw(self) -> Text:

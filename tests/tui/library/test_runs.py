@@ -104,5 +104,5 @@ async def test_a_sweep_in_the_app_goes_on_past_a_failed_run(tmp_path):
         'sweep.rewards.mine.file = ["a.py", "b.py"]'
     )
     async with using() as user:
-        await user.press(*keys_to_open("mine"), "enter")
+        await user.press(*keys_to_open("mine"), "enter", "ctrl+s")
         await user.sees("✓ finished", "these failed: a.py")
