@@ -1,5 +1,6 @@
 """One step of a session's real model, with its memory measured beside the estimate of `tiller check`."""
 
+import gc
 import time
 from contextlib import closing
 
@@ -33,6 +34,7 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
         raise InputError(f"{settings.method.name} has no model to try. `tiller check` takes a step of it.")
     memory = check(settings, control)["memory"]
     dataset = load_dataset(settings.pinned_data, control, settings.method)
+    gc.collect()  # Arrays freed later would be taken off what the trainer holds.
     held_before = mx.get_active_memory()
     with closing(LanguageTrainer(settings, control)) as trainer:
         policy, metrics, started = trainer.policy, {}, time.perf_counter()
@@ -46,7 +48,8 @@ def try_real_step(settings: Settings, control: Control, with_step: bool = True) 
 
         rows = measure_rows(policy.chat, settings, dataset.train.examples, dataset.train.indices)
         batches = longest_passes(policy.budget, rows)
-        pass_peak = peak_bytes_of(lambda: accumulate(policy, batches, loss, control))
+        with policy.arithmetic():
+            pass_peak = peak_bytes_of(lambda: accumulate(policy, batches, loss, control))
         peak, precision = resident + max(step_peak, pass_peak), precision_name(policy.network)
     ratio, problems = memory["estimate"] / peak, [f"In that step, {each}." for each in disagreements(metrics)]
     if with_step and (metrics["loss"] is None or metrics["grad_norm"] is None):
