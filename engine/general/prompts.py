@@ -4,6 +4,7 @@ import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from engine.core.errors import Message
@@ -18,7 +19,8 @@ _NUMBER = (
     rf"\d+(?:[.,]\d+)*|[二三四五六七八九十百]+|{'|'.join(_DIGITS)}"
     r"|(?:thir|four|fif|six|seven|eigh|nine)teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
 )
-_WORD = re.compile(r"[A-Za-z]+|[\u4e00-\u9fff]")
+_HAN = r"[\u4e00-\u9fff]"
+_WORD = re.compile(f"[A-Za-z]+|{_HAN}")
 # A rival that follows the answer within this many words is another guess.
 _WORDS_BETWEEN_GUESSES = 3
 _OR = r"\W*(?:\bor\b|或者?|还是|/)\W*"
@@ -76,20 +78,20 @@ def _plain(word: str) -> str:
 def _find(words: str, text: str) -> list[re.Match[str]]:
     """Not as a part of a longer word or number. Chinese has no spaces to tell that by."""
     start, end = r"(?<![A-Za-z\d])(?<!\d[.,])", r"(?![A-Za-z\d]|[.,]\d)"
-    whole = rf"(?:{start}|(?=[\u4e00-\u9fff]))(?:{words})(?:{end}|(?<=[\u4e00-\u9fff]))"
+    whole = rf"(?:{start}|(?={_HAN}))(?:{words})(?:{end}|(?<={_HAN}))"
     return list(re.finditer(whole, text, re.IGNORECASE)) if words else []
 
 
 def _is_listed(before: str, after: str) -> bool:
     """Whether what stands between the two is one of several short entries in a row."""
-    *earlier, _ = _SEPARATOR.split(before)
-    _, *later = _SEPARATOR.split(after)
+
+    def is_short(entry: str) -> bool:
+        return len(entry.split()) <= _LONGEST_LISTED and len(re.findall(_HAN, entry)) <= 2 * _LONGEST_LISTED
+
     entries = 1
-    for side in (reversed(earlier), later):
-        for entry in filter(str.strip, side):
-            if len(entry.split()) > _LONGEST_LISTED or len(re.findall("[\u4e00-\u9fff]", entry)) > 2 * _LONGEST_LISTED:
-                break
-            entries += 1
+    # Each side begins with the rest of the answer's own entry.
+    for side in (reversed(_SEPARATOR.split(before)), _SEPARATOR.split(after)):
+        entries += sum(bool(entry.strip()) for entry in list(takewhile(is_short, side))[1:])
     return entries >= _FEWEST_LISTED
 
 

@@ -29,6 +29,8 @@ def test_every_answer_passes_and_no_echo_or_list_of_guesses_does():
     [
         (FRANCE, "The capital of France is **Paris**.", True),
         (FRANCE, "Paris. It is a little smaller than its rival London.", True),
+        (FRANCE, "Paris is the capital. It has museums, parks, and cafés.", True),
+        (FRANCE, "It could be Paris, Lyon, Nice.", False),
         (FRANCE, "It is London, not Paris.", False),
         (FRANCE, "Paris London", False),
         (FRANCE, "The answer is Paris. The answer is Rome.", False),
