@@ -85,6 +85,7 @@ def training_bytes(outline: Outline, settings: Settings, rows: list[MeasuredRow]
         paths.prompt_sharing,
         paths.packing,
         is_lean=paths.is_lean,
+        has_cpu_math=paths.cpu_math,
     )
     batches = longest_passes(budget, rows)
     phases = [_backward_bytes(budget, size) for batch in batches for size in pass_sizes(budget, batch)]

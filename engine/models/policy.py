@@ -277,6 +277,7 @@ class Policy:
             shares_prompts=paths.prompt_sharing,
             packs_rows=paths.packing,
             is_lean=paths.is_lean,
+            has_cpu_math=paths.cpu_math,
             least_shared_bytes=least,
         )
 

@@ -27,6 +27,7 @@ class Budget:
     packs_rows: bool
     least_shared_bytes: float = field(default=math.inf, kw_only=True)
     is_lean: bool = field(default=False, kw_only=True)
+    has_cpu_math: bool = field(default=False, kw_only=True)
 
     @property
     def room(self) -> float:
@@ -50,7 +51,9 @@ class Budget:
     def pass_bytes(self, size: PassSize, is_checkpointed: bool = False) -> float:
         """Checkpointed, the tower's layer in hand and the language model's are not in memory together."""
         language = self._language_bytes(size, is_checkpointed)
-        tower = self.costs.tower_bytes(size.tower, is_checkpointed) if self.settings.lora.vision else 0
+        tower = (
+            self.costs.tower_bytes(size.tower, is_checkpointed, self.has_cpu_math) if self.settings.lora.vision else 0
+        )
         return max(language, tower) if is_checkpointed else language + tower
 
     def needs_checkpointing(self, size: PassSize) -> bool:

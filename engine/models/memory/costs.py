@@ -146,11 +146,13 @@ class Costs:
             + kept_inputs
         )
 
-    def tower_bytes(self, tower: TowerSize, is_checkpointed: bool) -> float:
+    def tower_bytes(self, tower: TowerSize, is_checkpointed: bool, has_cpu_math: bool) -> float:
+        """MLX's own attention keeps its scores as well as their softmax."""
         in_hand = 10 * 4 * tower.largest_output
         if is_checkpointed:
             return in_hand + _SCORE_BYTES * 2 * tower.largest_scores + self.number * 14 * tower.largest_output
-        kept = self.number * self.kept_by_tower * (tower.inputs + tower.outputs) + _SCORE_BYTES * 1.9 * tower.scores
+        scores = tower.scores * (1 if has_cpu_math else 1.9)
+        kept = self.number * self.kept_by_tower * (tower.inputs + tower.outputs) + _SCORE_BYTES * scores
         return in_hand + kept + (2.4 * tower.inputs if self.number < 4 else 0)
 
     def frozen_tower_bytes(self, tower: TowerSize) -> float:
