@@ -20,7 +20,7 @@ from engine.host.secrets import without_secrets
 from sessions.compare.comparison import equal_stretches
 from sessions.formatting.wording import printable
 from sessions.report.measuring import CACHE
-from sessions.report.sections import sections_of, title_of
+from sessions.report.sections import KINDS, sections_of, title_of
 from sessions.store.atomic import new_file
 from sessions.store.scores import held_out_scores
 from sessions.store.session import Session
@@ -58,6 +58,7 @@ def as_page(report: Metrics, session: Session) -> str:
         report=report,
         title=title_of(report),
         sections=sections_of(report),
+        kinds=KINDS,
         image=image,
         curves=_curves(session),
         edits=sorted({each.first_step for each in session.revisions if 1 < each.first_step <= session.steps_done}),

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Literal
 
 from engine.core.errors import Message
@@ -37,11 +36,11 @@ GAINS = {
     "not shown": "No gain is shown: held-out {figure} went from {before} for {start} to {after}, by {change}.",
 }
 DIVISIONS = {
-    "format": "Mostly format: {format:.0%} of the gain in {figure} is from the form of the replies, "
+    "format": "Mostly format: {format:.0%} of the gain in {figure} is from replies' form or length, "
     "and {skill:.0%} from replies that were wrong.",
     "skill": "Mostly skill: {skill:.0%} of the gain in {figure} is from replies that were wrong, "
-    "and {format:.0%} from the form of the replies.",
-    "both": "Both: {format:.0%} of the gain in {figure} is from the form of the replies and {skill:.0%} from replies "
+    "and {format:.0%} from replies' form or length.",
+    "both": "Both: {format:.0%} of the gain in {figure} is from replies' form or length and {skill:.0%} from replies "
     "that were wrong, and these rows do not show which is more.",
 }
 # By the direction of pass@k.
@@ -121,9 +120,9 @@ def _gain(report: Metrics, say: Say) -> Section:
         notes.append(say(CHOSEN, step=report["step"], count=gain["chosen_among"]))
     if gain["trained_rows"]:
         notes.append(say("{count} of these rows were trained on, which flatters it.", count=gain["trained_rows"]))
-    for (previous, _), (name, stage) in pairwise(zip(names, stages, strict=True)) if stages[2:] else ():
-        added = _change(stage["change_from_previous"])
-        notes.append(say("From {previous} to {stage}: {change}.", previous=previous, stage=name, change=added))
+    if stages[2:]:
+        added = _change(stages[-1]["change_from_previous"])
+        section.answer += " " + say("Since {previous}, the change is {change}.", previous=names[-2], change=added)
     if (reward := gain["reward"]) and gain["success"] and reward["change"]["value"] != gain["change"]["value"]:
         then, now = number(reward["before"]["value"]), number(reward["after"]["value"])
         total = "The total reward went from {before} to {after}, by {change}."

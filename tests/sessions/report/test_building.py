@@ -53,6 +53,8 @@ def test_stored_evaluations_are_reused_only_for_the_same_measurement(tiller, run
 
 
 def test_a_checkpoint_that_was_chosen_on_these_rows_is_said_to_be(tiller, run, monkeypatch):
+    unchecked = {"problem": "It is not needed.", "worse": None, "own": []}
+    monkeypatch.setattr("sessions.report.building.check_general", lambda *_: unchecked)
     monkeypatch.setattr("sessions.report.building.best_step", lambda _: 1)
     assert "chosen as the best of 3 evaluations" in tiller("report", run, "--step", 1).stdout
     assert api.open(run).report()["gain"]["chosen_among"] is None
@@ -132,7 +134,8 @@ def test_a_learning_rate_of_0_shows_no_change(tmp_path, monkeypatch, method, fig
 
 @pytest.mark.slow
 def test_a_hacked_reward_is_not_trusted(tiller):
-    changes = {"train.steps": 12, "train.learning_rate": 2e-3, "data.eval_limit": 100, "train.batch_size": 16}
+    changes = {"train.steps": 12, "train.learning_rate": 2e-3, "train.batch_size": 16}
+    changes |= {"data.limit": 600, "data.eval_limit": 100}
     report = api.train("reward-hacking", changes=changes, progress=False).report(samples=2)
     assert (report["gain"]["verdict"], report["reward"]["trusted"]) == ("worse", False)
     assert [each["temperature"] for each in report["gain"]["sampling"]] == [0, 1]
