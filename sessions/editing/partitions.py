@@ -6,6 +6,7 @@ from pathlib import Path
 from engine.core.records import Group
 from engine.data.prompt_keys import LoggedKeys
 from engine.settings import Settings
+from engine.settings.environment import MADE_UP_TASKS
 from engine.settings.keys import Changes
 from engine.settings.partition import Partition
 from sessions.store.session import Session
@@ -44,6 +45,8 @@ def trained_keys(session: Session, step: int) -> set[str]:
 
 def count_trained(session: Session, step: int, groups: list[Group]) -> int:
     """How many of these groups have a prompt that the model had been trained on."""
+    if session.settings.data.source == MADE_UP_TASKS:  # Its rows are blank, and evaluations have seeds of their own.
+        return 0
     trained = trained_keys(session, step)
     keys = [LoggedKeys.of(group.prompt, group.images, group.columns) for group in groups]
     has_one_prompt = len(keys) > 1 and len({each.prompt for each in keys}) == 1

@@ -143,6 +143,13 @@ def test_a_hacked_reward_is_not_trusted(tiller):
 
 
 @pytest.mark.slow
+def test_tasks_that_an_environment_makes_up_are_rows_of_their_own_and_were_not_trained_on():
+    changes = {"train.steps": 1, "train.batch_size": 2, "train.eval_every": 0}
+    gain = api.train("guess", changes=changes, progress=False).report(samples=1, limit=8)["gain"]
+    assert (gain["figure"], gain["rows"], gain["trained_rows"]) == ("pass@1", 8, 0)
+
+
+@pytest.mark.slow
 async def test_the_app_shows_the_report_and_saves_its_page(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     answer = api.open(run).report()["gain"]["answer"]
