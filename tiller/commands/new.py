@@ -121,6 +121,7 @@ def _interview(interview: Interview, printer: Printer) -> Proposal:
             if reply == proposed:  # Asking again would only come back to it.
                 raise
             print(printable(error))
+    print()
     return interview.proposal
 
 
