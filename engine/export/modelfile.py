@@ -16,6 +16,8 @@ from engine.models.policy import Policy
 from engine.tokens.chat import Chat
 
 FILE = "Modelfile"
+# By default, Ollama cuts what is longer.
+_OLLAMAS_CONTEXT = 4096
 _MARK = "qZx7markxZq"
 # Go's templates have no function for this. `slice $text 1` is one shorter than the text.
 _TRIM = (
@@ -45,6 +47,8 @@ def modelfile(policy: Policy) -> str:
     sampling = settings.evaluation_sampling or Sampling(settings.evaluation_temperature, 0)
     # Ollama's defaults would filter the tokens, and punish those that repeat.
     parameters = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    if (longest := settings.data.max_prompt_length + sampling.max_length) > _OLLAMAS_CONTEXT:
+        parameters["num_ctx"] = longest
     lines = [f"FROM ./{gguf_file.FILE}", f'TEMPLATE """{_template(layout, settings.data.instruction, chat)}"""']
     if system and _can_be_written(system):  # The template has it too.
         lines.append(f'SYSTEM """{system}"""')

@@ -175,16 +175,20 @@ def _pooled(sessions: Iterable[Session]) -> list[list[Session]]:
 
     A run that was made to repeat another is pooled with it, if their final settings are the same.
     """
-    pools: list[tuple[list[object], dict[int, Session]]] = []
+    pools = list[list[Session]]()
+    history = cache(_history)
+
+    def is_repeat(session: Session, other: Session) -> bool:
+        ends_alike = session.original == other.original and history(session)[-1][1] == history(other)[-1][1]
+        return (ends_alike or history(session) == history(other)) and share_held_out_rows(session, other)
+
     for session in sessions:
-        history, seed = _history(session), session.settings.seed
-        keys: list[object] = [history, (session.original, history[-1][1])]
-        fitting = (each for each in pools if seed not in each[1] and any(key in each[0] for key in keys))
-        if (pool := next(fitting, None)) is None:
-            pools.append(pool := ([], {}))
-        pool[0].extend(keys)
-        pool[1][seed] = session
-    return [list(pool.values()) for _, pool in pools]
+        free = (pool for pool in pools if all(each.settings.seed != session.settings.seed for each in pool))
+        if pool := next((pool for pool in free if any(is_repeat(session, each) for each in pool)), None):
+            pool.append(session)
+        else:
+            pools.append([session])
+    return pools
 
 
 def _history(session: Session) -> list[tuple[int, dict[str, Any]]]:

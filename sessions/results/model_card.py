@@ -15,6 +15,7 @@ from sessions.formatting.wording import (
     one_line,
     printable,
 )
+from sessions.store.scores import held_out_scores
 from sessions.store.session import Session
 
 FILE = "README.md"
@@ -89,12 +90,20 @@ def _result(session: Session, step: int) -> str:
         shown = {key: "…" if "/" in str(value) else value for key, value in overrides.items()}  # It may be a path.
         said.append(f"The test overrode {_code(describe_changes(shown))}.")
     said.append(f"The baseline is {_code(describe_start(session))}, which the run began with.")
-    if not start:
+    baseline = describe_evaluation(start) if start else _first_score(session, result["step"])
+    if not baseline:
         said.append("It has no figure on the same terms.")
-    lines = [f"baseline: {describe_evaluation(start)}"] if start else []
+    lines = [f"baseline: {baseline}"] if baseline else []
     lines.append(f"step {result['step']}: {describe_evaluation(result)}")
     lines += describe_pass_at_k(result) if "start" in result else []
     return f"{' '.join(said)}\n\n{_fenced('\n'.join(lines))}"
+
+
+def _first_score(session: Session, step: int) -> str:
+    """pass@1 still compares after an edit of other rewards."""
+    scores = held_out_scores(session)
+    values = {point.step: point.value for point in scores.points}
+    return f"{scores.figure} {values[0]:.2f}" if {0, step} <= values.keys() else ""
 
 
 def _is_on_hub(name: str) -> bool:

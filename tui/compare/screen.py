@@ -86,8 +86,11 @@ class CompareScreen(Page[None]):
         if not arms:
             return error_text(self.job.error) if self.job and self.job.error else Text(say("Reading the runs…"))
         self.frame.border_subtitle = say("first → last, ± over seeds")
-        remarks = map(Text, comparison.remark_lines(arms, say))
-        return Group(self._as_table(), *remarks, *(Text(line, "yellow") for line in caveat_lines(arms, say)))
+        remarks = list(map(Text, comparison.remark_lines(arms, say)))
+        caveats = [Text(line, "yellow") for line in caveat_lines(arms, say)]
+        # A long table would hide the one difference of two arms.
+        above = int(len(arms) == 2 and arms[1].difference is not None)
+        return Group(*remarks[:above], self._as_table(), *remarks[above:], *caveats)
 
     def _as_table(self) -> Table:
         shown = range(len(self._arms))[self.index : self.index + self._arms_across]

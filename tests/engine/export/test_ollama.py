@@ -6,10 +6,12 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from engine.core.control import Control
 from engine.core.errors import InputError
+from engine.core.records import Question
 from engine.doctor.random_models import random_text_network, write_network
 from engine.export.gguf_file import _WORDS, GgufFile
 from engine.export.modelfile import layout_of, modelfile
 from engine.models.load import load_policy
+from engine.training.trying import _task
 from sessions.store.session import Session
 from tests.builders.text import SMALL, project_settings, with_template, write_model, write_project
 
@@ -43,6 +45,13 @@ def test_the_file_holds_the_weights_and_the_modelfile_keeps_text_as_text(tmp_pat
     assert r"Say \"\"\"ok\"\"\" or {{ .Prompt }} \\n \"é\"\n\"\"\"\nFROM nothing\U000000a0\"" in text
     assert "\nFROM" not in text
     assert text.endswith('PARAMETER stop "</s>"\nPARAMETER stop "<|end|>"\nPARAMETER stop """\n\n"""\n')
+
+
+@pytest.mark.parametrize("typed", ["one", "say\n\none"])
+def test_a_chat_puts_the_instruction_first_and_once_as_the_modelfile_does(tmp_path, chat_model, typed):
+    policy = policy_of(tmp_path, chat_model, {"data.instruction": "say"})
+    prompt = _task(policy, Question(typed, "", 0, [], "")).prompt
+    assert policy.chat.as_seen(prompt.token_ids) == "<s>u:say\n\none<|end|>a:"
 
 
 def test_a_model_that_ollama_would_run_differently_is_refused(tmp_path):
