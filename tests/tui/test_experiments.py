@@ -74,7 +74,9 @@ async def test_a_sweep_goes_from_run_to_run_and_is_compared(tmp_path, chat_model
         await user.press(*keys_to_open("mine"), "enter", "ctrl+s")
         await user.sees("mine-1/uniform", "Every run of the sweep is finished")
         await user.press("v")
-        await user.sees("1 target-only", "2 uniform", "pass@1 x", "usage y", "100%")
+        await user.sees("1 target-only", "2 uniform", "pass@1 x", "on 4 paired rows")
+        await user.press("pagedown")
+        await user.sees("usage y", "100%")
         await user.press("c", "ctrl+t")
         await user.sees("使用率 y")
     assert [session.steps_done for session in find_run("mine-1").sessions] == [4, 4]
