@@ -178,7 +178,12 @@ def _memory(
     settings: Settings, outline: Outline, dataset: Dataset, rows: list[MeasuredRow], control: Control
 ) -> Metrics:
     parts = training_bytes(outline, settings, rows)
-    for key in settings.method.other_models:
+    method, train = settings.method, settings.train
+    is_own_reference = method.has_reference and "ref_model" not in method.other_models
+    # Under a LoRA, the reference and the base are the same network with another adapter.
+    if not settings.lora.rank and (copies := is_own_reference + bool(train.general_check or train.replay)):
+        parts["starting weights"] = copies * parts["weights"]
+    for key in method.other_models:
         with naming(key):
             own = settings_for(settings, key)
             other = outline_of(own, dataset.has_images and key == "ref_model", control, trains=False)

@@ -17,9 +17,7 @@ from mlx_lm.utils import save_config
 from engine.core.control import Control
 from engine.core.errors import InputError, TillerError
 from engine.core.records import LEAST_UPDATE_KEPT, Metrics
-from engine.export import modelfile
 from engine.export.companions import end_tokens, write_companions, write_run_settings
-from engine.export.gguf_file import GgufFile
 from engine.export.whole_models import (
     fused,
     in_base_layout,
@@ -109,6 +107,9 @@ class Export:
 
     def as_ollama(self, precision: str | None) -> Metrics:
         """The fused model as GGUF, and a `Modelfile`. MLX cannot run that file, so its weights are checked before."""
+        from engine.export import modelfile  # Every run imports this module, and only this export needs gguf.
+        from engine.export.gguf_file import GgufFile
+
         policy, file = self._policy, GgufFile(self._policy)
         (self._folder / modelfile.FILE).write_text(modelfile.modelfile(policy), encoding="utf-8")
         precision, written = self._fused_in(precision)

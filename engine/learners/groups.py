@@ -18,11 +18,10 @@ from engine.tokens.sequences import TokenSequence
 class GroupLearner(Learner[GroupMethod]):
     def prepare(self) -> tuple[list[MicroBatch], int]:
         self._counts = TokenCounts(sum(map(len, self.batch.sequences)), max(1, self.batch.trained_tokens))
-        self._has_kl = bool(self.method.beta or self.method.track_kl)
         budget, own = self.models.policy.budget, self.control.ranks.own(self.batch.sequences)
         parts = plan_passes(budget, _chosen(own, self._has_gradient))
         self._with_reference = []
-        if self._has_kl and not self.batch.is_of_reference:
+        if self.method.has_reference and not self.batch.is_of_reference:
             self._with_reference = parts + plan_passes(budget, _chosen(own, lambda each: not self._has_gradient(each)))
         fix_reference_logprobs(self.models, self._with_reference, self.control, self.method.temperature)
         return parts, self.method.num_iterations if _chosen(self.batch.sequences, self._has_gradient) else 0
@@ -42,7 +41,7 @@ class GroupLearner(Learner[GroupMethod]):
         kl = ranks.sum(sum(map(_summed_kl, self._with_reference))) / tokens
         clipped = sum(int(aux["clipped"]) for update in updates if update.grad_norm is not None for aux in update.aux)
         return {
-            "kl": finite(kl) if self._has_kl else None,
+            "kl": finite(kl) if self.method.has_reference else None,
             "clipped_fraction": ranks.sum(clipped) / (self._counts.tokens * self.method.num_iterations),
         }
 

@@ -135,6 +135,10 @@ class Method(Table):
         return True
 
     @property
+    def has_reference(self) -> bool:
+        return self.needs.reference
+
+    @property
     def most_rounds(self) -> int:
         """Of sampling in one step. Each round after the first is to replace groups that tied."""
         return 1

@@ -102,6 +102,10 @@ class GroupMethod(RewardedMethod):
         return not (self.mask_truncated_completions and rollout.finish == "length")
 
     @property
+    def has_reference(self) -> bool:
+        return bool(self.beta or self.track_kl)
+
+    @property
     def most_rounds(self) -> int:
         return 1 + self.max_resample_times if self.dynamic_sampling else 1
 

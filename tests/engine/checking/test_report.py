@@ -74,6 +74,16 @@ def test_the_estimate_counts_packing_and_other_models(tiller, tmp_path, chat_mod
     )
 
 
+@pytest.mark.parametrize(
+    ("changes", "copies"),
+    [({}, 0), ({"method.beta": 0.1}, 1), ({"method.track_kl": True, "train.replay": 0.1}, 2)],
+)
+def test_the_estimate_counts_the_copies_that_full_weights_need(tmp_path, chat_model, changes, copies):
+    settings = load_settings(write_project(tmp_path, chat_model, changes | {"lora.rank": 0}))
+    parts = check(settings, Control())["memory"]["parts"]
+    assert parts.get("starting weights", 0) == copies * parts["weights"]
+
+
 @pytest.mark.parametrize("architecture", ["idefics3", "qwen3_5"])
 @pytest.mark.slow
 def test_an_images_slots_are_counted(tiller, tmp_path, architecture):
