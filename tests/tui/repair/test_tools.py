@@ -98,7 +98,7 @@ async def test_the_curves_cursor_moves_the_rollouts_by_key_and_by_click(written)
         await user.sees("step 3", "reward 3")
         await user.press("tab", "left", "left")
         await user.sees("Rollouts · step 1", "reward 1", "┊")
-        await user.pilot.click("CurvesPane CurvePlot", offset=(27, 2))
+        await user.pilot.click("CurvesPane CurvePlot", offset=(53, 2))
         await user.sees("Rollouts · step 2")
 
 
