@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 from typing import Annotated
@@ -48,15 +49,9 @@ def report(
 
 def _print_section(section: Section) -> None:
     print(f"\n{section.question}")
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     for sentence in (section.answer, *section.notes):
-        print(
-            textwrap.fill(
-                one_line(sentence),
-                shutil.get_terminal_size((120, 0)).columns,
-                initial_indent="  ",
-                subsequent_indent="  ",
-            )
-        )
+        print(textwrap.fill(one_line(sentence), width, initial_indent="  ", subsequent_indent="  "))
     for table in section.tables:
         print()
         print_table([["", *row] for row in table])
