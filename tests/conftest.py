@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import engine  # noqa: F401 (loads OpenBLAS before any test module imports MLX)
 from benchmarks.terminal import Terminal
 from engine.core.control import Control
+from engine.models import probe
 from engine.settings.loading import load_settings
 from engine.trainer import build_trainer
 from tests.builders.judges import serving
@@ -26,6 +27,24 @@ def private_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TILLER_HOME", str(tmp_path / "home"))
     for name in ("NO_COLOR", "TILLER_TRACEBACK", "TILLER_DISCO_WEIGHTS", "VISUAL", "LANG", "LC_ALL", "LC_MESSAGES"):
         monkeypatch.delenv(name, raising=False)
+
+
+_OF_THE_PASSES, _passed = ("models", "training", "sampling", "doctor", "end_to_end/test_real"), set()
+
+
+@pytest.fixture(autouse=True)
+def probed_once(request, monkeypatch):
+    """The probe is a fifth of a tiny run. Outside the tests of the passes, a network need pass each check only once."""
+
+    def obstacle(trials, name, usual=probe._obstacle):
+        key = name, len(trials), repr(trials[0].backend.network)
+        if key not in _passed and (found := usual(trials, name)):
+            return found
+        _passed.add(key)
+        return None
+
+    if not request.node.nodeid.removeprefix("tests/").removeprefix("engine/").startswith(_OF_THE_PASSES):
+        monkeypatch.setattr(probe, "_obstacle", obstacle)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ def step_with_gradient(trainer, monkeypatch, spread=0.05):
     policy.set_weights(
         {name: spread * mx.random.normal(each.shape, key=mx.random.key(1)) for name, each in policy.weights().items()}
     )
+    monkeypatch.setattr(step_module.Optimizer, "updates_made", 1)  # It is no longer the reference.
     with_sequences = step_module.with_sequences
     monkeypatch.setattr(step_module, "with_sequences", lambda *given: seen.setdefault("batch", with_sequences(*given)))
 

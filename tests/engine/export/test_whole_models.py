@@ -94,7 +94,10 @@ def test_requantising_is_measured_too_and_loads_in_mlx_lm(tiller, trained, tmp_p
 def test_rounding_that_outweighs_the_training_is_said(tiller, trained):
     trained("float32", {"train.learning_rate": 1e-3})
     assert "moved the logits" in tiller("export", "run", "--as", "fused", "--dtype", "4-bit", "--to", "out").stderr
-    assert "--as fused only" in tiller("export", "run", "--dtype", "float16", "--to", "other", status=2).stderr
+    assert (
+        "--as fused and --as ollama only"
+        in tiller("export", "run", "--dtype", "float16", "--to", "other", status=2).stderr
+    )
 
 
 def test_full_weights_are_written_from_their_float32_master(tiller, trained, tmp_path):

@@ -52,7 +52,8 @@ def of_logits(name, settings, logits):
     teacher = SimpleNamespace(
         hidden=lambda _: GIVEN["teacher_logits"].reshape(-1, vocabulary), logits_of=lambda rows: rows
     )
-    batch, part = SimpleNamespace(trained_tokens=int(mask.sum())), SimpleNamespace(weights_BT=lambda: mask)
+    batch = SimpleNamespace(trained_tokens=int(mask.sum()))
+    part = SimpleNamespace(weights_BT=lambda: mask, targets=[[0] * mask.size])
     method = Gkd(name=name, teacher_model="any", **settings)
     return GkdLearner(method, Models(student, None, teacher), batch, None).loss(part).loss
 

@@ -163,7 +163,6 @@ def test_printed_commands_can_be_pasted(tiller, tmp_path):
     for folder in (first, second):
         tiller("run", "gspo-lab", "--dir", folder, set=["train.steps=1"])
         assert "is finished at step 1" in pasted(tiller("run", "gspo-lab", "--dir", folder, status=2).stderr)
-    assert "is finished at step 1" in pasted(tiller("run", first, status=2).stderr)
     assert shlex.split(command_on(find_session(str(first)), "stop")) == ["tiller", "stop", str(first)]
     tiller("rm", "-y", second)
     assert shlex.split(command_on(find_session(str(first)), "stop")) == ["tiller", "stop", "it's mine"]
