@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -19,5 +20,5 @@ def test_an_installed_tool_runs_addition(tmp_path):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    run("uv", "tool", "install", f"git+{CHECKOUT.as_uri()}")
+    run("uv", "tool", "install", "--python", sys.executable, f"git+{CHECKOUT.as_uri()}")
     assert "Finished at step 3" in run(tmp_path / "bin" / "tiller", "run", "addition", "--set", "train.steps=3")

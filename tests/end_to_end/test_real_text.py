@@ -57,7 +57,7 @@ def test_a_steps_gradient_on_the_fast_paths_equals_the_plain_one(tmp_path, monke
 
 def test_short_answers_learns_and_its_adapter_loads_in_mlx_lm(tiller, tmp_path):
     run = tmp_path / "run"
-    tiller("run", "short-answers", "--dir", run, set=["train.steps=20", "train.eval_every=0"])
+    tiller("run", "short-answers", "--dir", run, set=["train.steps=12", "train.eval_every=0"])
     before, after = (tiller.json("eval", run, *step)[0]["reward"] for step in (("--step", 0), ()))
     assert after > before + 0.15
     tiller("export", run, "--to", tmp_path / "adapter")

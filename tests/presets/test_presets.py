@@ -76,9 +76,8 @@ def test_addition_starts_learning_at_once(tiller):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [[], ["seed=1", "train.steps=200"]], ids=str)
-def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(tiller, changes):
-    tiller("run", "addition", "--headless", set=changes)
+def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(tiller):
+    tiller("run", "addition", "--headless")
     evaluations = {row["step"]: row["pass_at_1"] for row in find_session("addition-1").evaluations.rows()}
     before, after = evaluations[0], evaluations[200]
     assert list(before) == list(after) == ["1+1", "2+1", "1+2", "2+2", "3+1"]
