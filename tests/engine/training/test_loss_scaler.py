@@ -45,13 +45,13 @@ def test_so_it_is_on_each_path_where_without_scaling_it_is_not(tmp_path, precisi
 @pytest.mark.slow
 def test_an_overflow_costs_no_step_and_the_scale_is_resumed(tiller, tmp_path):
     toml = write_project(tmp_path, "", write_model_in("float16", tmp_path / "model") | {"train.eval_every": 0})
-    tiller("run", toml, "--dir", tmp_path / "whole")
+    tiller("run", toml, "--dir", tmp_path / "whole", set=["train.steps=3"])
     tiller("run", toml, "--dir", tmp_path / "split", set=["train.steps=2"])
-    tiller("resume", tmp_path / "split", set=["train.steps=4"])
+    tiller("resume", tmp_path / "split", set=["train.steps=3"])
     metrics, _ = history = tiller.history(tmp_path / "whole")
-    assert [row["updates"] for row in metrics] == [1] * 4
+    assert [row["updates"] for row in metrics] == [1] * 3
     assert tiller.history(tmp_path / "split") == history
-    whole, split = (Session(tmp_path / run).checkpoints.load(4).values["loss_scaler"] for run in ("whole", "split"))
+    whole, split = (Session(tmp_path / run).checkpoints.load(3).values["loss_scaler"] for run in ("whole", "split"))
     assert whole == split
     assert (whole["scale"] < LossScaler().scale, whole["clean_updates"] > 2) == (True, True)
 

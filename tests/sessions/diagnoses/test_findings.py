@@ -24,9 +24,10 @@ def rewarding(tmp_path, expression):
 
 @pytest.mark.slow
 def test_a_hopeless_bucket_ties_gives_a_constant_reward_and_moves_nothing(tiller):
-    output = tiller("run", "addition", set=[*SMALL, "train.steps=12", "curriculum.mode=target-only"]).stdout
+    hopeless = ["train.steps=12", "curriculum.mode=target-only", "train.pause_on=[]"]
+    output = tiller("run", "addition", set=[*SMALL, *hopeless]).stdout
     found = diagnosed(tiller)
-    assert {name: row["step"] for name, row in found.items()} == {"ties": 5, "stalled": 5, "constant": 10}
+    assert {name: row["step"] for name, row in found.items()} == {"stuck": 1, "ties": 5, "stalled": 5, "constant": 10}
     assert "exact_match gave 0" in found["constant"]["evidence"]
     assert "every group tied, so there were 0 updates" in found["stalled"]["evidence"]
     assert "Raise" not in found["stalled"]["advice"]
