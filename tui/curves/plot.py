@@ -90,7 +90,8 @@ class CurvePlot(PlotextPlot):
         for step in marks.edits:
             plot.vline(step, color="orange")
         if marks.cursor:
-            rungs = [low + (high - low) * rung / self.size.height for rung in range(self.size.height + 1)]
+            height = max(1, self.size.height)  # It is 0 while the screen is first laid out.
+            rungs = [low + (high - low) * rung / height for rung in range(height + 1)]
             plot.scatter([marks.cursor] * len(rungs), rungs, marker="┊", color="white")
         for steps, values in faint.values():
             plot.scatter(steps, values, marker="braille", color=_FAINT)

@@ -181,11 +181,11 @@ async def test_during_a_run_each_setting_says_whether_it_can_change(session):
         await user.sees("○ ready")
         await user.press("s")
         await user.sees("Live settings", "live", "needs a fork")
-        await user.fills({"seed": "99"})
+        await user.fills({"seed": "98765"})
         await user.sees("tiller fork", "--set seed=")
-        await user.fills({"lora.rank": "99"})
+        await user.fills({"lora.rank": "98765"})
         await user.sees("new run only", "start a new run")
-        assert "99" not in screen_text(user.app)
+        assert "98765" not in screen_text(user.app)
 
 
 @pytest.mark.slow
