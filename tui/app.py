@@ -1,6 +1,8 @@
 """The app: its keys, and the session they act on."""
 
+import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from textual.actions import parse as parse_action
 from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
+from textual.widgets import Input
 
 from engine.core.errors import InputError
 from engine.core.events import Event, Notice, Printed
@@ -114,6 +117,8 @@ class TillerApp(App[None]):
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key):
             self._collector.key_pressed()
+            if event.key in ("enter", "tab") and not event.is_forwarded and isinstance(self.focused, Input):
+                await _has_read_its_keys(self.focused)
         if isinstance(event, events.InputEvent | events.Resize):
             self._budget.user_acted()
         await super().on_event(event)
@@ -368,3 +373,11 @@ class TillerApp(App[None]):
         if text not in self._said:
             self._said.add(text)
             self._announce(text)
+
+
+async def _has_read_its_keys(entry: Input) -> None:
+    """Keys arrive in bursts over SSH, and a priority binding would act before those ahead of it were typed in."""
+    has_read = asyncio.Event()
+    entry.call_later(has_read.set)
+    with suppress(TimeoutError):  # It may be closing.
+        await asyncio.wait_for(has_read.wait(), 1)

@@ -3,6 +3,7 @@ import re
 import shutil
 
 import pytest
+from textual.events import Key
 
 from sessions.link.messages import Stop
 from sessions.running.runner import Runner
@@ -165,3 +166,16 @@ async def test_a_frame_that_falls_due_while_the_app_closes_is_dropped(monkeypatc
 
         monkeypatch.setattr(user.app, "_close_all", slowly)
     assert not user.app.return_code
+
+
+async def test_enter_waits_for_the_keys_of_its_burst(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / name).write_text("prompt,answer\n" + "".join(f"say {n},{n}\n" for n in range(9)))
+    async with using() as user:
+        await user.press("n")
+        await user.sees("Which data?", "a.csv")
+        for key in (Key("b", "b"), Key("enter", "\r")):
+            user.app.post_message(key)
+        await user.sees("9 rows")
+        assert "b.csv: 9 rows" in screen_text(user.app)
