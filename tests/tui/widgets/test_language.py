@@ -186,8 +186,9 @@ def test_the_flag_chooses(tiller, monkeypatch, arguments):
 
 
 @pytest.mark.slow
-async def test_a_key_changes_every_pane_and_keeps_what_was_typed(written):
-    async with using(written, size=(124, 38)) as user:
+async def test_a_key_changes_every_pane_and_keeps_what_was_typed(session, tiller):
+    tiller("resume", session.folder, set=["train.steps=1"])  # Its buckets are then known.
+    async with using(session, size=(124, 38)) as user:
         await user.sees("Rollouts", "Buckets", "Curves", "quit")
         await user.press("ctrl+t")
         await user.sees("采样", "分桶", "曲线", "退出")
