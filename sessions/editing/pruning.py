@@ -123,11 +123,8 @@ def _fork_points(session: Session) -> set[int]:
 
 
 def _ancestry(session: Session) -> Iterator[int]:
-    seen = {session.folder}
     with contextlib.suppress(InputError, OSError):
-        while (point := session.fork_point) and point[0].folder not in seen:
-            session, step = point
-            seen.add(session.folder)
+        for _, step in session.ancestry():
             yield step
 
 

@@ -49,12 +49,10 @@ def stages_of(session: Session, step: int) -> list[Stage]:
 
 def _fork_points(session: Session, step: int) -> list[Stage]:
     """The latest first. A fork has its own copies of the earlier checkpoints, until it prunes them."""
-    stages, run, seen = [], session, {session.folder}
-    while (point := run.fork_point) and point[0].folder not in seen:
-        run, forked_at = point
+    stages = []
+    for run, forked_at in session.ancestry():
         holder = next((each for each in (session, run) if each.checkpoints.is_whole(forked_at)), None)
         if holder and 0 < forked_at < step:
             stages.append(Stage("earlier", run.name, forked_at, holder, forked_at))
         step = min(step, forked_at)
-        seen.add(run.folder)
     return stages

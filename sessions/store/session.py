@@ -127,6 +127,14 @@ class Session:
         parent = os.fsdecode(self.parent_path.read_bytes()) if self.parent_path.exists() else entry["parent"]
         return Session(Path(parent)), entry["step"]
 
+    def ancestry(self) -> Iterator[tuple["Session", int]]:
+        """Its fork point, then its parent's, and so on. Renamed folders can make a loop, which ends it."""
+        session, seen = self, {self.folder}
+        while (point := session.fork_point) and point[0].folder not in seen:
+            session = point[0]
+            seen.add(session.folder)
+            yield point
+
     @property
     def identity(self) -> str:
         """It outlasts a rename, and another run that takes the folder has another. A fork has one of its own."""
