@@ -11,7 +11,7 @@ from textual.actions import parse as parse_action
 from textual.app import App, SystemCommand
 from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Input
+from textual.widgets import Input, TextArea
 
 from engine.core.errors import InputError
 from engine.core.events import Event, Notice, Printed
@@ -117,7 +117,7 @@ class TillerApp(App[None]):
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key):
             self._collector.key_pressed()
-            if event.key in ("enter", "tab") and not event.is_forwarded and isinstance(self.focused, Input):
+            if not (event.is_printable or event.is_forwarded) and isinstance(self.focused, Input | TextArea):
                 await _has_read_its_keys(self.focused)
         if isinstance(event, events.InputEvent | events.Resize):
             self._budget.user_acted()
@@ -375,7 +375,7 @@ class TillerApp(App[None]):
             self._announce(text)
 
 
-async def _has_read_its_keys(entry: Input) -> None:
+async def _has_read_its_keys(entry: Input | TextArea) -> None:
     """Keys arrive in bursts over SSH, and a priority binding would act before those ahead of it were typed in."""
     has_read = asyncio.Event()
     entry.call_later(has_read.set)

@@ -168,14 +168,14 @@ async def test_a_frame_that_falls_due_while_the_app_closes_is_dropped(monkeypatc
     assert not user.app.return_code
 
 
-async def test_enter_waits_for_the_keys_of_its_burst(tmp_path, monkeypatch):
+async def test_a_key_waits_for_what_was_typed_before_it_in_a_burst(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("a.csv", "b.csv"):
+    for name in ("a.csv", "b1.csv", "b2.csv"):
         (tmp_path / name).write_text("prompt,answer\n" + "".join(f"say {n},{n}\n" for n in range(9)))
     async with using() as user:
         await user.press("n")
         await user.sees("Which data?", "a.csv")
-        for key in (Key("b", "b"), Key("enter", "\r")):
+        for key in (Key("b", "b"), Key("down", None), Key("enter", "\r")):
             user.app.post_message(key)
         await user.sees("9 rows")
-        assert "b.csv: 9 rows" in screen_text(user.app)
+        assert "b2.csv: 9 rows" in screen_text(user.app)
