@@ -74,6 +74,10 @@ def chance_of_a_pass(passes: list[bool], k: int) -> float:
     return 1 - math.comb(len(passes) - sum(passes), k) / math.comb(len(passes), k)
 
 
+def ks_for(samples: int) -> list[int]:
+    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+
 def pass_at(k: int, rule: PassRule, stages: list[Measurement]) -> Figure:
     """Rows that are too long for the model come last, and have failed."""
     too_long = stages[0].skipped_rows

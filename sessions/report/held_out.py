@@ -10,14 +10,13 @@ from engine.host.secrets import without_secrets
 from engine.methods.success import PassRule
 from engine.rewards.success import rewards_of_form, success_candidates
 from engine.settings import Settings
-from sessions.compare.figures import Figure, Measurement, own_figure, pass_at, prompts_of, total_reward
+from sessions.compare.figures import Figure, Measurement, ks_for, own_figure, pass_at, prompts_of, total_reward
 from sessions.editing.partitions import count_trained
 from sessions.formatting.transcripts import in_lines
 from sessions.formatting.wording import question
 from sessions.report.division import SortedRow, divide, sort_replies
 from sessions.report.measuring import Measurer
 from sessions.report.stages import Stage, stages_of
-from sessions.results.evaluating import ks_for
 from sessions.store.session import Session
 
 DEFAULT_SAMPLES = 8

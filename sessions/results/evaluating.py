@@ -6,12 +6,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from statistics import fmean
 
 from engine.core.control import Control, HeldOutKeeper
 from engine.core.errors import InputError
 from engine.core.events import Notice
-from engine.core.intervals import paired_interval, wilson_interval
 from engine.core.records import Group, Metrics
 from engine.data.own_columns import unset_for_own_columns
 from engine.host.secrets import without_secrets
@@ -22,7 +20,7 @@ from engine.settings.loading import anchor_changes, changed
 from engine.settings.partition import Partition
 from engine.settings.sizes import check_sizes
 from engine.trainer import Fingerprinted, Trainer, build_trainer
-from sessions.compare.figures import chance_of_a_pass
+from sessions.compare.figures import Measurement, ks_for, pass_at
 from sessions.editing.earlier_runs import describe_start
 from sessions.editing.inputs import changed_inputs, check_models
 from sessions.editing.partitions import count_trained, with_partition
@@ -141,13 +139,13 @@ def _run_trial(session: Session, step: int | None, trial: Trial, control: Contro
     }
     with_range = settings.model_copy(update={"curriculum": settings.curriculum or session.settings.curriculum})
     if rule := success_candidates(with_range).among(started + groups):
-        samples = settings.train.eval_samples
-        too_long = [[False] * samples] * figures["skipped_rows"]
-        before, after = ([*map(rule.passes, each), *too_long] for each in (started, groups))
+        stages = [Measurement(each, figures["skipped_rows"]) for each in (started, groups)]
+        by_k = {str(k): pass_at(k, rule, stages) for k in ks_for(settings.train.eval_samples)}
         result |= rule.figures(groups, figures["rows_by_bucket"])
-        result |= {"pass_at_k": pass_at_k(after, samples), "gain": gain_at_k(before, after, samples)}
+        result["pass_at_k"] = {k: each.level(-1) for k, each in by_k.items()}
+        result["gain"] = {k: each.change() for k, each in by_k.items()}
         result["start"] = start | rule.figures(started, start["rows_by_bucket"])
-        result["start"]["pass_at_k"] = pass_at_k(before, samples)
+        result["start"]["pass_at_k"] = {k: each.level(0) for k, each in by_k.items()}
     elif settings.scores_held_out:
         result |= {"pass_at_k": {}, "gain": {}}
     if target:
@@ -171,23 +169,3 @@ def _write_completions(target: Path, result: Metrics, started: list[Group], grou
         lines = [result | {"completions": after, "start": result["start"] | {"completions": before}}]
     with new_file(target) as file:
         file.writelines(json.dumps(without_secrets(each)) + "\n" for each in lines)
-
-
-def ks_for(samples: int) -> list[int]:
-    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
-
-
-def pass_at_k(rows: list[list[bool]], samples: int) -> dict[str, Metrics]:
-    """With 95% intervals over the rows, since the samples of one row are not independent."""
-    return {
-        str(k): wilson_interval(fmean(chance_of_a_pass(row, k) for row in rows), len(rows)) for k in ks_for(samples)
-    }
-
-
-def gain_at_k(before: list[list[bool]], after: list[list[bool]], samples: int) -> dict[str, Metrics]:
-    """Row by row, which is far surer than two intervals side by side."""
-    pairs = list(zip(before, after, strict=True))
-    return {
-        str(k): paired_interval([chance_of_a_pass(now, k) - chance_of_a_pass(then, k) for then, now in pairs])
-        for k in ks_for(samples)
-    }

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from engine.core.intervals import wilson_interval
+from engine.core.intervals import paired_interval, wilson_interval
 from sessions.compare.figures import chance_of_a_pass
-from sessions.results.evaluating import gain_at_k
 from sessions.results.model_card import model_card
 from sessions.store.home import find_session
 from tests.builders.text import write_project, write_rows
@@ -15,8 +14,18 @@ HAS_A_VOWEL = "def vowels(response, truth):\n    return float(any(letter in resp
 def test_the_estimators_give_their_textbook_values():
     assert chance_of_a_pass([True, True, False, False, False], 2) == pytest.approx(1 - 3 / 10)
     assert wilson_interval(0.5, 100) == pytest.approx({"value": 0.5, "low": 0.4038, "high": 0.5962}, abs=1e-4)
-    gain = gain_at_k([[False]] * 3, [[False]] * 3, 1)["1"]
+    gain = paired_interval([0.0] * 3)
     assert gain["low"] < gain["value"] == 0 < gain["high"]
+
+
+def test_the_copies_of_a_row_narrow_no_interval(tiller, tmp_path, chat_model):
+    changes = {"curriculum": None, "train.steps": 1, "train.success": "vowels"}
+    tiller("run", write_project(tmp_path, chat_model, changes, HAS_A_VOWEL), "--name", "run")
+    test = write_rows(tmp_path / "test.jsonl", [{"prompt": f"try {n % 2}?", "answer": "a"} for n in range(8)])
+    [result] = tiller.json("eval", "run", "--data", test, "--samples", 2, "--step", 0)
+    for figure in result["pass_at_k"].values():
+        assert figure == wilson_interval(figure["value"], 2)
+    assert result["gain"]["2"] == paired_interval([0.0] * 2)
 
 
 @pytest.mark.slow
