@@ -4,8 +4,6 @@ Every comparison is made in float32. Half precision's own rounding is larger tha
 """
 
 import json
-import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -29,6 +27,7 @@ from engine.export.whole_models import (
     write_weights,
 )
 from engine.host.device import float32_tolerance
+from engine.host.partials import link_or_copy
 from engine.methods.ppo import Ppo
 from engine.methods.reward import SCORE_HEAD
 from engine.models.policy import Policy, Weights, is_head
@@ -93,7 +92,7 @@ class Export:
         write_companions(policy, folder)
         self._write_head()
         if is_adapter:
-            _link_or_copy(folder / "model.safetensors", folder / "adapters.safetensors")
+            link_or_copy(folder / "model.safetensors", folder / "adapters.safetensors")
             self._write_adapter_config()
 
         # Only now that the folder is complete, since one file can change how another loads.
@@ -235,13 +234,6 @@ def _adapter_weights(network: nn.Module) -> Weights:
     """Frozen ones too: a run may start from an adapter, and train only one side of it."""
     adapted = ((name, module) for name, module in network.named_modules() if "lora_a" in module)
     return {f"{name}.{key}": module[key] for name, module in adapted for key in ADAPTER_WEIGHTS if key in module}
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _largest(values: mx.array) -> float:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from pathlib import Path
 from engine.core.commands import command
 from engine.core.errors import InputError
 from engine.core.state import ARRAYS_FILE, VALUES_FILE, State
+from engine.host.partials import link_or_copy
 from sessions.store.atomic import new_folder
 
 _CHECKSUMS = "checksums.json"
@@ -97,7 +97,7 @@ class Checkpoints:
         for step in reversed(self.steps()):
             if step <= last_step:
                 try:
-                    shutil.copytree(self.path(step), target.path(step), copy_function=_link_or_copy)
+                    shutil.copytree(self.path(step), target.path(step), copy_function=link_or_copy)
                 except OSError:
                     if self.path(step).exists():
                         raise
@@ -106,13 +106,6 @@ class Checkpoints:
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
 
 
 def checksums(folder: Path) -> dict[str, str]:

@@ -62,7 +62,7 @@ class FromData(Page[tuple[Path, Settings]]):
 
     def action_move(self, change: int) -> None:
         self.catch_up()
-        (self._list.action_cursor_down if change > 0 else self._list.action_cursor_up)()
+        self._list.move(change)
 
     def action_complete(self) -> None:
         """A proposed text can then be edited."""

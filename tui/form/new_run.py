@@ -11,14 +11,13 @@ from engine.core.records import Metrics
 from engine.settings import Settings
 from engine.settings.keys import Document, differences
 from engine.settings.loading import validate
-from engine.workers.worker import call_in_worker
 from sessions.formatting.wording import printable
 from sessions.results.checking import check_settings, describe_check
 from tui.form.draft import Draft, spelled
 from tui.form.sampling import Decision, SamplePage
 from tui.form.screen import Form
 from tui.shell.open_runs import NewRun
-from tui.widgets.jobs import Job
+from tui.widgets.jobs import Job, job_in_worker
 from tui.widgets.language import say
 from tui.widgets.page import Page
 from tui.widgets.text import check_lines, error_text
@@ -79,8 +78,7 @@ class CheckPage(Page[bool]):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        given = {"document": settings.to_document()}
-        self.job: Job[Metrics] = Job(self, lambda control: [call_in_worker(f"{__name__}:check", given, control)])
+        self.job: Job[Metrics] = job_in_worker(self, check, document=settings.to_document())
 
     def draw(self) -> Text:
         self.frame.border_title, self.frame.border_subtitle = say("Check"), say("↑↓ scroll")
@@ -94,5 +92,4 @@ class CheckPage(Page[bool]):
 
 
 def check(document: Document, control: Control) -> Metrics:
-    """Called in a process of its own, which keeps MLX out of the screen's."""
     return check_settings(validate(document), control)

@@ -11,10 +11,9 @@ from engine.core.records import Metrics
 from engine.settings import Settings
 from engine.settings.keys import Changes, Document
 from engine.settings.loading import validate
-from engine.workers.worker import call_in_worker
 from sessions.formatting.wording import one_line
 from sessions.results.learnability import ALREADY_SOLVED, HEADING, READY, describe_sampled, sample_run
-from tui.widgets.jobs import Job
+from tui.widgets.jobs import Job, job_in_worker
 from tui.widgets.language import language, say
 from tui.widgets.page import Options, Page, arrows
 from tui.widgets.text import check_lines, error_text
@@ -42,8 +41,7 @@ class SamplePage(Page[Decision]):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        given = {"document": settings.to_document()}
-        self.job: Job[Metrics] = Job(self, lambda control: [call_in_worker(f"{__name__}:sample", given, control)])
+        self.job: Job[Metrics] = job_in_worker(self, sample, document=settings.to_document())
         self._method, self._list, self._listed = settings.method.name, Options(compact=True), object()
         self._list.can_focus = False
         self._report = VerticalScroll(self.text)
@@ -53,7 +51,7 @@ class SamplePage(Page[Decision]):
         self.action_choose()
 
     def action_move(self, change: int) -> None:
-        (self._list.action_cursor_down if change > 0 else self._list.action_cursor_up)()
+        self._list.move(change)
 
     def action_page(self, change: int) -> None:
         (self._report.scroll_page_down if change > 0 else self._report.scroll_page_up)()
@@ -106,5 +104,4 @@ class SamplePage(Page[Decision]):
 
 
 def sample(document: Document, control: Control) -> Metrics:
-    """Called in a process of its own, which keeps MLX out of the screen's."""
     return sample_run(validate(document), control)

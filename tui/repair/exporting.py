@@ -9,14 +9,13 @@ from textual.widgets import Input
 
 from engine.core.control import Control
 from engine.core.records import Metrics
-from engine.workers.worker import call_in_worker
 from sessions.formatting.wording import describe_size, printable
 from sessions.results.exporting import MODEL_KINDS, Request, export
 from sessions.results.uploading import repository_in
 from sessions.store.session import Session
 from sessions.store.trust import needs_consent
 from tui.widgets.asking import Confirm
-from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, Job
+from tui.widgets.jobs import SECONDS_BETWEEN_LOOKS, job_in_worker
 from tui.widgets.language import say
 from tui.widgets.pacing import repeat
 from tui.widgets.page import Page, arrows
@@ -73,7 +72,7 @@ class ExportPage(Page[None]):
             self._start(self._unsent | {"sends": False})
 
     def _start(self, given: dict[str, object]) -> None:
-        self.job = Job(self, lambda control: [call_in_worker(f"{__name__}:export_from", given, control)])
+        self.job = job_in_worker(self, export_from, **given)
 
     def _ask_to_send(self) -> None:
         """An export for the hub is made first only to list its files."""
@@ -113,6 +112,5 @@ class ExportPage(Page[None]):
 
 
 def export_from(folder: str, target: str, kind: str, is_trusted: bool, sends: bool, control: Control) -> Metrics:
-    """Called in a process of its own, which keeps a second model out of the screen's."""
     target = target if repository_in(target) else str(Path(target).expanduser().absolute())
     return export(Session(Path(folder)), target, Request(kind, trust_remote_code=is_trusted), control, lambda: sends)

@@ -10,7 +10,6 @@ from textual.binding import Binding
 
 from engine.core.control import Control
 from engine.core.records import Metrics
-from engine.workers.worker import call_in_worker
 from sessions.formatting.wording import one_line, printable
 from sessions.report.building import build_report
 from sessions.report.page import as_page, new_page
@@ -18,7 +17,7 @@ from sessions.report.sections import Examples, Section, sections_of, title_of
 from sessions.results.evaluating import Trial
 from sessions.store.session import Session
 from tui.widgets.asking import AskForText
-from tui.widgets.jobs import Job
+from tui.widgets.jobs import Job, job_in_worker
 from tui.widgets.language import say
 from tui.widgets.page import Page
 from tui.widgets.text import error_text
@@ -62,8 +61,7 @@ class ReportPage(Page[None]):
         self.app.push_screen(AskForText(title, self._files[which], take))
 
     def _start(self) -> Job[Metrics]:
-        given = {"folder": self._session.folder, **self._files}
-        return Job(self, lambda job: [call_in_worker(f"{__name__}:report_on", given, job)])
+        return job_in_worker(self, report_on, folder=self._session.folder, **self._files)
 
     def draw(self) -> RenderableType:
         job, report = self.job, self.job.result
@@ -114,6 +112,5 @@ def _table(heading: list[str], rows: list[list[str]], ratio: int | None = None) 
 
 
 def report_on(folder: str, data: str, prompts: str, control: Control) -> Metrics:
-    """Called in a process of its own, which keeps a second model out of the screen's."""
     own = Path(prompts).expanduser() if prompts else None
     return build_report(Session(Path(folder)), control, trial=Trial(data or None), prompts=own)

@@ -4,12 +4,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from textual.dom import DOMNode
 
 from engine.core.control import Control, Interrupted
 from engine.core.errors import explain
 from engine.core.events import Event, Notice, Progress
+from engine.workers.worker import call_in_worker
 
 SECONDS_BETWEEN_LOOKS = 0.1
 
@@ -63,3 +65,9 @@ class Job[Item](Control):
         except Exception as error:
             self.error = explain(error)
         self.is_done = True
+
+
+def job_in_worker[Item](owner: DOMNode, function: Callable[..., Item], **arguments: Any) -> Job[Item]:
+    """The function is called in a process of its own, which keeps MLX and a second model out of the screen's."""
+    name = f"{function.__module__}:{function.__name__}"
+    return Job(owner, lambda control: [call_in_worker(name, arguments, control)])

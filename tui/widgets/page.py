@@ -87,6 +87,9 @@ class Options(OptionList):
         option = self.highlighted_option
         return (option and option.id) or ""
 
+    def move(self, change: int) -> None:
+        (self.action_cursor_down if change > 0 else self.action_cursor_up)()
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """With no room for a line, Textual lays none out, and fails if it is asked to page through them."""
         return action not in ("page_up", "page_down") or bool(self.scrollable_content_region.area)

@@ -125,7 +125,7 @@ def test_a_fork_survives_the_pruning_of_its_checkpoint(run, tmp_path, monkeypatc
         shutil.rmtree(run / "checkpoints/step-000004", ignore_errors=True)
         os.link(source, target)
 
-    monkeypatch.setattr(checkpoints, "_link_or_copy", pruning)
+    monkeypatch.setattr(checkpoints, "link_or_copy", pruning)
     child = fork_session(Session(run), None, tmp_path / "fork", {}, Control())
     assert (child.steps_done, child.checkpoints.steps(), child.checkpoints.is_whole(2)) == (2, [0, 2], True)
 
