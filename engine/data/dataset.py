@@ -1,6 +1,7 @@
 """A run's training and held-out examples, from one source or from several."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby, islice
@@ -18,6 +19,7 @@ from engine.data.formats.archives import unpacked
 from engine.data.holdout import Divider, Selection
 from engine.data.rows.shapes import Example
 from engine.data.sources import TASKS, has_validation_file, open_split, open_split_at_commit
+from engine.data.task_rows import draw_problems
 from engine.methods.base import Method
 from engine.settings.data import DataSettings, OneSource
 from engine.settings.environment import MADE_UP_TASKS
@@ -33,9 +35,12 @@ class Dataset:
     bucket_order: list[str]
     # Of each source that came from the hub, in their order.
     commits: list[str | None] = field(default_factory=list)
-    # By bucket, if each is a source.
+    # By bucket, if there are several sources. A task's levels share its weight.
     weights: dict[str, float] = field(default_factory=dict)
     partition: Partition = field(default_factory=Partition)
+    # The source of each bucket, if there are several.
+    sources: dict[str, str] = field(default_factory=dict)
+    has_levels: bool = False
 
     @property
     def has_images(self) -> bool:
@@ -60,7 +65,10 @@ class _Source:
 
 
 class Mixture(Examples):
-    """The examples of several sources as one. Each source keeps its own columns, and is a bucket."""
+    """The examples of several sources as one. Each source keeps its own columns, and is a bucket.
+
+    A task has a bucket for each of its levels.
+    """
 
     def __init__(self, parts: dict[str, Examples]) -> None:
         self._parts, each = parts, list(parts.values())
@@ -69,7 +77,11 @@ class Mixture(Examples):
         self.column_names = list(dict.fromkeys(name for part in each for name in part.column_names))
         self.has_images = any(part.has_images for part in each)
         self.is_plain_text = all(part.is_plain_text for part in each)
-        self.buckets = [name for name, part in parts.items() for _ in range(part.size)]
+        self.buckets, self.sources = [], dict[str, str]()
+        for name, part in parts.items():
+            own = [f"{name}/{level}" for level in part.buckets] if part.has_levels else [name] * part.size
+            self.buckets += own
+            self.sources |= dict.fromkeys(own, name)
         self.prompt_keys = [key for part in each for key in part.prompt_keys]
         self.fingerprints = {
             f"{key} in {name}": digest for name, part in parts.items() for key, digest in part.fingerprints.items()
@@ -82,7 +94,7 @@ class Mixture(Examples):
 
     def __getitem__(self, index: int) -> Example:
         name, own = self._place(index)
-        return replace(self._parts[name][own], bucket=name)
+        return replace(self._parts[name][own], bucket=self.buckets[index])
 
     @property
     def roles(self) -> dict[str, str]:
@@ -98,10 +110,10 @@ class Mixture(Examples):
         return {name: length for part in self._parts.values() for name, length in part.unused_columns.items()}
 
     def model_input(self, example: Example) -> RawPrompt:
-        return self._parts[example.bucket or ""].model_input(example)
+        return self._parts[self.sources[example.bucket or ""]].model_input(example)
 
     def load_images(self, example: Example) -> list[Image.Image]:
-        return self._parts[example.bucket or ""].load_images(example)
+        return self._parts[self.sources[example.bucket or ""]].load_images(example)
 
     def describe_row(self, index: int) -> str:
         name, own = self._place(index)
@@ -121,6 +133,7 @@ def load_dataset(
     data: DataSettings, control: Control, method: Method | None = None, earlier: Partition | None = None
 ) -> Dataset:
     earlier = earlier or Partition()
+    draw_problems(data.parts().values(), control)  # Together, since a process that makes them takes seconds to start.
     sources = {name: _load_source(part, control, method, earlier) for name, part in data.parts().items()}
     known = {plain(name) for source in sources.values() for name in source.examples.column_names}
     for name in data.columns.ignore or ():
@@ -130,16 +143,20 @@ def load_dataset(
     divider = Divider([source.examples for source in sources.values()], earlier, control)
     parts = {name: _divide(source, divider) for name, source in sources.items()}
     train, held_out = (_joined({name: part[side] for name, part in parts.items()}) for side in (0, 1))
-    buckets = list(data.weights) or _bucket_order(train.examples.buckets + held_out.examples.buckets, data)
-    if data.eval_source:
-        examples = _test_examples(data.reading(data.eval_source, revision=None), data, control, method)
+    by_bucket = _sources_of_buckets(train.examples) | _sources_of_buckets(held_out.examples)
+    buckets = list(by_bucket) or _bucket_order(train.examples.buckets + held_out.examples.buckets, data)
+    if data.test_source:
+        examples = _test_examples(data.test_source, control, method)
         buckets = list(dict.fromkeys([*buckets, *_bucket_order(examples.buckets, data)]))
         held_out = _all_of(examples)
     # An environment makes up each task from a seed, and evaluations have seeds of their own.
     if not earlier.is_test and data.source != MADE_UP_TASKS:
         train, held_out = divider.separate(train, held_out)
     commits = [source.commit for source in sources.values()]
-    dataset = Dataset(train, _first(held_out, data), buckets, commits, data.weights, divider.partition)
+    weights, has_levels = _weights(train, data), any(source.examples.has_levels for source in sources.values())
+    dataset = Dataset(
+        train, _first(held_out, data), buckets, commits, weights, divider.partition, by_bucket, has_levels
+    )
     if dataset.has_images and method and not method.needs.images:
         raise InputError(
             f"{data.label} has images, which {method.name} does not take. "
@@ -160,7 +177,9 @@ def _load_source(data: OneSource, control: Control, method: Method | None, earli
             Notice(f"{len(examples.unwanted)} rows are labelled false, and are left out. kto learns from them.")
         )
     eval_split = data.eval_split
-    if not eval_split and data.holdout is None:
+    if not eval_split and data.task and data.holdout != 0:
+        eval_split = "test"
+    elif not eval_split and data.holdout is None:
         if data.source in TASKS:
             eval_split = "test"
         elif not earlier.ignores_validation_file and has_validation_file(data):
@@ -180,11 +199,10 @@ def _divide(source: _Source, divider: Divider) -> tuple[Selection, Selection]:
     return divider.hold_out(examples, data.holdout)
 
 
-def _test_examples(test: OneSource, data: DataSettings, control: Control, method: Method | None) -> Examples:
+def _test_examples(test: OneSource, control: Control, method: Method | None) -> Examples:
     """A file has one split. Of anything else it is `eval_split`, or else `test`."""
     is_file = Path(test.source).is_absolute() and not unpacked(test.source, control).is_dir()
     split = test.eval_split or ("train" if is_file else "test")
-    test = test if test.source == data.source else test.reading(test.source, subset=None)
     try:
         return Examples(open_split(test, split, control), test, None, split, control, method)
     except InputError as error:
@@ -197,9 +215,19 @@ def _all_of(examples: Examples) -> Selection:
 
 def _first(held_out: Selection, data: DataSettings) -> Selection:
     """Up to `eval_limit` rows of each source."""
-    buckets = held_out.examples.buckets if isinstance(held_out.examples, Mixture) else None
-    sources = groupby(held_out.indices, buckets.__getitem__) if buckets else [(None, iter(held_out.indices))]
+    by_bucket, buckets = _sources_of_buckets(held_out.examples), held_out.examples.buckets
+    sources = groupby(held_out.indices, lambda index: by_bucket.get(buckets[index] or ""))
     return Selection(held_out.examples, [index for _, rows in sources for index in islice(rows, data.eval_limit)])
+
+
+def _sources_of_buckets(examples: Examples) -> dict[str, str]:
+    return examples.sources if isinstance(examples, Mixture) else {}
+
+
+def _weights(train: Selection, data: DataSettings) -> dict[str, float]:
+    by_bucket, of_sources = _sources_of_buckets(train.examples), data.weights
+    sizes = Counter(by_bucket.values())
+    return {bucket: of_sources[source] / sizes[source] for bucket, source in by_bucket.items()}
 
 
 def _joined(parts: dict[str, Selection]) -> Selection:

@@ -52,7 +52,7 @@ class Examples:
         # Only Arrow's rows state their columns, and only there are objects padded with nulls.
         is_padded = hasattr(rows, "column_names")
         rows, given_names = mapped(rows, data, limit, control) if data.map else (rows, set[str]())
-        self._rows, self._data = rows, data
+        self._rows, self._data, self.has_levels = rows, data, bool(data.task)
         self.label = data.source if split == "train" else f"{data.source} ({split})"
         if data.map:
             self.label += " after data.map"

@@ -1,4 +1,4 @@
-"""Opens a split of a data source: a bundled task, a file, a folder or a hub data set."""
+"""Opens a split of a data source: a task, a file, a folder or a hub data set."""
 
 import contextlib
 import hashlib
@@ -31,6 +31,7 @@ from engine.data.formats.text_formats import (
     row_texts,
     suffix_of,
 )
+from engine.data.task_rows import task_splits
 from engine.host.home import private_folder
 from engine.host.hub import in_background, unreachable
 from engine.settings.data import OneSource
@@ -106,8 +107,10 @@ def open_split(data: OneSource, split: str, control: Control) -> Rows:
 def open_split_at_commit(data: OneSource, split: str, control: Control) -> tuple[Rows, str | None]:
     """With the commit that the rows are of, if they are from the hub."""
     path = unpacked(data.source, control)
-    if data.revision and (data.source in TASKS or path.is_absolute()):
+    if data.revision and (data.source in TASKS or data.task or path.is_absolute()):
         raise InputError(f"data.revision: {data.source} is not on the hub, so it has no revisions. Unset it.")
+    if data.task:
+        return _sliced(task_splits(data, control), split, data.source, control), None
     if data.source in TASKS:
         return _sliced(resolve_name(TASKS[data.source])(), split, data.source, control), None
     if path.is_absolute() and not path.exists():

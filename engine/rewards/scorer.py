@@ -18,6 +18,7 @@ from engine.methods.base import REWARD_MODEL
 from engine.rewards.built_in import built_in_score, soft_overlong_reward
 from engine.rewards.judge.judges import Judges
 from engine.rewards.process import PROGRAM, Outcome, Scored, call_reward
+from engine.rewards.task import score_answers
 from engine.rewards.unit_tests.scoring import run_unit_tests
 from engine.sandbox.hosts import Hosts
 from engine.settings import RewardSettings, Settings
@@ -44,7 +45,7 @@ class Scorer:
         # By file, and by a reward's name.
         self._workers, self._takes_one = dict[str | None, Worker](), dict[str, bool]()
         self._pool: EnvironmentPool | None = None
-        self.judges, self._sandboxes = Judges(settings), Hosts()
+        self.judges, self._sandboxes, self._checker = Judges(settings), Hosts(), Worker()
 
     @property
     def pool(self) -> EnvironmentPool | None:
@@ -167,6 +168,7 @@ class Scorer:
         self._end_processes()
         self.judges.close()
         self._sandboxes.close()
+        self._checker.close()
 
     def _end_processes(self) -> None:
         for worker in self._workers.values():
@@ -229,6 +231,8 @@ class Scorer:
             return Scored([Outcome(*verdict, {}) for verdict in self.judges.verdicts(reward, groups, control)])
         if reward.runs_code:
             return Scored(run_unit_tests(self._sandboxes, reward, groups, control))
+        if reward.is_task:
+            return Scored.of(score_answers(self._checker, reward, pairs, control))
         if not reward.file and reward.callee == "soft_overlong":
             sampling = self._settings.method.sampling
             limit = reward.max_completion_len or (sampling.max_length if sampling else 1)

@@ -55,7 +55,8 @@ def _measure(name: str, settings: Settings) -> Success:
 def _reads(reward: RewardSettings, settings: Settings) -> Reads:
     if reward.callee in TRANSCRIPTION_REWARDS:
         return Reads.ANSWER_BY_DEGREE
-    if reward.needs_answer or reward.json_schema or reward.runs_code or reward == settings.environment_reward:
+    is_built_in_check = reward.needs_answer or reward.json_schema or reward.runs_code or reward.is_task
+    if is_built_in_check or reward == settings.environment_reward:
         return Reads.ANSWER
     if not reward.file:
         return Reads.ROW if reward.is_judge else Reads.COMPLETION

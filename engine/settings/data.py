@@ -1,6 +1,7 @@
 """The `[data]` table."""
 
 import datetime
+import json
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Self
 
@@ -8,10 +9,12 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from engine.core.declaration import Change, Table, setting
 from engine.core.text_files import check_encoding
+from engine.library.catalogue import offers, why_not_offered
 from engine.settings import fields
 from engine.settings.fields import Name
+from engine.settings.library import PREFIX, TASK_KEYS, names_a_task, task_name
 
-_MOST_SOURCES = 100
+_MOST_SOURCES, _MOST_PROBLEMS, _MOST_SHOTS = 200, 100_000, 100
 
 
 def _check_date(written: str) -> str:
@@ -36,6 +39,15 @@ def _check_function(written: str) -> str:
     return written
 
 
+# A task's options go to a worker as JSON, so a date or a time is passed on as its text.
+Options = Annotated[dict[str, Any], AfterValidator(lambda written: json.loads(json.dumps(written, default=str)))]
+Levels = Annotated[
+    list[int],
+    Field(min_length=1),
+    BeforeValidator(lambda written: [written] if type(written) is int else fields.as_list(written)),
+]
+
+
 class Source(Table):
     """One of several. What it leaves unset is as `[data]` has it."""
 
@@ -46,6 +58,10 @@ class Source(Table):
     subset: str | None = None
     split: str | None = None
     limit: int | None = Field(None, ge=1)
+    options: Options | None = None
+    levels: Levels | None = None
+    problems: int | None = Field(None, ge=1, le=_MOST_PROBLEMS)
+    shots: int | None = Field(None, ge=0, le=_MOST_SHOTS)
 
     @model_validator(mode="before")
     @classmethod
@@ -98,13 +114,35 @@ class DataSettings(Table):
         ...,
         "Source",
         "数据来源",
-        "A file, a data set or image folder, a hub id, or the task `addition` or `formulas`; or a list of them.",
+        "A file, a data set or image folder, a hub id, `reasoning-gym:TASK`, `addition` or `formulas`; or a list.",
         discriminator=Discriminator(lambda written: "several" if isinstance(written, list) else "one"),
     )
     revision: Name | None = fields.revision()
     subset: str | None = setting(None, "Subset", "子集", "The configuration of a hub data set that has several.")
     split: str = setting("train", "Split", "训练划分", "The rows to use. It may be a slice: `train[:200]`.")
     limit: int | None = setting(None, "Row limit", "行数上限", "Use only the split's first rows.", ge=1)
+    options: Options | None = setting(
+        None, "Task's options", "任务选项", "A library task's own settings, fixed at every level: `{ max_terms = 3 }`."
+    )
+    levels: Levels | None = setting(
+        None, "Task's levels", "任务难度级别", "The levels of a library task to use, from 0: `[0, 1]`. Unset, all."
+    )
+    problems: int | None = setting(
+        None,
+        "Problems per level",
+        "每级题目数",
+        "A library task's training problems at each level. Unset, what takes seconds to make, up to 8,000 in all.",
+        ge=1,
+        le=_MOST_PROBLEMS,
+    )
+    shots: int | None = setting(
+        None,
+        "Worked examples",
+        "示例数",
+        "Solved problems that go before each question of a library task, as earlier turns. Unset, none.",
+        ge=0,
+        le=_MOST_SHOTS,
+    )
     map: Annotated[str, AfterValidator(_check_function)] | None = setting(
         None,
         "Map",
@@ -196,8 +234,28 @@ class DataSettings(Table):
         return {name: self.reading(**each) for name, each in zip(_names(self.source), own, strict=True)}
 
     def reading(self, source: str, **changes: Any) -> "OneSource":
-        values: dict[str, Any] = vars(self) | changes | {"source": source}
+        tasks = 1 if isinstance(self.source, str) else sum(map(names_a_task, self.source))
+        values: dict[str, Any] = vars(self) | changes | {"source": source, "task_count": max(tasks, 1)}
         return OneSource.model_construct(**values)
+
+    @property
+    def test_source(self) -> "OneSource | None":
+        """What is set for the training source's own sake holds only if this is the same one."""
+        if not self.eval_source:
+            return None
+        others = () if self.eval_source == self.source else ("subset", "options", "levels")
+        return self.reading(self.eval_source, revision=None, **dict.fromkeys(others))
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        sources = [*self.parts().values(), *filter(None, [self.test_source])]
+        for data in sources:
+            data.check_task()
+        unread: list[Table] = [] if any(data.task for data in sources) else [self]
+        unread += [] if isinstance(self.source, str) else [each for each in self.source if not names_a_task(each)]
+        if key := next((key for table in unread for key in TASK_KEYS if getattr(table, key)), None):
+            raise ValueError(f"`{key}` is for a source that is a task, such as {PREFIX}countdown. Remove it")
+        return self
 
     @model_validator(mode="after")
     def _check_one_evaluation_source(self) -> Self:
@@ -217,14 +275,31 @@ class DataSettings(Table):
 
 class OneSource(DataSettings):
     source: str
+    # How many tasks the run mixes. They share the usual number of problems, so that it starts as soon.
+    task_count: int = 1
+
+    @property
+    def task(self) -> str | None:
+        """Its name in the library, if it is from there."""
+        return task_name(self.source)
+
+    def check_task(self) -> None:
+        if self.task is None:
+            return
+        if cause := why_not_offered(self.task):
+            raise ValueError(cause)
+        levels = offers()[self.task].levels
+        if missing := [level for level in self.levels or () if level not in levels]:
+            raise ValueError(f"{self.task} has no level {missing[0]}. Choose `levels` from {levels}")
 
 
 def _names(sources: list[Source]) -> list[str]:
     """A file's stem; or, where those are alike, its folder's name, or a data set's subset."""
-    paths = [PurePath(each.source.removesuffix(".gz")) for each in sources]
+    paths = [PurePath(each.source.removeprefix(PREFIX).removesuffix(".gz")) for each in sources]
     stems = [path.stem if path.is_absolute() or path.suffix[1:].isalpha() else path.name for path in paths]
     names = []
     for source, path, stem in zip(sources, paths, stems, strict=True):
         longer = f"{stem}/{source.subset}" if source.subset else f"{path.parent.name}/{path.name}"
+        longer = stem if names_a_task(source) else longer
         names.append(source.name or (stem if stems.count(stem) == 1 else longer))
     return names

@@ -16,6 +16,7 @@ from engine.methods.group import GroupMethod
 from engine.settings.data import Columns, DataSettings
 from engine.settings.environment import EnvironmentSettings
 from engine.settings.fields import Name
+from engine.settings.library import TASK_KEYS, TASK_REWARD, names_a_task, trains_on_a_task
 from engine.settings.rewards import RewardSettings
 from engine.settings.tables import (
     MODEL_TABLES,
@@ -182,6 +183,8 @@ def with_changes(document: Document, changes: Changes) -> Document:
     changed = copy.deepcopy(document)
     if "method.name" in changes:
         _leave_method(changed, str(changes["method.name"]), has_other_data="data.source" in changes)
+    if trains_on_a_task(changed) and changes.get("data.source") not in (None, changed["data"]["source"]):
+        _leave_task(changed, changes)
     for key, other in _EITHER.items():
         section, _, name = other.partition(".")
         if changes.get(key) and other not in changes and isinstance(changed.get(section), dict):
@@ -208,7 +211,7 @@ def with_changes(document: Document, changes: Changes) -> Document:
             table[name] = copy.deepcopy(value)
         elif (
             table.pop(name, None) is None
-            and path != ["args"]
+            and path not in (["args"], ["data", "options"])
             and key not in FIELDS
             and key not in TABLES
             and key != nearest_key(key)
@@ -224,7 +227,8 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
         raise InputError("rewards: write each reward as a [[rewards]] table.")
     if not any(reward.get("name") == name for reward in rewards):
         is_a_class = name == changes.get("environment.name", dotted(document).get("environment.name"))
-        if not (is_a_class or any(changes.get(f"rewards.{name}.{key}") for key in ("file", "function"))):
+        is_implied = name == TASK_REWARD and (trains_on_a_task(document) or names_a_task(changes.get("data.source")))
+        if not (is_a_class or is_implied or any(changes.get(f"rewards.{name}.{key}") for key in ("file", "function"))):
             known = ", ".join(str(reward.get("name")) for reward in rewards) or "none"
             raise InputError(
                 f"rewards.{name}: no reward has that name (there are: {known}). "
@@ -233,6 +237,12 @@ def _reward(document: Document, name: str, changes: Changes) -> dict[str, Any]:
         rewards.append({"name": name})
     named: dict[str, Any] = next(reward for reward in rewards if reward.get("name") == name)
     return named
+
+
+def _leave_task(document: Document, changes: Changes) -> None:
+    """Drop what was meant for the task that another source replaces."""
+    for key in ("options", "levels") if names_a_task(changes["data.source"]) else TASK_KEYS:
+        document["data"].pop(key, None)
 
 
 def _leave_method(document: Document, next_name: str, has_other_data: bool) -> None:

@@ -14,6 +14,7 @@ from engine.host.secrets import with_references
 from engine.settings import fields
 from engine.settings.json_schema import checked_schema
 from engine.settings.judge import JUDGE, JUDGE_DEFAULTS, check_judge, checked_url, checked_variable
+from engine.settings.library import TASK_REWARD
 
 UNIT_TESTS = "unit_tests"
 _DEFAULTS: dict[str, dict[str, Any]] = {JUDGE: JUDGE_DEFAULTS, UNIT_TESTS: {"timeout": CODE_SECONDS, "concurrency": 4}}
@@ -25,6 +26,7 @@ BUILT_IN_OPTIONS: dict[str, tuple[str, ...]] = {
     "final_number": (),
     "json_match": ("json_schema",),
     "choice": ("labels",),
+    TASK_REWARD: (),
     UNIT_TESTS: ("partial_credit", "tests"),
     "regex": ("pattern",),
     "length": ("min_length", "max_length"),
@@ -134,6 +136,10 @@ class RewardSettings(Table):
     @property
     def runs_code(self) -> bool:
         return self.file is None and self.callee == UNIT_TESTS
+
+    @property
+    def is_task(self) -> bool:
+        return self.file is None and self.callee == TASK_REWARD
 
     @property
     def callee(self) -> str:

@@ -16,6 +16,7 @@ from engine.settings import fields
 from engine.settings.data import DataSettings
 from engine.settings.environment import MADE_UP_TASKS, EnvironmentSettings, is_own_reward, with_what_it_implies
 from engine.settings.fields import Name
+from engine.settings.library import with_task_reward
 from engine.settings.partition import Partition
 from engine.settings.rewards import RewardSettings
 
@@ -374,7 +375,8 @@ class Settings(Table):
         if method and written.get("environment") and not (method.needs.model and method.needs.rewards):
             raise ValueError(f"environment: {written['method']['name']} plays no episodes. Use a group method or ppo")
         if method is None or method.needs.model:
-            return with_what_it_implies(written) if method else written
+            written = with_what_it_implies(written) if method else written
+            return with_task_reward(written) if method and method.takes_rewards else written
         train = written.get("train", {})
         unused = [table for table in MODEL_TABLES if written.get(table)]
         if isinstance(train, dict):
@@ -508,8 +510,10 @@ class Settings(Table):
 
     @property
     def named_success(self) -> str | None:
-        """The reward that was chosen to measure success, if one was."""
-        return self.train.success or (self.curriculum.success if self.curriculum else None)
+        """The reward that was chosen to measure success, if one was. To train on tasks alone is to choose theirs."""
+        chosen = self.train.success or (self.curriculum.success if self.curriculum else None)
+        own = next((reward.name for reward in self.rewards if reward.is_task), None)
+        return chosen or (own if own and all(part.task for part in self.data.parts().values()) else None)
 
     @property
     def evaluation_sampling(self) -> Sampling | None:
@@ -531,7 +535,7 @@ class Settings(Table):
     @property
     def bandit_success(self) -> Success:
         curriculum = self.curriculum or CurriculumSettings()
-        return Success(curriculum.success or self.train.success or self.reward_names[0], *curriculum.success_range)
+        return Success(curriculum.success or self.named_success or self.reward_names[0], *curriculum.success_range)
 
     @property
     def model_revision(self) -> str | None:

@@ -172,9 +172,9 @@ class _Evaluation:
         return streaming.done
 
     def _by_source(self, groups: list[Group], figures: Callable[[list[Group]], Metrics]) -> Metrics:
-        if not self.dataset.weights or self.settings.data.eval_source:
+        if not (sources := self.dataset.sources) or self.settings.data.eval_source:
             return {}
-        by_source = {name: [group for group in groups if group.bucket == name] for name in self.dataset.weights}
+        by_source = {name: [each for each in groups if sources[each.bucket or ""] == name] for name in sources.values()}
         return {"sources": {name: figures(own) | {"rows": len(own)} for name, own in by_source.items() if own}}
 
 
