@@ -8,6 +8,7 @@ import numpy as np
 
 from engine.core.errors import InputError
 from engine.settings import CurriculumSettings
+from engine.settings.tables import PER_PROMPT
 
 
 @dataclass
@@ -18,8 +19,11 @@ class BucketRecord:
 
 
 def check_target(settings: CurriculumSettings | None, buckets: list[str]) -> None:
-    if settings and not buckets:
-        raise InputError('curriculum: the data has no buckets. Name their column under [data.columns]: bucket = "…".')
+    if settings and settings.mode != PER_PROMPT and not buckets:
+        raise InputError(
+            'curriculum: the data has no buckets. Name their column under [data.columns]: bucket = "…", '
+            'or set curriculum.mode = "per-prompt", which needs none.'
+        )
     if settings and settings.target not in (None, *buckets):
         raise InputError(f"curriculum.target: '{settings.target}' is not a bucket. Use one of {', '.join(buckets)}.")
 

@@ -58,8 +58,8 @@ class _Rehearsal(LanguageTrainer):
         sampling = settings.method.sampling
         policy.choose(PathChoice.of(paths))
         policy.forget_readings()
-        tasks, _ = self._draw(step, range(settings.train.batch_size), sampling is not None, control)
-        self._feed.restore(drawn)
+        tasks = [draw.task for draw in self._draw(step, range(settings.train.batch_size), bool(sampling), control)]
+        self._feed.restore(*drawn)
 
         def loss(part: MicroBatch) -> LossOutput:
             return LossOutput(policy.logprobs(part).mean())

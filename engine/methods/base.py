@@ -139,6 +139,11 @@ class Method(Table):
         return self.needs.reference
 
     @property
+    def compares_completions(self) -> bool:
+        """Whether it scores several of one prompt, which may then tie."""
+        return bool(self.needs.rewards and self.sampling and self.sampling.copies > 1)
+
+    @property
     def most_rounds(self) -> int:
         """Of sampling in one step. Each round after the first is to replace groups that tied."""
         return 1

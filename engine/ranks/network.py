@@ -56,12 +56,12 @@ class Network(Ranks):
         return {name: mx.array(part.reshape(arrays[name].shape)) for name, part in zip(names, parts, strict=True)}
 
     def first_ranks_arrays(self, arrays: dict[str, mx.array]) -> dict[str, mx.array]:
-        """Bit for bit. The others give arrays of the same shapes."""
+        """Bit for bit. The others give none."""
+        layouts = [[name, array.nbytes, str(array.dtype), array.shape] for name, array in arrays.items()]
         given = {}
-        for name in sorted(arrays):
-            own = np.frombuffer(np.asarray(arrays[name]).tobytes(), np.uint8)
-            summed = self._sum(np.zeros_like(own) if self.rank else own)
-            given[name] = mx.array(summed).view(arrays[name].dtype).reshape(arrays[name].shape)
+        for name, size, dtype, shape in self.exchange(layouts)[0]:
+            own = np.zeros(size, np.uint8) if self.rank else np.frombuffer(np.asarray(arrays[name]).tobytes(), np.uint8)
+            given[name] = mx.array(self._sum(own)).view(getattr(mx, dtype.rpartition(".")[2])).reshape(shape)
         return given
 
     def give_up(self, cause: str) -> None:

@@ -97,7 +97,7 @@ def follow(network: Network) -> None:
                 trainer = None  # A sweep's last model goes before its next one comes.
                 trainer = _compare_inputs(LanguageTrainer(validate(order["settings"]), control), control)
             elif trainer and order["do"] == "level":
-                arrays = network.first_ranks_arrays(trainer.state().arrays)
+                arrays = network.first_ranks_arrays({})
                 trainer.configure(validate(order["settings"]))
                 trainer.restore(State(arrays, order["values"]))
             elif trainer:

@@ -23,6 +23,7 @@ from engine.settings.rewards import RewardSettings
 FORMAT = 1
 ADDITION_TASK = "addition"
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p")
+PER_PROMPT = "per-prompt"
 MODEL_TABLES = ("model", "lora", "data", "curriculum")
 
 Diagnosis = Literal[
@@ -307,8 +308,11 @@ class TrainSettings(Table):
 
 
 class CurriculumSettings(Table):
-    mode: Literal["learnability", "uniform", "target-only"] = setting(
-        "learnability", "Bandit mode", "课程模式", "How each group's bucket is drawn."
+    mode: Literal["learnability", "per-prompt", "uniform", "target-only"] = setting(
+        "learnability",
+        "Curriculum",
+        "课程模式",
+        "`per-prompt` learns which prompts do not tie. The others are ways to draw each group's bucket.",
     )
     target: Name | None = setting(None, "Target bucket", "目标分桶", "The bucket of `target-only`. Unset, the last.")
     success: str | None = setting(
@@ -435,6 +439,11 @@ class Settings(Table):
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
         names = self.reward_names
+        if self.curriculum and self.curriculum.mode == PER_PROMPT and not self.method.compares_completions:
+            raise ValueError(
+                f"curriculum.mode: per-prompt needs several scored completions of a prompt, which {self.method.name} "
+                "does not have here. Choose another mode, or remove [curriculum]"
+            )
         if not self.method.needs.rewards:
             if self.curriculum and self.curriculum.mode == "learnability":
                 raise ValueError(

@@ -136,9 +136,14 @@ class Scoring:
         # With one completion a prompt, as under PPO, those of different prompts are compared.
         if not (self._settings.method.needs.rewards and all(map(is_tied, rivals if rivals[0][1:] else [totals]))):
             return False
+        return not any(self.passed(groups))
+
+    def passed(self, groups: list[Group]) -> list[bool]:
+        """Whether any completion of each group did, or else had full marks."""
         if rule := success_candidates(self._settings).among(groups):
-            return not any(chain(*map(rule.passes, groups)))
-        return all((total or 0) < self._settings.full_marks for total in totals)
+            return [any(rule.passes(group)) for group in groups]
+        marks = self._settings.full_marks
+        return [any((each.counted_reward or 0) >= marks for each in group.rollouts) for group in groups]
 
     def _with_model_scores(self, task: Task, group: Group, examples: Examples, control: Control) -> Group:
         if self._reward_model is None:

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from statistics import fmean
 
 import mlx.core as mx
+import numpy as np
 
 from engine.core.control import Control
 from engine.core.errors import InputError
@@ -15,7 +15,7 @@ from engine.core.events import Notice, Progress
 from engine.core.records import Group, Metrics, Question, Rollout, StepResult, finite
 from engine.core.state import State
 from engine.data.dataset import load_dataset
-from engine.data.feed import Feed
+from engine.data.feed import Draw, Feed
 from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
 from engine.export.writing import Export
@@ -43,6 +43,7 @@ from engine.training.trying import answer_both_ways
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
 # A gap that is less than this many times another may differ from it by chance.
 _CLEARLY_MORE = 2
+_OF_FEED = "feed/"
 
 
 @dataclass
@@ -171,17 +172,21 @@ class LanguageTrainer:
             return (figures or {}) | self._keeper.check(control) or None
 
     def state(self) -> State:
-        values = {"step": self._steps_done, "feed": self._feed.state(), "with_images": self.dataset.has_images}
+        feed, of_feed = self._feed.state()
+        values = {"step": self._steps_done, "feed": feed, "with_images": self.dataset.has_images}
         values["adapter_config"] = self.policy.adapter_config  # So that another run can start from it.
         values |= {"fast_paths": asdict(self.policy.path_choice), "known_gap": self._known_gap} | self._keeper.state()
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
-        return State(optimizer.arrays, values | optimizer.values)
+        arrays = {_OF_FEED + name: mx.array(array) for name, array in of_feed.items()}
+        return State(optimizer.arrays | arrays, values | optimizer.values)
 
     def restore(self, state: State) -> None:
         self.optimizer.restore(state)
-        self._feed.restore(state.values["feed"])
+        of_feed = (name for name in state.arrays if name.startswith(_OF_FEED))
+        arrays = {name.removeprefix(_OF_FEED): np.array(state.arrays[name]) for name in of_feed}
+        self._feed.restore(state.values["feed"], arrays)
         self._keeper.restore(state.values)
         # No run is exact across devices, and what was found on one says nothing of another.
         if (paths := state.values.get("fast_paths")) and paths["device"] == self.policy.path_choice.device:
@@ -218,16 +223,17 @@ class LanguageTrainer:
         """The scored batch; under dynamic sampling, every group that was tried; and how many rows were too long."""
         size, rounds, skipped = self._settings.train.batch_size, list[Batch](), 0
         while len(rounds) < (most := self._settings.method.most_rounds):
-            tasks, passed = self._draw(
-                step, range(size * len(rounds), size * (len(rounds) + 1)), sampling is not None, control
-            )
+            numbers = range(size * len(rounds), size * (len(rounds) + 1))
+            draws = self._draw(step, numbers, sampling is not None, control)
             for earlier in rounds:
                 earlier.prefixes.clear()
             with self._scoring.while_decoding(step, control) as early:
                 on_finished, pool = early.add if early else None, self._scoring.scorer.pool
+                tasks = [each.task for each in draws]
                 rounds.append(collect(self.policy, tasks, step, sampling, control, on_finished, pool))
                 self._scoring.score(rounds[-1], self.dataset.train.examples, control, early)
-            skipped += passed
+            self._feed.observe(draws, rounds[-1].groups, self._scoring.passed)
+            skipped += sum(each.skipped for each in draws)
             if sum(has_signal(group) for each in rounds for group in each.groups) >= size:
                 break
         if most == 1:
@@ -236,31 +242,29 @@ class LanguageTrainer:
         batch.groups = self._scoring.scorer.with_advantages(batch.groups)
         return batch, [group for each in rounds for group in each.groups], skipped
 
-    def _draw(self, step: int, numbers: range, to_sample: bool, control: Control) -> tuple[list[Task], int]:
-        """The step's tasks, and how many rows were passed over because they are too long."""
+    def _draw(self, step: int, numbers: range, to_sample: bool, control: Control) -> list[Draw[Task]]:
+        """Rows that are too long are passed over."""
         settings, examples = self._settings, self.dataset.train.examples
         encoder = TaskEncoder(self.policy.chat, self.policy.config, settings, self._scoring.tools(control))
-        tasks, skipped = [], 0
         limits = {"data.max_prompt_length": settings.data.max_prompt_length}
         limits |= {} if settings.method.needs.rewards else {"data.max_length": settings.data.max_length}
         if to_sample:
             control.emit(Progress("prompt"))
-        for group in numbers:
-            key = (settings.seed, "sample", step, group)
-            task, passed = self._feed.take(step, group, partial(encoder.encode, examples, key=key, to_sample=to_sample))
-            if task is None:
-                advice = _SMALLER_IMAGES if examples.has_images else ""
-                raise InputError(
-                    f"{' or '.join(limits)}: no prompt to draw from in {settings.data.label} fits in "
-                    f"{' and '.join(map(str, limits.values()))} tokens. Raise it{advice}."
-                )
-            tasks.append(task)
-            skipped += passed
+
+        def prepare(group: int, row: int) -> Task | None:
+            return encoder.encode(examples, row, (settings.seed, "sample", step, group), to_sample)
+
+        if len(draws := self._feed.draw(step, numbers, prepare)) < len(numbers):
+            advice = _SMALLER_IMAGES if examples.has_images else ""
+            raise InputError(
+                f"{' or '.join(limits)}: no prompt to draw from in {settings.data.label} fits in "
+                f"{' and '.join(map(str, limits.values()))} tokens. Raise it{advice}."
+            )
         for bucket in sorted(self._feed.unusable):
             control.emit(Notice(f"Every row of bucket '{bucket}' is over {' or '.join(limits)}, so it is passed over."))
-        if skipped:
+        if any(each.skipped for each in draws):
             control.emit(Notice(f"Rows longer than {' or '.join(limits)} are skipped, and counted in skipped_rows."))
-        return tasks, skipped
+        return draws
 
     def _finish(self, batch: Batch, sampled: list[Group], metrics: Metrics, skipped: int) -> StepResult:
         """The figures are of all that was `sampled`. Those of the groups that did not tie would flatter the model."""
@@ -276,7 +280,7 @@ class LanguageTrainer:
         metrics["length"] = fmean(rollout.length for group in sampled for rollout in group.rollouts)
         metrics |= {"entropy": batch.entropy} if self._settings.method.needs.rewards else {}
         metrics["learning_rate"] = learning_rate(self._settings.train, self._steps_done)
-        return StepResult(metrics | {"skipped_rows": skipped, "buckets": self._feed.bucket_metrics()}, batch.groups)
+        return StepResult(metrics | {"skipped_rows": skipped} | self._feed.metrics(), batch.groups)
 
 
 def stored_export(settings: Settings, state: State, folder: Path, control: Control) -> Export:

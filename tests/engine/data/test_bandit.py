@@ -52,7 +52,7 @@ def dataset(tmp_path):
 
 def test_without_a_curriculum_each_epoch_has_every_row_in_a_new_order(dataset):
     feed = Feed(dataset, 0, None)
-    first, second = ([feed.take(1, group, lambda index: [index])[0][0] for group in range(20)] for _ in range(2))
+    first, second = ([each.row for each in feed.draw(1, range(20), lambda *_: True)] for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(20))
     assert first != second
 
@@ -60,7 +60,7 @@ def test_without_a_curriculum_each_epoch_has_every_row_in_a_new_order(dataset):
 def test_a_curriculum_draws_by_any_column(dataset):
     feed = Feed(dataset, 0, CurriculumSettings(mode="uniform"))
     drawn = Counter(
-        dataset.train.examples[feed.take(step, 0, lambda index: [index])[0][0]].bucket for step in range(400)
+        dataset.train.examples[feed.draw(step, range(1), lambda *_: True)[0].row].bucket for step in range(400)
     )
     assert 160 < drawn["rare"] < 240
     with pytest.raises(InputError, match="rare, usual"):
