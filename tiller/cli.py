@@ -11,7 +11,7 @@ import typer
 
 from engine.core.errors import InputError, TillerError, explain
 from sessions.formatting.wording import printable
-from tiller.commands import doctor, housekeeping, new, reading, repairing, reporting, results, training
+from tiller.commands import doctor, housekeeping, new, reading, repairing, reporting, results, tasks, training
 from tiller.commands.options import Language
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -31,6 +31,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "rm": housekeeping.remove,
     "prune": housekeeping.prune,
     "presets": housekeeping.list_presets,
+    "tasks": tasks.tasks,
     "metrics": reading.metrics,
     "rollouts": reading.rollouts,
     "diagnose": repairing.diagnose,

@@ -31,8 +31,10 @@ from tui.form.draft import Draft
 from tui.form.from_data import FromData
 from tui.form.new_run import NewRunForm
 from tui.form.screen import SettingsEditor
+from tui.form.tasks import TaskPicker
 from tui.history import NO_PASS_AT_1
 from tui.library.pane import LibraryPane
+from tui.library.preview import Start
 from tui.repair.tools import Tools
 from tui.shell.help import COMMANDS, HelpScreen
 from tui.shell.open_runs import NewRun, OpenRuns
@@ -51,6 +53,7 @@ class TillerApp(App[None]):
     CSS_PATH = "tiller.tcss"
     BINDINGS = [
         Binding("n", "from_data", show=False),
+        Binding("T", "from_task", show=False),
         Binding("space", "pause", "pause"),
         Binding("space", "resume", "resume"),
         Binding("full_stop", "step", "step"),
@@ -196,11 +199,10 @@ class TillerApp(App[None]):
             self.workbench.library.runs.highlight(self.followed.session)
 
     def action_from_data(self) -> None:
-        def chosen(found: tuple[Path, Settings] | None) -> None:
-            if found:
-                self._open_form(found[0], found[1], is_proven=False)
+        self.push_screen(FromData(), self._open_proposed)
 
-        self.push_screen(FromData(), chosen)
+    def action_from_task(self) -> None:
+        self.push_screen(TaskPicker(), self._open_proposed)
 
     def action_compare(self) -> None:
         run, is_home = self.followed, self.workbench.is_home
@@ -250,12 +252,12 @@ class TillerApp(App[None]):
             self._announce(say("Saving…"))
         self.leave("detached")
 
-    def on_library_pane_chosen(self, chosen: LibraryPane.Chosen) -> None:
-        if chosen.entry is None:
-            self.action_from_data()
+    async def on_library_pane_chosen(self, chosen: LibraryPane.Chosen) -> None:
+        if isinstance(chosen.entry, Start):
+            await self.run_action(chosen.entry.action)
         elif isinstance(chosen.entry, Preset):
             self._set_up(chosen.entry)
-        else:
+        elif chosen.entry:
             self.runs.choose(chosen.entry, chosen.train)
 
     @property
@@ -271,6 +273,10 @@ class TillerApp(App[None]):
     def _set_up(self, preset: Preset) -> None:
         with self.workbench.message_line.announcing_errors():
             self._open_form(preset.path, load_run_settings(preset.path), is_proven=is_bundled(preset.path))
+
+    def _open_proposed(self, found: tuple[Path, Settings] | None) -> None:
+        if found:
+            self._open_form(*found, is_proven=False)
 
     def _open_form(self, source: Path, settings: Settings, is_proven: bool) -> None:
         """What was typed stays for as long as the app does, so a run that fails to load can be mended."""

@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from engine.core.control import Control, HeldOutKeeper, Relay
+from engine.core.control import Control, HeldOutKeeper, Relay, Unshown
 from engine.core.errors import InputError, RewardError
 from engine.core.events import Event, GroupsUpdated, Notice, Progress
 from engine.core.records import Group, Rollout
 from engine.core.state import State
-from engine.data.dataset import load_dataset
+from engine.data.dataset import Dataset, load_dataset
 from engine.methods.metrics import rollout_metrics
 from engine.rewards.scorer import Scorer
 from engine.settings import Settings
@@ -57,8 +57,8 @@ class Trial:
         still: Changes = {"train.learning_rate": 0.0, "train.min_learning_rate": 0.0}
         # Dynamic sampling would hide the groups that tie.
         still |= {"method.dynamic_sampling": False} if settings.method.most_rounds > 1 else {}
-        self._settings, self._control = changed(settings, still), control
-        self._trainer = LanguageTrainer(self._settings, control)
+        self.settings, self._control = changed(settings, still), control
+        self._trainer = LanguageTrainer(self.settings, control)
         if state:
             self._trainer.restore(state)
         self._start, self._seconds = self._trainer.state(), list[float]()
@@ -78,7 +78,7 @@ class Trial:
     def draw_again(self, count: int, limit: int) -> list[Group]:
         """The first groups with another completion limit. They draw the same random numbers, so each goes on."""
         self._trainer.restore(self._start)
-        self._trainer.configure(changed(self._settings, {"method.max_completion_length": limit}))
+        self._trainer.configure(changed(self.settings, {"method.max_completion_length": limit}))
         groups = list[Group]()
         while len(groups) < count:
             groups += self._step("sampling longer completions", len(groups), count)
@@ -90,11 +90,18 @@ class Trial:
         if not (rows := len(dataset.held_out.indices)):
             return [], 0.0
         tried = min(rows, _ROWS_WITH_IMAGES_EVALUATED if dataset.has_images else _ROWS_EVALUATED)
-        keeper, began = HeldOutKeeper(_Counting(self._control, "timing an evaluation", 0, 0)), time.perf_counter()
-        few = replace(dataset.held_out, indices=dataset.held_out.indices[:tried])
-        self._trainer.dataset = replace(dataset, held_out=few)
-        self._trainer.evaluate(keeper)
-        return keeper.groups, (time.perf_counter() - began) * rows / tried
+        few, began = replace(dataset.held_out, indices=dataset.held_out.indices[:tried]), time.perf_counter()
+        groups = self._evaluated(replace(dataset, held_out=few), _Counting(self._control, "timing an evaluation", 0, 0))
+        return groups, (time.perf_counter() - began) * rows / tried
+
+    def sample(self, dataset: Dataset, rows: list[int], limit: int) -> list[Group]:
+        """Groups of any dataset's training rows, as a step would draw them, but without the cost of its gradient."""
+        sampling = self.settings.method.sampling
+        assert sampling
+        as_a_step = {"train.eval_samples": sampling.copies, "train.eval_temperature": None}
+        self._trainer.configure(changed(self.settings, as_a_step | {"train.eval_max_length": limit}))
+        chosen = replace(dataset, held_out=replace(dataset.train, indices=rows))
+        return self._evaluated(chosen, Unshown(self._control))
 
     def responses(self, sft: Settings) -> Responses:
         """As that run would read them. There are none if it could not, or if the rewards cannot score them."""
@@ -116,6 +123,11 @@ class Trial:
     def close(self) -> None:
         self._trainer.close()
 
+    def _evaluated(self, dataset: Dataset, control: Control) -> list[Group]:
+        self._trainer.dataset = dataset
+        self._trainer.evaluate(keeper := HeldOutKeeper(control))
+        return keeper.groups
+
     def _step(self, activity: str, done: int, count: int) -> list[Group]:
-        size = self._settings.train.batch_size
+        size = self.settings.train.batch_size
         return self._trainer.step(_Counting(self._control, activity, done, size * math.ceil(count / size))).groups

@@ -60,13 +60,14 @@ def why_not_offered(name: str) -> str | None:
 
 
 def list_tasks(control: Control) -> list[TaskInfo]:
-    return _described(list(offers()), control)
+    return find_tasks(list(offers()), control)
 
 
-def find_task(name: str, control: Control) -> TaskInfo:
-    if cause := why_not_offered(name):
+def find_tasks(names: list[str], control: Control) -> list[TaskInfo]:
+    for cause in filter(None, map(why_not_offered, names)):
         raise InputError(f"{cause[0].upper()}{cause[1:]}.")
-    return _described([name], control)[0]
+    found = generated("describe", [{"name": name} for name in names], "listing the tasks", control)
+    return [TaskInfo(**each | {"levels": dict(each["levels"])}) for each in found]
 
 
 def check_installed() -> None:
@@ -103,11 +104,6 @@ def _call(worker: Worker, function: str, request: Message, control: Control) -> 
         ) from error
     except WorkerError as error:
         raise InputError(str(error)) from error
-
-
-def _described(names: list[str], control: Control) -> list[TaskInfo]:
-    found = generated("describe", [{"name": name} for name in names], "listing the tasks", control)
-    return [TaskInfo(**each | {"levels": dict(each["levels"])}) for each in found]
 
 
 @cache

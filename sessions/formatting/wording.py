@@ -36,6 +36,10 @@ def one_line(text: object) -> str:
     return printable(text).replace("\n", "↵")
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
 def number(value: float | None, spec: str = ".2f") -> str:
     if value is None:
         return "n/a"

@@ -17,6 +17,7 @@ from engine.data.rows.shapes import Example, are_alternatives
 from engine.rewards.final_answer import final_answer
 from engine.rewards.json_match import find_json
 from engine.settings.judge import JUDGE
+from engine.settings.library import TASK_REWARD
 from sessions.formatting.wording import question
 from sessions.new.columns import count_words, mostly
 
@@ -32,6 +33,7 @@ REWARDS = {
     "ocr_combined": Message("Mostly cer, with a bonus for an exact match."),
     "latex": Message("As cer, for formulas."),
     JUDGE: Message("A second model says whether it meets a rubric."),
+    TASK_REWARD: Message("1 if the task's own check accepts its answer."),
     OWN: Message("Write my own: a Python template to fill in."),
 }
 _READ_THE_ROW = REWARDS.keys() - {JUDGE, OWN}
@@ -81,6 +83,8 @@ class Answers:
     @cached_property
     def reward(self) -> str:
         texts, has_images = self.texts, self.examples.has_images
+        if self._can_score(TASK_REWARD):
+            return TASK_REWARD
         if self._can_score("unit_tests"):
             return "unit_tests"
         if mostly([_is_json(text) for text in texts]):
@@ -133,6 +137,8 @@ class Answers:
                 )
 
     def _can_score(self, reward: str) -> bool:
+        if reward == TASK_REWARD:
+            return self.examples.has_levels
         return mostly([not _lack_of(row, reward) for row in self.rows.values()])
 
     @property

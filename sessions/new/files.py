@@ -22,6 +22,7 @@ from sessions.store.atomic import new_file
 _COMMENTS = {
     "model.adapter": "It starts from that file's run.",
     "data.instruction": "It goes before each prompt.",
+    "data.shots": "Solved problems before each question, which show the form of an answer.",
     "data.holdout": "Rows that are only evaluated on.",
     "data.eval_limit": "Held-out rows to evaluate on.",
     "data.image_splitting": "Several times faster. Small print may need true.",

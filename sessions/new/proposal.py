@@ -121,6 +121,10 @@ class Proposal:
     def _columns(self) -> Changes:
         """What `[data.columns]` has to say."""
         given = {role: self.chosen[role] for role in COLUMN_ROLES if role in self.chosen}
+        if self.source.tasks and given:
+            raise InputError(f"--{next(iter(given))}: a task brings its own prompts and answers. Leave it out.")
+        if self.source.tasks:
+            return {}
         named = {role: column for role, column in given.items() if column}
         if len(set(named.values())) < len(named):
             raise InputError(Message("A column cannot have two roles. Choose another."))

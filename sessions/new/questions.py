@@ -15,7 +15,7 @@ from sessions.formatting.wording import one_line, question
 from sessions.new import models
 from sessions.new.answers import REWARDS
 from sessions.new.columns import Column
-from sessions.new.proposal import Proposal
+from sessions.new.proposal import COLUMN_ROLES, Proposal
 
 METHOD_SUMMARIES = {
     "grpo": Message("Samples several answers, and learns from their rewards."),
@@ -35,6 +35,7 @@ METHOD_SUMMARIES = {
 }
 NONE = Message("(none)")
 _LONGEST_SHOWN = 400
+_BROUGHT_BY_A_TASK = (*COLUMN_ROLES, "instruction", "reward")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Interview:
     accepted: frozenset[str] = field(default_factory=frozenset)
 
     def next_question(self) -> Question | None:
-        waiting = (key for key in _QUESTIONS if key not in self.accepted and key not in self.proposal.chosen)
+        settled = {*self.accepted, *self.proposal.chosen, *(_BROUGHT_BY_A_TASK if self.proposal.source.tasks else ())}
+        waiting = (key for key in _QUESTIONS if key not in settled)
         return next(filter(None, (_QUESTIONS[key](self.proposal) for key in waiting)), None)
 
     def after(self, asked: Question, reply: str, control: Control) -> "Interview":

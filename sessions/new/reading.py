@@ -12,22 +12,37 @@ from engine.data.rows.cells import restored
 from engine.data.rows.columns import Roles, find_roles, unignored
 from engine.data.rows.shapes import Example
 from engine.data.sources import open_split
+from engine.data.task_rows import draw_problems
+from engine.library.catalogue import find_tasks
 from engine.methods.base import Method, RowKind
-from engine.settings.data import OneSource
+from engine.settings.data import DataSettings, OneSource
 from engine.settings.keys import Changes, with_changes
+from engine.settings.library import PREFIX, task_name
 from engine.settings.loading import anchor_changes, validate
+from sessions.new.tasks import shots_for
 
 _ROWS_TRIED, _ROWS_SAMPLED, _ROWS_WITH_IMAGES_SAMPLED = 20, 2000, 200
 
 
 class Source:
-    """`changes` are the user's own settings, of which those of `[data]` say how to read it."""
+    """`changes` are the user's own settings, of which those of `[data]` say how to read it.
 
-    def __init__(self, source: str, changes: Changes, control: Control) -> None:
-        self.changes = anchor_changes(changes | {"data.source": source}, Path.cwd())
-        self.name: str = self.changes["data.source"]
-        data = self.settings({})
-        rows = open_split(data, data.split, control)
+    A list is a mixture of the library's tasks, whose rows all have the same columns.
+    """
+
+    def __init__(self, source: str | list[str], changes: Changes, control: Control) -> None:
+        names = [source] if isinstance(source, str) else list(dict.fromkeys(source))
+        tasks = [task for name in names if (task := task_name(name)) is not None]
+        if len(tasks) < len(names) > 1:
+            raise InputError(f"Only tasks, such as {PREFIX}countdown, can be mixed here. Name one file or data set.")
+        self.tasks = find_tasks(tasks, control) if tasks else []
+        shots = {"data.shots": min(map(shots_for, self.tasks))} if self.tasks else {}
+        self.changes = anchor_changes(shots | changes | {"data.source": names if names[1:] else names[0]}, Path.cwd())
+        self.name = self._data({}).label
+        parts = self._data({}).parts().values()
+        draw_problems(parts, control)
+        data, splits = self.settings({}), [open_split(part, part.split, control) for part in parts]
+        rows = [row for split in splits for row in split] if splits[1:] else splits[0]
         self._rows = mapped(rows, data, data.limit, control)[0] if data.map else rows
         self.size = min(len(self._rows), data.limit or len(self._rows))
         if not self.size:
@@ -36,9 +51,7 @@ class Source:
         self.columns = list(dict.fromkeys(name for row in self.sample for name in row))
 
     def settings(self, changes: Changes) -> OneSource:
-        own = {key: value for key, value in (changes | self.changes).items() if key.startswith("data.")}
-        document = with_changes({"model": {"name": "any"}, "method": {"name": "sft"}}, own)
-        return validate(document).data.reading(self.name)
+        return next(iter(self._data(changes).parts().values()))
 
     def roles(self, changes: Changes) -> Roles:
         """By the columns' names, and those that `changes` name."""
@@ -47,7 +60,7 @@ class Source:
 
     def read(self, changes: Changes, method: Method | None) -> Examples:
         """Only its first rows are checked."""
-        data = self.settings(changes).reading(self.name, map=None)
+        data = self.settings(changes).model_copy(update={"map": None})
         return Examples(self._rows, data, _ROWS_TRIED, data.split, Control(), method)
 
     def sample_of(self, examples: Examples) -> dict[int, Example]:
@@ -56,6 +69,10 @@ class Source:
             with examples.naming_row(index):
                 found[index] = examples[index]
         return found
+
+    def _data(self, changes: Changes) -> DataSettings:
+        own = {key: value for key, value in (changes | self.changes).items() if key.startswith("data.")}
+        return validate(with_changes({"model": {"name": "any"}, "method": {"name": "sft"}}, own)).data
 
     def _row(self, index: int) -> Row:
         try:

@@ -27,6 +27,8 @@ from sessions.new.proposal import Proposal
 OWN_FUNCTION = "my_reward"
 # However short the answers, these need room to work them out, or have no answers to go by.
 _LEAST_LIMITS = {"final_number": 192, "math_verify": 256, "unit_tests": 256, JUDGE: 96}
+# For a task whose prompts have no worked examples to show a short reply.
+ROOM_TO_REASON = 512
 _LIMIT_WITHOUT_ANSWERS, _MOST_LIMIT, _MOST_ROW_TOKENS = 192, 4096, 16384
 # What a CPU samples in ten or twenty minutes, for the smallest models.
 _CPU_TOKENS = 16_000
@@ -41,7 +43,8 @@ def recipe(proposal: Proposal, own_file: Path) -> list[Changes]:
         raise InputError(f"--sft-first: {method.name} does not learn from rewards, so it needs no SFT first.")
     limit = _completion_limit(proposal)
     held_out = _held_out_rows(proposal, limit)
-    shared = {"model.name": proposal.model, "data.source": source.name} | proposal.data | _data(proposal, held_out)
+    shared = {"model.name": proposal.model, "data.source": source.changes["data.source"]}
+    shared |= proposal.data | _data(proposal, held_out)
     rows, rewards = max(1, source.size - held_out), _reward(proposal, own_file)
     run = shared | _training(proposal, method, rows, limit) | rewards
     if not proposal.sft_first:
@@ -64,6 +67,15 @@ def checked(proposal: Proposal, runs: list[Changes], control: Control) -> list[S
     return every
 
 
+def without_thinking(model: str) -> Changes:
+    return {"data.template_options": {"enable_thinking": False}} if models.may_think(model) else {}
+
+
+def limit_for(model: str, answers: list[str], least: int = 0) -> int:
+    """Half as much again as the answers take, with room for a fence or a few words around them."""
+    return min(max(_rounded(1.5 * _usual_most(model, answers) + 12, 16), least or 32), _MOST_LIMIT)
+
+
 def _with(run: Changes, own: Changes) -> Changes:
     proposed = with_changes({}, {key: value for key, value in run.items() if value is not None})
     return flatten(with_changes(proposed, own))
@@ -71,17 +83,18 @@ def _with(run: Changes, own: Changes) -> Changes:
 
 def _data(proposal: Proposal, held_out: int) -> Changes:
     data = proposal.source.settings({})
-    has_own_tests = data.eval_source or data.eval_split or data.source in TASKS or has_validation_file(data)
-    changes: Changes = {"data.eval_limit": max(held_out, 16)} if has_own_tests else {"data.holdout": held_out}
+    is_task = data.task or data.source in TASKS
+    has_own_tests = is_task or data.eval_source or data.eval_split or has_validation_file(data)
+    of_each = max(held_out // data.task_count, 16)
+    changes: Changes = {"data.eval_limit": of_each} if has_own_tests else {"data.holdout": held_out}
     if proposal.examples.has_images and models.this_machine().is_cpu:
         changes["data.image_splitting"] = False
-    if models.may_think(proposal.model):
-        changes["data.template_options"] = {"enable_thinking": False}
+    changes |= without_thinking(proposal.model)
     rows = proposal.answers.rows.values()
     prompts = ["\n".join(question([turn]) for turn in as_turns(row.prompt)) for row in rows if row.prompt]
-    prompt = _usual_most(proposal, prompts)
+    prompt = _usual_most(proposal.model, prompts)
     responses = [response.text for row in rows for response in row.responses]
-    whole = prompt + _usual_most(proposal, [*proposal.answers.texts, *responses])
+    whole = prompt + _usual_most(proposal.model, [*proposal.answers.texts, *responses])
     for key, tokens in (("max_prompt_length", prompt), ("max_length", whole)):
         if (needed := _rounded(1.1 * tokens + 256, 512)) > DataSettings.model_fields[key].default:
             changes[f"data.{key}"] = min(needed, _MOST_ROW_TOKENS)
@@ -122,16 +135,14 @@ def _training(proposal: Proposal, method: Method, rows: int, limit: int) -> Chan
 
 
 def _completion_limit(proposal: Proposal) -> int:
-    """Half as much again as the answers take, with room for a fence or a few words around them."""
-    if not (texts := proposal.answers.texts):
-        return max(_LIMIT_WITHOUT_ANSWERS, _LEAST_LIMITS.get(proposal.reward, 0))
-    limit = _rounded(1.5 * _usual_most(proposal, texts) + 12, 16)
-    return min(max(limit, _LEAST_LIMITS.get(proposal.reward, 32)), _MOST_LIMIT)
+    may_reason = proposal.source.tasks and not proposal.source.changes["data.shots"]
+    least, texts = ROOM_TO_REASON if may_reason else _LEAST_LIMITS.get(proposal.reward, 0), proposal.answers.texts
+    return limit_for(proposal.model, texts, least) if texts else max(_LIMIT_WITHOUT_ANSWERS, least)
 
 
-def _usual_most(proposal: Proposal, texts: list[str]) -> int:
+def _usual_most(model: str, texts: list[str]) -> int:
     """The tokens that all but one text in a hundred stay within."""
-    lengths = sorted(models.count_tokens(proposal.model, [text[: 8 * _MOST_ROW_TOKENS] for text in texts]))
+    lengths = sorted(models.count_tokens(model, [text[: 8 * _MOST_ROW_TOKENS] for text in texts]))
     return lengths[math.ceil(0.99 * len(lengths)) - 1] if lengths else 0
 
 

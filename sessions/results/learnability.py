@@ -22,7 +22,7 @@ from presets import with_bundled_paths
 from sessions.editing.partitions import with_partition
 from sessions.editing.starting import sft_before
 from sessions.formatting.transcripts import in_one_line
-from sessions.formatting.wording import duration, interval, number, one_line, pass_at_1_title, question
+from sessions.formatting.wording import duration, interval, number, one_line, pass_at_1_title, question, shortened
 from sessions.results.checking import Line
 from sessions.store.session import Session
 
@@ -93,8 +93,8 @@ def sample_run(
         else:
             trial.draw(2 * settings.train.batch_size)
             groups = held_out if settings.scores_held_out else []
-            verdict = _solved(_figures(settings, groups)) or Verdict(READY, "given")
-    figures, train = _figures(settings, groups), settings.train
+            verdict = solved(figures_of(settings, groups)) or Verdict(READY, "given")
+    figures, train = figures_of(settings, groups), settings.train
     train = train.model_copy(update={"steps": train.steps_for(trial.rows)})
     # Under dynamic sampling, a step samples until it has enough groups that do not tie.
     rounds = min(settings.method.most_rounds, 1 / max(1 - (figures["tied_fraction"] or 0), 1e-3))
@@ -114,7 +114,7 @@ def sample_run(
     }
 
 
-def _figures(settings: Settings, groups: list[Group]) -> Metrics:
+def figures_of(settings: Settings, groups: list[Group]) -> Metrics:
     """`credit` is the mean score, from 0 to 1, of the reward behind pass@1."""
     rule = success_candidates(settings).among(groups) if groups else None
     scores = rollout_metrics(groups) if groups else {}
@@ -141,7 +141,7 @@ def _verdict_on_rewards(settings: Settings, trial: "Trial") -> Verdict:
     count = max(_FEWEST_GROUPS, math.ceil(_FEWEST_COMPLETIONS / sampling.copies))
     for wanted in (count, 2 * count):
         trial.draw(wanted)
-        figures = _figures(settings, trial.groups)
+        figures = figures_of(settings, trial.groups)
         # With one completion a prompt, as under PPO, those of different prompts are compared.
         is_flat = is_tied([each.counted_reward for group in trial.groups for each in group.rollouts])
         passed, tied = figures["pass_at_1"], figures["tied_fraction"] or 0
@@ -149,17 +149,17 @@ def _verdict_on_rewards(settings: Settings, trial: "Trial") -> Verdict:
         is_faint = bool(passed) and not passed["value"] and figures["credit"] < _FAINT and tied >= _HALF
         # A model that often succeeds within the limit can learn to keep to it.
         is_cut = figures["cut_fraction"] > _MOST_CUT and not (has_signal and passed and passed["value"] >= _FAINT)
-        if has_signal and not (is_faint or is_cut or _solved(figures)):
+        if has_signal and not (is_faint or is_cut or solved(figures)):
             return Verdict(READY, "varies")
-    if solved := _solved(figures, settings.full_marks):
-        return solved
+    if verdict := solved(figures, settings.full_marks):
+        return verdict
     responses = _responses(settings, trial)
     can_sft = responses.reward is not None and responses.reward > (figures["reward"] or 0)
     if can_sft and fmean(length >= sampling.max_length for length in responses.lengths) > _HALF:
         return _too_short("responses", 3 * max(responses.lengths) // 2, can_sft)
     if is_cut:
         longer = trial.draw_again(count // 2, limit := _LONGER * sampling.max_length)
-        if _has_gained(_figures(settings, trial.groups[: len(longer)]), _figures(settings, longer)):
+        if _has_gained(figures_of(settings, trial.groups[: len(longer)]), figures_of(settings, longer)):
             return _too_short("gain", limit, can_sft)
         if _is_still_thinking(trial.groups) or not (has_signal or can_sft or _mostly_ends(longer)):
             return _too_short("unfinished", limit, can_sft)
@@ -170,7 +170,7 @@ def _verdict_on_rewards(settings: Settings, trial: "Trial") -> Verdict:
     return Verdict(NEEDS_SFT, "unteachable", {"method.num_generations": 4 * sampling.copies})
 
 
-def _solved(figures: Metrics, full_marks: float = math.inf) -> Verdict | None:
+def solved(figures: Metrics, full_marks: float = math.inf) -> Verdict | None:
     """Where other rewards still tell the right completions apart, there is yet something to learn."""
     tied = figures["tied_fraction"]
     if passed := figures["pass_at_1"]:
@@ -245,8 +245,8 @@ def describe_sampled(sampled: Metrics, translate: Callable[[str], str] = str, wi
 
     lines = []
     for reply in sampled["replies"]:
-        lines.append(Line(one_line(_shortened(reply["prompt"], _LONGEST_PROMPT))))
-        lines.append(Line(one_line(f"  {number(reply['reward'])}  {_shortened(reply['completion'], _LONGEST_REPLY)}")))
+        lines.append(Line(one_line(shortened(reply["prompt"], _LONGEST_PROMPT))))
+        lines.append(Line(one_line(f"  {number(reply['reward'])}  {shortened(reply['completion'], _LONGEST_REPLY)}")))
     if sampled["groups"]:
         lines.append(line("drawn", mean=number(sampled["reward"])))
         passed = sampled["pass_at_1"] and f"{pass_at_1_title(sampled)} {interval(sampled['pass_at_1'], '.2f')}"
@@ -255,7 +255,3 @@ def describe_sampled(sampled: Metrics, translate: Callable[[str], str] = str, wi
     lines.append(line("time", time=duration(sampled["expected_seconds"]), step=f"{sampled['seconds_per_step']:.3g} s"))
     lines.append(line(sampled["reason"], sampled["verdict"] != READY))
     return lines + ([line("next")] if with_command and sampled["next"] else [])
-
-
-def _shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"

@@ -1,14 +1,11 @@
 """The functions of the Python API, and the run that `train` and `open` give."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-from tqdm.auto import tqdm
 
 from engine.core.control import Control
 from engine.core.errors import InputError
@@ -24,6 +21,8 @@ from sessions.editing.earlier_runs import find_source, load_run_settings, writte
 from sessions.editing.housekeeping import chosen_folder
 from sessions.editing.starting import discard_unstarted_run
 from sessions.link.messages import Evaluated, StepFinished, Stop
+from sessions.new.ranking import Ranking
+from sessions.new.tasks import as_json, search_tasks
 from sessions.report.building import build_report
 from sessions.results import evaluating, exporting
 from sessions.results.checking import check_settings
@@ -38,7 +37,7 @@ from sessions.store.scores import Step
 from sessions.store.session import RunState, Session
 from sessions.store.writer import create_session
 from tiller.api.arguments import Reward, Tool, as_changes, environment_changes, reward_tables, rows_as_file
-from tiller.output.printing import Printer
+from tiller.output.printing import BarPrinter, CountingPrinter, Printer
 
 PathLike = str | os.PathLike[str]
 Rewards = Sequence[Reward] | Reward | None
@@ -266,17 +265,30 @@ def prune(*runs: PathLike, delete: bool = False) -> Metrics:
     return (pruning.prune(plan) if delete else plan).to_json()
 
 
-class _ProgressBar(Printer):
-    """What is printed goes above the bar. Without a bar, only notices and diagnoses are."""
+def tasks(
+    search: str | Sequence[str] = "", *, model: PathLike | None = None, changes: Mapping[str, Any] | None = None
+) -> list[Metrics]:
+    """As `tiller tasks --json`: the library's tasks that have these words, or these names.
+
+    With a `model` they are ranked by how learnable they are for it, and an interrupt returns what was measured.
+    """
+    if changes and model is None:
+        raise InputError("changes say how a model is sampled, so they go with `model`.")
+    with as_folder({}) as scratch, (printer := CountingPrinter()).bar:
+        found = search_tasks(search if isinstance(search, str) else " ".join(search), printer)
+        if model is None:
+            return list(map(as_json, found))
+        ranking = Ranking(found, os.fspath(model), as_changes(changes, scratch), printer)
+        ranking.measure()
+    return ranking.results()
+
+
+class _ProgressBar(BarPrinter):
+    """Without a bar, only notices and diagnoses are printed."""
 
     def __init__(self, session: Session, is_shown: bool) -> None:
-        super().__init__()
         self._session, steps = session, session.settings.train.steps
-        self.bar = tqdm(desc=session.name, total=steps, initial=session.steps_done, unit="step", disable=not is_shown)
-
-    def say(self, text: str) -> None:
-        with tqdm.external_write_mode(file=sys.stderr):
-            super().say(text)
+        super().__init__(desc=session.name, total=steps, initial=session.steps_done, unit="step", disable=not is_shown)
 
     def emit(self, event: Event) -> None:
         if isinstance(event, StepFinished):

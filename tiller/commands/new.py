@@ -25,7 +25,10 @@ _LONGEST_REMARK = 60
 
 
 def new(
-    data: Annotated[str | None, Argument(metavar="DATA", help="A file, a folder or a hub data set.")] = None,
+    data: Annotated[
+        list[str] | None,
+        Argument(metavar="DATA", help="A file, a folder, a hub data set, or one or more of reasoning-gym:TASK."),
+    ] = None,
     model: Annotated[str | None, Option(metavar="ID", help="A hub id or a folder.")] = None,
     instruction: Annotated[str | None, Option(metavar="TEXT", help="Goes before each prompt. '' is none.")] = None,
     prompt: Annotated[str | None, Option(metavar="COLUMN", help="The column of prompts.")] = None,
@@ -48,12 +51,12 @@ def new(
     assignments: Assignments = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a session file for your data. In a terminal and without --model, it asks about each choice."""
+    """Write a session file for your data or a task. In a terminal and without --model, it asks about each choice."""
     columns = {"prompt": prompt, "answer": answer, "context": context, "instruction": instruction}
     others = {"method": method, "model": model, "reward": reward, "rubric": rubric, "judge": judge, "teacher": teacher}
     given = {key: text for key, text in columns.items() if text is not None}
     given |= {key: text for key, text in others.items() if text}
-    if any(text != text.encode(errors="ignore").decode() for text in [data or "", *given.values()]):
+    if any(text != text.encode(errors="ignore").decode() for text in [*(data or []), *given.values()]):
         raise InputError("An argument is not text in this locale's encoding. Use a UTF-8 locale.")
     if rubric or judge:
         given.setdefault("reward", "judge")
@@ -94,7 +97,7 @@ def _report(proposal: Proposal, written: list[Path], commands: list[str], as_jso
         return
     print(one_line(f"{Path(proposal.source.name).name}: {proposal.source.size} rows"))
     print(one_line("  " + "   ".join(f"{role} ← {column}" for role, column in roles.items())))
-    if unused := proposal.examples.unused_columns:
+    if (unused := proposal.examples.unused_columns) and not proposal.source.tasks:
         print(
             one_line(f"  Not shown to the model: {', '.join(unused)}. --prompt, --answer and --context choose others.")
         )

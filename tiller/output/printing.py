@@ -3,9 +3,10 @@
 import contextlib
 import sys
 from statistics import fmean
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.cells import cell_len, set_cell_size
+from tqdm.auto import tqdm
 
 from engine.core.control import Control
 from engine.core.events import Event, Notice, Progress
@@ -85,6 +86,37 @@ class Printer(Control):
             case Evaluated(figures):
                 self._reports = 0.0
                 self.say(f"step {figures['step']}  {describe_evaluation(figures)}")
+
+
+class BarPrinter(Printer):
+    """What is printed goes above a progress bar, which takes tqdm's arguments."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__()
+        self.bar = tqdm(**arguments)
+
+    def say(self, text: str) -> None:
+        with tqdm.external_write_mode(file=sys.stderr):
+            super().say(text)
+
+
+class CountingPrinter(BarPrinter):
+    """Its bar follows whatever is loading. Without a terminal there is none, and each tenth is a line."""
+
+    def __init__(self) -> None:
+        shape = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
+        super().__init__(disable=None, leave=False, total=1, bar_format=shape, smoothing=0)
+        self._activity = ""
+
+    def emit(self, event: Event) -> None:
+        if self.bar.disable or not (isinstance(event, Progress) and event.is_loading):
+            super().emit(event)
+            return
+        if event.activity != self._activity:
+            self._activity = event.activity
+            self.bar.reset()
+        self.bar.n, self.bar.total = event.done, event.total or 1
+        self.bar.set_description_str(one_line(event.activity))
 
 
 def agrees(question: str, stream: TextIO | None = None) -> bool:

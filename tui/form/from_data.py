@@ -49,13 +49,19 @@ class FromData(Page[tuple[Path, Settings]]):
         Binding("escape", "back", "back"),
     ]
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: list[str] | None = None) -> None:
+        """With `tasks` as its sources, it asks for no file."""
         super().__init__()
+        self._tasks = tasks
         self._trail, self._source = list[_Step](), ""
         self._entry, self._list = Input(compact=True), Options(compact=True)
         self._list.can_focus, self._listed = False, object()
         self._replies: list[str] = []
         self.frame = Vertical(self.text, self._entry, self._list, classes="dialog")
+
+    def on_mount(self) -> None:
+        if self._tasks:
+            self._open(self._tasks)
 
     def on_option_list_option_selected(self) -> None:
         self.action_choose()
@@ -72,7 +78,9 @@ class FromData(Page[tuple[Path, Settings]]):
 
     def action_back(self) -> None:
         self.problem = ""
-        if self.job:
+        if self._tasks and len(self._trail) + bool(self.job) <= 1:
+            self.dismiss()
+        elif self.job:
             self.job.cancel()
             self.job = None
         elif self._trail:
@@ -94,7 +102,7 @@ class FromData(Page[tuple[Path, Settings]]):
             self._type(reply)
         else:
             self._source = reply
-            self._go_on(lambda control: Interview(Proposal(Source(reply, {}, control))))
+            self._open(reply)
 
     def situation(self) -> object:
         if self.job and self.job.is_done:
@@ -102,19 +110,21 @@ class FromData(Page[tuple[Path, Settings]]):
             self._take(job.result, job.error or "\n".join(map(say, job.notices)))
         listed = len(self._trail), self._entry.value, self.job, language()
         if listed != self._listed:
-            self._listed, options = listed, {} if self.job else self._options()
+            self._listed, options = listed, {} if self.job or (self._tasks and not self._trail) else self._options()
             self._replies = list(options)
             self._list.set_options(_lines(options))
             self._list.highlighted = 0 if options else None
         return listed
 
     def draw(self) -> Text:
-        self.frame.border_title = say("New run from my data")
+        self.frame.border_title = say("New run on a task" if self._tasks else "New run from my data")
         if self._trail:
             asked = self._trail[-1].asked
             lines, title = self._describe(self._trail[-1]), say(asked.title)
             narrow = say("type to narrow the list")
             self._entry.placeholder = say("or type {what}", what=say(asked.other)) if asked.other else narrow
+        elif self._tasks:
+            lines, title = [], ""
         else:
             lines = [Text(say("JSON, JSONL, CSV, Parquet, or a folder of images. Tab completes a path."), "dim")]
             title, self._entry.placeholder = say("Which data?"), say("a file, a folder, or a hub data set")
@@ -134,6 +144,9 @@ class FromData(Page[tuple[Path, Settings]]):
             Text(one_line(say("{name}: {rows} rows, with the columns {columns}", **about)), "bold"),
             Text(one_line("   ".join(f"{say(role)} ← {column}" for role, column in step.roles.items())), "cyan"),
         ]
+        if source.tasks:
+            names = ", ".join(task.name for task in source.tasks)
+            lines = [Text(say("{names}: {rows} problems", names=names, rows=source.size), "bold")]
         lines = [fitted(line, width) for line in lines]
         for label, text in step.row[-_MOST_PARTS_SHOWN:]:
             line = Text.assemble((f"{one_line(say(label))}: ", "dim"), one_line(text))
@@ -145,6 +158,9 @@ class FromData(Page[tuple[Path, Settings]]):
         self._entry.value = text
         self._entry.action_end()
 
+    def _open(self, source: str | list[str]) -> None:
+        self._go_on(lambda control: Interview(Proposal(Source(source, {}, control))))
+
     def _go_on(self, reply: Callable[[Control], Interview]) -> None:
         self.problem, self.job = "", Job(self, lambda control: [_next(reply(control), control)])
         self._type("")
@@ -155,7 +171,9 @@ class FromData(Page[tuple[Path, Settings]]):
         if isinstance(result, _Step):
             self._trail.append(result)
         elif result:
-            self.dismiss((Path(self._trail[-1].interview.proposal.source.name), result))
+            source = self._trail[-1].interview.proposal.source
+            name = source.name if not source.tasks else "mixture" if source.tasks[1:] else source.tasks[0].name
+            self.dismiss((Path(name), result))
 
     def _options(self) -> dict[str, str]:
         typed = self._entry.value.strip()

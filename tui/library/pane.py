@@ -17,14 +17,13 @@ from sessions.formatting.wording import one_line
 from sessions.store.home import family_of
 from sessions.store.session import Session
 from sessions.store.sweep import Sweep, sessions_of
-from tui.library.preview import Preview
+from tui.library.preview import STARTS, Preview, Start
 from tui.library.runs import HomeList, RunsPane
 from tui.widgets.language import language, say
 from tui.widgets.text import fitted
 
-MY_DATA = "my data"
 _LONGEST_NAME = 24
-Entry = Preset | Session | Sweep
+Entry = Preset | Start | Session | Sweep
 
 
 class PresetList(HomeList):
@@ -36,9 +35,8 @@ class PresetList(HomeList):
         self._drawn: object = None
 
     @property
-    def preset(self) -> Preset | None:
-        """None on the line that starts from the user's data."""
-        return self._presets.get(self.chosen)
+    def preset(self) -> Preset | Start | None:
+        return next((each for each in STARTS if each.action == self.chosen), self._presets.get(self.chosen))
 
     def reload(self) -> None:
         self._presets = {str(preset.path): preset for preset in by_purpose(all_presets())}
@@ -60,14 +58,17 @@ class PresetList(HomeList):
             summary = fitted(say(preset.summary), width - names - sizes - 2)
             return Text(" ").join([fitted(name, names), summary, fitted(size, sizes)])
 
-        options = [Option(Text.assemble((f"+ {say('New run from my data')}", "bold cyan"), ("  n", "dim")), id=MY_DATA)]
+        options = [
+            Option(Text.assemble((f"+ {say(each.title)}", "bold cyan"), (f"  {each.key}", "dim")), id=each.action)
+            for each in STARTS
+        ]
         for purpose, alike in groupby(presets, lambda preset: preset.purpose):
             heading = fitted(Text(one_line(say(purpose)), "bold"), width - sizes) + Text(say("download"), "dim")
             options.append(Option(heading, disabled=True))
             options += [Option(line(each), id=str(each.path)) for each in alike]
         chosen = self.chosen
         self.set_options(options)
-        if chosen not in (MY_DATA, *self._presets):
+        if chosen not in (*(each.action for each in STARTS), *self._presets):
             chosen = str(presets[0].path)
         self.highlighted = self.get_option_index(chosen)
 
@@ -77,8 +78,6 @@ class LibraryPane(Vertical):
 
     @dataclass
     class Chosen(Message):
-        """With no entry, a run is to be made from the user's data."""
-
         entry: Entry | None
         train: bool
 

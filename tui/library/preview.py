@@ -1,5 +1,7 @@
 """What a preset or a saved session is, before it is started. A session shows its own curves."""
 
+from dataclasses import dataclass
+
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -7,7 +9,7 @@ from textual.app import ComposeResult
 from textual.containers import Container
 from textual.widgets import Static
 
-from engine.core.errors import InputError
+from engine.core.errors import InputError, Message
 from engine.settings import Settings
 from engine.settings.loading import other_models
 from presets import Preset
@@ -23,9 +25,33 @@ from tui.library.table import FIGURES, Row
 from tui.widgets.language import language, say
 from tui.widgets.text import error_text
 
-_FROM_MY_DATA = (
-    "Pick a file of your own. Tiller proposes its columns, a model and a reward, "
-    "and checks that the model can learn before anything trains."
+
+@dataclass(frozen=True)
+class Start:
+    """A way to a new run that is not a preset. `action` is the app's."""
+
+    action: str
+    key: str
+    title: str
+    description: str
+
+
+STARTS = (
+    Start(
+        "from_data",
+        "n",
+        Message("New run from my data"),
+        Message(
+            "Pick a file of your own. Tiller proposes its columns, a model and a reward, "
+            "and checks that the model can learn before anything trains."
+        ),
+    ),
+    Start(
+        "from_task",
+        "T",
+        Message("New run on a task"),
+        Message("Pick from a hundred tasks that need no data. Each brings its problems, its levels and its reward."),
+    ),
 )
 
 
@@ -42,17 +68,17 @@ class Preview(Container):
     def compose(self) -> ComposeResult:
         yield from (self.text, self._curves)
 
-    def show(self, entry: Preset | Row | None) -> None:
-        """None stands for the user's own data."""
+    def show(self, entry: Preset | Start | Row | None) -> None:
+        entry = entry or STARTS[0]
         about = (entry.run.folder, entry.summaries) if isinstance(entry, Row) else entry
         if self.holds_error or self._shown == (about, language()):
             return
         self._shown, self._curves.display = (about, language()), False
-        name = entry.run.name if isinstance(entry, Row) else entry.name if entry else say("New run from my data")
+        name = say(entry.title) if isinstance(entry, Start) else (entry.run if isinstance(entry, Row) else entry).name
         self.border_title, self.border_subtitle = Text(f"{say('Preview')} · {one_line(name)}"), say("enter sets it up")
         try:
             if not isinstance(entry, Row):
-                self.text.update(_preset(entry) if entry else Text(say(_FROM_MY_DATA)))
+                self.text.update(_preset(entry) if isinstance(entry, Preset) else Text(say(entry.description)))
             elif isinstance(entry.run, Sweep):
                 self._show_sweep(entry.run)
             else:

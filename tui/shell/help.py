@@ -20,7 +20,7 @@ _SECTIONS = {
     "Home": {
         "p": "Your runs and the presets. A run that is training goes on meanwhile.",
         "enter  o": "Resume a run, attach to it, or set a preset up; only look at a run.",
-        "← →  n": "Go between the runs and the presets; make a new run from your own data.",
+        "← →  n  T": "Go between the runs and the presets; make a new run from your own data, or on a task.",
         "/  S": "Filter the runs; sort them by the next column.",
         "R  N  D": "Rename a run; write a note on it; delete it.",
         "P  X": "Pause a live run, or carry it on; stop it.",
@@ -87,6 +87,7 @@ COMMANDS = {
     "manage('note')": ("Note", "Write a note on the run."),
     "manage('remove')": ("Delete", "Delete the run, after asking."),
     "from_data": ("New run from my data", "Pick a file, a method, a model and rewards."),
+    "from_task": ("New run on a task", "Pick from the library of tasks that need no data."),
     "smooth": ("Smooth the curves", "Lightly, heavily, or not at all."),
     "redraw": ("Redraw the curves", "Under the latest rewards, or as they were scored."),
     "checkpoint": ("Save a checkpoint", "Of the last whole step."),

@@ -9,6 +9,7 @@ import tui
 from engine.core.events import STEP_PHASES
 from engine.data.column_names import USUAL_NAMES
 from engine.general.prompts import check_items
+from engine.library.catalogue import offers
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import FIELDS, method_fields
@@ -33,7 +34,7 @@ from tui.curves import plot
 from tui.form import rows
 from tui.form.draft import NAME_FIELD, Draft
 from tui.form.screen import Form
-from tui.library import preview, table
+from tui.library import table
 from tui.repair import exporting
 from tui.rollouts import contents, diff, inspector
 from tui.rollouts.contents import OBSERVATIONS
@@ -90,11 +91,13 @@ def all_english():
             rescoring.BROKEN_PIN,
             rescoring.STORED_TURNS,
             NAME_FIELD.description,
-            preview._FROM_MY_DATA,
             *table.COLUMNS,
             *table.FIGURES.values(),
         ),
         *exporting.KINDS.values(),
+        *("algebra", "algorithmic", "arc", "arithmetic", "code", "cognition", "games", "geometry", "graphs"),
+        *(offer.description for offer in offers().values()),
+        *("induction", "logic", "probability"),
         *(text for texts in OBSERVATIONS.values() for text in texts),
         *(*RowKind, *USUAL_NAMES, *status_lines._AT_HOME.values(), "session", "scored by", "pass@1 counts"),
         *(text for each in all_presets() for text in (*each.description.split("\n\n"), each.purpose)),
