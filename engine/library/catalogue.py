@@ -29,7 +29,7 @@ class Offer:
 
     description: str
     levels: list[int]
-    problems: int = 8000
+    problems: list[int] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     is_reworded: bool = False
 

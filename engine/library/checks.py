@@ -45,7 +45,7 @@ def is_right(answer: str, problem: Problem) -> bool:
     if not answer or len(answer) > 1000 + 10 * len(problem.answer):
         return False
     try:
-        return _CHECKS.get(problem.task, _same)(answer.removesuffix("."), problem)
+        return CHECKS.get(problem.task, _same)(answer.removesuffix("."), problem)
     except (ImportError, OSError):
         raise
     except Exception:
@@ -193,7 +193,7 @@ def _scorer(task: str) -> Any:
 
 
 # Any other task has one right answer.
-_CHECKS: dict[str, Check] = {
+CHECKS: dict[str, Check] = {
     **dict.fromkeys(("countdown", "puzzle24"), _reaches_target),
     **dict.fromkeys(("simple_integration", "intermediate_integration"), _is_antiderivative),
     **dict.fromkeys(("cryptarithm", "graph_color", "group_anagrams", "jugs", "knight_swap"), _by_its_scorer),

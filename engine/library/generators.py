@@ -13,11 +13,11 @@ from reasoning_gym.factory import DATASETS
 from reasoning_gym.games import countdown, puzzle24
 
 from engine.core.randomness import derive_seed
-from engine.library.checks import Problem
+from engine.library.checks import CHECKS, Problem
 
 # Some generators prepare all their problems at once, so that a problem depends on how many are asked for.
 _AT_A_TIME = 2000
-_MOST_TRIES = 100_000
+_MOST_TRIES, _LONGEST_DETAIL = 100_000, 500
 _BOOKKEEPING = ("source_index", "source_idx", "difficulty")
 
 
@@ -54,6 +54,8 @@ def _seed_shared_generators(seed: int) -> None:
 
 def _as_problem(name: str, entry: dict[str, Any]) -> Problem:
     metadata = plain({key: value for key, value in entry["metadata"].items() if key not in _BOOKKEEPING})
+    if name not in CHECKS:  # It goes into the log with every group.
+        metadata = {key: value for key, value in metadata.items() if len(repr(value)) <= _LONGEST_DETAIL}
     question, answer = entry["question"].strip("\n"), entry["answer"]
     match name:
         case "aiw":  # One of its templates asks about somebody whom it has not mentioned.

@@ -1,5 +1,6 @@
 """Draws a task's training problems, its held-out problems and its worked examples. It runs in a worker."""
 
+import math
 import re
 from collections.abc import Iterator
 from itertools import chain, zip_longest
@@ -17,7 +18,7 @@ from engine.library.generators import attempts, plain
 from engine.library.levels import Options, configs, default_options, level_options
 
 _ONE_HELD_OUT_IN = 5
-_USUAL_HELD_OUT = 400
+_USUAL_PROBLEMS, _USUAL_HELD_OUT, _FEWEST_PROBLEMS = 8000, 400, 8
 # After this many repeats in a row, a level has few problems left. After this many failures, it has none.
 _MOST_REPEATS, _MOST_FAILURES = 100, 30
 _CANDIDATES_FOR_A_SHOT = 4
@@ -50,11 +51,13 @@ def draw(
 ) -> dict[str, list[Any]]:
     """`problems` is for each level, and `held_out` for all. Unset, they share the usual numbers among the `tasks`."""
     by_level = configs(name, levels or offers()[name].levels, options)
-    usual = max(offers()[name].problems // tasks, 4 * len(by_level))
-    problems = problems or usual // len(by_level)
+    usual, shares = _usual_counts(name, list(by_level), tasks), len(by_level) * tasks
+    to_train_on = [problems or count for count in usual]
     if held_out is None:
-        held_out = max(min(_USUAL_HELD_OUT // tasks, usual // (_ONE_HELD_OUT_IN - 1)), len(by_level))
-    meter, total = Meter(control, f"making the problems of {name}"), problems * len(by_level) + held_out
+        to_hold_out = [min(math.ceil(_USUAL_HELD_OUT / shares), count // (_ONE_HELD_OUT_IN - 1)) for count in usual]
+    else:
+        to_hold_out = [len(range(place, held_out, len(usual))) for place in range(len(usual))]
+    meter, total = Meter(control, f"making the problems of {name}"), sum(to_train_on + to_hold_out)
     taken, examples = set[str](), list[Problem]()
     train, test = list[list[dict[str, Any]]](), list[list[dict[str, Any]]]()
     for place, (level, config) in enumerate(by_level.items()):
@@ -65,17 +68,17 @@ def draw(
             taken.update(map(_wording, examples))
         train.append([])
         test.append([])
-        # What a level with few problems cannot hold out falls to the later ones.
-        to_hold_out = -((sum(map(len, test)) - held_out) // (len(by_level) - place))
+        # What a level with few problems cannot hold out of a number that was asked for falls to the next.
+        owed = sum(to_hold_out[: place + 1]) - sum(map(len, test)) if held_out else to_hold_out[place]
         for problem in stream:
-            rows, wanted = (test[-1], to_hold_out) if is_held_out(problem) else (train[-1], problems)
+            rows, wanted = (test[-1], owed) if is_held_out(problem) else (train[-1], to_train_on[place])
             if len(rows) < wanted and _wording(problem) not in taken:
                 taken.add(_wording(problem))
                 rows.append(problem._asdict() | {"level": level})
             meter.update(len(taken), total)
-            if len(train[-1]) == problems and len(test[-1]) == to_hold_out:
+            if len(train[-1]) == to_train_on[place] and len(test[-1]) == owed:
                 break
-    if not any(train) or (held_out and not any(test)):
+    if not any(train) or (held_out != 0 and not any(test)):
         raise InputError(
             f"data.options: {name} has too few problems like these both to train on and to hold out. "
             "Widen its options or data.levels, or lower data.shots."
@@ -88,6 +91,14 @@ def is_held_out(problem: Problem) -> bool:
     if offers()[problem.task].is_reworded:
         return derive_seed(*sorted(re.findall(r"\d+", problem.question))) % _ONE_HELD_OUT_IN == 0
     return derive_seed(_wording(problem)) % _ONE_HELD_OUT_IN == 0
+
+
+def _usual_counts(name: str, levels: list[int], tasks: int) -> list[int]:
+    """As many as take a few seconds to make, however many levels and tasks share that time."""
+    offer = offers()[name]
+    counts = offer.problems or [_USUAL_PROBLEMS // len(offer.levels)] * len(offer.levels)
+    scale = len(offer.levels) / len(levels) / tasks
+    return [max(int(counts[offer.levels.index(level)] * scale), _FEWEST_PROBLEMS) for level in levels]
 
 
 def _wording(problem: Problem) -> str:
