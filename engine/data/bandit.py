@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -35,21 +36,28 @@ class Bandit:
         """`weights` multiply each bucket's chance."""
         self.settings, self._weights = settings, weights
         self._records = {name: BucketRecord(settings.initial_score) for name in buckets}
+        # The source of each bucket, if every source is to keep its share, and only its levels compete.
+        self.sources: dict[str, str] = {}
 
     def probabilities(self) -> dict[str, float]:
-        chances = self._unweighted()
+        chances = self._within_sources() if self.sources else self._unweighted(list(self._records))
         if not self._weights:
             return chances
         total = sum(chance * self._weights[name] for name, chance in chances.items())
         return {name: chance * self._weights[name] / total for name, chance in chances.items()}
 
-    def _unweighted(self) -> dict[str, float]:
-        names, settings = list(self._records), self.settings
+    def _within_sources(self) -> dict[str, float]:
+        """A source's levels have shared its weight, so their chances average 1."""
+        rivals = (list(names) for _, names in groupby(self._records, self.sources.__getitem__))
+        return {name: chance * len(names) for names in rivals for name, chance in self._unweighted(names).items()}
+
+    def _unweighted(self, names: list[str]) -> dict[str, float]:
+        settings = self.settings
         if settings.mode == "target-only":
             return {name: float(name == (settings.target or names[-1])) for name in names}
         if settings.mode == "uniform":
             return dict.fromkeys(names, 1 / len(names))
-        scores = np.array([record.score for record in self._records.values()])
+        scores = np.array([self._records[name].score for name in names])
         weights = np.exp((scores - scores.max()) / settings.temperature)
         mixed = (1 - settings.exploration) * weights / weights.sum() + settings.exploration / len(names)
         return dict(zip(names, mixed.tolist(), strict=True))

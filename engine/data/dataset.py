@@ -225,7 +225,8 @@ def _sources_of_buckets(examples: Examples) -> dict[str, str]:
 
 
 def _weights(train: Selection, data: DataSettings) -> dict[str, float]:
-    by_bucket, of_sources = _sources_of_buckets(train.examples), data.weights
+    used, of_sources = {train.examples.buckets[index] for index in train.indices}, data.weights
+    by_bucket = {bucket: source for bucket, source in _sources_of_buckets(train.examples).items() if bucket in used}
     sizes = Counter(by_bucket.values())
     return {bucket: of_sources[source] / sizes[source] for bucket, source in by_bucket.items()}
 

@@ -42,7 +42,7 @@ class Feed:
                 self._rows.setdefault(bucket, []).append(index)
         self.buckets = [name for name in dataset.bucket_order if name in self._rows]
         self.bandit = Bandit(self.buckets, curriculum or CurriculumSettings(), dataset.weights)
-        self._is_mixed = bool(dataset.weights)
+        self._sources, self._has_levels = dataset.sources, dataset.has_levels
         self.configure(curriculum)
         self.unusable: set[str] = set()
         self._drawn: Counter[str] = Counter()
@@ -51,10 +51,12 @@ class Feed:
     def configure(self, curriculum: CurriculumSettings | None) -> None:
         check_target(curriculum, self.buckets)
         self._per_prompt = curriculum if curriculum and curriculum.mode == PER_PROMPT else None
+        # With no curriculum, several sources are drawn by their weights alone, and each task climbs its levels.
+        climbs = curriculum is None and self._has_levels
         curriculum = None if self._per_prompt else curriculum
-        self._steered = curriculum is not None or self._is_mixed
-        # With no curriculum, several sources are drawn by their weights alone.
-        self.bandit.settings = curriculum or CurriculumSettings(mode="uniform")
+        self._steered = curriculum is not None or climbs or bool(self._sources)
+        self.bandit.settings = curriculum or CurriculumSettings(mode="learnability" if climbs else "uniform")
+        self.bandit.sources = self._sources if climbs else {}
 
     def draw[Task](self, step: int, numbers: range, prepare: Callable[[int, int], Task | None]) -> list[Draw[Task]]:
         """A row for each of a step's groups, or for fewer if there is none that `prepare(group, row)` can use."""

@@ -107,6 +107,12 @@ def _rows_of_digits(text: str) -> list[list[str]]:
     return [row for line in re.sub("[<>∧∨]", " ", text).splitlines() if (row := line.split())]
 
 
+def _roles(text: str) -> list[list[str]]:
+    """Of `Ava is a knight, and Leo is a knave`, in any order."""
+    clauses = (clause.split() for clause in re.split(r"[,.\n]|\band\b", text.lower()))
+    return sorted([word for word in words if word not in ("a", "an")] for words in clauses if words)
+
+
 def _roots(answer: str, problem: Problem) -> bool:
     given, wanted = (sorted(map(_number, text.split(","))) for text in (answer, problem.answer))
     return all(abs(own - other) <= Decimal("0.0001") for own, other in zip(given, wanted, strict=True))
@@ -114,7 +120,9 @@ def _roots(answer: str, problem: Problem) -> bool:
 
 def _reaches_target(answer: str, problem: Problem) -> bool:
     """With each of the numbers once, and the four operations alone."""
-    formula, metadata = parse(answer.replace("×", "*").replace("÷", "/")), problem.metadata
+    metadata = problem.metadata
+    answer = re.sub(rf"=\s*{metadata['target']}\Z", "", answer)
+    formula = parse(answer.replace("×", "*").replace("÷", "/"))
     nodes, allowed = list(ast.walk(formula)), metadata.get("operators", _SIGNS.values())
     if any(isinstance(node, ast.Name) for node in nodes):
         return False
@@ -196,8 +204,8 @@ def _scorer(task: str) -> Any:
 CHECKS: dict[str, Check] = {
     **dict.fromkeys(("countdown", "puzzle24"), _reaches_target),
     **dict.fromkeys(("simple_integration", "intermediate_integration"), _is_antiderivative),
-    **dict.fromkeys(("cryptarithm", "graph_color", "group_anagrams", "jugs", "knight_swap"), _by_its_scorer),
-    **dict.fromkeys(("knights_knaves", "palindrome_generation", "palindrome_partitioning"), _by_its_scorer),
+    **dict.fromkeys(("cryptarithm", "graph_color", "group_anagrams", "jugs"), _by_its_scorer),
+    **dict.fromkeys(("palindrome_generation", "palindrome_partitioning"), _by_its_scorer),
     **dict.fromkeys(("shortest_path", "tower_of_hanoi", "word_ladder"), _by_its_scorer),
     "kakurasu": partial(_by_its_scorer, form=r"[01\s]+"),
     "quantum_lock": partial(_by_its_scorer, form=r"[ABC→>,\s-]+"),
@@ -206,6 +214,8 @@ CHECKS: dict[str, Check] = {
     "pool_matrix": partial(_same, tolerance="0.01"),
     "coin_flip": partial(_to_figures, figures=3),
     "power_function": partial(_to_figures, figures=3),
+    "base_conversion": _same_as(lambda text: text.lower().lstrip("0")),  # There, 1e3 is not 1000.
+    "knights_knaves": _same_as(_roles),
     "complex_arithmetic": _same_as(_complex),
     "fraction_simplification": _same_as(_fraction),
     "futoshiki": _same_as(_rows_of_digits),

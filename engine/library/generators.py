@@ -1,19 +1,27 @@
 """Makes single problems. Where reasoning-gym's generator is too slow or gives no answer, this makes up for it."""
 
 import json
+import math
 import random
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import count
 from typing import Any
 
 import numpy as np
+import sympy
+from reasoning_gym.arc import arc_1d
+from reasoning_gym.arithmetic import basic_arithmetic
 from reasoning_gym.factory import DATASETS
 from reasoning_gym.games import countdown, puzzle24
 
+from engine.core.errors import InputError, explain
 from engine.core.randomness import derive_seed
+from engine.host.patching import wrapped
 from engine.library.checks import CHECKS, Problem
+from engine.library.formulas import parse, value_of
 
 # Some generators prepare all their problems at once, so that a problem depends on how many are asked for.
 _AT_A_TIME = 2000
@@ -23,11 +31,14 @@ _BOOKKEEPING = ("source_index", "source_idx", "difficulty")
 
 def attempts(name: str, level: int, config: Any) -> Iterator[Problem | Exception]:
     """Without end, and the same whatever the process has done before. Many generators fail now and then."""
-    kind = _QUICKER.get(name) or DATASETS[name][0]
+    kind = _MENDED.get(name) or DATASETS[name][0]
     for start in count(0, _AT_A_TIME):
         seed = (derive_seed(name, level) + start) % 2**31
         _seed_shared_generators(seed)
-        dataset = kind(replace(config, seed=seed, size=_AT_A_TIME))
+        try:
+            dataset = kind(replace(config, seed=seed, size=_AT_A_TIME))
+        except Exception as error:
+            raise InputError(f"data.options: {name} cannot start with these: {explain(error)}.") from error
         for index in range(_AT_A_TIME):
             _seed_shared_generators(seed + index)
             try:
@@ -60,6 +71,11 @@ def _as_problem(name: str, entry: dict[str, Any]) -> Problem:
     match name:
         case "aiw":  # One of its templates asks about somebody whom it has not mentioned.
             question = re.sub(r"(?<=does )\w+(?='s brother)", question.split()[0], question)
+        case "decimal_arithmetic":  # Its own answer was rounded after every step.
+            exact = value_of(parse(question.rpartition("\n")[2].removesuffix("= ?")), {})
+            figures = int(re.findall(r"(\d+) significant", question)[0])
+            rounded = Context(figures, ROUND_HALF_UP).normalize(Decimal(f"{Decimal(str(exact)):.50f}"))
+            answer = f"{rounded:f}"
         case "graph_color":
             answer = json.dumps(metadata["possible_answer"])
         case "propositional_logic":
@@ -111,5 +127,24 @@ class _Puzzle24(puzzle24.Puzzle24Dataset):  # type: ignore[misc]
         return {"question": question, "answer": answer, "metadata": metadata}
 
 
-# The originals search with sympy, which takes up to a second a problem.
-_QUICKER: dict[str, Any] = {"countdown": _Countdown, "puzzle24": _Puzzle24}
+class _Arc1D(arc_1d.Arc1DDataset):  # type: ignore[misc]
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        # In a long row it may look for ever for a tenth colour among nine.
+        self.task_names.remove("recolor_blocks_from_palette")
+
+
+class _BasicArithmetic(basic_arithmetic.BasicArithmeticDataset):  # type: ignore[misc]
+    def __getitem__(self, index: int) -> Any:
+        """Its own search for divisors tries every number up to the root, which can take minutes."""
+        with wrapped(basic_arithmetic, "find_common_divisors", lambda _, a, b: sympy.divisors(math.gcd(a, b))):
+            return super().__getitem__(index)
+
+
+# The first two search with sympy in reasoning-gym, which takes up to a second a problem.
+_MENDED: dict[str, Any] = {
+    "countdown": _Countdown,
+    "puzzle24": _Puzzle24,
+    "arc_1d": _Arc1D,
+    "basic_arithmetic": _BasicArithmetic,
+}

@@ -13,8 +13,6 @@ from engine.library.catalogue import offers
 Options = dict[str, Any]
 
 _NOT_OPTIONS = {"seed": "Every run gets the same problems", "size": "Set data.problems"}
-# Every level of its curriculum asks for what its generator cannot make.
-_WITHOUT_LEVELS = ("knight_swap",)
 
 
 def default_options(name: str) -> Options:
@@ -23,7 +21,7 @@ def default_options(name: str) -> Options:
 
 def level_options(name: str, level: int) -> Options:
     """What the level changes. Each has ranges of its own, and the first reaches down to the defaults' easiest."""
-    if name not in CURRICULA or name in _WITHOUT_LEVELS:
+    if name not in CURRICULA:
         return {}
     curriculum, defaults = CURRICULA[name](), default_options(name)
     curriculum.set_global_level(level)
@@ -61,8 +59,9 @@ def _checked(name: str, options: Options) -> Options:
         if key not in known:
             advice = f"The nearest is {nearest(key, known)}, of {', '.join(known)}" if known else "It has none"
             raise InputError(f"data.options.{key}: {name} has no such option. {advice}.")
+        kind = str if type(known[key]) is str else kinds[key]  # One declares a tuple, and has text.
         try:
-            checked[key] = TypeAdapter(kinds[key]).validate_python(value)
+            checked[key] = TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
             cause = error.errors()[0]["msg"].removeprefix("Input ")
             raise InputError(f"data.options.{key}: {cause}, not {value!r}.") from error

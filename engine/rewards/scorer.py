@@ -198,7 +198,7 @@ class Scorer:
         data = self._settings.data
         return {
             "seed": self._seed(step, first_group),
-            "sources": [data.source if isinstance(data.source, str) else each.group.bucket for each in finished],
+            "sources": [data.source if isinstance(data.source, str) else _source_of(each.group) for each in finished],
             "trainer_state": self._trainer_state(max(step - 1, 0)),
             "system": data.system,
             "places": [each.place for each in finished],
@@ -284,6 +284,11 @@ class Scorer:
 
     def _worker(self, reward: RewardSettings, control: Control) -> Worker:
         return self.pool.process(control) if self.pool else self._workers.setdefault(reward.file, Worker(PROGRAM))
+
+
+def _source_of(group: Group) -> str:
+    """Its name among several. A task's bucket has the level after that."""
+    return (group.bucket or "").removesuffix(f"/level-{group.columns.get('level')}")
 
 
 @contextmanager

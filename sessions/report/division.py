@@ -1,5 +1,6 @@
 """Was it skill or format? Sorts the replies that failed by why they did, and divides a gain among those causes."""
 
+import re
 from collections import Counter
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ RIGHT, REFUSED, CUT, WRONG = KINDS = "right", "refused", "cut", "wrong"
 STYLE = "style"
 # Between this share and its complement, the larger part is named only if an interval shows it to be the larger.
 _CLEARLY_MOST = 2 / 3
+_IN_LOWEST_TERMS = ("fraction_simplification", "dice")
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ def _shares(rows: list[SortedRow]) -> dict[str, float]:
 
 
 def _gives_answer(group: Group, rollout: Rollout, labels: list[str]) -> bool:
+    if group.columns.get("task") in _IN_LOWEST_TERMS:  # There, another fraction of the same value is wrong.
+        return re.search(rf"(?<![\d/]){re.escape(str(group.answer))}\W*\Z", rollout.completion) is not None
     return gives_answer(rollout.completion, group.answer, question(group.prompt), labels)
 
 

@@ -11,6 +11,8 @@ from engine.data import mapping
 from engine.data.formats import archives
 from engine.general import cache as general
 from engine.host.home import home
+from engine.library import catalogue
+from engine.settings.library import PREFIX
 from presets import own_presets_folder
 from sessions.store.atomic import write_file
 from sessions.store.map_code import with_map_in
@@ -38,6 +40,8 @@ def unused_caches(sessions: list[Session]) -> list[Path]:
         found = [*_unused_copies(sessions), *_unused_maps(of_models), *_unused_archives(of_models)]
     except (InputError, OSError):
         return []
+    if not any(source.startswith(PREFIX) for session in of_models for source in _sources(session)):
+        found += _inside(catalogue.FOLDER)
     # These are small, and do not say which model they are of.
     return found + ([] if of_models else _inside(general.FOLDER))
 

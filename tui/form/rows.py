@@ -12,6 +12,7 @@ from engine.data.sources import TASKS
 from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import change_needed
+from engine.settings.library import PREFIX, TASK_KEYS
 from engine.settings.tables import ADDITION_TASK
 from sessions.formatting.wording import one_line
 from sessions.new.models import is_text_only
@@ -74,14 +75,16 @@ def _idle_keys(draft: Draft, texts: dict[str, str]) -> set[str]:
     """Those that would change nothing, given the others."""
     method, source, mode = METHODS[draft.method], texts.get("data.source", ""), texts.get("curriculum.mode")
     rows, samples = method.needs.rows, "temperature" in method.model_fields
-    is_local = source in TASKS or source.startswith("bundled:") or Path(source).is_absolute()
+    is_task = source in TASKS or source.startswith(PREFIX)
+    is_local = is_task or source.startswith("bundled:") or Path(source).is_absolute()
     is_scored = method.needs.rewards or any(key.startswith("rewards.") for key in texts)
     idle_if = {
         _OF_IMAGES: not method.needs.images or source == ADDITION_TASK or is_text_only(texts.get("model.name", "")),
         _OF_LORA: texts.get("lora.rank") == "0",
         ("model.revision",): texts.get("model.name", "").startswith(("/", "bundled:")),
         ("data.revision", "data.subset"): is_local,
-        tuple(key for key in texts if key.startswith(("data.encoding", "data.columns."))): source in TASKS,
+        tuple(key for key in texts if key.startswith(("data.encoding", "data.columns."))): is_task,
+        tuple(f"data.{key}" for key in TASK_KEYS): PREFIX not in source,
         ("data.max_length", "data.columns.completion"): method.needs.rewards,
         ("data.columns.chosen",): rows is RowKind.PROMPTS,
         ("data.columns.rejected",): rows not in (RowKind.PAIRS, RowKind.LABELS),
