@@ -59,7 +59,8 @@ def _checked(name: str, options: Options) -> Options:
         if key not in known:
             advice = f"The nearest is {nearest(key, known)}, of {', '.join(known)}" if known else "It has none"
             raise InputError(f"data.options.{key}: {name} has no such option. {advice}.")
-        kind = str if type(known[key]) is str else kinds[key]  # One declares a tuple, and has text.
+        # Some declarations do not fit their own defaults, as `int` does not fit 0.2.
+        kind = type(known[key]) if isinstance(known[key], str | tuple | float) else kinds[key]
         try:
             checked[key] = TypeAdapter(kind).validate_python(value)
         except ValidationError as error:

@@ -87,7 +87,7 @@ def test_problems_do_not_depend_on_the_shared_generators():
 def test_without_the_extra_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(catalogue, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=re.escape("In Tiller's clone, run: uv tool install '.[tasks]'")):
-        catalogue.find_task("gcd", Control())
+        catalogue.find_tasks(["gcd"], Control())
 
 
 @pytest.mark.slow
