@@ -143,9 +143,9 @@ class Ranking:
         """Those that stay in. A level that is solved gives way to the next, as it would in a run."""
         staying = list[_Candidate]()
         while waiting:
+            planned = self._planned(staying + waiting, place)
             for each in waiting:
                 while each.rows and (lacking := _ROUNDS[place] - len(each.groups)) > 0:
-                    planned = self._planned(staying + waiting, place)
                     self._control.emit(Progress("sampling groups", self._sampled, planned))
                     self._sample(trial, each, min(lacking, _GROUPS_AT_ONCE))
             staying += [each for each in waiting if each.verdict not in (SOLVED, UNSAMPLED)]
@@ -160,9 +160,11 @@ class Ranking:
         least = 0 if self._changes.get("data.shots", 1) else ROOM_TO_REASON
         limit = self._changes.get("method.max_completion_length") or limit_for(self._name, candidate.answers, least)
         rows, candidate.rows = candidate.rows[:count], candidate.rows[count:]
-        groups = candidate.groups + trial.sample(candidate.dataset, rows, limit)
-        candidate.groups, candidate.figures = groups, figures_of(trial.settings, groups)
-        self._sampled += len(rows)
+        # A row that is too long for the model gives no group.
+        if new := trial.sample(candidate.dataset, rows, limit):
+            groups = candidate.groups + new
+            candidate.groups, candidate.figures = groups, figures_of(trial.settings, groups)
+            self._sampled += len(new)
 
     def _planned(self, candidates: list[_Candidate], place: int) -> int:
         """The groups that there will be in the end, if no task climbs or drops out."""
@@ -190,7 +192,7 @@ class Ranking:
         """As `tiller new` would write them, in all that decides what is sampled."""
         sources = [
             {"source": PREFIX + each.task.name, "levels": each.levels[:1]}
-            | {"shots": self._changes.get("data.shots", shots_for(each.task))}
+            | ({} if "data.shots" in self._changes else {"shots": shots_for(each.task)})
             for each in candidates
         ]
         fixed = {"data.source": sources, "data.problems": _ROUNDS[-1], "data.holdout": 0, "train.general_check": False}

@@ -3,6 +3,8 @@
 import json
 import shutil
 import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Annotated
 
@@ -107,7 +109,7 @@ def _print_ranking(results: list[Metrics], in_json: bool) -> None:
         if verdict in (ranking.LEARNABLE, ranking.GUESSING):
             print_table([["task", "level", "groups", "untied", "pass@1", "guess", "cut"], *map(_row, alike)])
         else:
-            print(textwrap.indent(textwrap.fill(", ".join(map(_in_brief, alike)), _width() - 2), "  "))
+            _print_names(alike)
         print()
     if results[0]["verdict"] in (ranking.LEARNABLE, ranking.GUESSING):
         print(textwrap.fill(_LEGEND, _width()), end="\n\n")
@@ -124,11 +126,14 @@ def _row(result: Metrics) -> list[str]:
     return [*counts, interval(result["untied"], ".2f"), *shares]
 
 
-def _in_brief(result: Metrics) -> str:
-    if not result["groups"]:
-        return str(result["name"])
-    cut = f", {result['cut_fraction']:.0%} cut" if result["cut_fraction"] else ""
-    return f"{result['name']} (level {result['level']}, {result['groups']} groups{cut})"
+def _print_names(results: Iterable[Metrics]) -> None:
+    """Those that were measured alike go together, the best measured first."""
+    names = defaultdict[str, list[str]](list)
+    for each in sorted(results, key=lambda each: (-each["groups"], each["name"])):
+        cut = ", mostly cut" if (each["cut_fraction"] or 0) > 0.5 else ""
+        names[f"Level {each['level']}, {each['groups']} groups{cut}: " if each["groups"] else ""].append(each["name"])
+    for label, alike in names.items():
+        print(textwrap.fill(f"  {label}{', '.join(alike)}", _width(), subsequent_indent="    " if label else "  "))
 
 
 def _width() -> int:

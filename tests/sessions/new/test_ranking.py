@@ -14,6 +14,7 @@ from tests.builders.text import group_of
 
 # How many of a group's 8 completions pass, by task and level.
 SKILL = {"climb": [8, 8, 3], "half": [4], "rare": [0], "coin": [4], "easy": [8], "hard": [0], "harder": [0]}
+SKILL["long"] = [None]  # Its rows do not fit the model.
 
 
 @pytest.fixture
@@ -31,6 +32,7 @@ def scripted(monkeypatch):
             if Scripted.groups >= Scripted.most:
                 raise KeyboardInterrupt
             Scripted.groups += len(rows)
+            rows = [index for index in rows if dataset.train.examples[index].columns["task"] != "long"]
             return [self.answer(dataset.train.examples[index], index) for index in rows]
 
         def answer(self, row, index):
@@ -59,6 +61,7 @@ def test_samples_go_to_the_tasks_that_may_be_best_and_guessing_is_told_apart(scr
         ("hard", 0, "tied", 2),
         ("harder", 0, "tied", 2),
         ("easy", 0, "solved", 2),
+        ("long", 0, "unsampled", 0),
     ]
     assert scripted.loads == 1
     rare, coin, hard = ranked[2:5]
@@ -77,6 +80,7 @@ def test_an_interrupt_keeps_what_was_measured(scripted, chat_model, tiller):
 @pytest.mark.parametrize(("name", "files"), [("half", ["half.toml"]), ("hard", ["hard-sft.toml", "hard.toml"])])
 def test_it_ends_with_commands_that_train_as_it_sampled(scripted, chat_model, tiller, tmp_path, name, files):
     said = tiller("tasks", name, "--for", chat_model, "--set", "data.shots=0").stdout
+    assert ("Level 0, 16 groups: hard" in said) == (name == "hard")
     new, run = map(shlex.split, said.splitlines()[-1].split(" && "))
     tiller(*new[1:])
     assert run == ["tiller", "run", *files]
