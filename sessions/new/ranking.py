@@ -201,7 +201,9 @@ class Ranking:
 
     def _as_json(self, candidate: _Candidate) -> Metrics:
         name, verdict, figures = candidate.task.name, candidate.verdict, candidate.figures
-        train = training_command(name, self._model, self._own_changes, sft_first=verdict != LEARNABLE)
+        # The run starts where the model was measured, and has one level to climb to.
+        levels = {} if candidate.levels[:2] == list(candidate.task.levels) else {"data.levels": candidate.levels[:2]}
+        train = training_command(name, self._model, self._own_changes | levels, sft_first=verdict != LEARNABLE)
         return {
             "name": name,
             "level": candidate.levels[0],

@@ -64,6 +64,7 @@ def test_samples_go_to_the_tasks_that_may_be_best_and_guessing_is_told_apart(scr
         ("long", 0, "unsampled", 0),
     ]
     assert scripted.loads == 1
+    assert "--set 'data.levels=[2]'" in ranked[0]["next"]
     rare, coin, hard = ranked[2:5]
     assert rare["untied"]["low"] < rare["untied"]["value"] == 0.25 < rare["untied"]["high"] < hard["untied"]["high"]
     assert (rare["chance"], coin["chance"]) == (0, pytest.approx(15 / 31))
