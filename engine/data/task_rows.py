@@ -16,7 +16,7 @@ def draw_problems(sources: Iterable[OneSource], control: Control) -> list[dict[s
     """Of those that are tasks. They are stored, so each is drawn only once."""
     requests = [
         {"name": data.task, "options": data.options or {}, "levels": data.levels and sorted(set(data.levels))}
-        | {"problems": data.problems, "held_out": data.holdout, "shots": data.shots, "tasks": data.task_count}
+        | {"problems": data.problems, "held_out": data.holdout, "shots": data.shots or 0, "tasks": data.task_count}
         for data in sources
         if data.task
     ]

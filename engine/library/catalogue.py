@@ -86,7 +86,7 @@ def generated(function: str, requests: list[Message], activity: str, control: Co
             with suppress(OSError, ValueError):
                 results.append(json.loads(stored.read_bytes()))
                 continue
-            control.emit(Progress(activity, done, len(requests)))
+            control.emit(Progress(activity, done, len(requests)) if len(requests) > 1 else Progress(activity))
             results.append(_call(worker, function, request, control))
             with partial_of(stored) as partial:
                 partial.write_text(json.dumps(results[-1]))

@@ -177,12 +177,6 @@ def _solves_cube(answer: str, problem: Problem) -> bool:
     return bool(cube.is_done())
 
 
-def _concludes(answer: str, problem: Problem) -> bool:
-    """To repeat a premise is not to draw a conclusion."""
-    premises = [re.sub(r"[\s()]", "", each) for each in problem.metadata["premises"]]
-    return re.sub(r"[\s()]", "", answer) not in premises and _by_its_scorer(answer, problem, r"[A-Z∧∨→↔¬()\s]+")
-
-
 def _by_its_scorer(answer: str, problem: Problem, form: str = ".*") -> bool:
     """`form` keeps out what the scorer would pass over in silence, or take long over."""
     if not re.fullmatch(form, answer, re.DOTALL):
@@ -225,7 +219,6 @@ CHECKS: dict[str, Check] = {
     "n_queens": _places_queens,
     "polynomial_equations": _roots,
     "polynomial_multiplication": _is_expansion,
-    "propositional_logic": _concludes,
     "rubiks_cube": _solves_cube,
     "survo": _fills_survo,
 }

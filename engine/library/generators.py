@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from decimal import ROUND_HALF_UP, Context, Decimal
+from decimal import ROUND_HALF_UP, Context, Decimal, localcontext
 from itertools import count
 from typing import Any
 
@@ -42,7 +42,9 @@ def attempts(name: str, level: int, config: Any) -> Iterator[Problem | Exception
         for index in range(_AT_A_TIME):
             _seed_shared_generators(seed + index)
             try:
-                yield _as_problem(name, dataset[index])
+                with localcontext():  # One generator lowers the precision of decimals for the whole process.
+                    entry = dataset[index]
+                yield _as_problem(name, entry)
             except Exception as error:
                 yield error
 
@@ -78,8 +80,6 @@ def _as_problem(name: str, entry: dict[str, Any]) -> Problem:
             answer = f"{rounded:f}"
         case "graph_color":
             answer = json.dumps(metadata["possible_answer"])
-        case "propositional_logic":
-            answer = metadata["example_answer"]
         case "rubiks_cube":
             moves = reversed(metadata["scramble_moves"].split())
             answer = " ".join(move[:-1] if move.endswith("'") else f"{move}'" for move in moves)

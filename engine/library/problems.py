@@ -62,9 +62,9 @@ def draw(
     train, test = list[list[dict[str, Any]]](), list[list[dict[str, Any]]]()
     for place, (level, config) in enumerate(by_level.items()):
         stream = _distinct(name, level, config)
-        if shots and not examples:
-            examples, passed_over = _shots(stream, shots)
-            stream = chain(passed_over, stream)
+        if len(examples) < shots:
+            chosen, drawn = _shots((each for each in stream if _wording(each) not in taken), shots - len(examples))
+            examples, stream = examples + chosen, chain(drawn, stream)
             taken.update(map(_wording, examples))
         train.append([])
         test.append([])

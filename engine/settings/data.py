@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar, Self
 
@@ -39,12 +40,19 @@ def _check_function(written: str) -> str:
     return written
 
 
+def _as_levels(written: Any) -> Any:
+    """`--set data.levels=0,1` saves quoting a list for the shell."""
+    if isinstance(written, str):
+        return [int(each) if each.isdecimal() else each for each in fields.as_list(written)]
+    return [written] if type(written) is int else written
+
+
 # A task's options go to a worker as JSON, so a date or a time is passed on as its text.
 Options = Annotated[dict[str, Any], AfterValidator(lambda written: json.loads(json.dumps(written, default=str)))]
 Levels = Annotated[
     list[int],
     Field(min_length=1),
-    BeforeValidator(lambda written: [written] if type(written) is int else fields.as_list(written)),
+    BeforeValidator(_as_levels),
 ]
 
 
@@ -285,6 +293,8 @@ class OneSource(DataSettings):
 
     def check_task(self) -> None:
         if self.task is None:
+            if re.match(r"reasoning.?gym:", self.source, re.IGNORECASE):
+                raise ValueError(f"write a task of the library as {PREFIX}{self.source.partition(':')[2]}")
             return
         if cause := why_not_offered(self.task):
             raise ValueError(cause)

@@ -55,7 +55,8 @@ def test_the_reward_comes_by_itself_and_stays_the_measure_beside_others(settings
     ("changes", "message"),
     [
         ({"data.source": "reasoning-gym:count_down"}, "no task 'count_down' (nearest: 'countdown')"),
-        ({"data.levels": [40]}, "chain_sum has no level 40"),
+        ({"data.source": "reasoning_gym:gcd"}, "write a task of the library as reasoning-gym:gcd"),
+        ({"data.levels": "0,40"}, "chain_sum has no level 40"),
         ({"data.source": "addition", "data.shots": 2}, "`shots` is for a source that is a task"),
         ({"data.source": [SUMS, {"source": "addition", "levels": [0]}]}, "`levels` is for a source that is a task"),
         ({"data.source": [SUMS, SUMS]}, "two sources are both named 'chain_sum'"),

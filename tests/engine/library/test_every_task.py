@@ -86,9 +86,9 @@ def _install():
 def check(name, level, count):
     made = attempts(name, level, configs(name, [level], {})[level])
     problems = list(islice((each for each in islice(made, 20) if not isinstance(each, Exception)), count))
-    # A problem whose own answer fails is never given out. A few have an empty answer, or only repeat a premise.
+    # A problem whose own answer fails is never given out. A few have an empty answer.
     sound = [each for each in problems if is_right(each.answer, each)]
-    assert sound if name in ("propositional_logic", "string_manipulation") else len(sound) == count, (name, level)
+    assert sound if name == "string_manipulation" else len(sound) == count, (name, level)
     for problem in sound:
         right = problem.answer
         padded = [f"{right} or perhaps not", f"Not {right}", f"{right}\n{right} banana", problem.question]
@@ -128,4 +128,4 @@ def test_every_option_can_be_set_to_its_default_as_toml_gives_it():
 
 
 def test_about_a_hundred_are_offered():
-    assert len(offers()) == 101
+    assert len(offers()) == 100

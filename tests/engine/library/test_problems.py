@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import random
@@ -51,6 +52,21 @@ def test_counts_are_kept_and_the_held_out_problems_do_not_depend_on_the_others()
     assert len({shot["answer"] for shot in more["shots"]}) > 1
 
 
+def test_examples_go_on_into_the_next_level_if_the_first_has_too_few():
+    assert len(set(questions(drawn("tower_of_hanoi", shots=8)["shots"]))) == 8
+
+
+def test_the_problems_stay_those_that_stored_sessions_were_trained_on():
+    found = [drawn(name, problems=3, held_out=4, shots=1) for name in ("countdown", "chain_sum", "spell_backward")]
+    assert hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16] == "d9f3921c77fca7ea"
+
+
+def test_a_generator_that_makes_nothing_is_stopped(monkeypatch):
+    monkeypatch.setattr(catalogue, "_SECONDS_FOR_A_PROBLEM", 0.01)
+    with pytest.raises(InputError, match="gcd made no problem in"):
+        catalogue.find_tasks(["gcd"], Control())
+
+
 def test_an_option_holds_at_every_level_and_merges_those_that_it_makes_alike():
     by_level = configs("chain_sum", [0, 1, 2], {"max_terms": 3})
     assert [(each.min_terms, each.max_terms, each.max_digits) for each in by_level.values()] == [
@@ -96,8 +112,8 @@ def test_every_task_gives_the_same_problems_in_another_process_and_order(tmp_pat
 import json, sys
 from engine.core.control import Control
 from engine.library.catalogue import generated, offers
-common = {"options": {}, "problems": 3, "held_out": 0, "shots": 0, "tasks": 1}
-requests = [common | {"name": name, "levels": each.levels[:1]} for name, each in offers().items()]
+common = {"options": {}, "problems": 2, "held_out": 0, "shots": 0, "tasks": 1}
+requests = [common | {"name": name, "levels": each.levels[-1:]} for name, each in offers().items()]
 order = int(sys.argv[1])
 print(json.dumps(generated("draw", requests[::order], "", Control())[::order]))
 """
