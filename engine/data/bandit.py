@@ -11,6 +11,9 @@ from engine.core.errors import InputError
 from engine.settings import CurriculumSettings
 from engine.settings.tables import PER_PROMPT
 
+# Each level of a task starts with this share of the score of the one below, so that a run begins at the bottom.
+_SCORE_OF_THE_NEXT_LEVEL = 0.6
+
 
 @dataclass
 class BucketRecord:
@@ -31,11 +34,15 @@ def check_target(settings: CurriculumSettings | None, buckets: list[str]) -> Non
 
 class Bandit:
     def __init__(
-        self, buckets: list[str], settings: CurriculumSettings, weights: dict[str, float] | None = None
+        self,
+        buckets: list[str],
+        settings: CurriculumSettings,
+        weights: dict[str, float] | None = None,
+        rungs: dict[str, int] | None = None,
     ) -> None:
-        """`weights` multiply each bucket's chance."""
-        self.settings, self._weights = settings, weights
-        self._records = {name: BucketRecord(settings.initial_score) for name in buckets}
+        """`weights` multiply each bucket's chance. `rungs` counts the easier levels of its task, if it is a level."""
+        self.settings, self._weights, self._rungs = settings, weights, rungs or {}
+        self._records = {name: self._fresh(name) for name in buckets}
         # The source of each bucket, if every source is to keep its share, and only its levels compete.
         self.sources: dict[str, str] = {}
 
@@ -88,5 +95,9 @@ class Bandit:
 
     def restore(self, state: dict[str, dict[str, Any]]) -> None:
         # A fork may bring other data, and with it buckets that the state does not know.
-        fresh = {"score": self.settings.initial_score}
-        self._records = {name: BucketRecord(**state.get(name, fresh)) for name in self._records}
+        self._records = {
+            name: BucketRecord(**state[name]) if name in state else self._fresh(name) for name in self._records
+        }
+
+    def _fresh(self, bucket: str) -> BucketRecord:
+        return BucketRecord(self.settings.initial_score * _SCORE_OF_THE_NEXT_LEVEL ** self._rungs.get(bucket, 0))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,9 @@ class Feed:
             if bucket := dataset.train.examples.buckets[index]:
                 self._rows.setdefault(bucket, []).append(index)
         self.buckets = [name for name in dataset.bucket_order if name in self._rows]
-        self.bandit = Bandit(self.buckets, curriculum or CurriculumSettings(), dataset.weights)
+        of_sources = groupby(self.buckets if dataset.has_levels else [], dataset.sources.get)
+        rungs = {name: rung for _, levels in of_sources for rung, name in enumerate(levels)}
+        self.bandit = Bandit(self.buckets, curriculum or CurriculumSettings(), dataset.weights, rungs)
         self._sources, self._has_levels = dataset.sources, dataset.has_levels
         self.configure(curriculum)
         self.unusable: set[str] = set()

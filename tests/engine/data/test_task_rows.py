@@ -85,6 +85,14 @@ def test_every_row_begins_with_the_same_system_prompt_and_examples(settings, sys
     assert [turn["role"] for turn in inputs[0][-5:]] == ["user", "assistant", "user", "assistant", "user"]
 
 
+def test_a_run_starts_at_the_lowest_level_and_moves_up_as_each_is_solved(settings):
+    bandit = Feed(loaded(settings()), 0, None).bandit
+    for level in ("level-0", "level-1", "level-2"):
+        assert max(chances := bandit.probabilities(), key=chances.get) == level
+        for _ in range(10):
+            bandit.observe(level, 1.0)
+
+
 def test_with_no_curriculum_each_task_climbs_and_keeps_its_weight(settings, tmp_path):
     write_rows(tmp_path / "own.jsonl", [{"prompt": f"say {n}", "answer": n} for n in range(20)])
     sources = [{"source": SUMS, "levels": [0, 1, 2], "weight": 2}, {"source": GCD, "levels": [0, 1]}, "own.jsonl"]
