@@ -88,7 +88,8 @@ def test_every_row_begins_with_the_same_system_prompt_and_examples(settings, sys
 def test_a_run_starts_at_the_lowest_level_and_moves_up_as_each_is_solved(settings):
     bandit = Feed(loaded(settings()), 0, None).bandit
     for level in ("level-0", "level-1", "level-2"):
-        assert max(chances := bandit.probabilities(), key=chances.get) == level
+        chances = bandit.probabilities()
+        assert max(chances, key=chances.get) == level
         for _ in range(10):
             bandit.observe(level, 1.0)
 
