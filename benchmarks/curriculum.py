@@ -1,0 +1,157 @@
+"""The tokens that the per-prompt curriculum saves: `python -m benchmarks.curriculum DATA [--seeds N] [--keep FOLDER]`.
+
+It trains with uniform sampling, with the curriculum and with dynamic sampling, and prints how many sampled tokens each
+took to reach uniform's best. pass@1 is the probability of the right answer on held-out rows, and so has no noise.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from benchmarks import sums
+from engine.core.control import Control, Unshown
+from engine.core.records import Rollout
+from engine.learners.planning import plan_passes, with_prefixes
+from engine.settings.keys import Changes, with_changes
+from engine.settings.loading import validate
+from engine.tokens.sequences import TokenSequence
+from engine.tokens.tasks import TaskEncoder
+from engine.training.step import LanguageTrainer
+
+CONTROL = Unshown(Control())
+ARMS: dict[str, Changes] = {
+    "uniform": {},
+    "per-prompt": {"curriculum.mode": "per-prompt"},
+    "dynamic": {"method.dynamic_sampling": True},
+}
+WORDS: Changes = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "lora.layers": 16,
+    "data.source": "reasoning-gym:word_sequence_reversal",
+    "data.options": {"min_words": 2, "max_words": 10},
+    "data.system": "Give only the answer.",
+    "data.shots": 2,
+    "data.holdout": 120,
+    "method.name": "grpo",
+    "method.max_completion_length": 24,
+    "train.batch_size": 8,
+}
+# Each point is the tokens sampled so far, the CPU's seconds, pass@1, and the share of all groups that tied.
+Curve = list[tuple[float, float, float, float]]
+
+
+@dataclass(frozen=True)
+class Data:
+    """Uniform sampling gets `steps`. The other arms get a `share` of its tokens."""
+
+    settings: Callable[[Path], Changes]
+    steps: int = 240
+    every: int = 10
+    share: float = 0.5
+    # No arm gets a longer answer right, and measuring it takes time.
+    most_words: int = 4
+
+
+DATA = {
+    "longer": Data(sums.longer),
+    "same-length": Data(sums.same_length),
+    "solved": Data(sums.solved),
+    "useful": Data(sums.useful, steps=120, share=1.0),
+    "words": Data(lambda _: WORDS, steps=32, every=4),
+}
+
+
+def right_answers(trainer: LanguageTrainer, most_words: int) -> list[list[TokenSequence]]:
+    policy, held_out = trainer.policy, trainer.dataset.held_out
+    encoder, sequences = TaskEncoder(policy.chat, policy.config, policy.settings), []
+    for row in held_out.indices:
+        task = encoder.encode(held_out.examples, row, (), to_sample=True)
+        if task and len((answer := task.example.answer).split()) <= most_words:
+            reply = [
+                *policy.chat.tokenizer.encode(answer, add_special_tokens=False),
+                policy.chat.tokenizer.eos_token_id,
+            ]
+            rollout = Rollout(answer, reply, [], "stop")
+            sequences.append([TokenSequence.replying(task.prompt, reply, [1.0] * len(reply), rollout)])
+    return sequences
+
+
+def pass_at_1(trainer: LanguageTrainer, answers: list[list[TokenSequence]]) -> float:
+    policy, chances = trainer.policy, []
+    with policy.arithmetic():
+        for part in with_prefixes(policy, plan_passes(policy.budget, answers), CONTROL):
+            for sequence, logprobs in zip(part.sequences, np.array(policy.logprobs(part)), strict=True):
+                chances.append(math.exp(logprobs[sequence.reply_targets].sum()))
+    return fmean(chances)
+
+
+def train(data: Data, changes: Changes, most_tokens: float) -> Curve:
+    settings = validate(with_changes({}, changes))
+    with closing(LanguageTrainer(settings, CONTROL)) as trainer:
+        answers, copies = right_answers(trainer, data.most_words), getattr(settings.method, "num_generations", 1)
+        curve, tokens, seconds, groups, tied = [(0.0, 0.0, pass_at_1(trainer, answers), 0.0)], 0.0, 0.0, 0, 0.0
+        for _ in range(data.steps):
+            started, metrics = time.process_time(), trainer.step(CONTROL).metrics
+            seconds += time.process_time() - started
+            sampled = metrics.get("sampled_groups", settings.train.batch_size)
+            tokens, tied = tokens + metrics["length"] * copies * sampled, tied + metrics["tied_fraction"] * sampled
+            groups += sampled
+            if groups >= len(curve) * data.every * settings.train.batch_size or tokens >= most_tokens:
+                curve.append((tokens, seconds, pass_at_1(trainer, answers), tied / groups))
+            if tokens >= most_tokens:
+                break
+    return curve
+
+
+def mean_curve(curves: list[Curve], tokens: np.ndarray, column: int) -> Any:
+    return np.mean([np.interp(tokens, *np.array(curve).T[[0, column]]) for curve in curves], axis=0)
+
+
+def table(curves: dict[str, list[Curve]]) -> str:
+    """Of the mean over the seeds, with straight lines between the evaluations."""
+    grids = {arm: np.linspace(0, min(curve[-1][0] for curve in own), 1000) for arm, own in curves.items()}
+    means = {arm: mean_curve(own, grids[arm], 2) for arm, own in curves.items()}
+    best, uniforms = means["uniform"].max(), grids["uniform"][means["uniform"].argmax()]
+    lines = [f"From {means['uniform'][0]:.3f} to uniform's best, {best:.3f}:", ""]
+    lines += ["| arm | tied | tokens | fewer by | CPU seconds | at the end | each seed's end |", "|---" * 7 + "|"]
+    for arm, own in curves.items():
+        reached = grids[arm][means[arm] >= best][:1]
+        cells = ["not reached"] * 3
+        if reached.size:
+            cells = [f"{reached[0]:,.0f}", f"{uniforms / reached[0]:.2f}×", f"{mean_curve(own, reached, 1)[0]:.0f}"]
+        end, ends = f"{means[arm][-1]:.3f} at {grids[arm][-1]:,.0f}", ", ".join(f"{each[-1][2]:.2f}" for each in own)
+        lines.append(f"| {arm} | {fmean(each[-1][3] for each in own):.0%} | {' | '.join([*cells, end, ends])} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", choices=DATA)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--arms", nargs="*", choices=[*ARMS][1:], default=[*ARMS][1:], help="Besides uniform.")
+    parser.add_argument("--keep", type=Path, help="A folder for the curves. Those already in it are not made again.")
+    arguments = parser.parse_args()
+    data, curves = DATA[arguments.data], {arm: list[Curve]() for arm in ("uniform", *arguments.arms)}
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := (arguments.keep or Path(scratch)).resolve() / arguments.data).mkdir(parents=True, exist_ok=True)
+        changes = data.settings(folder)
+        for seed, arm in ((seed, arm) for seed in range(arguments.seeds) for arm in curves):
+            if not (file := folder / f"{arm}-{seed}.json").exists():
+                most = math.inf if arm == "uniform" else data.share * curves["uniform"][seed][-1][0]
+                file.write_text(json.dumps(train(data, changes | ARMS[arm] | {"seed": seed}, most)))
+            curves[arm].append(json.loads(file.read_text()))
+    print(table(curves))
+
+
+if __name__ == "__main__":
+    main()
