@@ -15,7 +15,7 @@ from engine.tasks import addition, student
 from engine.tasks.student import Row
 
 STUDENT = Path(__file__).resolve().parents[1] / "presets" / "bundled" / "addition-student"
-_FEW, _MANY, _HELD_OUT = 1600, 6400, 400
+_FEW, _MANY, _HELD_OUT, _LESSONS = 1600, 6400, 400, 450
 
 
 def longer(folder: Path) -> Changes:
@@ -49,14 +49,13 @@ def _teach(folder: Path, easy: list[Row], hard: list[Row]) -> None:
     network, tokenizer = llama.Model(llama.ModelArgs.from_dict(student.CONFIG)), student.build_tokenizer()
     network.load_weights(str(STUDENT / "model.safetensors"))
     gradient = nn.value_and_grad(network, lambda rows: -student.answer_logprobs(network, tokenizer, rows).mean())
-    optimizer, random = Adam(5e-4), stream("solved")
-    for last, hard_rows, enough in ((easy, 0, 0.995), (hard, 4, 0.35)):
-        while mx.exp(student.answer_logprobs(network, tokenizer, last[:200])).mean() < enough:
-            for _ in range(10):
-                rows = [easy[each] for each in random.integers(len(easy), size=64 - hard_rows)]
-                rows += [hard[each] for each in random.integers(len(hard), size=hard_rows)]
-                optimizer.update(network, gradient(rows)[1])
-                mx.eval(network.parameters(), optimizer.state)
+    optimizer, random = Adam(1e-3), stream("solved")
+    for step in range(_LESSONS):
+        optimizer.learning_rate = 1e-3 * (1 - step / _LESSONS)
+        rows = [easy[each] for each in random.integers(len(easy), size=62)]
+        rows += [hard[each] for each in random.integers(len(hard), size=2)]
+        optimizer.update(network, gradient(rows)[1])
+        mx.eval(network.parameters(), optimizer.state)
     student.save(network, tokenizer, folder, student.CONFIG)
 
 
