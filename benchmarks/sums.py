@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import engine  # noqa: F401  It gives MLX its BLAS, and so comes first.
+
+# isort: split
 import mlx.core as mx
 from mlx import nn
 from mlx.optimizers import Adam
@@ -15,7 +18,9 @@ from engine.tasks import addition, student
 from engine.tasks.student import Row
 
 STUDENT = Path(__file__).resolve().parents[1] / "presets" / "bundled" / "addition-student"
-_FEW, _MANY, _HELD_OUT, _LESSONS = 1600, 6400, 400, 450
+_FEW, _MANY, _HELD_OUT = 1600, 6400, 400
+# The further course of the `solved` student: its steps, and its hard rows, too few to learn all of their kind from.
+_LESSONS, _TAUGHT = 1500, 150
 
 
 def longer(folder: Path) -> Changes:
@@ -37,7 +42,7 @@ def useful(folder: Path) -> Changes:
 
 def solved(folder: Path) -> Changes:
     """A student that has been taught further solves the four rows in five that are 2+2 digits, and some of 3+2."""
-    easy, hard = _known(("2+2",)), _drawn(["3+2"], 2 * _FEW + _HELD_OUT)
+    easy, hard = _known(("2+2",)), _drawn(["3+2"], _FEW + _TAUGHT + _HELD_OUT)
     if not (model := folder / "student").exists():
         _teach(model, easy[:_MANY], hard[_FEW:-_HELD_OUT])
     held_out = easy[-_HELD_OUT:] + hard[-_HELD_OUT:]
