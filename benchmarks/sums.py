@@ -20,7 +20,7 @@ from engine.tasks.student import Row
 STUDENT = Path(__file__).resolve().parents[1] / "presets" / "bundled" / "addition-student"
 _FEW, _MANY, _HELD_OUT = 1600, 6400, 400
 # The further course of the `solved` student: its steps, and its hard rows, too few to learn all of their kind from.
-_LESSONS, _TAUGHT = 1500, 500
+_LESSONS, _TAUGHT = 1500, 280
 
 
 def longer(folder: Path) -> Changes:
