@@ -122,6 +122,8 @@ class History:
         self.series = {key: Series() for key in TITLES}
         # Each bucket's share of a step's groups.
         self.usage: dict[str, Series] = {}
+        # The prompts of each outcome, under the per-prompt curriculum.
+        self.prompts: dict[str, Series] = {}
         # The reward that pass@1 counts.
         self.success = ""
         self._groups_so_far: dict[str, int] = {}
@@ -159,6 +161,8 @@ class History:
         for kind in (_LOGGED, _REWARD):
             for name, value in metrics.get(kind.rstrip("."), {}).items():
                 self.series.setdefault(kind + name, Series()).add(step, value)
+        for outcome, count in metrics.get("curriculum", {}).get("prompts", {}).items():
+            self.prompts.setdefault(outcome, Series()).add(step, count)
         counts = {name: bucket["groups"] for name, bucket in metrics.get("buckets", {}).items()}
         drawn = {name: max(0, count - self._groups_so_far.get(name, 0)) for name, count in counts.items()}
         self._groups_so_far, total = counts, max(1, sum(drawn.values()))

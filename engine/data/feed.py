@@ -54,9 +54,9 @@ class Feed:
     def configure(self, curriculum: CurriculumSettings | None) -> None:
         check_target(curriculum, self.buckets)
         self._per_prompt = curriculum if curriculum and curriculum.mode == PER_PROMPT else None
-        # With no curriculum, several sources are drawn by their weights alone, and each task climbs its levels.
-        climbs = curriculum is None and self._has_levels
         curriculum = None if self._per_prompt else curriculum
+        # With no mode of the bandit's, several sources are drawn by their weights alone, and a task climbs its levels.
+        climbs = curriculum is None and self._has_levels
         self._steered = curriculum is not None or climbs or bool(self._sources)
         self.bandit.settings = curriculum or CurriculumSettings(mode="learnability" if climbs else "uniform")
         self.bandit.sources = self._sources if climbs else {}

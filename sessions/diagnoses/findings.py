@@ -34,6 +34,10 @@ _STILL = 1e-9
 # With this many failures, a success is too rare to wait for. Small batches have until the end of a window.
 _ENOUGH_FAILURES = 100
 
+_TIES = (
+    "Most groups tie.",
+    "{share:.0%} did in the last {steps} steps, at a mean reward of {reward:.3g}. A tied group teaches nothing.",
+)
 _FORGETTING = "The model is forgetting what it knew."
 _REPLAY = "Set train.replay to 0.1, or raise it, to hold the model to its base on general prompts."
 # By name: what is wrong, the evidence, and what to do.
@@ -110,11 +114,7 @@ SENTENCES = {
         "{reward} gave {score} to every completion of the last {steps} steps, so it teaches nothing.",
         "Check it against a few completions. If it is out of reach, give partial credit.",
     ),
-    "ties": (
-        "Most groups tie.",
-        "{share:.0%} did in the last {steps} steps, at a mean reward of {reward:.3g}. A tied group teaches nothing.",
-        "Use a finer reward, more generations or a higher temperature. If all are right, the data is too easy.",
-    ),
+    "ties": (*_TIES, "Set curriculum.mode to per-prompt, which finds prompts that do not tie, or use a finer reward."),
     "stalled": (
         "The weights are not moving.",
         "In the last {steps} steps there were {updates} updates, at a learning rate of {rate:.3g}.",
@@ -123,6 +123,10 @@ SENTENCES = {
 }
 # The same diagnoses, where the cause is another and so is the remedy.
 SENTENCES_BY_CAUSE = {
+    "no curriculum helps": (
+        *_TIES,
+        "Use a finer reward, more generations or a higher temperature. If all are right, the data is too easy.",
+    ),
     "fast path": (
         "A fast path was wrong, so the run left it.",
         "At step {at} the trainer was {gap:.2g} from the sampler, and on the plain path {plain_gap:.2g}.",
@@ -249,7 +253,15 @@ class Watch:
 
     def _ties(self) -> Metrics | None:
         share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}
-        return facts | {"share": share, "steps": len(self._window)} if share > _MOST_TIED else None
+        if share <= _MOST_TIED:
+            return None
+        # With no untied group to go by, a curriculum has nothing to find.
+        is_of_no_use = share == 1 or "curriculum" in self._window[-1]
+        return (
+            facts
+            | {"share": share, "steps": len(self._window)}
+            | ({"cause": "no curriculum helps"} if is_of_no_use else {})
+        )
 
     def _cut(self) -> Metrics | None:
         share, most = _mean(self._window, "cut_fraction") or 0, _MOST_CUT if self.has_enough_steps else _NEARLY_ALL

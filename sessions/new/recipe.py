@@ -17,6 +17,7 @@ from engine.settings.data import DataSettings
 from engine.settings.judge import JUDGE
 from engine.settings.keys import Changes, flatten, with_changes
 from engine.settings.loading import validate
+from engine.settings.tables import PER_PROMPT
 from presets import with_bundled_paths
 from sessions.editing.starting import AFTER_SFT, SFT_FIRST
 from sessions.formatting.wording import question
@@ -131,6 +132,8 @@ def _training(proposal: Proposal, method: Method, rows: int, limit: int) -> Chan
     changes["train.eval_every"] = math.ceil(steps / (2 if is_cpu else 5))
     if method.writes and not ((model := models.model_named(proposal.model)) and 0 < model.size < _TOY_BYTES):
         changes["train.replay"] = 0.1
+    if method.compares_completions:
+        changes["curriculum.mode"] = PER_PROMPT
     return changes | ({"train.eval_temperature": 0.0} if method.needs.rewards else {})
 
 

@@ -1,1 +1,1 @@
-"""The pane that shows the bandit's buckets."""
+"""The pane that shows the curriculum: the bandit's buckets, or the outcomes of the prompts."""

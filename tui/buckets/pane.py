@@ -1,4 +1,4 @@
-"""Each bucket's usage over time, and its score, probability and success rate."""
+"""Each bucket's usage over time, and its score, probability and success rate, below any per-prompt figures."""
 
 import time
 from itertools import chain
@@ -11,7 +11,8 @@ from textual.widgets import Static
 
 from engine.core.records import Metrics
 from sessions.formatting.wording import number, one_line, pass_at_1_title, sparkline
-from tui.curves.plot import COLOURS, Curve, CurvePlot, Marks
+from tui.buckets.prompts import OUTCOMES, draw_prompts, tokens_saved
+from tui.curves.plot import Curve, CurvePlot, Marks, coloured
 from tui.followed_run import FollowedRun
 from tui.history import Series
 from tui.widgets.language import language, say
@@ -50,35 +51,41 @@ class BucketsPane(TablePane):
     def compose(self) -> ComposeResult:
         yield from (*super().compose(), self._plot)
 
-    def _plot_usage(self, run: FollowedRun, step: int | None) -> None:
+    def _plot_history(self, run: FollowedRun, step: int | None, is_per_prompt: bool) -> None:
         """Where the table leaves room. Its sparklines are the legend."""
-        lines = list(run.history.usage.values())
-        self._plot.display = len(lines) > 1 and self.size.height - len(lines) > _LEAST_PLOT_HEIGHT
+        curve = Curve(say("bucket usage"), list(run.history.usage.values()), is_rate=True, smoothing=0.2)
+        if is_per_prompt:
+            curve = Curve(say("prompts seen"), [run.history.prompts[key] for key in OUTCOMES if key != "unseen"])
+        self._plot.display = len(curve.lines) > 1 and self.size.height - self._table.size.height >= _LEAST_PLOT_HEIGHT
         if self._plot.display and (step or not run.is_training or time.monotonic() >= self._next_plot):
             self._next_plot = time.monotonic() + _SECONDS_BETWEEN_PLOTS
-            usage = Curve(say("bucket usage"), lines, is_rate=True, smoothing=0.2)
-            self._plot.show(usage, Marks(run.steps_done, cursor=step))
+            self._plot.show(curve, Marks(run.steps_done, cursor=step))
 
     def show(self, run: FollowedRun | None, step: int | None) -> None:
         """As they stood at `step`, or else at the latest."""
         metrics, evaluation = run.figures_at(step) if run else (None, None)
         width = self.scrollable_content_region.width
-        # Data with no buckets leaves the room to the curves.
-        self.display = bool(metrics and metrics.get("buckets"))
+        # With nothing to show, it leaves the room to the curves.
+        self.display = bool(metrics and (metrics.get("buckets") or metrics.get("curriculum")))
         if not (run and metrics and self.display):
             return
-        self._plot_usage(run, step)
+        curriculum = metrics.get("curriculum")
+        self._plot_history(run, step, bool(curriculum))
         if self._drawn == (drawn := (run, metrics, evaluation, step, width, language())):
             return
         self._drawn = drawn
-        text = draw_buckets(metrics["buckets"], (evaluation or {}).get("pass_at_1", {}), width, run.history.usage)
+        lines = draw_prompts(curriculum, width, run.history.prompts) if curriculum else []
+        if metrics["buckets"]:
+            lines += draw_buckets(metrics["buckets"], (evaluation or {}).get("pass_at_1", {}), width, run.history.usage)
+        text = Text("\n", no_wrap=True).join(lines)
         mode = f" · {run.settings.curriculum.mode}" if run.settings.curriculum else ""
         self.set_table(say("Buckets") + (f" · {say('step {step}', step=step)}" if step else "") + mode, text)
         has_passes = evaluation and evaluation.get("success") and "pass@1" in text.plain
-        self.border_subtitle = Text(one_line(pass_at_1_title(evaluation)) if evaluation and has_passes else "")
+        passes = one_line(pass_at_1_title(evaluation)) if evaluation and has_passes else ""
+        self.border_subtitle = Text(tokens_saved(curriculum) if curriculum else passes)
 
 
-def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str, Series]) -> Text:
+def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str, Series]) -> list[Text]:
     """Each bucket's share of the groups over the whole run, on one scale, and then as many figures as fit."""
     total = max(1, sum(bucket["groups"] for bucket in buckets.values()))
     columns = {
@@ -104,8 +111,7 @@ def draw_buckets(buckets: Metrics, passed: Metrics, width: int, usage: dict[str,
     title = say("usage over time") if cell_len(say("usage over time")) <= left else say("usage")
     lines = [Text(set_cell_size(title, left) + figures({name: say(name) for name in widths}), "dim")]
     for index, name in enumerate(buckets):
-        colour = "rgb({},{},{})".format(*COLOURS[index % len(COLOURS)])
         history = sparkline(shares[index], 0, highest).ljust(room)
         own = figures({key: cells[index] for key, cells in columns.items()})
-        lines.append(Text.assemble(fitted(name, name_width), " ", (history, colour), own))
-    return Text("\n", no_wrap=True).join(lines)
+        lines.append(Text.assemble(fitted(name, name_width), " ", coloured(history, index), own))
+    return lines

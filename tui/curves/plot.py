@@ -21,6 +21,11 @@ COLOURS = [(0, 175, 215), (255, 135, 0), (95, 215, 95), (215, 95, 215), (215, 21
 _FAINT = (88, 88, 88)
 
 
+def coloured(text: str, index: int) -> Text:
+    """As a plot's line of that index is."""
+    return Text(text, "rgb({},{},{})".format(*COLOURS[index % len(COLOURS)]))
+
+
 class Marks(NamedTuple):
     last_step: int
     edits: Sequence[int] = ()

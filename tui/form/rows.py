@@ -13,7 +13,7 @@ from engine.methods.base import RowKind
 from engine.methods.catalogue import METHODS
 from engine.settings.keys import change_needed
 from engine.settings.library import PREFIX, TASK_KEYS
-from engine.settings.tables import ADDITION_TASK
+from engine.settings.tables import ADDITION_TASK, PER_PROMPT
 from sessions.formatting.wording import one_line
 from sessions.new.models import is_text_only
 from tui.form.draft import ADD_REWARD, ENVIRONMENT_FILE, RUN_NAME, TYPE_KEYS, Draft, spelled
@@ -31,7 +31,7 @@ _OF_IMAGES = (
     "train.image_cache_mb",
 )
 _OF_LORA = ("lora.alpha", "lora.target_modules", "lora.layers", "lora.dropout", "model.quantize")
-_OF_LEARNABILITY = ("success", "success_range", "initial_score", "decay", "temperature", "exploration")
+_OF_LEARNABILITY = ("success", "success_range", "initial_score", "decay", "temperature")
 LABEL_WIDTH, NOTE_WIDTH = 23, 14
 CHANGES = {Change.LIVE: "live", Change.FORK: "needs a fork", Change.NEW_RUN: "new run only"}
 
@@ -99,6 +99,7 @@ def _idle_keys(draft: Draft, texts: dict[str, str]) -> set[str]:
         ("train.report_groups_every",): not texts.get("train.report_to"),
         ("method.track_kl",): texts.get("method.beta") not in ("0", "0.0"),
         ("curriculum.target",): mode != "target-only",
+        ("curriculum.exploration",): mode not in ("learnability", PER_PROMPT),
         tuple(f"curriculum.{key}" for key in _OF_LEARNABILITY): mode != "learnability",
     }
     unnamed = {type_key for key, type_key in TYPE_KEYS.items() if not texts.get(key)}
