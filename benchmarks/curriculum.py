@@ -34,18 +34,6 @@ ARMS: dict[str, Changes] = {
     "per-prompt": {"curriculum.mode": "per-prompt"},
     "dynamic": {"method.dynamic_sampling": True},
 }
-WORDS: Changes = {
-    "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "lora.layers": 16,
-    "data.source": "reasoning-gym:word_sequence_reversal",
-    "data.options": {"min_words": 2, "max_words": 10},
-    "data.system": "Give only the answer.",
-    "data.shots": 2,
-    "data.holdout": 120,
-    "method.name": "grpo",
-    "method.max_completion_length": 24,
-    "train.batch_size": 8,
-}
 # Each point is the tokens sampled so far, the CPU's seconds, pass@1, and the share of all groups that tied.
 Curve = list[tuple[float, float, float, float]]
 
@@ -62,12 +50,37 @@ class Data:
     most_words: int = 4
 
 
+def words(folder: Path) -> Changes:
+    """SmolLM2 reverses lists of 2 to 10 words, after two worked examples. It can sometimes reverse the shortest."""
+    import reasoning_gym
+
+    def problems(seed: int, size: int, most: int) -> Any:
+        return reasoning_gym.create_dataset("word_sequence_reversal", seed=seed, size=size, min_words=2, max_words=most)
+
+    turns = [{"role": "system", "content": "Give only the answer."}]
+    for shot in problems(1, 2, 3):
+        turns += [{"role": "user", "content": shot["question"]}, {"role": "assistant", "content": shot["answer"]}]
+    with (folder / "train.jsonl").open("w") as file:
+        for each in problems(9, 4000, 10):
+            row = {"prompt": [*turns, {"role": "user", "content": each["question"]}], "answer": each["answer"]}
+            print(json.dumps(row), file=file)
+    return {
+        "model.name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "data.source": file.name,
+        "data.holdout": 120,
+        "method.name": "grpo",
+        "method.max_completion_length": 24,
+        "train.batch_size": 8,
+        "rewards.exact_match.function": "exact_match",
+    }
+
+
 DATA = {
     "longer": Data(sums.longer),
     "same-length": Data(sums.same_length),
     "solved": Data(sums.solved),
     "useful": Data(sums.useful, steps=120, share=1.0),
-    "words": Data(lambda _: WORDS, steps=32, every=4),
+    "words": Data(words, steps=28, every=4, share=0.4),
 }
 
 

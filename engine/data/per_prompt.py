@@ -17,8 +17,6 @@ from engine.methods.advantages import is_tied
 CANDIDATES_PER_GROUP = 8
 # A candidate's chance is this power of its predicted spread. Always taking the best would narrow the data for nothing.
 _SHARPNESS = 4
-# Of a spread, which is at most 0.5. It is hopeful, so that a prompt unlike any seen is tried.
-_FIRST_GUESS = 0.3
 _EXAMPLE_CHARACTERS, _FEWEST_EXPLORED = 160, 10
 
 Arrays = dict[str, np.ndarray]
@@ -70,7 +68,7 @@ class PerPrompt:
 
     def ranked(self, rows: list[int], random: np.random.Generator) -> list[int]:
         """Drawn one after another, each with a chance that grows with its predicted spread."""
-        spreads = _FIRST_GUESS + self._regression.predict(self._features(rows))
+        spreads = self._regression.predict(self._features(rows))
         keys = _SHARPNESS * np.log(np.maximum(spreads, 1e-3)) + random.gumbel(size=len(rows))
         ranked = [rows[place] for place in np.argsort(-keys)]
         self._shown[Outcome.UNSEEN] = next((row for row in reversed(ranked) if not self._outcomes[row]), None)
@@ -80,7 +78,7 @@ class PerPrompt:
         rewards = [
             [each for rollout in group.rollouts if (each := rollout.counted_reward) is not None] for group in groups
         ]
-        self._regression = self._regression.updated(self._features(rows), np.array(_spreads(rewards)) - _FIRST_GUESS)
+        self._regression = self._regression.updated(self._features(rows), np.array(_spreads(rewards)))
         for row, group, own, has_passed, is_explored in zip(rows, groups, rewards, passed, explored, strict=True):
             outcome = Outcome.LEARNABLE if not is_tied(own) else Outcome.SOLVED if has_passed else Outcome.OUT_OF_REACH
             self._counts[self._outcomes[row]] -= 1

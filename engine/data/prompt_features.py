@@ -64,9 +64,9 @@ def _forms(text: bytes) -> list[bytes]:
 
 
 def _sizes(size: int) -> list[bytes]:
-    """In steps of a factor of 2, and in finer ones."""
-    doublings = math.log2(size + 1)
-    return [b"%d" % doublings, b"/%d" % (4 * doublings)]
+    """The nearer two sizes are, the more of these they share. Four times as large, they share none."""
+    step = int(2 * math.log2(size + 1))
+    return [b"%d" % each for each in range(step, step + 4)]
 
 
 def _file_size(image: ImageSource) -> int:
