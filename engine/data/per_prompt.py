@@ -9,13 +9,14 @@ import numpy as np
 
 from engine.core.records import Group, Metrics
 from engine.data.dataset import Dataset
+from engine.data.labels import Labels
 from engine.data.prompt_features import FEATURES, features, question_of
 from engine.data.regression import Regression
 from engine.data.rows.shapes import Example
 from engine.methods.advantages import is_tied
 
 CANDIDATES_PER_GROUP = 8
-# A candidate's chance is this power of its predicted spread. Always taking the best would narrow the data for nothing.
+# A candidate's chance is this power of its predicted spread. Always taking the best narrows the data, and learns less.
 _SHARPNESS = 4
 _EXAMPLE_CHARACTERS, _FEWEST_EXPLORED = 160, 10
 
@@ -46,6 +47,7 @@ class Tally:
 class PerPrompt:
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self._examples = dataset, dataset.train.examples
+        self._labels = Labels(dataset.train)
         self._begin()
 
     def _begin(self) -> None:
@@ -67,9 +69,10 @@ class PerPrompt:
         return [int((number + 1) * share) > int(number * share) for number in numbers]
 
     def ranked(self, rows: list[int], random: np.random.Generator) -> list[int]:
-        """Drawn one after another, each with a chance that grows with its predicted spread."""
-        spreads = self._regression.predict(self._features(rows))
-        keys = _SHARPNESS * np.log(np.maximum(spreads, 1e-3)) + random.gumbel(size=len(rows))
+        """In a random order, in which those that are likely to tie come late."""
+        examples = [self._examples[row] for row in rows]
+        spreads = np.maximum(self._regression.predict(features(examples, self._outcomes[rows].tolist())), 1e-3)
+        keys = _SHARPNESS * np.log(self._labels.balanced(spreads, examples)) + random.gumbel(size=len(rows))
         ranked = [rows[place] for place in np.argsort(-keys)]
         self._shown[Outcome.UNSEEN] = next((row for row in reversed(ranked) if not self._outcomes[row]), None)
         return ranked
@@ -78,7 +81,8 @@ class PerPrompt:
         rewards = [
             [each for rollout in group.rollouts if (each := rollout.counted_reward) is not None] for group in groups
         ]
-        self._regression = self._regression.updated(self._features(rows), np.array(_spreads(rewards)))
+        seen = features([self._examples[row] for row in rows], self._outcomes[rows].tolist())
+        self._regression = self._regression.updated(seen, np.array(_spreads(rewards)))
         for row, group, own, has_passed, is_explored in zip(rows, groups, rewards, passed, explored, strict=True):
             outcome = Outcome.LEARNABLE if not is_tied(own) else Outcome.SOLVED if has_passed else Outcome.OUT_OF_REACH
             self._counts[self._outcomes[row]] -= 1
@@ -124,9 +128,6 @@ class PerPrompt:
         # One more group at the run's own cost keeps it finite while no explored group has been untied.
         cost = (self._explored.tokens + own_cost) / (self._explored.untied + 1)
         return round((cost - own_cost) * self._all.untied)
-
-    def _features(self, rows: list[int]) -> np.ndarray:
-        return features([self._examples[row] for row in rows], self._outcomes[rows].tolist())
 
 
 def _spreads(rewards: list[list[float]]) -> list[float]:
