@@ -133,7 +133,8 @@ class PerPrompt:
 def _spreads(rewards: list[list[float]]) -> list[float]:
     """Each group's deviation, as a share of the range of all their rewards, so that the scale plays no part."""
     known = [reward for own in rewards for reward in own]
-    return [0.0 if is_tied(own) else float(np.std(own)) / (max(known) - min(known)) for own in rewards]
+    width = max(known, default=0.0) - min(known, default=0.0)
+    return [0.0 if is_tied(own) else float(np.std(np.divide(own, width))) for own in rewards]
 
 
 def _gists(examples: list[Example]) -> list[str]:

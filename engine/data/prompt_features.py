@@ -24,7 +24,8 @@ def features(examples: list[Example], outcomes: list[int]) -> np.ndarray:
     """A row for each example, whose last outcome is one of its features. Every family of features weighs the same."""
     hashes, places, weights = list[list[int]](), list[int](), list[float]()
     for row, (example, outcome) in enumerate(zip(examples, outcomes, strict=True)):
-        for salt, family in enumerate(_families(example, outcome)):
+        for number, family in enumerate(_families(example, outcome)):
+            salt = crc32(b"%d" % number)
             hashes.append([crc32(name, salt) for name in family])
             places.append(row * FEATURES)
             weights.append(1 / math.sqrt(len(family) or 1))

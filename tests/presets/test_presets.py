@@ -41,6 +41,7 @@ def test_each_alignment_method_has_a_preset_of_its_name(name):
 def test_presets_are_listed_with_a_summary(tiller):
     names = ["addition", "gsm8k", "latex-ocr", "latex-ocr-small", "short-answers", *NAMES]
     names += ["addition-arms", "calculator", "code", "disco-cartpole", "gspo-lab", "guess", "reward-hacking"]
+    names += ["reverse-words"]
     assert [row["name"] for row in tiller.json("presets")] == sorted(names)
     assert all(row["download"] and row["purpose"] != "Your own" for row in tiller.json("presets"))
     assert tiller("presets").stdout.split()[:4] == ["First", "steps", "addition", "nothing"]
@@ -84,3 +85,10 @@ def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(till
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
     assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1", "--steps", "-200")) < 0.1
     assert tiller.json("diagnose", "addition-1") == []
+
+
+@pytest.mark.slow
+def test_reverse_words_teaches_a_real_model_within_its_first_steps(tiller):
+    tiller("run", "reverse-words", set=["train.steps=7", "data.eval_limit=40"])
+    before, after = (row["reward"] for row in find_session("reverse-words-1").evaluations.rows())
+    assert after >= before + 0.2

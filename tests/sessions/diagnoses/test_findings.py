@@ -250,3 +250,11 @@ def test_forgetting_names_what_fell_and_ends_with_a_clear_check(worse_in, worse_
     worse = {"general": general | {"by_kind": {"facts": {"before": 0.8, "after": 0.4}}}}
     assert told in findings([{}], [worse])["forgetting"]
     assert not findings([{}], [worse, {"general": {"worse": False}}])
+
+
+@pytest.mark.parametrize(
+    ("step", "is_advised"), [({}, True), ({"curriculum": {}}, False), ({"tied_fraction": 1.0}, False)]
+)
+def test_ties_advise_the_curriculum_where_it_can_help(step, is_advised):
+    found = findings([{"tied_fraction": 0.9, "reward": 0.1} | step] * 5)
+    assert ("per-prompt" in found["ties"]) == is_advised
