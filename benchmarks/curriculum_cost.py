@@ -12,8 +12,8 @@ from statistics import median
 
 from engine.core.control import Control
 from engine.core.records import Group, Rollout
+from engine.data.curriculum.feed import Feed
 from engine.data.dataset import Dataset, load_dataset
-from engine.data.feed import Feed
 from engine.settings import CurriculumSettings, DataSettings
 
 

@@ -10,8 +10,8 @@ from engine.checking.rows import MeasuredRow, measure_episodes, measure_rows, sp
 from engine.core.control import Control
 from engine.core.errors import InputError, rewards_as_input
 from engine.core.records import Group, Metrics, Rollout
+from engine.data.curriculum.feed import Feed
 from engine.data.dataset import Dataset, load_dataset
-from engine.data.feed import Feed
 from engine.data.rows.code_tests import is_of_tests, read_tests, solution_of
 from engine.data.rows.shapes import Example
 from engine.data.sources import encodings_of

@@ -14,8 +14,8 @@ from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
 from engine.core.records import Group, Metrics, Question, Rollout, StepResult, finite
 from engine.core.state import State
+from engine.data.curriculum.feed import Draw, Feed
 from engine.data.dataset import load_dataset
-from engine.data.feed import Draw, Feed
 from engine.data.fingerprints import model_fingerprints
 from engine.episodes.starting import check_takes_turns
 from engine.export.writing import Export

@@ -9,7 +9,7 @@ from engine.core.declaration import Change
 from engine.core.errors import InputError, Message, RewardError
 from engine.core.events import Notice
 from engine.core.records import Group, Rollout
-from engine.data.bandit import check_target
+from engine.data.curriculum.bandit import check_target
 from engine.methods.metrics import mean_of_known
 from engine.rewards.transitions import scorer_for
 from engine.settings import Settings

@@ -122,8 +122,8 @@ def _copy_images(parent: Session, child: Session) -> None:
 
 def _check_data(session: Session, control: Control) -> None:
     """Data cannot change on resume, so a mistake in it has to show now."""
+    from engine.data.curriculum.feed import Feed
     from engine.data.dataset import load_dataset
-    from engine.data.feed import Feed
 
     settings = with_partition(session, session.engine_settings(session.revision))
     dataset = load_dataset(settings.pinned_data, control, settings.method, settings.partition)

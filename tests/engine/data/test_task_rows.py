@@ -7,8 +7,8 @@ import pytest
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import Group, Rollout
+from engine.data.curriculum.feed import Feed
 from engine.data.dataset import load_dataset
-from engine.data.feed import Feed
 from engine.data.task_rows import ANSWER_FORMAT
 from engine.library import catalogue, problems
 from engine.rewards.scorer import Scorer

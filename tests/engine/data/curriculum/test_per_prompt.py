@@ -8,8 +8,8 @@ from PIL import Image
 from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.records import Group, Rollout
+from engine.data.curriculum.feed import Feed
 from engine.data.dataset import load_dataset
-from engine.data.feed import Feed
 from engine.settings import CurriculumSettings, DataSettings
 from tests.builders.episodes import write_episodes
 from tests.builders.text import bare_settings, write_project, write_rows

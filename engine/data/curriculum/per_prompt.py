@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from engine.core.records import Group, Metrics
+from engine.data.curriculum.features import FEATURES, features, question_of
+from engine.data.curriculum.labels import Labels
+from engine.data.curriculum.regression import Regression
 from engine.data.dataset import Dataset
-from engine.data.labels import Labels
-from engine.data.prompt_features import FEATURES, features, question_of
-from engine.data.regression import Regression
 from engine.data.rows.shapes import Example
 from engine.methods.advantages import is_tied
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from engine.core.randomness import stream
 from engine.core.records import Group, Metrics
-from engine.data.bandit import Bandit, check_target
+from engine.data.curriculum.bandit import Bandit, check_target
+from engine.data.curriculum.per_prompt import CANDIDATES_PER_GROUP, Arrays, PerPrompt
 from engine.data.dataset import Dataset
-from engine.data.per_prompt import CANDIDATES_PER_GROUP, Arrays, PerPrompt
 from engine.settings import CurriculumSettings
 from engine.settings.tables import PER_PROMPT
 

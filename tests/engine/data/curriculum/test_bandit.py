@@ -4,9 +4,9 @@ import pytest
 
 from engine.core.control import Control
 from engine.core.errors import InputError
-from engine.data.bandit import Bandit
+from engine.data.curriculum.bandit import Bandit
+from engine.data.curriculum.feed import Feed
 from engine.data.dataset import load_dataset
-from engine.data.feed import Feed
 from engine.settings import CurriculumSettings, DataSettings
 from tests.builders.text import write_rows
 
