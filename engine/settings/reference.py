@@ -18,7 +18,7 @@ _INTRODUCTION = """# Settings
 A run needs `model.name`, `data.source`, `method.name` and, if its method samples completions to score, a reward.
 `disco` and `gspo_lab` need only the method's name.
 Relative paths start at the TOML's folder. The last column says what it takes to change a setting once a run has begun:
-an edit (`s` in the app, or `resume --set`), a fork, or a new run. Without a `[curriculum]` table there is no curriculum.
+an edit (`s` in the app, or `resume --set`), a fork, or a new run.
 """
 _CHANGES = {Change.LIVE: "edit", Change.FORK: "fork", Change.NEW_RUN: "new run"}
 _HEADINGS = {"": "Top level", "rewards.NAME": "`[[rewards]]`"}
