@@ -5,6 +5,7 @@ A model that is given the rows of one label learns to say it always. The other r
 
 from collections import Counter, defaultdict
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -22,17 +23,21 @@ class Labels:
     def __init__(self, rows: Selection) -> None:
         self._rows = rows
 
-    def balanced(self, spreads: np.ndarray, examples: list[Example]) -> np.ndarray:
-        """Each label's mean is lifted to the best label's, so that rows compete only with those of their own."""
+    def chances(self, spreads: np.ndarray, examples: list[Example], power: float) -> np.ndarray:
+        """That power of each spread, once every label's mean spread is lifted to the best label's."""
         places = defaultdict(list)
         for place, example in enumerate(examples):
             if example.answer is not None and (answer := str(example.answer)) in self._names:
                 places[answer].append(place)
-        means, lifted = {label: spreads[own].sum() / len(own) for label, own in places.items()}, spreads.copy()
-        best = max(means.values(), default=0.0)
-        for label, own in places.items():
-            lifted[own] *= min(best / means[label], _MOST_LIFT)
-        return lifted
+        chances = spreads**power
+        if labelled := list(chain(*places.values())):
+            means = {label: spreads[own].sum() / len(own) for label, own in places.items()}
+            best, together = max(means.values()), chances[labelled].sum()
+            for label, own in places.items():
+                chances[own] *= min(best / means[label], _MOST_LIFT) ** power
+            # They take nothing from the rows that have no label.
+            chances[labelled] *= together / chances[labelled].sum()
+        return chances
 
     @cached_property
     def _names(self) -> set[str]:

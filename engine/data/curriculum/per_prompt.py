@@ -72,7 +72,7 @@ class PerPrompt:
         """In a random order, in which those that are likely to tie come late."""
         examples = [self._examples[row] for row in rows]
         spreads = np.maximum(self._regression.predict(features(examples, self._outcomes[rows].tolist())), 1e-3)
-        keys = _SHARPNESS * np.log(self._labels.balanced(spreads, examples)) + random.gumbel(size=len(rows))
+        keys = np.log(self._labels.chances(spreads, examples, _SHARPNESS)) + random.gumbel(size=len(rows))
         ranked = [rows[place] for place in np.argsort(-keys)]
         self._shown[Outcome.UNSEEN] = next((row for row in reversed(ranked) if not self._outcomes[row]), None)
         return ranked
