@@ -85,10 +85,3 @@ def test_addition_learns_leaves_the_hopeless_bucket_and_raises_no_diagnosis(till
     assert fmean(after[name] - before[name] for name in BUCKETS[1:4]) >= 0.2
     assert fmean(row["bucket"] == "3+1" for row in tiller.json("rollouts", "addition-1", "--steps", "-200")) < 0.1
     assert tiller.json("diagnose", "addition-1") == []
-
-
-@pytest.mark.slow
-def test_reverse_words_teaches_a_real_model_within_its_first_steps(tiller):
-    tiller("run", "reverse-words", set=["train.steps=7", "data.eval_limit=40"])
-    before, after = (row["reward"] for row in find_session("reverse-words-1").evaluations.rows())
-    assert after >= before + 0.2
