@@ -29,7 +29,7 @@ class Labels:
         for place, example in enumerate(examples):
             if example.answer is not None and (answer := str(example.answer)) in self._names:
                 places[answer].append(place)
-        chances = spreads**power
+        chances: np.ndarray = spreads**power
         if labelled := list(chain(*places.values())):
             means = {label: spreads[own].sum() / len(own) for label, own in places.items()}
             best, together = max(means.values()), chances[labelled].sum()
