@@ -33,3 +33,8 @@ class State:
         assert isinstance(arrays, dict)
         mx.eval(arrays)  # Reading is lazy, and the checkpoint may be pruned.
         return cls(arrays, json.loads((folder / VALUES_FILE).read_text()))
+
+
+def under[Array](tree: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    """In order of name, so that sums over them round alike whether or not they came from a checkpoint."""
+    return {name.removeprefix(f"{tree}/"): arrays[name] for name in sorted(arrays) if name.startswith(f"{tree}/")}

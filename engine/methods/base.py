@@ -141,7 +141,7 @@ class Method(Table):
     @property
     def compares_completions(self) -> bool:
         """Whether it scores several of one prompt, which may then tie."""
-        return bool(self.needs.rewards and self.sampling and self.sampling.copies > 1)
+        return bool(self.scores_samples and self.sampling and self.sampling.copies > 1)
 
     @property
     def most_rounds(self) -> int:

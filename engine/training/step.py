@@ -13,7 +13,7 @@ from engine.core.control import Control
 from engine.core.errors import InputError
 from engine.core.events import Notice, Progress
 from engine.core.records import Group, Metrics, Question, Rollout, StepResult, finite
-from engine.core.state import State
+from engine.core.state import State, under
 from engine.data.curriculum.feed import Draw, Feed
 from engine.data.dataset import load_dataset
 from engine.data.fingerprints import model_fingerprints
@@ -43,7 +43,6 @@ from engine.training.trying import answer_both_ways
 _SMALLER_IMAGES = ", or give images fewer tokens with data.max_pixels or data.image_splitting = false"
 # A gap that is less than this many times another may differ from it by chance.
 _CLEARLY_MORE = 2
-_OF_FEED = "feed/"
 
 
 @dataclass
@@ -179,13 +178,12 @@ class LanguageTrainer:
         if not (costs := self.policy.budget.costs).is_known:  # Measured again, it could give another plan.
             values["bytes_per_token"] = costs.per_token
         optimizer = self.optimizer.state()
-        arrays = {_OF_FEED + name: mx.array(array) for name, array in of_feed.items()}
+        arrays = {f"feed/{name}": mx.array(array) for name, array in of_feed.items()}
         return State(optimizer.arrays | arrays, values | optimizer.values)
 
     def restore(self, state: State) -> None:
         self.optimizer.restore(state)
-        of_feed = (name for name in state.arrays if name.startswith(_OF_FEED))
-        arrays = {name.removeprefix(_OF_FEED): np.array(state.arrays[name]) for name in of_feed}
+        arrays = {name: np.array(array) for name, array in under("feed", state.arrays).items()}
         self._feed.restore(state.values["feed"], arrays)
         self._keeper.restore(state.values)
         # No run is exact across devices, and what was found on one says nothing of another.

@@ -252,16 +252,12 @@ class Watch:
         return values | ({"cause": "fast path", "plain_gap": found["plain_gap"]} if found["fell_back"] else {})
 
     def _ties(self) -> Metrics | None:
-        share, facts = _mean(self._window, "tied_fraction") or 0, {"reward": _mean(self._window, "reward")}
-        if share <= _MOST_TIED:
+        if (share := _mean(self._window, "tied_fraction") or 0) <= _MOST_TIED:
             return None
+        facts = {"reward": _mean(self._window, "reward"), "share": share, "steps": len(self._window)}
         # With no untied group to go by, a curriculum has nothing to find.
         is_of_no_use = share == 1 or "curriculum" in self._window[-1]
-        return (
-            facts
-            | {"share": share, "steps": len(self._window)}
-            | ({"cause": "no curriculum helps"} if is_of_no_use else {})
-        )
+        return facts | ({"cause": "no curriculum helps"} if is_of_no_use else {})
 
     def _cut(self) -> Metrics | None:
         share, most = _mean(self._window, "cut_fraction") or 0, _MOST_CUT if self.has_enough_steps else _NEARLY_ALL

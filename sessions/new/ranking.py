@@ -106,8 +106,7 @@ class Ranking:
             self._candidates = [_Candidate(task, own) for task, own in zip(tasks, levels, strict=True) if own]
             if not self._candidates:
                 raise InputError(f"data.levels: none of these tasks has a level among {wanted}.")
-        sampling = settings.method.sampling
-        if not (settings.method.scores_samples and sampling and sampling.copies > 1):
+        if not settings.method.compares_completions:
             raise InputError(f"method.name: {settings.method.name} samples no groups to rank by. Use a group method.")
         self._sampled = 0
 

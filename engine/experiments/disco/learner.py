@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from engine.core.state import under
 from engine.experiments.disco.agent import Outputs, backward, forward, policy_logits
 from engine.experiments.disco.layers import Distribution, LstmState, Weights, of_action
 from engine.experiments.disco.rule import Rule, Targets
@@ -70,11 +71,6 @@ class Update(NamedTuple):
     gradient: Weights
     values: Values
     targets: Targets
-
-
-def under(tree: str, arrays: Weights) -> Weights:
-    """In order of name, so that sums over them round alike whether or not they came from a checkpoint."""
-    return {name.removeprefix(f"{tree}/"): arrays[name] for name in sorted(arrays) if name.startswith(f"{tree}/")}
 
 
 def update(learner: Learner, rule: Rule, batch: Batch, learning_rate: float) -> Update:

@@ -15,10 +15,10 @@ from engine.core.errors import InputError, TillerError, rewards_as_input
 from engine.core.events import Notice, Progress
 from engine.core.randomness import stream
 from engine.core.records import Metrics, StepResult, finite
-from engine.core.state import State
+from engine.core.state import State, under
 from engine.experiments.disco.agent import new_agent, policy_logits
 from engine.experiments.disco.experience import Episode, Experience, Player, as_group, collect, play, policy_figures
-from engine.experiments.disco.learner import Learner, under, update
+from engine.experiments.disco.learner import Learner, update
 from engine.experiments.disco.rule import Rule
 from engine.experiments.disco.values import Batch
 from engine.experiments.disco.weights import load_rule_weights
