@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -11,7 +11,6 @@ from textual.binding import Binding
 from textual.containers import Grid
 from textual.dom import DOMNode
 from textual.events import Click
-from textual.message import Message
 
 from sessions.formatting.wording import interval, one_line
 from sessions.rollouts.rescoring import Rescored, rescore
@@ -63,12 +62,10 @@ class CurvesPane(Grid, can_focus=True):
         Binding("enter", "screen.focus('RolloutsPane')", show=False),
     ]
 
-    @dataclass
-    class CursorMoved(Message):
-        step: int
-
-    def __init__(self) -> None:
+    def __init__(self, hold_step: Callable[[int], None]) -> None:
         super().__init__(classes="pane")
+        # Not a message: a frame drawn while that was on its way would put the cursor back, and lose the key.
+        self._hold_step = hold_step
         self._plots = [CurvePlot() for _ in range(_MOST_ACROSS**2)]
         self._run: FollowedRun | None = None
         self._first, self._visible = 0, 1
@@ -143,7 +140,7 @@ class CurvesPane(Grid, can_focus=True):
     def _go_to(self, step: int) -> None:
         if self._run and self._run.steps_done:
             self._cursor = max(1, min(step, self._run.steps_done))
-            self.post_message(self.CursorMoved(self._cursor))
+            self._hold_step(self._cursor)
             self._draw()
 
     def on_resize(self) -> None:

@@ -32,7 +32,8 @@ class Workbench(Screen[None]):
         super().__init__()
         self.status_line, self.message_line, self.library = StatusLine(), MessageLine(), LibraryPane()
         self.preview, self.step, self.actions = self.library.preview, StepPane(), ActionsPane()
-        self.rollouts, self.buckets, self.curves = RolloutsPane(), BucketsPane(), CurvesPane()
+        self.rollouts, self.buckets = RolloutsPane(), BucketsPane()
+        self.curves = CurvesPane(self.rollouts.go_to)
         self._panes, self._groups = Vertical(id="run"), Horizontal(self.step, self.rollouts)
 
     def compose(self) -> ComposeResult:
@@ -107,9 +108,6 @@ class Workbench(Screen[None]):
     def action_look(self) -> None:
         if self.library.entry:
             self.post_message(LibraryPane.Chosen(self.library.entry, train=False))
-
-    def on_curves_pane_cursor_moved(self, moved: CurvesPane.CursorMoved) -> None:
-        self.rollouts.go_to(moved.step)
 
     def on_step_pane_clicked(self, clicked: StepPane.Clicked) -> None:
         if self.rollouts.cursor:

@@ -93,6 +93,17 @@ def test_completions_being_written(snap_compare, stored):
     assert snap_compare(TillerApp(stored), terminal_size=(160, 48), run_before=run_before)
 
 
+async def test_a_frame_between_two_keys_on_the_curves_loses_neither(stored):
+    async with using(stored) as user:
+        await user.sees("step 30", "opposites")
+        workbench = user.app.workbench
+        for _ in range(3):
+            workbench.curves.action_nudge(-1)
+            workbench.show(user.app.followed, None)
+        await user.pilot.pause()
+        assert workbench.rollouts.held_step == 27
+
+
 async def test_pass_at_1_has_its_interval_wherever_it_is_a_number(stored, monkeypatch):
     monkeypatch.setattr("sessions.store.checkpoints.Checkpoints.steps", lambda _: [20, 30])
     async with using(stored, size=(124, 30)) as user:
