@@ -48,7 +48,7 @@ SENTENCES = {
         "The plain path does no better. Run tiller doctor --train, and start again with model.dtype = float32.",
     ),
     STUCK: (
-        "Every group has tied at failure, so it needs SFT first.",
+        "Every group has tied at failure. If that lasts, it needs SFT first.",
         "None of its first {completions} completions succeeded, and there was nothing to learn from.",
         "Teach it the task by SFT, as `tiller run --sft-first` does, or give partial credit or easier rows.",
     ),
