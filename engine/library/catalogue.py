@@ -32,6 +32,7 @@ class Offer:
     problems: list[int] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     is_reworded: bool = False
+    is_reduced: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from engine.core.control import Control
 from engine.core.errors import RewardError
 from engine.core.intervals import direction
 from engine.core.records import Group, Metrics, Rollout
+from engine.library.catalogue import offers
 from engine.methods.success import PassRule
 from engine.rewards.scorer import Scorer, blaming
 from engine.rewards.success import rewards_of_form
@@ -24,7 +25,6 @@ RIGHT, REFUSED, CUT, WRONG = KINDS = "right", "refused", "cut", "wrong"
 STYLE = "style"
 # Between this share and its complement, the larger part is named only if an interval shows it to be the larger.
 _CLEARLY_MOST = 2 / 3
-_IN_LOWEST_TERMS = ("fraction_simplification", "dice")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _shares(rows: list[SortedRow]) -> dict[str, float]:
 
 
 def _gives_answer(group: Group, rollout: Rollout, labels: list[str]) -> bool:
-    if group.columns.get("task") in _IN_LOWEST_TERMS:  # There, another fraction of the same value is wrong.
+    if (offer := offers().get(str(group.columns.get("task")))) and offer.is_reduced:
         return re.search(rf"(?<![\d/]){re.escape(str(group.answer))}\W*\Z", rollout.completion) is not None
     return gives_answer(rollout.completion, group.answer, question(group.prompt), labels)
 
