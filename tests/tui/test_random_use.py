@@ -27,7 +27,8 @@ async def hurry(user, *keys):
 
 
 @pytest.mark.parametrize("seed", slow_after(1, range(3)))
-async def test_random_keys_and_resizes(written, seed):
+async def test_random_keys_and_resizes(written, seed, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Random keys may spell a name to look up.
     draws = random.Random(seed)
     async with using(written, size=draws.choice(SIZES)) as user:
         for _ in range(40 if seed else 8):
