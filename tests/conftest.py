@@ -29,7 +29,7 @@ def private_home(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-_OF_THE_PASSES = ("models", "training", "sampling", "doctor", "end_to_end/test_real", "sessions/running/test_machine")
+_OF_THE_PASSES = ("models", "training", "sampling", "doctor", "sessions/running/test_machine")
 _passed = set()
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sessions.store.session import Session
+from tests.builders.real_models import shallow_copy
 from tests.builders.text import FIXTURES
 
 pytestmark = pytest.mark.slow
@@ -42,7 +43,8 @@ def test_the_first_loss_is_that_of_transformers(tiller, tmp_path, method):
     ("method", "name"), [("dpo", "sharegpt_pairs.json"), ("kto", "labelled_messages.json"), ("sft", "alpaca_zh.json")]
 )
 def test_llama_factorys_files_train_with_no_mapping(tiller, tmp_path, shared_inputs, method, name):
-    metrics, rollouts = one_step(tiller, tmp_path, method, shared_inputs / name, "train.batch_size=2")
+    model = f"model.name={shallow_copy(EXPECTED['model'], tmp_path / 'model', blocks=2)}"
+    metrics, rollouts = one_step(tiller, tmp_path, method, shared_inputs / name, "train.batch_size=2", model)
     assert (metrics["grad_norm"] > 0, metrics["skipped_rows"]) == (True, 0)
     written = json.dumps(json.loads((shared_inputs / name).read_text(encoding="utf-8")))
     assert all(json.dumps(row["completion"]) in written for row in rollouts)

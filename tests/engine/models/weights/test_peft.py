@@ -1,16 +1,12 @@
 import json
 import os
-import re
-import shutil
 import subprocess
 from contextlib import closing
-from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from engine.core.control import Control
@@ -18,6 +14,7 @@ from engine.models.weights.peft import WEIGHTS_FILE, write_peft
 from engine.settings import LoraSettings
 from engine.trainer import build_trainer
 from sessions.store.session import Session
+from tests.builders.real_models import shallow_copy
 from tests.builders.responses import write_method_project
 from tests.builders.text import CHECKOUT, trained_logits, write_model, write_project
 from tests.builders.vision import write_vision_project, writing
@@ -42,25 +39,6 @@ def in_transformers(tmp_path):
     return logits
 
 
-def shallow_copy(name, folder, blocks):
-    """The real checkpoint's files and weights, less all but the first blocks of each tower, which cost minutes."""
-    real = Path(
-        snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*")
-    )
-    shutil.copytree(real, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    config = json.loads((real / "config.json").read_text())
-    for tower in ("text_config", "vision_config"):
-        config[tower]["num_hidden_layers"] = blocks
-    (folder / "config.json").write_text(json.dumps(config))
-    kept = {
-        key: weight
-        for key, weight in mx.load(str(real / "model.safetensors")).items()
-        if not (block := re.search(r"\.layers\.(\d+)\.", key)) or int(block[1]) < blocks
-    }
-    mx.save_safetensors(str(folder / "model.safetensors"), kept, {"format": "pt"})
-    return folder
-
-
 def exported(tiller, run, tmp_path):
     tiller("export", run, "--as", "peft", "--to", tmp_path / "peft")
     tiller("export", run, "--as", "fused", "--dtype", "float32", "--to", tmp_path / "fused")
@@ -70,9 +48,10 @@ def exported(tiller, run, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["qwen3", "real"])
 def test_a_text_model_gives_the_same_logits_there_and_back(tiller, tmp_path, in_transformers, architecture):
-    base = (
-        "HuggingFaceTB/SmolLM2-135M-Instruct" if architecture == "real" else write_model(tmp_path / "m", architecture)
-    )
+    if architecture == "real":
+        base = shallow_copy("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "m", blocks=4)
+    else:
+        base = write_model(tmp_path / "m", architecture)
     changes = {"train.steps": 2, "train.learning_rate": 3e-3, "data.holdout": 0, "model.dtype": "float32"}
     tiller("run", toml := write_method_project(tmp_path, base, "sft", changes), "--dir", run := tmp_path / "run")
     theirs = in_transformers(base, {"input_ids": TOKENS}, *exported(tiller, run, tmp_path), tmp_path / "made")
