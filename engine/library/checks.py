@@ -17,10 +17,16 @@ from engine.library.formulas import are_close, parse, slope_of, value_of
 _DIGITS = r"(?:\d+(?:\.\d+)?|\.\d+)"
 _NUMBER = re.compile(rf"[-+]?(?:\d{{1,3}}(?:,\d{{3}})+(?:\.\d+)?|{_DIGITS}(?:e[-+]?\d{{1,3}})?)", re.IGNORECASE)
 _TOKEN = re.compile(rf"(?P<number>-?{_DIGITS}(?!\w))|\w+|\n|[^\s'\"°]")
+_LETTER = re.compile(r"[^\W\d]")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _SIGNS: dict[type[ast.AST], str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 # Formulas are compared at these. None is a root or a pole of one with small whole coefficients.
 _POINTS = (0.1372, 0.6491, 1.3183)
+# Their answers are text that is copied or computed from the question's. Unchecked, its case drifts in training.
+_CASE_COUNTS = {
+    *("ab", "bf", "caesar_cipher", "emoji_mystery"),
+    *("string_insertion", "string_manipulation", "word_sequence_reversal"),
+}
 
 
 class Problem(NamedTuple):
@@ -53,7 +59,9 @@ def is_right(answer: str, problem: Problem) -> bool:
 
 
 def _same(answer: str, problem: Problem, tolerance: str = "0") -> bool:
-    """But for case, spacing, quotes and the spelling of numbers."""
+    """But for spacing, quotes, the spelling of numbers and, in most tasks, case."""
+    if problem.task in _CASE_COUNTS and _LETTER.findall(answer) != _LETTER.findall(problem.answer):
+        return False
     expected = problem.answer.strip().replace("−", "-").removesuffix(".")
     if _NUMBER.fullmatch(expected):
         return abs(_number(answer) - _number(expected)) <= Decimal(tolerance)

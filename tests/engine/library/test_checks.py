@@ -27,6 +27,8 @@ QUEENS = "Q _\n_ Q", {"valid_answers": ["Q _\n_ Q", "_ Q\nQ _"]}
         ("rotate_matrix", "1 2\n3 4", ["1  2 \r\n\n3 4"], ["1 2 3 4", "12\n34", "1 2\n3 4\n0"]),
         ("number_sorting", "['1.0', '2.5']", ["[1, 2.50]", '["1.0",\n "2.5"]'], ["[1.5, 2.5]", "[2.5, 1]"]),
         ("word_sorting", "Zoo, apple", ["Zoo,apple"], ["zoo, apple", "Zoo, apple, pear"]),
+        ("word_sequence_reversal", "a, Small", ["a,Small", "a, Small."], ["a, small", "A, Small", "Small, a"]),
+        ("string_manipulation", "cab", ["cab", "'cab'"], ["Cab", "CAB"]),
         ("fraction_simplification", r"$\frac{1}{2}$", ["1/2", r"\dfrac{1}{2}"], ["2/4", "0.5"]),
         ("prime_factorization", "2 × 2 × 3", ["3*2*2"], ["4 × 3", "12"]),
         ("complex_arithmetic", "-15.0 + 3.0i", ["-15+3i"], ["-15 - 3i", "-15"]),
