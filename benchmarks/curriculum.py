@@ -20,6 +20,7 @@ import numpy as np
 
 from benchmarks import sums
 from engine.core.control import Control, Unshown
+from engine.core.randomness import stream
 from engine.core.records import Rollout
 from engine.learners.planning import plan_passes, with_prefixes
 from engine.settings.keys import Changes, with_changes
@@ -29,6 +30,7 @@ from engine.tokens.tasks import TaskEncoder
 from engine.training.step import LanguageTrainer
 
 CONTROL = Unshown(Control())
+_RESAMPLES = 1000
 ARMS: dict[str, Changes] = {
     "uniform": {},
     "per-prompt": {"curriculum.mode": "per-prompt"},
@@ -126,24 +128,35 @@ def train(data: Data, changes: Changes, most_tokens: float) -> Curve:
     return curve
 
 
-def mean_curve(curves: list[Curve], tokens: np.ndarray, column: int) -> Any:
-    return np.mean([np.interp(tokens, *np.array(curve).T[[0, column]]) for curve in curves], axis=0)
+def mean_curve(curves: list[Curve]) -> np.ndarray:
+    """Each column's mean over the seeds, with straight lines between the evaluations."""
+    tokens = np.linspace(0, min(curve[-1][0] for curve in curves), 1000)
+    each = [[np.interp(tokens, points[0], column) for column in points] for points in map(np.transpose, curves)]
+    return np.asarray(np.mean(each, axis=0))
+
+
+def to_uniforms_best(uniform: list[Curve], own: list[Curve]) -> tuple[float, float, float]:
+    """An arm's tokens and seconds, and by what factor those tokens are fewer. It is 0 if the arm never gets there."""
+    (uniforms, _, passed, _), (tokens, seconds, own_passed, _) = mean_curve(uniform), mean_curve(own)
+    for place in np.flatnonzero(own_passed >= passed.max())[:1]:
+        return tokens[place], seconds[place], uniforms[passed.argmax()] / max(tokens[place], 1)
+    return math.nan, math.nan, 0.0
 
 
 def table(curves: dict[str, list[Curve]]) -> str:
-    """Of the mean over the seeds, with straight lines between the evaluations."""
-    grids = {arm: np.linspace(0, min(curve[-1][0] for curve in own), 1000) for arm, own in curves.items()}
-    means = {arm: mean_curve(own, grids[arm], 2) for arm, own in curves.items()}
-    best, uniforms = means["uniform"].max(), grids["uniform"][means["uniform"].argmax()]
-    lines = [f"From {means['uniform'][0]:.3f} to uniform's best, {best:.3f}:", ""]
-    lines += ["| arm | tied | tokens | fewer by | CPU seconds | at the end | each seed's end |", "|---" * 7 + "|"]
+    """The factor's 95% interval comes from resampling the seeds."""
+    uniform, passed = curves["uniform"], mean_curve(curves["uniform"])[2]
+    resamples = stream("seeds").integers(len(uniform), size=(_RESAMPLES, len(uniform)))
+    lines = [f"From {passed[0]:.3f} to uniform's best, {passed.max():.3f}:", ""]
+    lines += ["| arm | tied | tokens | fewer by | CPU seconds | at the end |", "|---" * 6 + "|"]
     for arm, own in curves.items():
-        reached = grids[arm][means[arm] >= best][:1]
-        cells = ["not reached"] * 3
-        if reached.size:
-            cells = [f"{reached[0]:,.0f}", f"{uniforms / reached[0]:.2f}×", f"{mean_curve(own, reached, 1)[0]:.0f}"]
-        end, ends = f"{means[arm][-1]:.3f} at {grids[arm][-1]:,.0f}", ", ".join(f"{each[-1][2]:.2f}" for each in own)
-        lines.append(f"| {arm} | {fmean(each[-1][3] for each in own):.0%} | {' | '.join([*cells, end, ends])} |")
+        tokens, seconds, factor = to_uniforms_best(uniform, own)
+        factors = [to_uniforms_best([uniform[n] for n in seeds], [own[n] for n in seeds])[2] for seeds in resamples]
+        low, high = np.percentile(factors, [2.5, 97.5])
+        cells = f"{tokens:,.0f} | {factor:.1f}× [{low:.1f}, {high:.1f}] | {seconds:.0f}"
+        last_tokens, _, last_passed, tied = mean_curve(own)[:, -1]
+        end = f"{last_passed:.3f} at {last_tokens:,.0f}"
+        lines.append(f"| {arm} | {tied:.0%} | {cells if factor else 'not reached | |'} | {end} |")
     return "\n".join(lines)
 
 
