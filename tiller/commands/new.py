@@ -96,11 +96,10 @@ def _report(proposal: Proposal, written: list[Path], commands: list[str], as_jso
         print(json.dumps(chosen | {"files": list(map(str, written)), "next": commands}))
         return
     print(one_line(f"{Path(proposal.source.name).name}: {proposal.source.size} rows"))
-    print(one_line("  " + "   ".join(f"{role} ← {column}" for role, column in roles.items())))
-    if (unused := proposal.examples.unused_columns) and not proposal.source.tasks:
-        print(
-            one_line(f"  Not shown to the model: {', '.join(unused)}. --prompt, --answer and --context choose others.")
-        )
+    if not proposal.source.tasks:
+        print(one_line("  " + "   ".join(f"{role} ← {column}" for role, column in roles.items())))
+        if unused := ", ".join(proposal.examples.unused_columns):
+            print(one_line(f"  Not shown to the model: {unused}. --prompt, --answer and --context choose others."))
     print("\nA row, as the model will see it")
     for label, text in preview(proposal):
         print(f"  {one_line(label):10}{textwrap.indent(printable(text), ' ' * 12).lstrip()}")
