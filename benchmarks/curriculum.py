@@ -82,7 +82,7 @@ DATA = {
     "same-length": Data(sums.same_length),
     "solved": Data(sums.solved),
     "useful": Data(sums.useful, steps=120, share=1.0),
-    "words": Data(words, steps=28, every=4, share=1 / 3),
+    "words": Data(words, steps=28, every=4),
 }
 
 
