@@ -138,9 +138,11 @@ def mean_curve(curves: list[Curve]) -> np.ndarray:
 def to_uniforms_best(uniform: list[Curve], own: list[Curve]) -> tuple[float, float, float]:
     """An arm's tokens and seconds, and by what factor those tokens are fewer. It is 0 if the arm never gets there."""
     (uniforms, _, passed, _), (tokens, seconds, own_passed, _) = mean_curve(uniform), mean_curve(own)
-    for place in np.flatnonzero(own_passed >= passed.max())[:1]:
-        return tokens[place], seconds[place], uniforms[passed.argmax()] / max(tokens[place], 1)
-    return math.nan, math.nan, 0.0
+    has_reached = own_passed >= passed.max()
+    if not has_reached.any():
+        return math.nan, math.nan, 0.0
+    first = has_reached.argmax()
+    return tokens[first], seconds[first], uniforms[passed.argmax()] / max(tokens[first], 1)
 
 
 def table(curves: dict[str, list[Curve]]) -> str:
